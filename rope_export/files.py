@@ -1,0 +1,64 @@
+"""Reading users' text files within limits, and writing files whole or not at all."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rope_export.errors import RequestError
+
+MAX_TEXT_BYTES = 4 * 2**20
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_TEXT_BYTES + 1)
+        if len(content) > MAX_TEXT_BYTES:
+            raise RequestError(
+                f"The file is larger than the limit of {MAX_TEXT_BYTES // 2**20} MiB.",
+                "Give a spec file or a config.json, not a model's weights.",
+            )
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise RequestError(
+            f"The file is not UTF-8 text (byte {error.start}).",
+            "Give a spec file or a config.json, saved as UTF-8.",
+        ) from error
+    except OSError as error:
+        raise RequestError(f"Cannot read the file: {error.strerror}.", "Check the path.") from error
+
+
+def require_writable(outputs: Iterable[Path], inputs: Iterable[str | os.PathLike[str]] = ()) -> None:
+    """Refuse before any work is done, rather than after it."""
+    taken = {os.path.realpath(path) for path in inputs if os.path.isfile(path)}
+    for path in outputs:
+        if os.path.realpath(path) in taken:
+            raise RequestError(f"{path} is also an input or another output.", "Choose another path.")
+        taken.add(os.path.realpath(path))
+        with scratch_beside(path):
+            if path.exists() and not path.is_file():
+                raise RequestError(f"Cannot write {path}: it is not a regular file.", "Name a file.")
+
+
+@contextmanager
+def scratch_beside(path: Path) -> Iterator[Path]:
+    """A folder on the file system of `path`, from which a rename to it is atomic."""
+    try:
+        with tempfile.TemporaryDirectory(prefix=".rope-export-", dir=path.resolve().parent) as folder:
+            yield Path(folder)
+    except OSError as error:
+        raise RequestError(
+            f"Cannot write {path}: {error.strerror or error}.",
+            "Choose a path in a folder that exists, is writable and has room.",
+        ) from error
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    with scratch_beside(path) as folder:
+        draft = folder / "draft"
+        with draft.open("wb") as file:
+            file.write(content)
+            os.fsync(file.fileno())
+        draft.replace(path.resolve())
