@@ -1,0 +1,1 @@
+"""Data: the built-in spec files, the model families and the targets."""

@@ -1,0 +1,51 @@
+"""Spec files: TOML in, variants out, and back."""
+
+import tomllib
+from collections.abc import Mapping
+from importlib.resources import files
+from typing import Any
+
+import tomli_w
+
+from rope_export.errors import RequestError, choose
+from rope_export.sources.grid_specs import dinov3_variants, tarflow_variants
+from rope_export.sources.transformers_spec import transformers_variants
+from rope_export.sources.validation import require_shallow, too_deep
+from rope_export.sources.variant import Variant
+
+KINDS = {"dinov3": dinov3_variants, "tarflow": tarflow_variants, "transformers": transformers_variants}
+# tomllib takes quadratic time over a long dotted key, so TOML gets a tighter limit than JSON.
+MAX_SPEC_CHARACTERS = 2**18
+MAX_LINE_DOTS = 2100
+
+
+def spec_variants(table: Mapping[str, Any]) -> list[Variant]:
+    if "kind" not in table:
+        raise RequestError("The key kind is missing.", f"Set it to one of: {', '.join(KINDS)}.")
+    kind = choose("kind", str(table["kind"]), KINDS)
+    return KINDS[kind]({**table, "kind": kind})
+
+
+def parse_spec(text: str) -> list[Variant]:
+    if len(text) > MAX_SPEC_CHARACTERS:
+        raise RequestError(f"A spec file may have {MAX_SPEC_CHARACTERS} characters at most.", "Shorten it.")
+    if any(line.count(".") > MAX_LINE_DOTS for line in text.splitlines()):
+        raise too_deep()
+    try:
+        table = tomllib.loads(text)
+    except ValueError as error:
+        raise RequestError(f"The file is not valid TOML: {error}.", "Mend it at that place.") from error
+    except RecursionError as error:
+        raise too_deep() from error
+    require_shallow(table)
+    return spec_variants(table)
+
+
+def spec_text(spec: Mapping[str, Any]) -> str:
+    return tomli_w.dumps(spec)
+
+
+def builtin_texts() -> dict[str, str]:
+    folder = files("rope_export.models").joinpath("builtin")
+    texts = {file.name.removesuffix(".toml"): file.read_text("utf-8") for file in folder.iterdir()}
+    return dict(sorted(texts.items()))

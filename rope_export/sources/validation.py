@@ -1,0 +1,69 @@
+"""Strict documents whose errors name the key, the value and the remedy."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from rope_export.errors import RequestError, brief, suggest
+
+MAX_HEAD_DIM = 2048
+MAX_HEADS = 1024
+MAX_POSITIONS = 2**30
+MAX_NESTING = 32
+
+
+def whole_if_integral(value: object) -> object:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+Whole = Annotated[int, BeforeValidator(whole_if_integral)]
+Heads = Annotated[Whole, Field(ge=1, le=MAX_HEADS)]
+Length = Annotated[Whole, Field(ge=2, le=MAX_POSITIONS)]
+Theta = Annotated[float, Field(gt=1, le=1e30)]
+Factor = Annotated[float, Field(ge=1e-3, le=1e9)]
+
+
+class Document(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid", frozen=True, allow_inf_nan=False)
+    # Keys that people put here but that belong elsewhere, and where.
+    misplaced: ClassVar[Mapping[str, str]] = {}
+
+    @classmethod
+    def parse(cls, table: Mapping[str, Any], prefix: str = "") -> Self:
+        for key, value in table.items():
+            if key not in cls.model_fields:
+                raise RequestError(
+                    f"Unknown key {brief(prefix + key)} = {brief(value)}.",
+                    cls.misplaced.get(key) or suggest(key, cls.model_fields),
+                )
+        try:
+            return cls.model_validate(table)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            name, *indices = problem["loc"]
+            key = f"{prefix}{name}" + "".join(f"[{index}]" for index in indices)
+            if problem["type"] == "missing":
+                raise RequestError(f"The key {key} is missing.", "Add it.") from error
+            raise RequestError(
+                f"{key} = {brief(problem['input'])} is not valid.", f"{problem['msg']}."
+            ) from error
+
+
+def require_shallow(document: object) -> None:
+    level = [document]
+    for _ in range(MAX_NESTING + 1):
+        level = [
+            child
+            for parent in level
+            if isinstance(parent, dict | list)
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+        ]
+    if level:
+        raise too_deep()
+
+
+def too_deep() -> RequestError:
+    return RequestError(
+        f"The file is nested more than {MAX_NESTING} levels deep.", "Give a spec file or a config.json."
+    )

@@ -1,0 +1,41 @@
+"""One RoPE of a source, with the account of where its values came from."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rope_export.reports.subject import Subject
+from rope_export.variants.rope import Rope
+
+
+@dataclass(frozen=True)
+class Variant:
+    rope: Rope
+    # The content of a spec file that gives this RoPE alone, with every default filled in.
+    spec: dict[str, Any]
+    defaults: tuple[str, ...] = ()
+    source: str = ""
+    part: str = "text"
+    layer_type: str | None = None
+    notes: tuple[str, ...] = ()
+    # The shape of a fixed-size graph, unless the request says otherwise.
+    heads: int = 1
+    kv_heads: int = 1
+    prefix_tokens: int = 0
+
+    @property
+    def label(self) -> str:
+        details = [self.part] * (self.part != "text" and self.rope.kind != "grid")
+        details += [self.layer_type] if self.layer_type else []
+        return f"{self.source} ({', '.join(details)})" if details else self.source
+
+    def subject(self, dtype: str, provider: str, target: str, graph: str, label: str = "") -> Subject:
+        return Subject(
+            source=self.source,
+            label=label or self.label,
+            dtype=dtype,
+            provider=provider,
+            target=target,
+            graph=graph,
+            part=self.part,
+            layer_type=self.layer_type,
+        )
