@@ -1,0 +1,64 @@
+"""Turns the exporter's output into a file fit to ship: reproducible, anonymous, and in the target's dialect."""
+
+from collections.abc import Mapping
+
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from rope_export.graphs.opsets import lower_opset
+from rope_export.graphs.plan import Dims
+from rope_export.targets import Target
+
+
+def anonymise(model: ir.Model) -> None:
+    """Drop the exporter's annotations, which hold stack traces with this machine's paths."""
+    model.producer_name, model.producer_version = "rope-export", None
+    for graph in model.graphs():
+        values = [*graph.inputs, *graph.initializers.values(), *(v for node in graph for v in node.outputs)]
+        for item in (graph, *graph, *values):
+            item.metadata_props.clear()
+            item.doc_string = None
+
+
+def renumber(graph: ir.Graph) -> None:
+    """The exporter's names count symbols, which depend on what the process traced before."""
+    for index, value in enumerate(list(graph.initializers.values())):
+        if not value.is_graph_output():
+            value.name = f"constant_{index}"
+    for index, node in enumerate(graph):
+        node.name = f"{node.op_type}_{index}"
+        for position, value in enumerate(node.outputs):
+            if not value.is_graph_output():
+                value.name = f"{node.name}_{position}"
+
+
+def name_axes(graph: ir.Graph, dims: Mapping[str, Dims]) -> None:
+    """Give dynamic axes their public names. An axis that became static stays so, for the rules to find."""
+    for value in (*graph.inputs, *graph.outputs):
+        if value.name in dims and value.shape is not None:
+            pairs = zip(value.shape, dims[value.name], strict=True)
+            value.shape = ir.Shape([traced if isinstance(traced, int) else named for traced, named in pairs])
+    for node in graph:
+        for value in node.outputs:
+            if not value.is_graph_output() and value.shape is not None and not value.shape.is_static():
+                value.shape = None
+
+
+def drop_allowzero(model: ir.Model) -> None:
+    """It only matters for empty tensors, and SNPE refuses it."""
+    for node in model.graph.all_nodes():
+        if node.op_type == "Reshape":
+            node.attributes.pop("allowzero", None)
+
+
+def finish(
+    model: ir.Model, target: Target, dims: Mapping[str, Dims], metadata: Mapping[str, str]
+) -> ir.Model:
+    anonymise(model)
+    drop_allowzero(model)
+    name_axes(model.graph, dims)
+    lower_opset(model, target.opset)
+    common.RemoveUnusedOpsetsPass()(model)
+    model.ir_version = target.ir_version
+    model.metadata_props.update(metadata)
+    return model

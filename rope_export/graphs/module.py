@@ -1,0 +1,60 @@
+"""The torch module behind a plan: it takes and returns what the graph does."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rope_export.dtypes import BF16, DType
+from rope_export.graphs.phasors import Phasor
+from rope_export.graphs.plan import Plan
+from rope_export.graphs.rotations import rotation_for
+from rope_export.graphs.tables import ConstantTables, GridTables, PositionTables
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    return getattr(torch, dtype.long_name)
+
+
+def to_torch(array: np.ndarray) -> Tensor:
+    if array.dtype == BF16.numpy:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+class RopeModule(nn.Module):
+    def __init__(self, plan: Plan) -> None:
+        super().__init__()
+        rope, applies = plan.rope, plan.kind == "apply"
+        self.input_names = list(plan.inputs)
+        self.table_dtype = torch_dtype(plan.rotation_dtype if applies else plan.dtype)
+        self.rotation = rotation_for(rope.layout, plan.target, self.table_dtype) if applies else None
+        columns = self.rotation.columns if self.rotation else "channels"
+        self.tables: nn.Module
+        if rope.kind != "grid":
+            self.tables = PositionTables(rope, plan.target, plan.max_position, columns)
+        elif plan.fixed:
+            self.tables = ConstantTables(rope, plan.fixed, columns, self.table_dtype)
+        else:
+            self.tables = GridTables(rope, plan.max_position, columns)
+        self.eval()
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        named = dict(zip(self.input_names, inputs, strict=True))
+        cos, sin = self._tables(named)
+        if self.rotation is None:
+            return cos, sin
+        q, k = (self.rotation(x.to(self.table_dtype), cos, sin).to(x.dtype) for x in (named["q"], named["k"]))
+        return q, k
+
+    def _tables(self, named: dict[str, Tensor]) -> Phasor:
+        if "position_ids" in named:
+            return self.tables(named["position_ids"], self.table_dtype)
+        if "grid" not in named:
+            return self.tables()
+        height, width = named["grid"].tolist()
+        tokens = named["q"].shape[2] if "q" in named else None
+        torch._check(height > 0)
+        torch._check(width > 0)
+        if tokens is not None:
+            torch._check(tokens - height * width >= 0)
+        return self.tables(height, width, tokens, self.table_dtype)

@@ -1,0 +1,142 @@
+"""cos and sin of position x frequency, without ever forming a large angle where a lookup can serve.
+
+A position is split into digits. Each digit selects a row from a small table made in float64, and
+the rows are joined by angle addition. Every value stays within the amplitude, so the result is as
+good at position 131,071 as at 0, even on a device that computes in fp16.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rope_export.graphs.plan import lookup_radices
+from rope_export.variants.schedules import Floats
+
+Phasor = tuple[Tensor, Tensor]
+
+
+def constant(values: Floats) -> nn.Buffer:
+    return nn.Buffer(torch.tensor(values, dtype=torch.float32), persistent=False)
+
+
+class Computed(nn.Module):
+    """For fractional positions, whose angles are small."""
+
+    def __init__(self, frequencies: Floats) -> None:
+        super().__init__()
+        self.frequencies = constant(frequencies)
+
+    def forward(self, positions: Tensor) -> Phasor:
+        angles = positions[..., None] * self.frequencies
+        return angles.cos(), angles.sin()
+
+
+class IntegerIndexing:
+    """Selects rows with Gather. Positions stay integers, which fp16 devices keep exact."""
+
+    def numbers(self, positions: Tensor) -> Tensor:
+        return positions
+
+    def clamp(self, values: Tensor, low: int, high: int) -> Tensor:
+        # Not Min and Max: the optimizer joins them into Clip, which TensorRT lists for floats only.
+        return torch.where(values < low, low, torch.where(values > high, high, values))
+
+    def quotient(self, values: Tensor, divisor: int) -> Tensor:
+        if torch.onnx.is_in_onnx_export() and torch.compiler.is_exporting():
+            # The exporter would divide through floats, or add Mod, which is inexact on Qualcomm's NPU.
+            operands = (values, values.new_tensor(divisor))
+            return torch.onnx.ops.symbolic("::Div", operands, dtype=values.dtype, shape=values.shape)
+        return values // divisor
+
+    def rows(self, tables: Sequence[Tensor], index: Tensor) -> list[Tensor]:
+        return [nn.functional.embedding(index, table) for table in tables]
+
+    def one_if_equal(self, left: Tensor, right: Tensor, one_zero: Tensor) -> Tensor:
+        """Elsewhere the index is out of bounds: an error, or 0 on runtimes that fill or clamp."""
+        index = torch.where(left == right, left.new_tensor(0), left.new_tensor(2))
+        return nn.functional.embedding(index, one_zero)
+
+
+class OneHotIndexing(IntegerIndexing):
+    """Selects rows with MatMul, for a target that has neither Gather nor comparisons."""
+
+    def numbers(self, positions: Tensor) -> Tensor:
+        return positions.float()
+
+    def clamp(self, values: Tensor, low: int, high: int) -> Tensor:
+        return values.clamp(float(low), float(high))
+
+    def quotient(self, values: Tensor, divisor: int) -> Tensor:
+        return torch.round((values - (divisor - 1) / 2) / divisor)
+
+    def rows(self, tables: Sequence[Tensor], index: Tensor) -> list[Tensor]:
+        candidates = torch.from_numpy(np.arange(len(tables[0]), dtype=np.float32))
+        one_hot = _one_at_zero(index[..., None] - candidates)
+        return [one_hot @ table for table in tables]
+
+    def one_if_equal(self, left: Tensor, right: Tensor, one_zero: Tensor) -> Tensor:
+        return _one_at_zero((left - right)[..., None])
+
+
+def _one_at_zero(whole_numbers: Tensor) -> Tensor:
+    return torch.relu(1 - whole_numbers * whole_numbers)
+
+
+class RangeGuard(nn.Module):
+    """Makes a position outside 0..max_position an error, or NaN where a runtime checks no bounds."""
+
+    def __init__(self, max_position: int, indexing: IntegerIndexing) -> None:
+        super().__init__()
+        self.max_position = max_position
+        self.indexing = indexing
+        self.one_zero = constant(np.array([[1.0], [0.0]]))
+
+    def forward(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The positions brought into range, and a factor `[..., 1]` that is 1 or NaN."""
+        positions = self.indexing.numbers(positions)
+        clamped = self.indexing.clamp(positions, 0, self.max_position)
+        present = self.indexing.one_if_equal(positions, clamped, self.one_zero)
+        return clamped, present / present
+
+
+class _Digit(nn.Module):
+    def __init__(self, frequency_sets: Floats, radix: int, weight: int, amplitude: float) -> None:
+        super().__init__()
+        self.radix = radix
+        angles = np.concatenate([np.outer(np.arange(radix) * weight, row) for row in frequency_sets])
+        self.cos = constant(amplitude * np.cos(angles))
+        self.sin = constant(amplitude * np.sin(angles))
+
+
+class Lookup(nn.Module):
+    """For integer positions below `count`, with one or more sets of frequencies to choose from."""
+
+    def __init__(
+        self, frequency_sets: Floats, amplitude: float, count: int, indexing: IntegerIndexing
+    ) -> None:
+        super().__init__()
+        self.indexing = indexing
+        radices = lookup_radices(count)
+        self.digits = nn.ModuleList(
+            _Digit(frequency_sets, radix, math.prod(radices[:level]), 1.0 if level else amplitude)
+            for level, radix in enumerate(radices)
+        )
+
+    def forward(self, positions: Tensor, chosen_set: Tensor | None = None) -> Phasor:
+        parts = []
+        for digit in self.digits:
+            assert isinstance(digit, _Digit)
+            index = positions
+            if digit is not self.digits[-1]:
+                positions = self.indexing.quotient(positions, digit.radix)
+                index = index - positions * digit.radix
+            if chosen_set is not None:
+                index = index + chosen_set * digit.radix
+            parts.append(self.indexing.rows((digit.cos, digit.sin), index))
+        cos, sin = parts[0]
+        for more_cos, more_sin in parts[1:]:
+            cos, sin = cos * more_cos - sin * more_sin, sin * more_cos + cos * more_sin
+        return cos, sin

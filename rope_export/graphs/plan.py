@@ -1,0 +1,165 @@
+"""Everything that decides one graph, and the interface that the graph must then have. No torch."""
+
+import json
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from rope_export.dtypes import BF16, FP32, DType
+from rope_export.errors import RequestError, UnsupportedError
+from rope_export.reports.subject import Subject
+from rope_export.sizes import Size
+from rope_export.sources.spec_file import spec_text
+from rope_export.sources.variant import Variant
+from rope_export.targets import Target
+from rope_export.variants.rope import Rope
+from rope_export.variants.schedules import Dynamic
+
+GraphKind = Literal["apply", "tables"]
+Dims = tuple[int | str, ...]
+Interface = dict[str, tuple[np.dtype, Dims]]
+
+METADATA_FORMAT = 1
+MIN_SEQUENCE_POSITIONS = 2**17
+IMAGE_POSITIONS = 2**14
+# Up to here, fp32 holds a position exactly; with half a step to spare up to the second.
+FP32_POSITIONS = 2**24
+ONE_HOT_POSITIONS = 2**23
+MAX_DIGIT_BITS = 9
+
+
+def default_max_position(rope: Rope) -> int:
+    count = IMAGE_POSITIONS if rope.two_dimensional else max(rope.context, MIN_SEQUENCE_POSITIONS)
+    return count - 1
+
+
+def lookup_radices(count: int) -> list[int]:
+    """The rows of each table, lowest digit first, for positions below `count`."""
+    bits = max((count - 1).bit_length(), 1)
+    levels = math.ceil(bits / MAX_DIGIT_BITS)
+    lower = [2 ** math.ceil(bits / levels)] * (levels - 1)
+    return [*lower, math.ceil(count / math.prod(lower))]
+
+
+def require_expressible(rope: Rope, target: Target, max_position: int, fp16_provider: bool = False) -> None:
+    """Refuse a range of positions that the target could only get wrong."""
+    threshold = rope.schedule.threshold
+    if isinstance(rope.schedule, Dynamic) and threshold is not None and max_position >= threshold:
+        if fp16_provider or not target.computes_angles:
+            raise UnsupportedError(
+                f"From position {threshold} on, dynamic RoPE needs Sin and Cos in fp32, which "
+                f"{'this provider' if target.computes_angles else f'target {target.name}'} lacks.",
+                f"Pass --max-position {threshold - 1} for a graph that stops there, or use an fp32 runtime.",
+            )
+        if max_position >= FP32_POSITIONS:
+            raise UnsupportedError(
+                f"Dynamic RoPE is computed in fp32, which cannot hold position {max_position}.",
+                f"Pass --max-position {FP32_POSITIONS - 1} or less.",
+            )
+    if not target.has("Gather") and max_position >= ONE_HOT_POSITIONS:
+        raise UnsupportedError(
+            f"Target {target.name} has no Gather, so it counts in fp32 and cannot reach {max_position}.",
+            f"Pass --max-position {ONE_HOT_POSITIONS - 1} or less.",
+        )
+
+
+@dataclass(frozen=True)
+class Plan:
+    variant: Variant
+    target: Target
+    kind: GraphKind
+    dtype: DType
+    max_position: int
+    fixed: Size | None = None
+
+    def __post_init__(self) -> None:
+        if self.dtype.name not in self.target.dtypes:
+            raise UnsupportedError(
+                f"Target {self.target.name} has no {self.dtype.name}.",
+                f"Use --dtype {' or '.join(self.target.dtypes)}.",
+            )
+        if self.target.static and not self.fixed:
+            raise RequestError(
+                f"Target {self.target.name} takes fixed sizes only.",
+                f"Add {'--grid HxW' if self.rope.two_dimensional else '--length N'}.",
+            )
+        if self.has_range:
+            require_expressible(self.rope, self.target, self.max_position)
+
+    @property
+    def rope(self) -> Rope:
+        return self.variant.rope
+
+    @property
+    def constant_tables(self) -> bool:
+        return self.rope.kind == "grid" and self.fixed is not None
+
+    @property
+    def has_range(self) -> bool:
+        """Whether positions are looked up, and so end at `max_position`."""
+        return self.rope.integer_positions and not self.constant_tables
+
+    @property
+    def rotation_dtype(self) -> DType:
+        """onnxruntime has no bf16 arithmetic on the CPU, so a bf16 graph rotates in fp32."""
+        return FP32 if self.dtype == BF16 else self.dtype
+
+    def computes_angles(self, length: int) -> bool:
+        """Whether Sin and Cos produce the result when the positions end at `length`."""
+        if isinstance(self.rope.schedule, Dynamic):
+            return length > self.rope.schedule.threshold
+        return not self.rope.integer_positions and not self.constant_tables
+
+    @property
+    def inputs(self) -> Interface:
+        batch, _, _, tokens = self._dims()
+        name, dims = "position_ids", (batch, tokens)
+        positions: Dims = {"mrope": (3, *dims), "axial": (tokens, 2), "grid": (2,)}.get(self.rope.kind, dims)
+        interface = self._heads("") if self.kind == "apply" else {}
+        if not self.constant_tables:
+            name = "grid" if self.rope.kind == "grid" else name
+            interface[name] = (np.dtype(self.target.index_type), positions)
+        return interface
+
+    @property
+    def outputs(self) -> Interface:
+        if self.kind == "apply":
+            return self._heads("_rot")
+        batch, _, _, tokens = self._dims()
+        rows: Dims = (tokens,) if self.rope.two_dimensional else (batch, tokens)
+        return dict.fromkeys(("cos", "sin"), (np.dtype(self.dtype.numpy), (*rows, self.rope.layout.width)))
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        valid: dict[str, object] = {}
+        if self.has_range:
+            valid |= {"min_position": 0, "max_position": self.max_position}
+        if self.rope.kind == "grid":
+            valid["grid"] = self.fixed.grid if self.fixed else "any"
+        return {
+            "rope_export.format": str(METADATA_FORMAT),
+            "rope_export.spec": spec_text(self.variant.spec),
+            "rope_export.target": self.target.name,
+            "rope_export.graph": self.kind,
+            "rope_export.dtype": self.dtype.name,
+            "rope_export.valid_range": json.dumps(valid),
+        }
+
+    def subject(self, provider: str) -> Subject:
+        label = f"{self.variant.label} at {self.fixed}" if self.fixed else self.variant.label
+        return self.variant.subject(self.dtype.name, provider, self.target.name, self.kind, label)
+
+    def _dims(self) -> Dims:
+        size = self.fixed
+        if size:
+            return size.batch, size.heads, size.kv_heads, size.tokens
+        return "batch", "heads", "kv_heads", "tokens"
+
+    def _heads(self, suffix: str) -> Interface:
+        batch, heads, kv_heads, tokens = self._dims()
+        return {
+            name + suffix: (np.dtype(self.dtype.numpy), (batch, count, tokens, self.rope.layout.head_dim))
+            for name, count in (("q", heads), ("k", kv_heads))
+        }

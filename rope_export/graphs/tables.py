@@ -1,0 +1,150 @@
+"""Modules that turn a graph's positions input into cos and sin."""
+
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rope_export.graphs.phasors import (
+    Computed,
+    IntegerIndexing,
+    Lookup,
+    OneHotIndexing,
+    Phasor,
+    RangeGuard,
+    constant,
+)
+from rope_export.sizes import Size
+from rope_export.targets import Target
+from rope_export.variants.grids import side_positions
+from rope_export.variants.layouts import Layout
+from rope_export.variants.rope import Rope
+from rope_export.variants.schedules import Dynamic, Floats, Switched
+
+# One column for each pair; for each rotated channel; or that, with the rotation's sign folded into sin.
+Columns = Literal["pairs", "channels", "signed"]
+
+
+class PositionTables(nn.Module):
+    """`position_ids` to `[batch, tokens, columns]`, or `[tokens, columns]` for axial."""
+
+    def __init__(self, rope: Rope, target: Target, max_position: int, columns: Columns) -> None:
+        super().__init__()
+        self.rope, self.columns = rope, columns
+        self.indexing = IntegerIndexing() if target.has("Gather") else OneHotIndexing()
+        self.guard = RangeGuard(max_position, self.indexing)
+        schedule, count = rope.schedule, max_position + 1
+        self.threshold = schedule.threshold if (schedule.threshold or count) < count else None
+        frequency_sets = [schedule.at(1)]
+        if self.threshold and isinstance(schedule, Switched):
+            frequency_sets.append(schedule.at(count))
+        if self.threshold and isinstance(schedule, Dynamic):
+            count = self.threshold
+            self.frequencies = constant(schedule.at(1))
+            self.exponents = constant(-np.arange(schedule.pairs) / (schedule.pairs - 1))
+        self.lookup = Lookup(np.array(frequency_sets), rope.amplitude, count, self.indexing)
+        masks = np.equal.outer(np.arange(rope.axis_count), rope.axes) * 1.0
+        self.axis_masks = constant(masks[:, None, None] if rope.kind == "mrope" else masks)
+
+    def forward(self, position_ids: Tensor, dtype: torch.dtype) -> Phasor:
+        positions, one_or_nan = self.guard(position_ids)
+        cos, sin = (table * one_or_nan for table in self._phasors(positions))
+        if self.rope.axis_count > 1:
+            axis = 0 if self.rope.kind == "mrope" else -2
+            cos, sin = ((table * self.axis_masks).sum(axis) for table in (cos, sin))
+        if self.columns == "pairs":
+            return cos.to(dtype), sin.to(dtype)
+        # Mul rather than Neg, which Myriad X and Core ML lack.
+        first_sin = sin * -1.0 if self.columns == "signed" else sin
+        layout = self.rope.layout
+        return _spread(cos, cos, layout).to(dtype), _spread(first_sin, sin, layout).to(dtype)
+
+    def _phasors(self, positions: Tensor) -> Phasor:
+        if self.threshold is None:
+            return self.lookup(positions)
+        schedule, last = self.rope.schedule, self.threshold - 1
+        excess = positions.reshape(-1).amax(0, keepdim=True) - last
+        if not isinstance(schedule, Dynamic):
+            return self.lookup(positions, self.indexing.clamp(excess, 0, 1))
+        near_cos, near_sin = self.lookup(self.indexing.clamp(positions, 0, last))
+        growth = torch.relu(excess.float()) * (schedule.factor / schedule.threshold) + 1
+        angles = positions.float()[..., None] * (self.frequencies * growth**self.exponents)
+        far = excess > 0
+        return torch.where(far, angles.cos(), near_cos), torch.where(far, angles.sin(), near_sin)
+
+
+def _spread(first: Tensor, second: Tensor, layout: Layout) -> Tensor:
+    """Lay out two values per pair in the order of the output channels."""
+    if layout.pairing == "adjacent":
+        return torch.stack([first, second], dim=-1).flatten(-2)
+    if layout.pairing == "half-per-axis":
+        return torch.cat([table.unflatten(-1, (2, -1)) for table in (first, second)], dim=-1).flatten(-2)
+    return torch.cat([first, second], dim=-1)
+
+
+def _side_frequencies(rope: Rope, columns: Columns) -> Floats:
+    """`[2, columns]`: the frequencies of the rows' axis and of the columns', zero where the other drives."""
+    per_pair = np.equal.outer([0, 1], rope.axes) * rope.schedule.at(1)
+    if columns == "pairs":
+        return per_pair
+    return per_pair[:, rope.layout.column_pairs] * (rope.layout.column_signs if columns == "signed" else 1)
+
+
+def _join_sides(down: Phasor, across: Phasor) -> Phasor:
+    """One side has angle 0 in each column, so a product and a sum make all H * W rows from H + W."""
+    cos, sin = down[0][:, None] * across[0], down[1][:, None] + across[1]
+    return cos.flatten(0, 1), sin.flatten(0, 1)
+
+
+def _with_prefix(tables: Phasor, count: int) -> Phasor:
+    """Class and register tokens get angle 0. Not Pad, which would crop if there were too few tokens."""
+    cos, sin = tables
+    shape = (count, cos.shape[1])
+    return torch.cat([cos.new_ones(shape), cos]), torch.cat([sin.new_zeros(shape), sin])
+
+
+class GridTables(nn.Module):
+    """A grid's height and width to `[tokens, columns]`."""
+
+    def __init__(self, rope: Rope, max_position: int, columns: Columns) -> None:
+        super().__init__()
+        self.scale = rope.grid_scale
+        indexing = IntegerIndexing()
+        self.guard = RangeGuard(max_position, indexing) if rope.integer_positions else None
+        self.sides = nn.ModuleList(
+            Lookup(side[None], 1.0, max_position + 1, indexing) if self.guard else Computed(side)
+            for side in _side_frequencies(rope, columns)
+        )
+
+    def forward(self, height: int, width: int, tokens: int | None, dtype: torch.dtype) -> Phasor:
+        number_type = torch.int64 if self.guard else torch.float32
+        rows, columns = side_positions(self.scale, height, width, number_type)
+        tables = _join_sides(self._side(0, rows, dtype), self._side(1, columns, dtype))
+        return tables if tokens is None else _with_prefix(tables, tokens - height * width)
+
+    def _side(self, axis: int, positions: Tensor, dtype: torch.dtype) -> Phasor:
+        if self.guard is None:
+            cos, sin = self.sides[axis](positions)
+        else:
+            positions, one_or_nan = self.guard(positions)
+            cos, sin = (table * one_or_nan for table in self.sides[axis](positions))
+        return cos.to(dtype), sin.to(dtype)
+
+
+class ConstantTables(nn.Module):
+    """The tables of one fixed grid, made in float64."""
+
+    def __init__(self, rope: Rope, size: Size, columns: Columns, dtype: torch.dtype) -> None:
+        super().__init__()
+        assert size.grid is not None
+        sides = side_positions(rope.grid_scale, *size.grid, torch.float64)
+        frequencies = torch.from_numpy(_side_frequencies(rope, columns))
+        down, across = (torch.outer(sides[axis], frequencies[axis]) for axis in (0, 1))
+        tables = _join_sides((down.cos(), down.sin()), (across.cos(), across.sin()))
+        cos, sin = _with_prefix(tables, size.prefix)
+        self.cos = nn.Buffer(cos.to(dtype), persistent=False)
+        self.sin = nn.Buffer(sin.to(dtype), persistent=False)
+
+    def forward(self) -> Phasor:
+        return self.cos, self.sin

@@ -1,0 +1,57 @@
+"""The one call of torch.onnx.export."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor, nn
+
+from rope_export.graphs.plan import Dims
+
+# The dynamo exporter writes nothing older; `opsets` converts down from here.
+OLDEST_TRACED_OPSET = 18
+
+
+@contextmanager
+def quiet_exporter() -> Iterator[None]:
+    """Its notes concern its own internals. What matters about the graph is checked afterwards."""
+    loggers = [logging.getLogger(name) for name in ("torch.onnx", "torch.export", "onnxscript", "onnx_ir")]
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
+
+
+def export_arguments(
+    examples: Mapping[str, Tensor], dims: Mapping[str, Dims], output_names: Sequence[str], opset: int
+) -> dict[str, Any]:
+    """For a module whose forward takes `*inputs`. A dimension given as a name is dynamic."""
+    dynamic = tuple(
+        {axis: torch.export.Dim.DYNAMIC for axis, dim in enumerate(dims[name]) if isinstance(dim, str)}
+        for name in examples
+    )
+    return {
+        "args": tuple(examples.values()),
+        "input_names": list(examples),
+        "output_names": list(output_names),
+        "dynamic_shapes": (dynamic,) if any(dynamic) else None,
+        "opset_version": max(opset, OLDEST_TRACED_OPSET),
+        "dynamo": True,
+        "verbose": False,
+    }
+
+
+def trace(module: nn.Module, arguments: Mapping[str, Any]) -> ir.Model:
+    with quiet_exporter():
+        program = torch.onnx.export(module, **arguments)
+    assert program is not None
+    return program.model
