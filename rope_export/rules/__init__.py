@@ -1,0 +1,1 @@
+"""Checks on an ONNX graph, each with a stable code. Nothing here imports torch."""

@@ -1,0 +1,68 @@
+"""Rules for every graph, whatever its target: operators and types that have no place in it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from rope_export.errors import summary
+from rope_export.rules import codes
+from rope_export.rules.findings import Finding, finding
+
+RANDOM_OPERATORS = (
+    "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial",
+)  # fmt: skip
+FORBIDDEN = {
+    "Tile": codes.TILE,
+    **dict.fromkeys(("If", "Loop", "Scan"), codes.CONTROL_FLOW),
+    **dict.fromkeys(RANDOM_OPERATORS, codes.RANDOM),
+}
+WIDE_TYPES = (ir.DataType.DOUBLE, ir.DataType.COMPLEX64, ir.DataType.COMPLEX128)
+
+
+def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
+    """Those of the main graph, of subgraphs at any depth, and of functions."""
+    for body in (model.graph, *model.functions.values()):
+        yield from ir.traversal.RecursiveGraphIterator(body)
+
+
+def checker_findings(content: bytes | Path) -> list[Finding]:
+    try:
+        onnx.checker.check_model(content, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
+        return [finding(codes.INVALID, f"The full ONNX checker rejects the graph. {summary(error)}")]
+    return []
+
+
+def structure_findings(model: ir.Model) -> Iterator[Finding]:
+    for value in model.graph.inputs:
+        if value.dtype in WIDE_TYPES:
+            yield finding(codes.WIDE_TYPE, f"Input {value.name} is {value.dtype}.")
+    for node in all_nodes(model):
+        if node.op_type in FORBIDDEN:
+            yield finding(FORBIDDEN[node.op_type], f"The graph holds a {node.op_type} node.", node)
+        elif node.op_type == "Dropout" and _drops(node):
+            yield finding(codes.RANDOM, "A Dropout node may run in training mode.", node)
+        if wide := next((dtype for dtype in _introduced_types(node) if dtype in WIDE_TYPES), None):
+            yield finding(codes.WIDE_TYPE, f"A {node.op_type} node brings in a {wide} tensor.", node)
+
+
+def _drops(node: ir.Node) -> bool:
+    training = node.inputs[2] if len(node.inputs) > 2 else None
+    if training is None:
+        return False
+    flag = ir.convenience.get_const_tensor(training)
+    return flag is None or bool(flag.numpy().any())
+
+
+def _introduced_types(node: ir.Node) -> Iterator[int | None]:
+    """A type enters a graph through an initializer, a tensor attribute or an attribute that names it."""
+    yield from (value.dtype for value in node.inputs if value is not None and value.is_initializer())
+    for attribute in node.attributes.values():
+        if attribute.is_ref():
+            continue
+        if attribute.type == ir.AttributeType.TENSOR:
+            yield attribute.as_tensor().dtype
+        elif attribute.name in ("to", "dtype", "output_datatype") and attribute.value in WIDE_TYPES:
+            yield ir.DataType(attribute.value)

@@ -1,0 +1,1 @@
+"""Running a graph on a provider. Runtimes never judge the numbers, and never import torch."""

@@ -1,0 +1,44 @@
+"""OpenVINO on the CPU. This runs in a worker process of its own."""
+
+import sys
+
+import numpy as np
+
+from rope_export.dtypes import BF16
+from rope_export.errors import summary
+from rope_export.runtimes.session import Arrays, Content, RunError
+
+
+class OpenVinoSession:
+    def __init__(self, content: Content) -> None:
+        # Importing openvino sends a usage event if this package can be imported.
+        sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+        import openvino
+
+        core = openvino.Core()
+        try:
+            # Left alone, it computes fp32 graphs in bf16 or fp16 on processors that have those.
+            self._model = core.compile_model(
+                core.read_model(content), "CPU", {"INFERENCE_PRECISION_HINT": "f32"}
+            )
+        except RuntimeError as error:
+            raise RunError(summary(error)) from error
+
+    def run(self, feeds: Arrays) -> Arrays:
+        from openvino import Tensor, Type
+
+        tensors = {
+            name: Tensor(array.view(np.float16), array.shape, Type.bf16)
+            if array.dtype == BF16.numpy
+            else array
+            for name, array in feeds.items()
+        }
+        try:
+            results = self._model.create_infer_request().infer(tensors)
+        except RuntimeError as error:
+            raise RunError(summary(error)) from error
+        return {
+            name: array.view(BF16.numpy) if port.get_element_type() == Type.bf16 else array
+            for port, array in results.items()
+            for name in port.get_names()
+        }
