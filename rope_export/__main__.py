@@ -1,0 +1,3 @@
+from rope_export.cli.main import main
+
+main()

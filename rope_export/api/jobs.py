@@ -1,0 +1,74 @@
+"""One graph to build and verify. torch is imported only here, so bad input is refused without that wait."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from rope_export.errors import RequestError, UnsupportedError, choose, summary
+from rope_export.graphs.plan import GraphKind, Plan, default_max_position, require_expressible
+from rope_export.reports.results import Report
+from rope_export.reports.subject import Subject
+from rope_export.rules import codes
+from rope_export.rules.findings import finding
+from rope_export.runtimes.providers import Provider
+from rope_export.sizes import Size, in_range
+from rope_export.sources.validation import MAX_POSITIONS
+from rope_export.sources.variant import Variant
+
+
+def parse_graph(name: str) -> GraphKind:
+    return "apply" if choose("graph", name, ("apply", "tables")) == "apply" else "tables"
+
+
+def max_position_for(variant: Variant, asked: int | None, sizes: Iterable[Size] = ()) -> int:
+    if asked is None:
+        return max([default_max_position(variant.rope), *(size.longest_side - 1 for size in sizes)])
+    return in_range("--max-position", asked, 0, MAX_POSITIONS - 1)
+
+
+@dataclass(frozen=True)
+class Job:
+    plan: Plan
+    provider: Provider
+    sizes: tuple[Size, ...] = ()
+
+    def __post_init__(self) -> None:
+        plan, provider = self.plan, self.provider
+        if plan.dtype.name not in provider.dtypes:
+            raise UnsupportedError(
+                f"Provider {provider.name} has no {plan.dtype.name}.",
+                f"Use --dtype {' or '.join(provider.dtypes)}.",
+            )
+        if provider.static and not plan.fixed:
+            raise RequestError(
+                f"Provider {provider.name} runs fixed sizes only.", "Add --grid HxW or --length N."
+            )
+        if plan.has_range:
+            require_expressible(plan.rope, plan.target, plan.max_position, provider.fp16_only)
+        for size in (plan.fixed,) if plan.fixed else self.sizes:
+            size.require_room(plan.rope.layout.head_dim)
+            if plan.has_range and size.longest_side > plan.max_position + 1:
+                raise RequestError(
+                    f"{size} goes past the graph's last position, {plan.max_position}.",
+                    "Raise --max-position, or ask for a smaller size.",
+                )
+
+    @property
+    def subject(self) -> Subject:
+        return self.plan.subject(self.provider.name)
+
+    def build_and_verify(self) -> tuple[bytes, Report]:
+        import torch
+
+        from rope_export.graphs.build import build
+        from rope_export.verification.graph import verify_graph
+
+        try:
+            content = build(self.plan)
+        except torch.onnx.OnnxExporterError as error:
+            report = Report()
+            report.add_finding(self.subject, finding(codes.EXPORT_FAILED, summary(error.__cause__ or error)))
+            return b"", report
+        return content, verify_graph(self.plan, content, self.provider, self.sizes)
+
+    def verify(self) -> Report:
+        return self.build_and_verify()[1]

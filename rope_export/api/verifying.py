@@ -1,0 +1,123 @@
+"""`verify`: build, export, inspect, run and diff."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from rope_export.api.jobs import Job, max_position_for, parse_graph
+from rope_export.dtypes import DTYPES, parse_dtype
+from rope_export.errors import RequestError, UnsupportedError
+from rope_export.graphs.plan import GraphKind, Plan
+from rope_export.reports.results import CaseResult, Report
+from rope_export.runtimes.providers import available_provider
+from rope_export.sizes import Grid, Size, in_range, parse_grid
+from rope_export.sources.resolve import Source, load, load_builtin, select
+from rope_export.sources.spec_file import builtin_texts
+from rope_export.sources.variant import Variant
+from rope_export.targets import parse_target
+from rope_export.workers import core_count, run_all
+
+Progress = Callable[[int, int], None]
+
+# Where sizes must be fixed, each one is an export of its own.
+FIXED_GRIDS = ((3, 5), (14, 14))
+FIXED_LENGTH = 128
+# Another process takes as long to start as this many graphs take to verify.
+GRAPHS_PER_PROCESS = 3
+
+
+def verify(
+    *sources: Source | Sequence[Source],
+    dtype: str | Iterable[str] | None = None,
+    provider: str = "cpu",
+    target: str = "portable",
+    graph: str = "apply",
+    grid: str | Grid | Iterable[str | Grid] | None = None,
+    length: int | Iterable[int] | None = None,
+    part: str | None = None,
+    layer_type: str | None = None,
+    max_position: int | None = None,
+    progress: Progress | None = None,
+) -> Report:
+    """Verify the graphs of every RoPE in `sources`, or of every built-in.
+
+    A source or dtype that was named and that the target cannot take is a `RequestError`. One that
+    was only implied is listed as `not_run`. `progress` gets the graphs done and their total.
+    """
+    names = [
+        name for source in sources for name in (source if isinstance(source, list | tuple) else [source])
+    ]
+    dtypes = list(dict.fromkeys(parse_dtype(name) for name in _several(dtype)))
+    one_pair = isinstance(grid, tuple) and all(isinstance(side, int) for side in grid)
+    grids = list(dict.fromkeys(parse_grid(each) for each in _several([grid] if one_pair else grid)))
+    lengths = list(dict.fromkeys(in_range("--length", each) for each in _several(length)))
+    kind, aim, runtime = parse_graph(graph), parse_target(target), available_provider(provider)
+    variants = _variants(names, part, layer_type)
+    _require_sizes_apply(variants, grids, lengths)
+
+    report, jobs = Report(), []
+    for variant in variants:
+        sizes = _sizes(variant, kind, grids, lengths, aim.static or runtime.static)
+        last = max_position_for(variant, max_position, sizes)
+        for each in dtypes or DTYPES:
+            try:
+                if aim.static or runtime.static:
+                    jobs += [Job(Plan(variant, aim, kind, each, last, size), runtime) for size in sizes]
+                else:
+                    jobs.append(Job(Plan(variant, aim, kind, each, last), runtime, sizes))
+            except UnsupportedError as error:
+                lacks_dtype = each.name not in set(aim.dtypes) & set(runtime.dtypes)
+                if dtypes if lacks_dtype else names:
+                    raise error.within(variant.label) from error
+                subject = variant.subject(each.name, runtime.name, aim.name, kind)
+                report.cases.append(CaseResult(subject, "any", "not_run", reason=str(error)))
+    for result in _run(jobs, progress or (lambda done, total: None)):
+        report.extend(result)
+    return report
+
+
+def _several(value: object) -> list:
+    if value is None:
+        return []
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def _variants(names: Sequence[Source], part: str | None, layer_type: str | None) -> list[Variant]:
+    if names:
+        return [v for name in dict.fromkeys(names) for v in load(name, part=part, layer_type=layer_type)]
+    return select([variant for name in builtin_texts() for variant in load_builtin(name)], part, layer_type)
+
+
+def _require_sizes_apply(variants: Sequence[Variant], grids: Sequence[Grid], lengths: Sequence[int]) -> None:
+    flat = [not variant.rope.two_dimensional for variant in variants]
+    if grids and all(flat):
+        raise RequestError("--grid is for vision RoPE, and there is none here.", "Use --length N.")
+    if lengths and not any(flat):
+        raise RequestError("--length is for text RoPE, and there is none here.", "Use --grid HxW.")
+
+
+def _sizes(
+    variant: Variant, kind: GraphKind, grids: Sequence[Grid], lengths: Sequence[int], fixed: bool
+) -> tuple[Size, ...]:
+    """Few heads, since a head's result does not depend on the others; a batch where it is cheap."""
+    rope = variant.rope
+    extents: list[tuple[int, Grid | None]]
+    if rope.two_dimensional:
+        prefix = max(variant.prefix_tokens, 1) if rope.kind == "grid" and kind == "apply" else 0
+        extents = [(prefix + h * w, (h, w)) for h, w in grids or FIXED_GRIDS[: 2 * fixed]]
+    else:
+        extents = [(tokens, None) for tokens in lengths or [FIXED_LENGTH] * fixed]
+    return tuple(
+        Size(tokens, grid, batch=2, heads=2) if tokens <= 4096 else Size(tokens, grid)
+        for tokens, grid in extents
+    )
+
+
+def _run(jobs: Sequence[Job], progress: Progress) -> list[Report]:
+    finished: list[Report] = []
+
+    def count(result: Report) -> None:
+        finished.append(result)
+        progress(len(finished), len(jobs))
+
+    progress(0, len(jobs))
+    processes = min(core_count(), -(-len(jobs) // GRAPHS_PER_PROCESS))
+    return run_all(Job.verify, jobs, processes, count)

@@ -1,0 +1,1 @@
+"""Results as data, and that data as JSON and HTML."""

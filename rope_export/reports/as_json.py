@@ -1,0 +1,47 @@
+"""The JSON report. docs/formats.md describes it; fields are only ever added."""
+
+import json
+import math
+from dataclasses import asdict
+from importlib.metadata import version
+from typing import Any
+
+from rope_export.reports.results import CaseResult, Report
+
+SCHEMA = 1
+LIBRARIES = ("rope-export", "torch", "onnx", "onnxscript")
+
+
+def to_json(report: Report) -> str:
+    document = {
+        "schema": SCHEMA,
+        "passed": report.passed,
+        "findings": [asdict(found) for found in report.findings],
+        "cases": [_case(case) for case in report.cases],
+        "graphs": [asdict(graph) for graph in report.graphs],
+        "notes": report.notes,
+        "written": report.written,
+        "versions": {name: version(name) for name in LIBRARIES},
+    }
+    return json.dumps(_finite(document), indent=1, allow_nan=False) + "\n"
+
+
+def _case(case: CaseResult) -> dict[str, Any]:
+    return asdict(case.subject) | {
+        "size": case.size,
+        "status": case.status,
+        "error": case.error,
+        "budget": case.budget,
+        "where": case.worst.where if case.worst else None,
+        "reason": case.reason,
+        "comparisons": [asdict(margin) for margin in case.comparisons],
+    }
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,96 @@
+"""What a command found. The field names are those of the JSON report."""
+
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from rope_export.reports.subject import Subject
+from rope_export.rules import codes
+from rope_export.rules.findings import Finding, finding
+from rope_export.verification.margins import Margin
+
+Status = Literal["passed", "failed", "not_run"]
+
+
+@dataclass(frozen=True)
+class CaseResult:
+    subject: Subject
+    size: str
+    status: Status
+    comparisons: tuple[Margin, ...] = ()
+    # Why it was not run or failed, or what passed where there are no numbers.
+    reason: str = ""
+
+    @property
+    def worst(self) -> Margin | None:
+        return max(self.comparisons, key=lambda margin: margin.share, default=None)
+
+    @property
+    def error(self) -> float | None:
+        return self.worst.error if self.worst else None
+
+    @property
+    def budget(self) -> float | None:
+        return self.worst.budget if self.worst else None
+
+
+@dataclass(frozen=True)
+class ProfilePoint:
+    position: int
+    error: float
+    budget: float
+
+
+@dataclass
+class GraphResult:
+    subject: Subject
+    sha256: str = ""
+    size_bytes: int = 0
+    inputs: dict[str, str] = field(default_factory=dict)
+    outputs: dict[str, str] = field(default_factory=dict)
+    max_position: int | None = None
+    # The largest position tried up to which all held: as asked for, and with every float in fp16.
+    safe_position: int | None = None
+    fp16_safe_position: int | None = None
+    profile: list[ProfilePoint] = field(default_factory=list)
+    heatmap_size: str | None = None
+    heatmap: list[list[float]] = field(default_factory=list)
+
+
+class VerificationError(Exception):
+    """Raised by `Report.raise_for_failure`."""
+
+
+@dataclass
+class Report:
+    cases: list[CaseResult] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    graphs: list[GraphResult] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    written: list[str] = field(default_factory=list)
+
+    @property
+    def passed(self) -> bool:
+        statuses = {case.status for case in self.cases}
+        clean = all(found.severity != "error" for found in self.findings)
+        return clean and "passed" in statuses and "failed" not in statuses
+
+    def __bool__(self) -> bool:
+        """So that `assert verify(...)` cannot pass by accident."""
+        return self.passed
+
+    def raise_for_failure(self) -> None:
+        if not self.passed:
+            raise VerificationError("\n".join(f"{f.subject}: {f.code}: {f.message}" for f in self.findings))
+
+    def add_finding(self, subject: Subject, found: Finding) -> None:
+        self.findings.append(replace(found, subject=subject.title))
+
+    def require_comparison(self, subject: Subject) -> None:
+        if not any(case.comparisons or case.status == "failed" for case in self.cases):
+            self.add_finding(subject, finding(codes.NOTHING_COMPARED, "No numbers were compared."))
+
+    def extend(self, other: "Report") -> None:
+        self.cases += other.cases
+        self.findings += other.findings
+        self.graphs += other.graphs
+        self.notes += [note for note in other.notes if note not in self.notes]

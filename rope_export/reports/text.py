@@ -1,0 +1,50 @@
+"""Wording that the terminal and every report share."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rope_export.reports.results import CaseResult, GraphResult, Report
+from rope_export.reports.subject import Subject
+
+
+def number(value: float | None) -> str:
+    return "" if value is None else f"{value:.1e}"
+
+
+@dataclass(frozen=True)
+class Group:
+    """The cases of one graph."""
+
+    subject: Subject
+    cases: list[CaseResult]
+    graph: GraphResult | None
+    status: str
+
+    @property
+    def worst(self) -> CaseResult:
+        def badness(case: CaseResult) -> tuple[bool, float]:
+            return case.status == "failed", case.worst.share if case.worst else -1
+
+        return max(self.cases, key=badness)
+
+    @property
+    def tally(self) -> str:
+        return f"{sum(case.status == 'passed' for case in self.cases)}/{len(self.cases)}"
+
+
+def groups(report: Report) -> Iterator[Group]:
+    graphs = {graph.subject: graph for graph in report.graphs}
+    faulty = {found.subject for found in report.findings if found.severity == "error"}
+    for subject, members in itertools.groupby(report.cases, lambda case: case.subject):
+        cases = list(members)
+        statuses = {case.status for case in cases}
+        failed = "failed" in statuses or subject.title in faulty
+        status = "failed" if failed else "passed" if "passed" in statuses else "not_run"
+        yield Group(subject, cases, graphs.get(subject), status)
+
+
+def verdict(report: Report) -> str:
+    statuses = [case.status for case in report.cases]
+    counts = ", ".join(f"{statuses.count(s)} {s.replace('_', ' ')}" for s in ("passed", "failed", "not_run"))
+    return f"{'PASSED' if report.passed else 'FAILED'}. Cases: {counts}. Findings: {len(report.findings)}."

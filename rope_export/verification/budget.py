@@ -1,0 +1,92 @@
+"""How far each element of a right graph can be from float64, from a count of its roundings.
+
+docs/verification.md derives the terms. They are worst cases, and none was fitted to a result.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rope_export.dtypes import FP16, FP32, DType
+from rope_export.graphs.plan import Plan, lookup_radices
+from rope_export.variants.rope import Rope
+from rope_export.variants.schedules import Floats
+from rope_export.verification.reference import Angles
+
+SIN_COS_ROUNDINGS = 4
+ANGLE_ROUNDINGS = 8
+JOIN_ROUNDINGS = 4
+ROTATION_ROUNDINGS = 2
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """How one implementation computes: the type of each stage, and where its tables come from."""
+
+    tables: DType = FP32
+    rotation: DType = FP32
+    interface: DType = FP32
+    # Table rows joined for each position, or 0 where Sin and Cos are computed.
+    lookups: int = 0
+    # Whether even an untouched value is rounded, as by an fp16 device behind an fp32 interface.
+    rounds_inputs: bool = False
+
+    @classmethod
+    def of(cls, plan: Plan, length: int, fp16_device: bool = False) -> "Arithmetic":
+        lookups = len(lookup_radices(plan.max_position + 1)) if plan.has_range else 1
+        if fp16_device:
+            # No allowance for angles: in fp16 it would excuse noise.
+            return cls(FP16, FP16, plan.dtype, lookups, rounds_inputs=True)
+        return cls(FP32, plan.rotation_dtype, plan.dtype, 0 if plan.computes_angles(length) else lookups)
+
+    @property
+    def input_error(self) -> float:
+        """Relative, on a channel that passes through."""
+        return 2 * self.rotation.roundoff if self.rounds_inputs else 0.0
+
+    @property
+    def floor(self) -> float:
+        """Absolute: a device may flush results below the smallest normal number to zero."""
+        return 2 * max(self.rotation.smallest_normal, self.interface.smallest_normal)
+
+    def table_error(self, rope: Rope, angles: Angles) -> Floats:
+        """Of cos and sin as the graph returns them, relative to the amplitude."""
+        return self._phasor_error(rope, angles) + self._cast(self.tables, self.interface)
+
+    def rotation_error(self, rope: Rope, angles: Angles) -> Floats:
+        """Of a rotated channel, relative to the amplitude times the length of its pair."""
+        stored = self._phasor_error(rope, angles) + self._cast(self.tables, self.rotation)
+        arithmetic = ROTATION_ROUNDINGS * self.rotation.roundoff + self.input_error
+        return np.sqrt(2) * stored + arithmetic + self._cast(self.rotation, self.interface)
+
+    def _phasor_error(self, rope: Rope, angles: Angles) -> Floats:
+        unit = self.tables.roundoff
+        if self.lookups:
+            return np.full(angles.positions.shape, unit * (1 + JOIN_ROUNDINGS * (self.lookups - 1)))
+        return unit * (SIN_COS_ROUNDINGS + 1 + _angle_roundings(rope, angles))
+
+    @staticmethod
+    def _cast(source: DType, target: DType) -> float:
+        """One unit in the last place, since a runtime may truncate."""
+        return 2 * target.roundoff if target.roundoff > source.roundoff else 0.0
+
+
+def _angle_roundings(rope: Rope, angles: Angles) -> Floats:
+    """The absolute error of an angle that is formed in floats, in roundings."""
+    speed = np.abs(angles.frequencies)
+    # A power magnifies the rounding of its exponent by the logarithm of its result.
+    frequency_error = speed * (ANGLE_ROUNDINGS + 2 * np.abs(np.log(np.where(speed > 0, speed, 1))))
+    if (blend := getattr(rope.schedule, "blend_factor", 1)) > 1:
+        frequency_error += ANGLE_ROUNDINGS * np.minimum(speed * blend, 1)
+    # A centred coordinate is 2c - 1, so it has the error of c even where it is near 0.
+    centred = rope.grid_scale.mode in ("separate", "min", "max")
+    return (np.abs(angles.positions) + centred) * frequency_error
+
+
+def per_channel(rope: Rope, x: np.ndarray, rotated: Floats, passed: float, floor: float) -> Floats:
+    """Spread relative errors, `rotated` for each pair and `passed` for the rest, over `x`'s elements."""
+    layout, x = rope.layout, x.astype(np.float64)
+    budget = passed * np.abs(x) + (floor if passed else 0.0)
+    pair_length = rope.amplitude * np.sqrt(x[..., layout.read[0]] ** 2 + x[..., layout.read[1]] ** 2)
+    budget[..., layout.write[0]] = budget[..., layout.write[1]] = pair_length * rotated[:, None] + floor
+    return budget

@@ -1,0 +1,52 @@
+"""When a comparison fails: which near neighbour of the RoPE would have matched."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import get_args
+
+import numpy as np
+
+from rope_export.variants.layouts import Pairing, mrope_axes
+from rope_export.variants.rope import Rope
+from rope_export.variants.schedules import Fixed, Floats, frozen
+from rope_export.verification.reference import angles_of, phasors_of, rotate
+
+# A hint, never a verdict: loose enough for bf16, far below what a wrong layout gives.
+MATCHES_WITHIN = 0.02
+
+
+def what_would_match(rope: Rope, coordinates: Floats, length: int, x: np.ndarray, rotated: np.ndarray) -> str:
+    """A sentence on the changes to `rope` under which `x` becomes `rotated`, or an empty string."""
+
+    def matches(candidate: Rope) -> bool:
+        phasors = phasors_of(candidate, angles_of(candidate, coordinates, length))
+        error = np.abs(rotate(candidate.layout, x, phasors) - rotated.astype(np.float64))
+        return bool(error.max() <= MATCHES_WITHIN * np.abs(x.astype(np.float64)).max())
+
+    if matches(rope):
+        return ""
+    changes = [change for change, candidate in _neighbours(rope, length) if matches(candidate)]
+    return f" It would match with {' or with '.join(changes)}." if changes else ""
+
+
+def _neighbours(rope: Rope, length: int) -> Iterator[tuple[str, Rope]]:
+    layout = rope.layout
+    for pairing in get_args(Pairing):
+        if pairing != "half-per-axis" or layout.pairs % 2 == 0:
+            yield f"{pairing} pairing", replace(rope, layout=replace(layout, pairing=pairing))
+    other_end = replace(layout, start=0 if layout.start else layout.head_dim - layout.width)
+    yield "the rotated channels at the other end of the head", replace(rope, layout=other_end)
+    yield "the sign reversed", replace(rope, schedule=Fixed(frozen(-rope.schedule.at(length))))
+    yield "no amplitude", replace(rope, amplitude=1.0)
+    yield (
+        "the frequencies from below the threshold",
+        replace(rope, schedule=Fixed(frozen(rope.schedule.at(1)))),
+    )
+    if rope.axis_count > 1:
+        height, width = rope.axis_count - 2, rope.axis_count - 1
+        swapped = tuple({height: width, width: height}.get(axis, axis) for axis in rope.axes)
+        yield "the height and width axes swapped", replace(rope, axes=swapped)
+    if rope.kind == "mrope":
+        sections = [rope.axes.count(axis) for axis in range(3)]
+        for bands in ("contiguous", "interleaved"):
+            yield f"{bands} MRoPE bands", replace(rope, axes=mrope_axes(bands, sections, layout.pairs))
