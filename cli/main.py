@@ -1,0 +1,156 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` and `explain` start at once."""
+
+import io
+import sys
+from typing import Annotated
+
+import typer
+
+import rope_export
+from rope_export.cli import options as o
+from rope_export.cli import terminal
+from rope_export.cli.terminal import say
+from rope_export.errors import RequestError
+from rope_export.rules.codes import CODES, parse_code
+
+app = typer.Typer(
+    help="Export rotary position embeddings to ONNX, and prove that the graph is right.\n\n"
+    "Exit status: 0 passed, 1 a check failed, 2 the request could not be carried out.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+@app.command()
+def verify(
+    sources: o.Sources = None,
+    dtype: o.DTypes = None,
+    provider: o.Provider = "cpu",
+    target: o.Target = "portable",
+    graph: o.Graph = "apply",
+    part: o.Part = None,
+    layer_type: o.LayerType = None,
+    max_position: o.MaxPosition = None,
+    grid: o.Grids = None,
+    length: o.Lengths = None,
+    json: o.Json = None,
+    html: o.Html = None,
+    verbose: o.Verbose = False,
+) -> None:
+    """Build, export, inspect, run and diff. With no source: every built-in."""
+    from rope_export.cli.results import judge
+
+    judge(
+        lambda progress: rope_export.verify(
+            *sources or [],
+            dtype=o.split(dtype),
+            provider=provider,
+            target=target,
+            graph=graph,
+            grid=o.split(grid),
+            length=length,
+            part=part,
+            layer_type=layer_type,
+            max_position=max_position,
+            progress=progress,
+        ),
+        {"json": json, "html": html},
+        sources or [],
+        verbose=verbose,
+    )
+
+
+@app.command()
+def export(
+    source: o.Source,
+    output: o.Output,
+    dtype: o.DType = "fp32",
+    provider: o.Provider = "cpu",
+    target: o.Target = "portable",
+    graph: o.Graph = "apply",
+    part: o.Part = None,
+    layer_type: o.LayerType = None,
+    max_position: o.MaxPosition = None,
+    grid: o.Grid = None,
+    length: o.Length = None,
+    batch: o.Batch = None,
+    heads: o.Heads = None,
+    kv_heads: o.KvHeads = None,
+    prefix_tokens: o.PrefixTokens = None,
+    test_data: Annotated[
+        str | None,
+        typer.Option(metavar="DIR", help="Also write inputs and expected outputs, for the device."),
+    ] = None,
+    json: o.Json = None,
+    html: o.Html = None,
+) -> None:
+    """Write one graph, once it has passed that same verification."""
+    from rope_export.cli.results import judge
+
+    judge(
+        lambda _: rope_export.export(
+            source,
+            output,
+            dtype=dtype,
+            provider=provider,
+            target=target,
+            graph=graph,
+            grid=grid,
+            length=length,
+            batch=batch,
+            heads=heads,
+            kv_heads=kv_heads,
+            prefix_tokens=prefix_tokens,
+            part=part,
+            layer_type=layer_type,
+            max_position=max_position,
+            test_data=test_data,
+        ),
+        {"json": json, "html": html},
+        [source],
+        output,
+    )
+
+
+@app.command()
+def show(
+    source: Annotated[str | None, typer.Argument(metavar="[SOURCE]", help=o.SOURCE_HELP)] = None,
+    part: o.Part = None,
+    layer_type: o.LayerType = None,
+) -> None:
+    """What a source resolves to, and which defaults applied. With no source: the built-ins and targets."""
+    from rope_export.cli.showing import show_catalogue, show_variants
+
+    if source is None:
+        show_catalogue()
+    else:
+        show_variants(rope_export.load(source, part=part, layer_type=layer_type))
+
+
+@app.command()
+def explain(
+    code: Annotated[str | None, typer.Argument(metavar="[CODE]", help="A finding's code.")] = None,
+) -> None:
+    """What a finding means, why it matters, and how to mend it. With no code: all of them."""
+    screen = terminal.console()
+    if code is None:
+        terminal.table(screen, ["Code", "Meaning"], ((each.name, each.meaning) for each in CODES.values()))
+        return
+    found = parse_code(code)
+    say(screen, f"{found.name} ({found.severity}): {found.meaning}", "bold")
+    say(screen, f"Why it matters: {found.why}")
+    say(screen, f"How to mend it: {found.remedy}")
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="rope-export")
+    except RequestError as error:
+        screen = terminal.console(stderr=True)
+        say(screen, f"error: {error.cause}", "bold red")
+        say(screen, error.remedy)
+        sys.exit(2)

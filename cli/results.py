@@ -1,0 +1,136 @@
+"""A report on the terminal and in files, and the exit status that it earns."""
+
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+import typer
+from rich.console import Console
+
+from rope_export.cli import terminal
+from rope_export.cli.terminal import say
+from rope_export.files import require_writable, write_whole
+from rope_export.reports.as_html import to_html
+from rope_export.reports.as_json import to_json
+from rope_export.reports.results import CaseResult, Report
+from rope_export.reports.text import Group, groups, number, verdict
+
+RENDERERS: dict[str, Callable[[Report], str]] = {"json": to_json, "html": to_html}
+STANDARD_OUTPUT = Path("-")
+SHOWN_OF_EACH_CODE = 10
+
+
+def judge(
+    run: Callable[[Callable[[int, int], None]], Report],
+    destinations: Mapping[str, Path | None],
+    inputs: Iterable[str | Path],
+    output: Path | None = None,
+    verbose: bool = False,
+) -> None:
+    """Check that the reports can be written, run, write them, print, and exit."""
+    wanted = {kind: path for kind, path in destinations.items() if path is not None}
+    files = [path for path in (*wanted.values(), output) if path not in (None, STANDARD_OUTPUT)]
+    require_writable(filter(None, files), inputs)
+    with terminal.progress("Verifying") as progress:
+        report = run(progress)
+    _print(terminal.console(stderr=STANDARD_OUTPUT in wanted.values()), report, verbose)
+    for kind, path in wanted.items():
+        if path == STANDARD_OUTPUT:
+            sys.stdout.write(RENDERERS[kind](report))
+        else:
+            write_whole(path, RENDERERS[kind](report).encode())
+    raise typer.Exit(0 if report.passed else 1)
+
+
+def _print(screen: Console, report: Report, verbose: bool) -> None:
+    grouped = list(groups(report))
+    if verbose or len(grouped) == 1:
+        for group in grouped:
+            _print_cases(screen, group)
+    elif grouped:
+        _print_summary(screen, grouped)
+    skipped = [(case.subject, case.reason) for case in report.cases if case.status == "not_run"]
+    for reason in dict.fromkeys(reason for _, reason in skipped):
+        labels = list(dict.fromkeys(subject.label for subject, why in skipped if why == reason))
+        who = ", ".join(labels) if len(labels) <= 3 else f"{len(labels)} RoPEs"
+        say(screen, f"Not run ({who}): {reason}", "yellow")
+    _print_findings(screen, report)
+    for note in report.notes:
+        say(screen, f"Note: {note}")
+    for path in report.written:
+        say(screen, f"Wrote {path}")
+    say(screen, verdict(report), "bold green" if report.passed else "bold red")
+
+
+def _margin_cells(case: CaseResult) -> list[str]:
+    return [number(case.error), number(case.budget)]
+
+
+def _print_cases(screen: Console, group: Group) -> None:
+    subject, graph = group.subject, group.graph
+    say(screen, f"{subject.title}: target {subject.target}, on {subject.provider}", "bold")
+    for role, interface in (("in", graph.inputs), ("out", graph.outputs)) if graph else ():
+        say(screen, f"  {role}: " + "; ".join(f"{name} {shape}" for name, shape in interface.items()))
+    terminal.table(
+        screen,
+        ["Size", "Result", "Error", "Budget", "Worst element"],
+        (
+            [
+                case.size,
+                case.status.replace("_", " "),
+                *_margin_cells(case),
+                f"{case.worst.where} against {case.worst.against}" if case.worst else case.reason[:80],
+            ]
+            for case in group.cases
+        ),
+    )
+    if graph and graph.safe_position is not None:
+        say(screen, f"Largest safe position: {_safe_range(group)}")
+    say(screen)
+
+
+def _safe_range(group: Group) -> str:
+    graph = group.graph
+    if graph is None or graph.safe_position is None:
+        return ""
+    lower = graph.fp16_safe_position is not None and graph.fp16_safe_position < graph.safe_position
+    return f"{graph.safe_position}" + f" ({graph.fp16_safe_position} on an fp16 device)" * lower
+
+
+def _print_summary(screen: Console, grouped: list[Group]) -> None:
+    subject = grouped[0].subject
+    say(
+        screen, f"Target {subject.target}, on {subject.provider}. Each row is the case closest to its budget."
+    )
+    roomy = screen.width >= 120
+    terminal.table(
+        screen,
+        ["Graph", "Result", "Cases", "Error", "Budget", "Safe to", "Worst element"],
+        (
+            [
+                group.subject.title,
+                group.status.replace("_", " "),
+                group.tally,
+                *_margin_cells(group.worst),
+                _safe_range(group),
+                f"{group.worst.worst.where} at {group.worst.size}" if roomy and group.worst.worst else "",
+            ]
+            for group in grouped
+        ),
+    )
+
+
+def _print_findings(screen: Console, report: Report) -> None:
+    for code in dict.fromkeys(found.code for found in report.findings):
+        alike = [found for found in report.findings if found.code == code]
+        say(screen, f"{alike[0].severity}: {code}", "bold red" if alike[0].severity == "error" else "yellow")
+        for found in alike[:SHOWN_OF_EACH_CODE]:
+            place = f" Node {found.node}." * bool(found.node) + f" From {found.location}." * bool(
+                found.location
+            )
+            say(screen, f"  {found.subject}: {found.message}{place}")
+        if len(alike) > SHOWN_OF_EACH_CODE:
+            say(screen, f"  And {len(alike) - SHOWN_OF_EACH_CODE} more, which the reports list.")
+        for remedy in dict.fromkeys(found.remedy for found in alike):
+            say(screen, f"  Remedy: {remedy}")
+        say(screen, f"  More: rope-export explain {code}")
