@@ -73,8 +73,9 @@ def serve() -> None:
     # Native libraries print to standard output, which would corrupt the replies.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    while sys.stdin.buffer.peek(1):
-        function, args = pickle.load(sys.stdin.buffer)
+    requests = os.fdopen(0, "rb")
+    while requests.peek(1):
+        function, args = pickle.load(requests)
         reply: tuple[bool, Any]
         try:
             reply = False, function(*args)

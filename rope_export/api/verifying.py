@@ -1,6 +1,7 @@
 """`verify`: build, export, inspect, run and diff."""
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from rope_export.api.jobs import Job, max_position_for, parse_graph
 from rope_export.dtypes import DTYPES, parse_dtype
@@ -42,7 +43,7 @@ def verify(
     A source or dtype that was named and that the target cannot take is a `RequestError`. One that
     was only implied is listed as `not_run`. `progress` gets the graphs done and their total.
     """
-    names = [
+    names: list[Any] = [
         name for source in sources for name in (source if isinstance(source, list | tuple) else [source])
     ]
     dtypes = list(dict.fromkeys(parse_dtype(name) for name in _several(dtype)))

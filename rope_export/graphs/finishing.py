@@ -1,4 +1,4 @@
-"""Turns the exporter's output into a file fit to ship: reproducible, anonymous, and in the target's dialect."""
+"""Makes the exporter's output fit to ship: reproducible, anonymous, and in the target's dialect."""
 
 from collections.abc import Mapping
 
@@ -36,7 +36,7 @@ def name_axes(graph: ir.Graph, dims: Mapping[str, Dims]) -> None:
     """Give dynamic axes their public names. An axis that became static stays so, for the rules to find."""
     for value in (*graph.inputs, *graph.outputs):
         if value.name in dims and value.shape is not None:
-            pairs = zip(value.shape, dims[value.name], strict=True)
+            pairs = zip(value.shape, dims[str(value.name)], strict=True)
             value.shape = ir.Shape([traced if isinstance(traced, int) else named for traced, named in pairs])
     for node in graph:
         for value in node.outputs:

@@ -26,7 +26,7 @@ class RopeModule(nn.Module):
         super().__init__()
         rope, applies = plan.rope, plan.kind == "apply"
         self.input_names = list(plan.inputs)
-        self.table_dtype = torch_dtype(plan.rotation_dtype if applies else plan.dtype)
+        self.dtype, self.table_dtype = torch_dtype(plan.dtype), torch_dtype(plan.rotation_dtype)
         self.rotation = rotation_for(rope.layout, plan.target, self.table_dtype) if applies else None
         columns = self.rotation.columns if self.rotation else "channels"
         self.tables: nn.Module
@@ -42,7 +42,7 @@ class RopeModule(nn.Module):
         named = dict(zip(self.input_names, inputs, strict=True))
         cos, sin = self._tables(named)
         if self.rotation is None:
-            return cos, sin
+            return cos.to(self.dtype), sin.to(self.dtype)
         q, k = (self.rotation(x.to(self.table_dtype), cos, sin).to(x.dtype) for x in (named["q"], named["k"]))
         return q, k
 

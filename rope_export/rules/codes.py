@@ -92,7 +92,7 @@ TARGET_OPERATOR = _define(
 TARGET_ATTRIBUTE = _define(
     "target-attribute",
     "An operator is used in a form that the target lacks.",
-    "SNPE refuses Reshape's allowzero, a strided Slice leaves Rockchip's NPU, and Core ML needs constant bounds.",
+    "SNPE refuses allowzero, a strided Slice leaves Rockchip's NPU, and Core ML needs constant bounds.",
     "Export with this --target.",
 )
 TARGET_TYPE = _define(

@@ -23,8 +23,9 @@ WIDE_TYPES = (ir.DataType.DOUBLE, ir.DataType.COMPLEX64, ir.DataType.COMPLEX128)
 
 def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
     """Those of the main graph, of subgraphs at any depth, and of functions."""
-    for body in (model.graph, *model.functions.values()):
-        yield from ir.traversal.RecursiveGraphIterator(body)
+    yield from model.graph.all_nodes()
+    for function in model.functions.values():
+        yield from function.all_nodes()
 
 
 def checker_findings(content: bytes | Path) -> list[Finding]:

@@ -59,7 +59,7 @@ def _is_folded(node: ir.Node, constants: set[ir.Value], target: Target) -> bool:
 
 
 def _form_problem(node: ir.Node, constants: set[ir.Value], target: Target) -> str | None:
-    if node.op_type == "Reshape" and not target.allowzero and node.attributes.get_int("allowzero", 0):
+    if node.op_type == "Reshape" and not target.allowzero and node.attributes.get_int("allowzero"):
         return "A Reshape has allowzero=1"
     if node.op_type != "Slice":
         return None

@@ -133,7 +133,7 @@ class _PositionCases:
         return Case(size, positions, purpose)
 
     def _lone_crossings(self, size: Size, threshold: int) -> Iterator[Case]:
-        """The length is the largest position anywhere, not the last token's, the first row's or the first axis's."""
+        """The length comes from the largest position anywhere: in any token, row or axis."""
         for axis in range(self.rope.axis_count):
             positions = self.random.integers(0, threshold, self._zeros(size).shape)
             positions[axis, -1, 0] = min(threshold + threshold // 2, self.last)

@@ -21,7 +21,7 @@ FLOAT64, EAGER = "float64", "eager"
 
 @dataclass
 class Comparison:
-    """One runtime's outputs against one expectation. The arrays hold each token's worst, `[batch, tokens]`."""
+    """One run against one expectation. The arrays hold each token's worst, `[batch, tokens]`."""
 
     margin: Margin
     errors: Floats
