@@ -2,6 +2,7 @@
 
 import io
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -119,14 +120,19 @@ def show(
     source: Annotated[str | None, typer.Argument(metavar="[SOURCE]", help=o.SOURCE_HELP)] = None,
     part: o.Part = None,
     layer_type: o.LayerType = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the RoPE as a spec file.")
+    ] = None,
 ) -> None:
     """What a source resolves to, and which defaults applied. With no source: the built-ins and targets."""
-    from rope_export.cli.showing import show_catalogue, show_variants
+    from rope_export.cli.showing import show_catalogue, show_source
 
-    if source is None:
-        show_catalogue()
+    if source is not None:
+        show_source(source, part, layer_type, output)
+    elif output is not None:
+        raise RequestError("-o writes one source's spec file.", "Name the source.")
     else:
-        show_variants(rope_export.load(source, part=part, layer_type=layer_type))
+        show_catalogue()
 
 
 @app.command()
@@ -152,5 +158,6 @@ def main() -> None:
     except RequestError as error:
         screen = terminal.console(stderr=True)
         say(screen, f"error: {error.cause}", "bold red")
-        say(screen, error.remedy)
+        for line in error.remedy.splitlines():
+            say(screen, line)
         sys.exit(2)

@@ -1,17 +1,22 @@
 """What `show` prints."""
 
 from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
 
 from rope_export.cli import terminal
 from rope_export.cli.terminal import say
 from rope_export.errors import brief
+from rope_export.files import require_writable, write_whole
 from rope_export.graphs.plan import default_max_position
-from rope_export.sources.resolve import load_builtin
-from rope_export.sources.spec_file import builtin_texts
+from rope_export.sources.resolve import load, load_builtin, only_one
+from rope_export.sources.spec_file import builtin_texts, spec_text
 from rope_export.sources.variant import Variant
 from rope_export.targets import targets
 from rope_export.variants.rope import Rope
 
+# For a model, these are read off the q and k of its own attention layers.
+OBSERVED = ("head_dim", "num_attention_heads", "num_key_value_heads", "embed_dim", "num_heads")
 POSITIONS = {
     "sequence": "position_ids [batch, tokens]",
     "mrope": "position_ids [3, batch, tokens]: time, height, width",
@@ -44,32 +49,61 @@ def show_catalogue() -> None:
     )
 
 
-def show_variants(variants: Sequence[Variant]) -> None:
+def show_source(source: str, part: str | None, layer_type: str | None, output: Path | None) -> None:
+    if output:
+        require_writable([output], [source])
+    variants = load(source, part=part, layer_type=layer_type)
+    if output:
+        write_whole(output, spec_text(only_one(variants).spec).encode())
+    _show_variants(variants)
+    if output:
+        say(terminal.console(), f"Wrote {output}")
+
+
+def _show_variants(variants: Sequence[Variant]) -> None:
     screen = terminal.console()
     for variant in variants:
         say(screen, variant.label, "bold")
-        settings = {key: value for key, value in variant.spec.items() if key != "rope_parameters"}
+        settings = {
+            key: value for key, value in variant.spec.items() if key not in ("kind", "rope_parameters")
+        }
         settings |= variant.spec.get("rope_parameters", {})
         rows = [
             (
                 key,
                 value if isinstance(value, str) else brief(value),
-                "default" if key in variant.defaults else "given",
+                _origin(variant, key),
             )
             for key, value in settings.items()
         ]
         rows += [(key, value, "derived") for key, value in _derived(variant.rope).items()]
+        for name, layers in (
+            ("used by layers", variant.layers),
+            ("layers with no RoPE", variant.plain_layers),
+        ):
+            rows += [(name, _ranges(layers), "observed")] if layers else []
         terminal.table(screen, ["Setting", "Value", "From"], rows)
         for note in variant.notes:
             say(screen, f"Note: {note}")
         say(screen)
 
 
+def _origin(variant: Variant, key: str) -> str:
+    if variant.upstream and key in OBSERVED:
+        return "observed"
+    return "default" if key in variant.defaults else "given"
+
+
+def _ranges(numbers: Sequence[int]) -> str:
+    runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda at: at[1] - at[0])]
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
 def _derived(rope: Rope) -> dict[str, str]:
     layout, frequencies = rope.layout, rope.schedule.at(1)
     facts = {
         "input": POSITIONS[rope.kind],
-        "rotated channels": f"{layout.start}..{layout.start + layout.width - 1} of {layout.head_dim}",
+        "rotated channels": f"0..{layout.width - 1} of {layout.head_dim}",
         "pairing": layout.pairing,
         "frequencies": f"{layout.pairs}, from {frequencies[0]:.6g} to {frequencies[-1]:.6g}",
         "amplitude": f"{rope.amplitude:.6g}",

@@ -32,7 +32,10 @@ def read_text(path: Path) -> str:
 
 def require_writable(outputs: Iterable[Path], inputs: Iterable[str | os.PathLike[str]] = ()) -> None:
     """Refuse before any work is done, rather than after it."""
-    taken = {os.path.realpath(path) for path in inputs if os.path.isfile(path)}
+    read = [
+        file for path in map(Path, inputs) for file in (_model_files(path) if os.path.isdir(path) else [path])
+    ]
+    taken = {os.path.realpath(path) for path in read if os.path.isfile(path)}
     for path in outputs:
         if os.path.realpath(path) in taken:
             raise RequestError(f"{path} is also an input or another output.", "Choose another path.")
@@ -40,6 +43,10 @@ def require_writable(outputs: Iterable[Path], inputs: Iterable[str | os.PathLike
         with scratch_beside(path):
             if path.exists() and not path.is_file():
                 raise RequestError(f"Cannot write {path}: it is not a regular file.", "Name a file.")
+
+
+def _model_files(folder: Path) -> list[Path]:
+    return [folder / "config.json", *folder.glob("*.safetensors*")]
 
 
 @contextmanager

@@ -28,18 +28,16 @@ class Rotation(nn.Module):
         super().__init__()
         self.layout = layout
         if layout.pairing == "deinterleave":
-            self.deinterleave = _permutation(np.concatenate(layout.read) - layout.start, dtype)
+            self.deinterleave = _permutation(np.concatenate(layout.read), dtype)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """The tables are `[batch, tokens, columns]` or `[tokens, columns]`."""
-        layout = self.layout
-        widths = [layout.start, layout.width, layout.head_dim - layout.start - layout.width]
-        pieces = [x] if layout.width == layout.head_dim else list(x.split([w for w in widths if w], dim=-1))
-        rotated = 1 if layout.start else 0
-        if layout.pairing == "deinterleave":
-            pieces[rotated] = pieces[rotated] @ self.deinterleave
-        pieces[rotated] = self.rotate(pieces[rotated], cos, sin)
-        return torch.cat(pieces, dim=-1) if len(pieces) > 1 else pieces[0]
+        width, rest = self.layout.width, self.layout.head_dim - self.layout.width
+        x, *passed = x.split([width, rest], dim=-1) if rest else [x]
+        if self.layout.pairing == "deinterleave":
+            x = x @ self.deinterleave
+        x = self.rotate(x, cos, sin)
+        return torch.cat([x, *passed], dim=-1) if rest else x
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         raise NotImplementedError
@@ -82,7 +80,7 @@ class FusedRotation(Rotation):
     columns = "pairs"
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        if self.layout.start == 0 and self.layout.pairing in ("half", "adjacent"):
+        if self.layout.pairing in ("half", "adjacent"):
             return self.rotate(x, cos, sin)
         return super().forward(x, cos, sin)
 

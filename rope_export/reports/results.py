@@ -85,9 +85,12 @@ class Report:
     def add_finding(self, subject: Subject, found: Finding) -> None:
         self.findings.append(replace(found, subject=subject.title))
 
-    def require_comparison(self, subject: Subject) -> None:
-        if not any(case.comparisons or case.status == "failed" for case in self.cases):
-            self.add_finding(subject, finding(codes.NOTHING_COMPARED, "No numbers were compared."))
+    def require_comparison(self, subject: Subject, against: str) -> None:
+        compared = any(margin.against == against for case in self.cases for margin in case.comparisons)
+        if not compared and all(case.status != "failed" for case in self.cases):
+            self.add_finding(
+                subject, finding(codes.NOTHING_COMPARED, f"Nothing was compared with {against}.")
+            )
 
     def extend(self, other: "Report") -> None:
         self.cases += other.cases

@@ -9,6 +9,17 @@ from typing import Any, Literal
 from rope_export.errors import UnsupportedError, brief, nearest
 from rope_export.variants.layouts import AxialOrder, Bands, Pairing
 
+START_FROM_SPEC = """To describe the RoPE yourself, start from this spec file:
+
+    kind = "transformers"
+    model_type = "llama"  # a type with the same channel layout
+    head_dim = 128
+    max_position_embeddings = 4096
+
+    [rope_parameters]
+    rope_type = "default"
+    rope_theta = 10000.0"""
+
 
 @dataclass(frozen=True)
 class Family:
@@ -17,13 +28,14 @@ class Family:
     name: str = "llama"
     pairing: Pairing = "half"
     reversed: bool = False
-    trailing: bool = False
     bands: Bands | None = None
     sections: list[int] | None = None
     axial: AxialOrder | None = None
     partial: bool = False
     latent: bool = False
-    reader: Literal["parameters", "gptj", "dinov3"] = "parameters"
+    switch: str | None = None
+    reader: Literal["parameters", "hunyuan", "gptj", "dinov3"] = "parameters"
+    driver: str = "positions"
 
 
 @cache
@@ -46,19 +58,34 @@ def refusals() -> dict[str, str]:
 
 
 def family_of(model_type: str, axial: bool = False) -> Family:
-    """The family of a model type. A model with several parts stands for its text or vision part."""
+    """In a spec file, a model with several parts stands for its text or its vision part."""
     suffixes = ("_vision", "_vision_model", "") if axial else ("", "_text")
-    for name in (model_type + suffix for suffix in suffixes):
-        if name in families():
-            return families()[name]
+    known = [model_type + suffix for suffix in suffixes if model_type + suffix in families()]
+    return part_family(known[0] if known else model_type)
+
+
+def part_family(model_type: str) -> Family:
+    if model_type in families():
+        return families()[model_type]
     if model_type in refusals():
         raise UnsupportedError(
-            f"model_type = {model_type!r} is not supported: {refusals()[model_type]}.",
-            "If a plain rotation is close enough for your use, describe it in a spec file.",
+            f"model_type = {model_type!r} is refused: {refusals()[model_type]}.", START_FROM_SPEC
         )
+    raise _unknown(model_type, "is not in the family table, so its channel layout is unknown")
+
+
+def unknown_model_type(model_type: str, remote: bool) -> UnsupportedError:
+    if remote:
+        return UnsupportedError(
+            f"model_type = {brief(model_type)} needs the model's remote code, which is never run.",
+            START_FROM_SPEC,
+        )
+    return _unknown(model_type, "is unknown to the installed transformers")
+
+
+def _unknown(model_type: str, problem: str) -> UnsupportedError:
     match = nearest(model_type, families())
-    raise UnsupportedError(
-        f"model_type = {brief(model_type)} is not in the family table, so its channel layout is unknown.",
-        (f"Did you mean {match!r}? Otherwise describe" if match else "Describe")
-        + " its RoPE in a spec file, with the model_type of a family that has the same layout.",
+    return UnsupportedError(
+        f"model_type = {brief(model_type)} {problem}.",
+        f"The nearest known is {match!r}. " * bool(match) + START_FROM_SPEC,
     )

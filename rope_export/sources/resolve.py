@@ -4,8 +4,10 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from rope_export.errors import RequestError, brief, choose, suggest
+from rope_export.errors import RequestError, brief, choose, nearest, suggest
 from rope_export.files import read_text
+from rope_export.sources.config_file import auto_config, parse_json
+from rope_export.sources.hub import fetch_config, is_hub_id
 from rope_export.sources.spec_file import builtin_texts, parse_spec
 from rope_export.sources.variant import Variant
 
@@ -16,19 +18,46 @@ def load(source: Source, *, part: str | None = None, layer_type: str | None = No
     """The RoPEs of a source: one for each part and layer type, unless those arguments choose."""
     name = os.fspath(source)
     try:
-        variants = [replace(variant, source=name) for variant in _variants(name)]
+        variants = [replace(variant, source=name) for variant in _variants(name, part)]
         return select(variants, part, layer_type)
     except RequestError as error:
         raise error.within(name) from error
 
 
-def _variants(name: str) -> list[Variant]:
+def _variants(name: str, part: str | None) -> list[Variant]:
     builtins = builtin_texts()
-    if os.path.isfile(name):
-        return parse_spec(read_text(Path(name)))
-    if name.lower() in builtins:
+    if name.lower() in builtins and not os.path.isfile(name):
+        if os.path.isfile(os.path.join(name, "config.json")):
+            raise RequestError(
+                "That is both a built-in and a model folder.", f"Write ./{name} for the folder."
+            )
         return parse_spec(builtins[name.lower()])
-    raise RequestError("There is no such built-in or file.", suggest(name, builtins))
+    if not os.path.exists(name) and not is_hub_id(name):
+        match = nearest(name, builtins)
+        raise RequestError(
+            "There is no such built-in, file or folder.",
+            f"Did you mean {match!r}?"
+            if match
+            else "Check the path. `rope-export show` lists the built-ins.",
+        )
+    path = config_path(name)
+    text = read_text(path)
+    if path.suffix.lower() != ".json" and not text.lstrip().startswith("{"):
+        return parse_spec(text)
+    document = parse_json(text)
+    config = auto_config(document)
+    from rope_export.sources.model_config import config_variants  # it imports torch
+
+    return config_variants(config, document, part)
+
+
+def config_path(name: str) -> Path:
+    """The file that describes a model, given that file, its folder or its Hugging Face id."""
+    if not os.path.isdir(name):
+        return Path(name) if os.path.exists(name) else fetch_config(name)
+    if not (path := Path(name, "config.json")).exists():
+        raise RequestError("The folder holds no config.json.", "Name a model's folder, or the file itself.")
+    return path
 
 
 def select(variants: list[Variant], part: str | None, layer_type: str | None) -> list[Variant]:

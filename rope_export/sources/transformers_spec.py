@@ -105,7 +105,7 @@ def _rope(spec: TransformersSpec, values: Mapping[str, Any], family: Family, pre
             f"Make that a positive multiple of {multiple}.",
         )
     pairs = width // 2
-    layout = Layout(spec.head_dim, pairs, family.pairing, spec.head_dim - width if family.trailing else 0)
+    layout = Layout(spec.head_dim, pairs, family.pairing)
     schedule = schedule_of(values, pairs, spec.max_position_embeddings, prefix)
     if family.axial:
         axes, rungs = axial_pairs(family.axial, pairs)

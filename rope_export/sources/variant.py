@@ -4,7 +4,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from rope_export.reports.subject import Subject
+from rope_export.sources.families import Family
 from rope_export.variants.rope import Rope
+
+
+@dataclass(frozen=True, eq=False)
+class Upstream:
+    """The transformers model that a RoPE was read from, and that its graph is proven against."""
+
+    config: Any
+    family: Family
+    # The names of the attention modules to ask: one for each way in which the layers behave.
+    layers: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -21,6 +32,10 @@ class Variant:
     heads: int = 1
     kv_heads: int = 1
     prefix_tokens: int = 0
+    upstream: Upstream | None = None
+    # The layers that use this RoPE, and the attention layers of the same part that use none.
+    layers: tuple[int, ...] = ()
+    plain_layers: tuple[int, ...] = ()
 
     @property
     def label(self) -> str:

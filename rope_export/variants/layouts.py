@@ -16,7 +16,7 @@ Channels = tuple[NDArray[np.int64], NDArray[np.int64]]
 
 @dataclass(frozen=True)
 class Layout:
-    """`pairs` pairs among `head_dim` channels, from channel `start`. The rest pass through.
+    """`pairs` pairs in the first of `head_dim` channels. The rest pass through.
 
     half           pair i is (i, i + pairs)
     adjacent       pair i is (2i, 2i + 1)
@@ -27,10 +27,9 @@ class Layout:
     head_dim: int
     pairs: int
     pairing: Pairing = "half"
-    start: int = 0
 
     def __post_init__(self) -> None:
-        if self.pairs < 1 or self.start + self.width > self.head_dim:
+        if self.pairs < 1 or self.width > self.head_dim:
             raise ValueError(f"{self} does not fit its head")
         if self.pairing == "half-per-axis" and self.pairs % 2:
             raise ValueError(f"{self} needs an even number of pairs")
@@ -52,19 +51,19 @@ class Layout:
         """The pair behind each rotated output channel, which is each column of cos and sin."""
         columns = np.empty(self.width, np.int64)
         for channels in self.write:
-            columns[channels - self.start] = np.arange(self.pairs)
+            columns[channels] = np.arange(self.pairs)
         return columns
 
     @property
     def column_signs(self) -> NDArray[np.float64]:
         """The sign of the sine term in each rotated output channel."""
         signs = np.ones(self.width)
-        signs[self.write[0] - self.start] = -1
+        signs[self.write[0]] = -1
         return signs
 
     def _channels(self, pairing: Pairing) -> Channels:
         span = {"adjacent": 1, "half": self.pairs, "half-per-axis": self.pairs // 2}[pairing]
-        blocks = np.arange(self.start, self.start + self.width).reshape(-1, 2, span)
+        blocks = np.arange(self.width).reshape(-1, 2, span)
         return blocks[:, 0].ravel(), blocks[:, 1].ravel()
 
 

@@ -34,8 +34,6 @@ def _neighbours(rope: Rope, length: int) -> Iterator[tuple[str, Rope]]:
     for pairing in get_args(Pairing):
         if pairing != "half-per-axis" or layout.pairs % 2 == 0:
             yield f"{pairing} pairing", replace(rope, layout=replace(layout, pairing=pairing))
-    other_end = replace(layout, start=0 if layout.start else layout.head_dim - layout.width)
-    yield "the rotated channels at the other end of the head", replace(rope, layout=other_end)
     yield "the sign reversed", replace(rope, schedule=Fixed(frozen(-rope.schedule.at(length))))
     yield "no amplitude", replace(rope, amplitude=1.0)
     yield (

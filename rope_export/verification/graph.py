@@ -2,7 +2,8 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from importlib.metadata import version
 
 import numpy as np
 import onnx
@@ -28,6 +29,7 @@ from rope_export.verification.diagnosis import what_would_match
 from rope_export.verification.margins import Margin
 from rope_export.verification.profiles import PositionProfile, heatmap
 from rope_export.verification.reference import coordinates
+from rope_export.verification.upstream import UPSTREAM, Trial, trials
 
 EXACT, DEVICE = "float64, in true precision", "float64, as an fp16 device"
 # Where the fp16 device only informs, it is spared the large cases.
@@ -58,7 +60,9 @@ def verify_graph(plan: Plan, content: bytes, provider: Provider, sizes: Sequence
     graph = GraphResult(subject, hashlib.sha256(content).hexdigest(), len(content))
     graph.inputs, graph.outputs = describe(plan.inputs), describe(plan.outputs)
     graph.max_position = plan.max_position if plan.has_range else None
-    report = Report(graphs=[graph])
+    report = Report(graphs=[graph], notes=[f"{plan.variant.label}: {note}" for note in plan.variant.notes])
+    if plan.variant.upstream:
+        report.notes.append(f"Models' RoPEs were also compared with transformers {version('transformers')}.")
     for found in rule_findings(plan, content, ir.from_proto(proto)):
         report.add_finding(subject, found)
     groups = [list(draws) for _, draws in itertools.groupby(sweep(plan, sizes), lambda case: case.label)]
@@ -72,7 +76,7 @@ def verify_graph(plan: Plan, content: bytes, provider: Provider, sizes: Sequence
             CaseResult(subject, draws[0].label, "not_run", reason="the runtime could not go on")
             for draws in groups[len(report.cases) :]
         ]
-    report.require_comparison(subject)
+    report.require_comparison(subject, UPSTREAM if plan.variant.upstream else FLOAT64)
     return report
 
 
@@ -127,13 +131,18 @@ class _Sweep:
                 if problem := comparer.shape_problem(outputs):
                     return self._failed(case, finding(codes.MISMATCH, f"At {case.label}, {problem}."))
                 found = self._margins(comparer, outputs)
+                if not hint and not found[0].passed:
+                    hint = self._hint(comparer, outputs)
+                # Further draws read other table rows, and tell nothing new about the layout.
+                for margin, trial in self._upstream_margins(case, comparer.feeds) if case is draws[0] else ():
+                    found.append(margin)
+                    hint = hint or ("" if margin.passed else trial.hint())
             except (CrashError, FallbackError):
                 raise
             except RunError as error:
                 return self._failed(case, run_finding(error, f"At {case.label}"))
-            if not hint and not found[0].passed:
-                hint = self._hint(comparer, outputs)
-            margins |= {new.against: margins.get(new.against, new).worse(new) for new in found}
+            for new in found:
+                margins[new.against] = margins.get(new.against, new).worse(new)
         result = CaseResult(self.graph.subject, case.label, "passed", tuple(margins.values()))
         worst = result.worst
         assert worst is not None
@@ -160,6 +169,13 @@ class _Sweep:
                 del comparisons[DEVICE]
         self._record(case, [comparisons[name] for name in runs if name in comparisons])
         return [comparison.margin for comparison in comparisons.values()]
+
+    def _upstream_margins(self, case: Case, feeds: Arrays) -> Iterator[tuple[Margin, Trial]]:
+        upstream = self.plan.variant.upstream
+        arithmetic = Arithmetic.of(self.plan, case.length, self.provider.fp16_only)
+        for trial in trials(self.plan, case, upstream) if upstream else ():
+            changed = trial.feeds(feeds)
+            yield trial.margin(changed, self.session.run(changed), arithmetic), trial
 
     def _record(self, case: Case, comparisons: list[Comparison]) -> None:
         for comparison in comparisons:

@@ -1,0 +1,91 @@
+"""From one part's transformers config to the content of a spec file: what upstream reads, and no more."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rope_export.errors import UnsupportedError, brief
+from rope_export.sources.families import START_FROM_SPEC, Family
+from rope_export.sources.parameters import COMMON_KEYS, TYPE_KEYS, Parameters
+
+# Labels and copies that no model reads.
+UNREAD = ("type", "mrope_interleaved", "interleaved", "max_position_embeddings")
+# Keys that upstream reads for something other than the rotation.
+OUTSIDE_ROPE = {"llama_4_scaling_beta": "scales q after the rotation"}
+
+
+def layer_parameters(config: Any) -> dict[str, Mapping[str, Any] | None] | None:
+    """The parameters of each layer type, or None if all layers share theirs."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    nested = any(isinstance(value, Mapping) for value in parameters.values())
+    return {key: value for key, value in parameters.items() if key not in UNREAD} if nested else None
+
+
+def spec_of(
+    config: Any, family: Family, layer_type: str | None, head_dim: int, heads: Mapping[str, int]
+) -> tuple[dict[str, Any], list[str]]:
+    """The spec, and notes on what was left out of it."""
+    if family.reader == "dinov3":
+        sizes = {"embed_dim": head_dim * heads["q"], "num_heads": heads["q"]}
+        prefix = 1 + config.num_register_tokens
+        return {"kind": "dinov3", **sizes, "base": config.rope_theta, "prefix_tokens": prefix}, []
+    if family.reader == "gptj":
+        # Half a channel more than fits, so that int(head_dim * factor) cannot round down.
+        exact = (config.rotary_dim or head_dim) / head_dim
+        factor = exact if int(head_dim * exact) == round(head_dim * exact) else exact + 0.5 / head_dim
+        given = {"partial_rotary_factor": factor}
+    else:
+        given = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+    parameters, notes = _read_parameters(given, family, layer_type is not None, head_dim)
+    switched_off = family.switch and not getattr(config, family.switch)
+    spec = {
+        "kind": "transformers",
+        "model_type": None if switched_off else type(config).model_type,
+        "head_dim": head_dim,
+        "max_position_embeddings": None if family.axial else getattr(config, "max_position_embeddings", None),
+        "num_attention_heads": heads["q"],
+        "num_key_value_heads": heads["k"],
+        "rope_parameters": parameters,
+    }
+    return {key: value for key, value in spec.items() if value is not None}, notes
+
+
+def _read_parameters(
+    given: Mapping[str, Any], family: Family, nested: bool, head_dim: int
+) -> tuple[dict[str, Any], list[str]]:
+    values = {key: value for key, value in given.items() if value is not None and key not in UNREAD}
+    notes = []
+    if family.reader == "hunyuan" and values["rope_type"] == "dynamic" and values.get("alpha"):
+        alpha = values.pop("alpha")
+        values |= {
+            "rope_type": "default",
+            "rope_theta": values["rope_theta"] * alpha ** (head_dim / (head_dim - 2)),
+        }
+        notes.append(
+            f"dynamic with alpha = {alpha} is static in this family: a default RoPE of larger theta."
+        )
+    rope_type = values.get("rope_type", "default")
+    required, optional = TYPE_KEYS.get(rope_type, ((), tuple(values)))
+    read = {*COMMON_KEYS, *required, *optional}
+    if family.latent or (rope_type in ("default", "axial") and not family.partial):
+        read.remove("partial_rotary_factor")
+    if nested:
+        read.discard("truncate")
+    if not family.bands:
+        read.remove("mrope_section")
+    for key in [key for key in values if key not in read]:
+        value = values.pop(key)
+        if key.endswith("_mscale"):
+            raise UnsupportedError(
+                f"rope_parameters.{key} = {brief(value)} makes the amplitude depend on the length, "
+                "which is outside the algebra.",
+                START_FROM_SPEC,
+            )
+        if key not in Parameters.model_fields and key not in OUTSIDE_ROPE:
+            raise UnsupportedError(
+                f"rope_parameters.{key} = {brief(value)} is not a parameter of any RoPE that is known here.",
+                f"Remove it if it has no meaning. {START_FROM_SPEC}",
+            )
+        if not (key == "partial_rotary_factor" and (value == 1 or family.latent)):
+            reason = OUTSIDE_ROPE.get(key, "is not read by this model")
+            notes.append(f"{key} = {brief(value)} {reason}, so the graph does not hold it.")
+    return values, notes

@@ -1,0 +1,43 @@
+"""Hugging Face ids: the config alone, and a plain account of why it could not be had."""
+
+import re
+from pathlib import Path
+
+from rope_export.errors import RequestError, missing_extra, summary
+
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+FILE_SUFFIXES = (".json", ".toml", ".onnx", ".py")
+
+
+def is_hub_id(name: str) -> bool:
+    """A mistyped path is not sent to the Hub."""
+    is_path = name.endswith(FILE_SUFFIXES) or Path(name.partition("/")[0]).exists()
+    return bool(HUB_ID.fullmatch(name)) and not is_path
+
+
+def fetch_config(repository: str) -> Path:
+    try:
+        from huggingface_hub import errors, hf_hub_download
+    except ImportError as error:
+        raise missing_extra("A Hugging Face id", "transformers", "hf") from error
+    try:
+        return Path(hf_hub_download(repository, "config.json"))
+    except errors.GatedRepoError as error:
+        raise RequestError(
+            "The model is gated.", "Accept its licence on Hugging Face, then run `hf auth login`."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise RequestError(
+            "There is no such file or folder, and Hugging Face has no public model with this id.",
+            "Check the spelling. For a private model, run `hf auth login`.",
+        ) from error
+    except errors.RemoteEntryNotFoundError as error:
+        raise RequestError("The model has no config.json.", "Describe its RoPE in a spec file.") from error
+    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
+        cause = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__ or error
+        answered = isinstance(cause, errors.HfHubHTTPError)
+        problem = "refused the request" if answered else "cannot be reached (no network, or offline mode)"
+        raise RequestError(
+            f"Hugging Face {problem}, and the config is not cached. {summary(cause)}",
+            "Check the id and your access." if answered else "Connect, or give the path of a config.json.",
+        ) from error

@@ -1,0 +1,87 @@
+"""Records q and k where they enter each attention product, with RoPE and with its helpers bypassed.
+
+The difference between the two is what the layer does, whichever helper it calls and however it
+splits its heads. A helper that is defined and never called plays no part.
+"""
+
+import re
+import sys
+from collections.abc import Callable, Collection
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+HELPER = re.compile(r"(_|vision_)?apply_rotary_\w+")
+
+
+@dataclass(frozen=True, eq=False)
+class Observation:
+    """One attention layer. Arrays are `[batch, 2, tokens, channels]`: the last head, then the first."""
+
+    before: dict[str, np.ndarray]
+    after: dict[str, np.ndarray]
+    heads: dict[str, int]
+
+    @property
+    def rotates(self) -> bool:
+        return any(not np.array_equal(self.before[name], self.after[name]) for name in "qk")
+
+    @property
+    def fingerprint(self) -> bytes:
+        return b"".join(array.tobytes() for array in (*self.before.values(), *self.after.values()))
+
+
+class _EnoughError(Exception):
+    """The layers that were asked for have been seen."""
+
+
+def observe(
+    model: nn.Module, run: Callable[[], object], layers: Collection[str] = ()
+) -> dict[str, Observation]:
+    """By each attention module's name. With `layers`, the run stops once those have been seen."""
+    after = _capture(model, run, layers)
+    with ExitStack() as patches:
+        for namespace in {sys.modules[type(module).__module__] for module in model.modules()}:
+            for name, helper in list(vars(namespace).items()):
+                if HELPER.fullmatch(name):
+                    patches.enter_context(mock.patch.object(namespace, name, partial(_bypass, helper)))
+        before = _capture(model, run, layers)
+    return {
+        layer: Observation(
+            {name: x[:, [-1, 0]].numpy() for name, x in before[layer].items()},
+            {name: x[:, [-1, 0]].numpy() for name, x in after[layer].items()},
+            {name: x.shape[1] for name, x in after[layer].items()},
+        )
+        for layer in layers or after
+    }
+
+
+def _bypass(helper: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    result, given = helper(*args, **kwargs), [*args, *kwargs.values()]
+    return tuple(given[: len(result)]) if isinstance(result, tuple) else given[0]
+
+
+def _capture(
+    model: nn.Module, run: Callable[[], object], layers: Collection[str]
+) -> dict[str, dict[str, Tensor]]:
+    from transformers import AttentionInterface
+
+    names = {module: name for name, module in model.named_modules()}
+    seen: dict[str, dict[str, Tensor]] = {}
+
+    def attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
+        seen.setdefault(names[module], {"q": q.float(), "k": k.float()})
+        if layers and seen.keys() >= set(layers):
+            raise _EnoughError
+        return v.new_zeros(q.shape[0], q.shape[2], q.shape[1], v.shape[3]), None
+
+    interface = mock.patch.object(AttentionInterface, "get_interface", lambda *_, **__: attend)
+    with interface, torch.no_grad(), suppress(_EnoughError):
+        run()
+    return seen

@@ -1,0 +1,132 @@
+"""A transformers model at its real size, without weights: only its RoPE and its plumbing compute.
+
+Projections return fixed noise, and norms, experts and recurrent layers pass their input on. A model of
+any size is so built in about a second and takes no memory.
+"""
+
+import copy
+import importlib
+import inspect
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from functools import lru_cache, partial
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+ROTARY = re.compile(r"\w*(Rotary|Rope)\w*Embedding")
+PASSED_ON = re.compile(r"(Norm|Experts|Mixer|MambaLayer|DeltaNet|DeltaAttention|ShortConv)$")
+MAX_NOISE_ELEMENTS = 2**26
+# Not 1, which would hide a learned factor on the angles.
+WEIGHT = 0.75
+
+
+class NoRotaryError(Exception):
+    """The config turns RoPE off."""
+
+
+def is_rotary(module: object) -> bool:
+    return bool(ROTARY.fullmatch(type(module).__name__))
+
+
+def modeling_module(config_class: type) -> ModuleType:
+    """A few model types are a config alone, and borrow another family's model."""
+    from transformers import MODEL_MAPPING
+
+    name = config_class.__module__.replace(".configuration_", ".modeling_")
+    return importlib.import_module(name if find_spec(name) else MODEL_MAPPING[config_class].__module__)
+
+
+class Skeleton:
+    """Built from the smallest model class that takes `config` and holds a rotary module."""
+
+    def __init__(self, config: Any) -> None:
+        config._attn_implementation = "eager"
+        namespace = vars(modeling_module(type(config)))
+        for model_class in _model_classes(namespace, type(config)):
+            with ExitStack() as stack:
+                for rotary in (value for name, value in namespace.items() if ROTARY.fullmatch(name)):
+                    stack.enter_context(mock.patch.object(rotary, "__init__", _on_cpu(rotary.__init__)))
+                stack.enter_context(torch.device("meta"))
+                self.model: nn.Module = model_class(config).eval()
+            self._pristine = {
+                name: module for name, module in self.model.named_modules() if is_rotary(module)
+            }
+            if self._pristine:
+                _hollow_out(self.model)
+                return
+        raise NoRotaryError
+
+    def fresh_rotaries(self) -> list[nn.Module]:
+        """Upstream's dynamic module remembers the longest input that it has seen."""
+        for name, module in self._pristine.items():
+            config = getattr(module, "config", None)
+            self.model.set_submodule(name, copy.deepcopy(module, {id(config): config}))
+        return [self.model.get_submodule(name) for name in self._pristine]
+
+
+def _on_cpu(constructor: Callable[..., None]) -> Callable[..., None]:
+    def construct(*args: Any, **kwargs: Any) -> None:
+        with torch.device("cpu"):
+            constructor(*args, **kwargs)
+
+    return construct
+
+
+def _model_classes(namespace: Mapping[str, Any], config_class: type) -> Iterator[type[nn.Module]]:
+    from transformers import MODEL_MAPPING
+
+    for candidate in namespace.values():
+        if isinstance(candidate, type) and issubclass(candidate, nn.Module):
+            constructor = inspect.unwrap(candidate.__init__)
+            declared = constructor.__annotations__.get("config") or getattr(candidate, "config_class", None)
+            builds_rotary = any(map(ROTARY.fullmatch, constructor.__code__.co_names))
+            if declared is config_class and builds_rotary and "layer_idx" not in constructor.__annotations__:
+                yield candidate
+    if config_class in MODEL_MAPPING:
+        yield MODEL_MAPPING[config_class]
+
+
+def _hollow_out(model: nn.Module) -> None:
+    for module in model.modules():
+        for tensors in (module._parameters, module._buffers):
+            for name, tensor in tensors.items():
+                if tensor is not None and (tensor.is_meta or isinstance(tensor, nn.Parameter)):
+                    filler = torch.tensor(WEIGHT if tensor.is_floating_point() else 0, dtype=tensor.dtype)
+                    tensors[name] = filler.expand(tensor.shape)  # type: ignore[assignment]
+        if isinstance(module, nn.Linear) and type(module).__name__.endswith("Linear"):
+            module.forward = partial(_project, module.out_features)  # type: ignore[method-assign]
+        elif isinstance(module, nn.Embedding):
+            module.forward = partial(_embed, module.embedding_dim)  # type: ignore[method-assign]
+        elif PASSED_ON.search(type(module).__name__) and not _holds_attention(module):
+            module.forward = _pass_on
+
+
+def _holds_attention(module: nn.Module) -> bool:
+    return any(type(child).__name__.endswith("Attention") for child in module.children())
+
+
+def _project(width: int, x: Tensor) -> Tensor:
+    return noise((*x.shape[:-1], width)).clone()
+
+
+def _embed(width: int, ids: Tensor) -> Tensor:
+    return noise((*ids.shape, width)).clone()
+
+
+def _pass_on(*args: Tensor, **kwargs: Tensor) -> Tensor:
+    return args[0] if args else kwargs["hidden_states"]
+
+
+@lru_cache(maxsize=16)
+def noise(shape: tuple[int, ...]) -> Tensor:
+    """The same for the same shape, so that layers which rotate alike give the same bits."""
+    if math.prod(shape) > MAX_NOISE_ELEMENTS:
+        raise MemoryError(f"a layer would return {math.prod(shape):,} values")
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
