@@ -136,6 +136,37 @@ def show(
 
 
 @app.command()
+def bench(
+    sources: o.Sources = None,
+    dtype: o.DType = "fp32",
+    provider: o.Provider = "cpu",
+    part: o.Part = None,
+    layer_type: o.LayerType = None,
+    grid: o.Grid = None,
+    length: o.Length = None,
+    json: o.Json = None,
+) -> None:
+    """Time our graphs beside the stock export. With no source: four standard pieces of work."""
+    from rope_export.api.benching import bench
+    from rope_export.cli.results import judge
+
+    judge(
+        lambda progress: bench(
+            *sources or [],
+            dtype=dtype,
+            provider=provider,
+            grid=grid,
+            length=length,
+            part=part,
+            layer_type=layer_type,
+            progress=progress,
+        ),
+        {"json": json},
+        sources or [],
+    )
+
+
+@app.command()
 def explain(
     code: Annotated[str | None, typer.Argument(metavar="[CODE]", help="A finding's code.")] = None,
 ) -> None:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from itertools import groupby
 from pathlib import Path
 
 import typer
@@ -12,7 +13,7 @@ from rope_export.cli.terminal import say
 from rope_export.files import require_writable, write_whole
 from rope_export.reports.as_html import to_html
 from rope_export.reports.as_json import to_json
-from rope_export.reports.results import CaseResult, Report
+from rope_export.reports.results import CaseResult, Report, Timing
 from rope_export.reports.text import Group, groups, number, verdict
 
 RENDERERS: dict[str, Callable[[Report], str]] = {"json": to_json, "html": to_html}
@@ -44,7 +45,9 @@ def judge(
 
 def _print(screen: Console, report: Report, verbose: bool) -> None:
     grouped = list(groups(report))
-    if verbose or len(grouped) == 1:
+    if report.timings:
+        _print_timings(screen, report.timings)
+    elif verbose or len(grouped) == 1:
         for group in grouped:
             _print_cases(screen, group)
     elif grouped:
@@ -60,6 +63,25 @@ def _print(screen: Console, report: Report, verbose: bool) -> None:
     for path in report.written:
         say(screen, f"Wrote {path}")
     say(screen, verdict(report), "bold green" if report.passed else "bold red")
+
+
+def _print_timings(screen: Console, timings: list[Timing]) -> None:
+    for work, rows in groupby(timings, lambda timing: timing.work):
+        say(screen, work, "bold")
+        terminal.table(
+            screen,
+            ["Graph", "Median", "Against stock", "Remark"],
+            (
+                [
+                    row.graph,
+                    f"{row.median_seconds * 1e6:,.0f} us" if row.median_seconds else "not run",
+                    f"{row.speedup:.2f}x" if row.speedup else "",
+                    row.remark,
+                ]
+                for row in rows
+            ),
+        )
+        say(screen)
 
 
 def _margin_cells(case: CaseResult) -> list[str]:

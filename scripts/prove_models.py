@@ -36,12 +36,8 @@ TABLE_START = "<!-- scripts/prove_models.py writes the rest of this page. -->"
 
 
 def rope_types() -> list[str]:
-    mapping = transformers.CONFIG_MAPPING
-    declared = {
-        mapping[name].model_type
-        for name in mapping.keys()
-        if "rope_parameters" in mapping[name].__dataclass_fields__
-    }
+    classes = transformers.CONFIG_MAPPING.values()
+    declared = {each.model_type for each in classes if "rope_parameters" in each.__dataclass_fields__}
     return sorted(declared | families().keys() | refusals().keys())
 
 

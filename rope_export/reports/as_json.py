@@ -21,6 +21,7 @@ def to_json(report: Report) -> str:
         "graphs": [asdict(graph) for graph in report.graphs],
         "notes": report.notes,
         "written": report.written,
+        "timings": [asdict(timing) for timing in report.timings],
         "versions": {name: version(name) for name in LIBRARIES},
     }
     return json.dumps(_finite(document), indent=1, allow_nan=False) + "\n"

@@ -56,6 +56,16 @@ class GraphResult:
     heatmap: list[list[float]] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Timing:
+    work: str
+    graph: str
+    # None where the graph could not be timed, or there is no stock export to compare with.
+    median_seconds: float | None
+    speedup: float | None
+    remark: str = ""
+
+
 class VerificationError(Exception):
     """Raised by `Report.raise_for_failure`."""
 
@@ -67,6 +77,7 @@ class Report:
     graphs: list[GraphResult] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     written: list[str] = field(default_factory=list)
+    timings: list[Timing] = field(default_factory=list)
 
     @property
     def passed(self) -> bool:
@@ -96,4 +107,5 @@ class Report:
         self.cases += other.cases
         self.findings += other.findings
         self.graphs += other.graphs
+        self.timings += other.timings
         self.notes += [note for note in other.notes if note not in self.notes]

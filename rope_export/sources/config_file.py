@@ -77,11 +77,21 @@ def _cleaned(table: Mapping[str, Any], declared: Any, remote: bool) -> dict[str,
     parts = getattr(config_class, "sub_configs", {})
     cleaned = {}
     for key, value in table.items():
-        types = {fields[key].type, *get_args(fields[key].type)} if key in fields else set()
+        types = _leaf_types(fields[key].type) if key in fields else set()
         if isinstance(value, dict) and key in parts:
             cleaned[key] = _cleaned(value, parts[key], remote)
-        elif type(value) is int and abs(value) < 1e300 and float in types and int not in types:
-            cleaned[key] = float(value)
+        elif float in types and int not in types:
+            cleaned[key] = _as_floats(value)
         elif not LOADER_KEYS.fullmatch(key):
             cleaned[key] = value
     return cleaned
+
+
+def _leaf_types(annotation: Any) -> set[Any]:
+    return {leaf for inner in get_args(annotation) for leaf in _leaf_types(inner)} or {annotation}
+
+
+def _as_floats(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_as_floats(item) for item in value]
+    return float(value) if type(value) is int and abs(value) < 1e300 else value

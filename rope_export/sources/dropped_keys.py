@@ -7,6 +7,7 @@ from typing import Any
 
 from rope_export.errors import UnsupportedError, brief
 from rope_export.sources.config_file import entries
+from rope_export.sources.families import families
 from rope_export.upstream.skeleton import modeling_module
 
 ROPE_KEY = re.compile(r"(^|_)(m?rope|rotary)(_|$)")
@@ -17,8 +18,10 @@ CARRIED = re.compile(r"\w*rope_theta|rope_local_base_freq|partial_rotary_factor|
 NEUTRAL = {"type": "default", "rope_type": "default", "partial_rotary_factor": 1, "rotary": True}
 
 
-def require_nothing_dropped(document: Mapping[str, Any], config: Any, prefix: str = "") -> None:
-    configs = list(_family_tree(config))
+def require_nothing_dropped(
+    document: Mapping[str, Any], config: Any, prefix: str = "", outer: tuple[Any, ...] = ()
+) -> None:
+    configs = [*outer, *_family_tree(config)]
     if dropped := [f"{prefix}{key} = {brief(value)}" for key, value in _dropped(document, configs)]:
         raise UnsupportedError(
             f"transformers loads this file without {' and '.join(dropped)}, so the RoPE would be another.",
@@ -27,7 +30,14 @@ def require_nothing_dropped(document: Mapping[str, Any], config: Any, prefix: st
         )
     for key in config.sub_configs:
         if isinstance(document.get(key), dict) and getattr(config, key, None) is not None:
-            require_nothing_dropped(document[key], getattr(config, key), f"{prefix}{key}.")
+            require_nothing_dropped(document[key], getattr(config, key), f"{prefix}{key}.", (*outer, config))
+
+
+def declares_rope(config: Any) -> bool:
+    """Any config keeps a rope_parameters that it is given, whether or not its model reads one."""
+    family = families().get(type(config).model_type)
+    declared = "rope_parameters" in config.__dataclass_fields__ or (family and family.reads_parameters)
+    return bool(declared and config.rope_parameters)
 
 
 def given_settings(document: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -46,8 +56,9 @@ def _family_tree(config: Any) -> Iterator[Any]:
 
 
 def _dropped(document: Mapping[str, Any], configs: list[Any]) -> Iterator[tuple[str, Any]]:
-    declaring = [config for config in configs if "rope_parameters" in config.__dataclass_fields__]
-    kept = [value for config in declaring for _, value in entries(config.rope_parameters or {})]
+    kept = [
+        value for config in filter(declares_rope, configs) for _, value in entries(config.rope_parameters)
+    ]
     for key, value in given_settings(document):
         if not value or value == NEUTRAL.get(key.rpartition(".")[2]):
             continue

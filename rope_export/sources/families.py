@@ -37,6 +37,10 @@ class Family:
     reader: Literal["parameters", "hunyuan", "gptj", "dinov3"] = "parameters"
     driver: str = "positions"
 
+    @property
+    def reads_parameters(self) -> bool:
+        return self.reader in ("parameters", "hunyuan")
+
 
 @cache
 def _table() -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 from rope_export.errors import RequestError, UnsupportedError, choose, summary
 from rope_export.sources.config_file import entries
 from rope_export.sources.config_spec import layer_parameters, spec_of
-from rope_export.sources.dropped_keys import given_settings, require_nothing_dropped
+from rope_export.sources.dropped_keys import declares_rope, given_settings, require_nothing_dropped
 from rope_export.sources.families import START_FROM_SPEC, Family, families, part_family, refusals
 from rope_export.sources.parameters import complete
 from rope_export.sources.spec_file import spec_variants
@@ -41,8 +41,7 @@ class Part:
 
     @property
     def has_rope(self) -> bool:
-        declared = "rope_parameters" in self.config.__dataclass_fields__ and self.config.rope_parameters
-        return bool(declared) or self.model_type in families() or self.model_type in refusals()
+        return declares_rope(self.config) or self.model_type in families() or self.model_type in refusals()
 
 
 def parts_of(config: Any, document: Mapping[str, Any], path: tuple[str, ...] = ()) -> Iterator[Part]:
@@ -75,7 +74,7 @@ def config_variants(config: Any, document: Mapping[str, Any], part: str | None =
 
 def part_variants(part: Part, family: Family) -> list[Variant]:
     config = part.config
-    if family.reader in ("parameters", "hunyuan"):
+    if family.reads_parameters:
         config.standardize_rope_params()
     nested = layer_parameters(config)
     layers = _survey(part, family, nested)
@@ -116,7 +115,7 @@ def _survey(part: Part, family: Family, nested: Mapping[str, Any] | None) -> lis
 
 
 def _require_sound_values(part: Part, family: Family, layer_type: str | None) -> None:
-    if family.reader in ("parameters", "hunyuan"):
+    if family.reads_parameters:
         spec, _ = spec_of(part.config, family, layer_type, 128, {"q": 1, "k": 1})
         complete(spec["rope_parameters"], spec.get("max_position_embeddings"), "rope_parameters.")
 

@@ -1,0 +1,110 @@
+"""`bench`: time our graphs beside the stock export."""
+
+import importlib.util
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from rope_export.api.jobs import Job, max_position_for
+from rope_export.api.shapes import Shape
+from rope_export.api.verifying import Progress
+from rope_export.dtypes import BF16, parse_dtype
+from rope_export.errors import RequestError, missing_extra
+from rope_export.graphs.plan import Plan
+from rope_export.reports.results import Report, Timing
+from rope_export.runtimes.providers import available_provider
+from rope_export.sizes import Grid, Size, parse_grid
+from rope_export.sources.resolve import Source, load, load_builtin
+from rope_export.sources.variant import Variant
+from rope_export.targets import parse_target
+from rope_export.verification.cases import Case, grid_indices
+
+STANDARD_WORK = (
+    ("dinov3-vits16", Shape(grid=(14, 14))),
+    ("dinov3-vits16", Shape(grid=(64, 64))),
+    ("llama-3.1", Shape(length=512)),
+    ("tarflow", Shape(grid=(32, 32), heads=6, kv_heads=6)),
+)
+DEFAULT_GRID, DEFAULT_LENGTH = (32, 32), 512
+TARGETS = ("portable", "fused")
+SECONDS_EACH = 3.0
+
+
+def bench(
+    *sources: Source,
+    dtype: str = "fp32",
+    provider: str = "cpu",
+    grid: str | Grid | None = None,
+    length: int | None = None,
+    part: str | None = None,
+    layer_type: str | None = None,
+    seconds: float = SECONDS_EACH,
+    progress: Progress = lambda done, total: None,
+) -> Report:
+    """Verify and time each RoPE's portable and fused graphs. With no source: four standard pieces of work."""
+    interface, runtime = parse_dtype(dtype), available_provider(provider)
+    if runtime.name not in ("cpu", "cuda") or interface == BF16:
+        raise RequestError(
+            f"bench cannot time {interface.name} on {runtime.name}.", "Use fp32 or fp16, on cpu or cuda."
+        )
+    for package in ("transformers", "onnxslim"):
+        if importlib.util.find_spec(package) is None:
+            raise missing_extra("bench", package, "bench")
+    if not sources and (grid or length or part or layer_type):
+        raise RequestError("The standard work has its own sizes and RoPEs.", "Name a source.")
+    variants = [variant for source in sources for variant in load(source, part=part, layer_type=layer_type)]
+    work = list(_work(variants, None if grid is None else parse_grid(grid), length))
+    report = Report()
+    for done, (variant, size) in enumerate(work):
+        progress(done, len(work))
+        last = max_position_for(variant, None, [size])
+        plans = [Plan(variant, parse_target(target), "apply", interface, last) for target in TARGETS]
+        report.extend(_race([Job(plan, runtime, (size,)) for plan in plans], seconds))
+    return report
+
+
+def _work(
+    variants: Sequence[Variant], grid: Grid | None, length: int | None
+) -> Iterator[tuple[Variant, Size]]:
+    asked = Shape(grid=grid or DEFAULT_GRID), Shape(length=DEFAULT_LENGTH if length is None else length)
+    shaped = [(variant, asked[not variant.rope.two_dimensional]) for variant in variants]
+    for variant, shape in shaped or [(load_builtin(name)[0], shape) for name, shape in STANDARD_WORK]:
+        size = shape.fixed_size(variant, "apply")
+        assert size is not None
+        yield variant, size
+
+
+def _case(plan: Plan, size: Size) -> Case:
+    if plan.rope.kind == "grid":
+        return Case(size)
+    if size.grid:
+        return Case(size, grid_indices(size.grid))
+    return Case(size, np.tile(np.arange(size.tokens), (plan.rope.axis_count, 1, 1)))
+
+
+def _race(jobs: Sequence[Job], seconds: float) -> Report:
+    from rope_export.benchmark.contenders import STOCK, Contender, Rivals
+    from rope_export.benchmark.timing import median_seconds, runner
+
+    plan, provider, (size,) = jobs[0].plan, jobs[0].provider, jobs[0].sizes
+    rivals, report = Rivals(plan, _case(plan, size)), Report()
+    contenders = list(rivals.stock_exports())
+    for job in jobs:
+        content, result = job.build_and_verify()
+        report.extend(result)
+        ours = Contender(job.plan.target.name, content, rivals.feeds)
+        contenders.append(ours if result.passed else replace(ours, feeds=None, remark="failed verification"))
+    contenders.append(rivals.copy())
+    runners = {
+        each.name: runner(each.content, each.feeds, provider.name) for each in contenders if each.feeds
+    }
+    medians = median_seconds(runners, seconds)
+    work = (
+        f"{plan.variant.label}, {size}, {size.heads} + {size.kv_heads} heads of {plan.rope.layout.head_dim}"
+    )
+    for each in contenders:
+        median = medians.get(each.name)
+        speedup = medians[STOCK] / median if median and STOCK in medians else None
+        report.timings.append(Timing(work, each.name, median, speedup, each.remark))
+    return report

@@ -1,0 +1,50 @@
+"""The options that fix a graph's sizes."""
+
+from dataclasses import dataclass
+
+from rope_export.errors import RequestError
+from rope_export.graphs.plan import GraphKind
+from rope_export.sizes import Grid, Size, in_range
+from rope_export.sources.validation import MAX_HEADS
+from rope_export.sources.variant import Variant
+
+
+@dataclass(frozen=True)
+class Shape:
+    grid: Grid | None = None
+    length: int | None = None
+    batch: int | None = None
+    heads: int | None = None
+    kv_heads: int | None = None
+    prefix_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        limits = {"heads": (1, MAX_HEADS), "kv_heads": (1, MAX_HEADS), "prefix_tokens": (0, 4096)}
+        for name, value in vars(self).items():
+            option = f"--{name.replace('_', '-')}"
+            if name != "grid" and value is not None:
+                in_range(option, value, *limits.get(name, ()))
+                if self.grid is None and self.length is None:
+                    raise RequestError(
+                        f"{option} {value} sets a fixed size.", "Add --grid HxW or --length N."
+                    )
+        if self.grid and self.length:
+            raise RequestError("--grid and --length both set the size.", "Give one of them.")
+
+    def fixed_size(self, variant: Variant, kind: GraphKind) -> Size | None:
+        rope = variant.rope
+        if self.grid and not rope.two_dimensional:
+            raise RequestError(f"{variant.label} has no grid.", "Use --length N.")
+        if self.length and rope.kind == "grid":
+            raise RequestError(f"{variant.label} takes a grid, not a length.", "Use --grid HxW.")
+        has_prefix = rope.kind == "grid" and kind == "apply"
+        if self.prefix_tokens and not has_prefix:
+            raise RequestError("--prefix-tokens is for DINOv3 and TarFlow apply graphs.", "Leave it out.")
+        prefix = variant.prefix_tokens if self.prefix_tokens is None else self.prefix_tokens
+        tokens = self.grid[0] * self.grid[1] + prefix * has_prefix if self.grid else self.length
+        if tokens is None:
+            return None
+        if kind == "tables":
+            return Size(tokens, self.grid, 1 if rope.two_dimensional else self.batch or 1)
+        heads = self.heads or variant.heads
+        return Size(tokens, self.grid, self.batch or 1, heads, self.kv_heads or min(variant.kv_heads, heads))

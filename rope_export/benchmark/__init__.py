@@ -1,0 +1,1 @@
+"""Timing our graphs beside the stock export."""

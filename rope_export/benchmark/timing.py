@@ -1,0 +1,49 @@
+"""Interleaved timing on one thread, so that a machine's drift falls on every graph alike."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import onnxruntime as ort
+
+from rope_export.runtimes.ort import CPU, CUDA, FATAL_ONLY
+from rope_export.runtimes.session import Arrays, Content
+
+MIN_ROUNDS = 15
+# A graph's first run after another's finds a cold cache.
+RUNS_PER_TURN = 3
+
+
+def runner(content: Content, feeds: Arrays, device: str = "cpu") -> Callable[[], None]:
+    """One run, with inputs and outputs that stay on the device."""
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.log_severity_level = FATAL_ONLY
+    providers = [(CUDA, {"use_tf32": "0"})] if device == "cuda" else [CPU]
+    session = ort.InferenceSession(content, options, providers, enable_fallback=False)
+    binding = session.io_binding()
+    values = {name: ort.OrtValue.ortvalue_from_numpy(array, device) for name, array in feeds.items()}
+    for name, value in values.items():
+        binding.bind_ortvalue_input(name, value)
+    for output in session.get_outputs():
+        binding.bind_output(output.name, device)
+
+    def run(_keeps_inputs_alive: object = values) -> None:
+        session.run_with_iobinding(binding)
+        binding.synchronize_outputs()
+
+    return run
+
+
+def median_seconds(runners: Mapping[str, Callable[[], None]], duration: float) -> dict[str, float]:
+    samples: dict[str, list[float]] = {name: [] for name in runners}
+    order, rounds, end = random.Random(0), 0, time.perf_counter() + duration
+    while rounds < MIN_ROUNDS or time.perf_counter() < end:
+        rounds += 1
+        for name in order.sample(list(runners), len(runners)):
+            for _ in range(RUNS_PER_TURN):
+                start = time.perf_counter()
+                runners[name]()
+                samples[name].append(time.perf_counter() - start)
+    return {name: statistics.median(times) for name, times in samples.items()}
