@@ -95,7 +95,7 @@ def _race(jobs: Sequence[Job], seconds: float) -> Report:
         report.extend(result)
         ours = Contender(job.plan.target.name, content, rivals.feeds)
         contenders.append(ours if result.passed else replace(ours, feeds=None, remark="failed verification"))
-    contenders.append(rivals.copy())
+    contenders += [rivals.kernel(), rivals.copy()]
     runners = {
         each.name: runner(each.content, each.feeds, provider.name) for each in contenders if each.feeds
     }

@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
+import onnx.parser
 import onnx_ir as ir
 import onnxslim
 import torch
 
 from rope_export.benchmark.stock import Stock, candidates, stock_inputs
+from rope_export.dtypes import FP32
 from rope_export.errors import summary
 from rope_export.graphs.build import plan_arguments
 from rope_export.graphs.module import to_torch
@@ -21,7 +23,8 @@ from rope_export.upstream.quiet import quiet_transformers
 from rope_export.verification.cases import Case, feeds_for
 from rope_export.verification.reference import angles_of, coordinates, expected_outputs
 
-STOCK, STOCK_23, SLIMMED, COPY = "stock", "stock, opset 23", "stock, then onnxslim", "copy of q and k"
+STOCK, STOCK_23, SLIMMED = "stock", "stock, opset 23", "stock, then onnxslim"
+KERNEL, COPY = "RotaryEmbedding alone", "copy of q and k"
 # Only to tell the same RoPE from another; upstream's fp32 angles are not held to our budget.
 SAME_WORK_WITHIN = 0.1
 
@@ -55,20 +58,26 @@ class Rivals:
             slimmed = onnxslim.slim(onnx.load_from_string(default.content)).SerializeToString()
             yield self._checked(replace(default, name=SLIMMED, content=slimmed, remark=""))
 
+    def kernel(self) -> Contender:
+        """The fused operator on tables that cost nothing, which no fused graph can beat."""
+        layout, table = self._plan.rope.layout, self.feeds["q"][:, 0, :, : self._plan.rope.layout.pairs]
+        attributes = f"<interleaved={int(layout.pairing == 'adjacent')}, rotary_embedding_dim={layout.width}>"
+        tables = {"cos": table.copy(), "sin": table.copy()}
+        return self._bare(
+            KERNEL, f"RotaryEmbedding{attributes}({{}}, cos, sin)", tables, "the floor for fused"
+        )
+
     def copy(self) -> Contender:
-        feeds = {name: self.feeds[name] for name in "qk"}
-        inputs = [
-            ir.val(name, ir.DataType.from_numpy(x.dtype), ir.Shape(x.shape)) for name, x in feeds.items()
-        ]
-        nodes = [
-            ir.node("Identity", [x], outputs=[ir.val(f"{x.name}_rot", x.dtype, x.shape)]) for x in inputs
-        ]
-        graph = ir.Graph(
-            inputs, [node.outputs[0] for node in nodes], nodes=nodes, opset_imports={"": 18}, name="copy"
-        )
-        return Contender(
-            COPY, ir.to_proto(ir.Model(graph, ir_version=8)).SerializeToString(), feeds, "the floor"
-        )
+        return self._bare(COPY, "Identity({})", {}, "the floor")
+
+    def _bare(self, name: str, operation: str, more: Arrays, remark: str) -> Contender:
+        feeds = {"q": self.feeds["q"], "k": self.feeds["k"]} | more
+        number = "float" if self._plan.dtype == FP32 else "float16"
+        inputs = ", ".join(f"{number}{list(array.shape)} {name}" for name, array in feeds.items())
+        outputs = ", ".join(f"{number}{list(feeds[name].shape)} {name}_rot" for name in "qk")
+        body = " ".join(f"{name}_rot = {operation.format(name)}" for name in "qk")
+        text = f'<ir_version: 11, opset_import: ["": 23]> bare ({inputs}) => ({outputs}) {{ {body} }}'
+        return Contender(name, onnx.parser.parse_model(text).SerializeToString(), feeds, remark)
 
     def _agrees(self, outputs: list[np.ndarray]) -> bool:
         pairs = zip(outputs, self._expected.values(), strict=True)
@@ -85,7 +94,9 @@ class Rivals:
         examples = stock_inputs(dict(zip(self._plan.inputs, plan_arguments(self._plan)["args"], strict=True)))
         dims = {name: dims for name, (_, dims) in self._plan.inputs.items()} | {"image": (1, 1, "h", "w")}
         if self._plan.variant.spec["kind"] == "tarflow":
-            examples |= {name: examples[name][:, :, : examples["image"].numel()] for name in "qk"}
+            examples |= {
+                name: examples[name][:, :, : examples["image"].numel()].contiguous() for name in "qk"
+            }
         arguments = export_arguments(examples, dims, list(self._plan.outputs), 0) | {"opset_version": opset}
         try:
             content = ir.to_proto(trace(stock.module, arguments)).SerializeToString()

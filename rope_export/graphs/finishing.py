@@ -51,11 +51,24 @@ def drop_allowzero(model: ir.Model) -> None:
             node.attributes.pop("allowzero", None)
 
 
+def drop_scalar_round_trips(model: ir.Model) -> None:
+    """`.item()` is exported as Gather(Reshape(x, [-1]), 0), even where x is a scalar already."""
+    for node in model.graph:
+        vector = node.inputs[0].producer() if node.op_type == "Gather" and node.inputs[0] else None
+        source = vector.inputs[0] if vector and vector.op_type == "Reshape" else None
+        index = ir.convenience.get_const_tensor(node.inputs[1]) if source and node.inputs[1] else None
+        first = index is not None and not index.numpy().any() and not node.outputs[0].is_graph_output()
+        if source and first and source.shape == node.outputs[0].shape == ir.Shape([]):
+            node.outputs[0].replace_all_uses_with(source)
+    common.RemoveUnusedNodesPass()(model)
+
+
 def finish(
     model: ir.Model, target: Target, dims: Mapping[str, Dims], metadata: Mapping[str, str]
 ) -> ir.Model:
     anonymise(model)
     drop_allowzero(model)
+    drop_scalar_round_trips(model)
     name_axes(model.graph, dims)
     lower_opset(model, target.opset)
     common.RemoveUnusedOpsetsPass()(model)

@@ -43,7 +43,8 @@ class RopeModule(nn.Module):
         cos, sin = self._tables(named)
         if self.rotation is None:
             return cos.to(self.dtype), sin.to(self.dtype)
-        q, k = (self.rotation(x.to(self.table_dtype), cos, sin).to(x.dtype) for x in (named["q"], named["k"]))
+        operands = self.rotation.operands(named["q"], cos, sin)
+        q, k = (self.rotation(named[name].to(self.table_dtype), operands).to(self.dtype) for name in "qk")
         return q, k
 
     def _tables(self, named: dict[str, Tensor]) -> Phasor:
@@ -51,7 +52,7 @@ class RopeModule(nn.Module):
             return self.tables(named["position_ids"], self.table_dtype)
         if "grid" not in named:
             return self.tables()
-        height, width = named["grid"].tolist()
+        height, width = (named["grid"][axis].item() for axis in (0, 1))
         tokens = named["q"].shape[2] if "q" in named else None
         torch._check(height > 0)
         torch._check(width > 0)

@@ -12,6 +12,7 @@ from rope_export.variants.layouts import Layout
 
 # Adjacent channels are swapped in runs of this many, since a MatMul's cost grows with its width.
 SWAP_RUN = 16
+Operands = tuple[Tensor, ...]
 
 
 def _permutation(sources: np.ndarray, dtype: torch.dtype) -> nn.Buffer:
@@ -30,16 +31,19 @@ class Rotation(nn.Module):
         if layout.pairing == "deinterleave":
             self.deinterleave = _permutation(np.concatenate(layout.read), dtype)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        """The tables are `[batch, tokens, columns]` or `[tokens, columns]`."""
+    def operands(self, x: Tensor, cos: Tensor, sin: Tensor) -> Operands:
+        """What q and k share, from tables that are `[batch, tokens, columns]` or `[tokens, columns]`."""
+        raise NotImplementedError
+
+    def forward(self, x: Tensor, operands: Operands) -> Tensor:
         width, rest = self.layout.width, self.layout.head_dim - self.layout.width
         x, *passed = x.split([width, rest], dim=-1) if rest else [x]
         if self.layout.pairing == "deinterleave":
             x = x @ self.deinterleave
-        x = self.rotate(x, cos, sin)
+        x = self.rotate(x, *operands)
         return torch.cat([x, *passed], dim=-1) if rest else x
 
-    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, *rows: Tensor) -> Tensor:
         raise NotImplementedError
 
 
@@ -57,9 +61,10 @@ class PlainRotation(Rotation):
             self.run = math.gcd(layout.width, SWAP_RUN) if swap_by_gather else layout.width
             self.swap = _permutation(np.arange(self.run) ^ 1, dtype)
 
-    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        if cos.dim() == 3:
-            cos, sin = cos[:, None], sin[:, None]
+    def operands(self, x: Tensor, cos: Tensor, sin: Tensor) -> Operands:
+        return (cos[:, None], sin[:, None]) if cos.dim() == 3 else (cos, sin)
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, *rows: Tensor) -> Tensor:
         return self._partners(x) * sin + x * cos
 
     def _partners(self, x: Tensor) -> Tensor:
@@ -79,32 +84,32 @@ class FusedRotation(Rotation):
 
     columns = "pairs"
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        if self.layout.pairing in ("half", "adjacent"):
-            return self.rotate(x, cos, sin)
-        return super().forward(x, cos, sin)
-
-    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        if self.layout.pairing != "half-per-axis":
-            return self._embed(x, cos, sin)
-        # Each axis's block of channels becomes a token of its own, which moves no data.
-        span = self.layout.pairs // 2
-        cos, sin = (table.reshape(*table.shape[:-2], -1, span) for table in (cos, sin))
-        return self._embed(x.reshape(*x.shape[:2], -1, 2 * span), cos, sin).reshape(x.shape)
-
-    def _embed(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def operands(self, x: Tensor, cos: Tensor, sin: Tensor) -> Operands:
+        batch, _, tokens, _ = x.shape
+        if self.layout.pairing == "half-per-axis":
+            # Each axis's block of channels becomes a token of its own, which moves no data.
+            cos, sin = (table.reshape(*table.shape[:-2], -1, self.layout.pairs // 2) for table in (cos, sin))
+            tokens = 2 * tokens
         # The operator does not broadcast over the batch. Row numbers are cheaper to repeat than rows.
-        batch, _, tokens, channels = x.shape
-        rows = torch.arange(tokens).expand(batch, tokens) if cos.dim() == 2 else None
-        width = 2 * cos.shape[-1]
-        return torch.onnx.ops.rotary_embedding(
-            x,
+        return (cos, sin) if cos.dim() == 3 else (cos, sin, torch.arange(tokens).expand(batch, tokens))
+
+    def forward(self, x: Tensor, operands: Operands) -> Tensor:
+        if self.layout.pairing in ("half", "adjacent"):
+            return self.rotate(x, *operands)
+        return super().forward(x, operands)
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, *rows: Tensor) -> Tensor:
+        width, per_axis = 2 * cos.shape[-1], self.layout.pairing == "half-per-axis"
+        blocks = x.reshape(*x.shape[:2], -1, width) if per_axis else x
+        rotated = torch.onnx.ops.rotary_embedding(
+            blocks,
             cos,
             sin,
-            rows,
+            rows[0] if rows else None,
             interleaved=self.layout.pairing == "adjacent",
-            rotary_embedding_dim=width if width < channels else 0,
+            rotary_embedding_dim=width if width < blocks.shape[-1] else 0,
         )
+        return rotated.reshape(x.shape) if per_axis else rotated
 
 
 def rotation_for(layout: Layout, target: Target, dtype: torch.dtype) -> Rotation:
