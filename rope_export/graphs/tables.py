@@ -93,7 +93,9 @@ def _side_frequencies(rope: Rope, columns: Columns) -> Floats:
 
 def _join_sides(down: Phasor, across: Phasor) -> Phasor:
     """One side has angle 0 in each column, so a product and a sum make all H * W rows from H + W."""
-    cos, sin = down[0][:, None] * across[0], down[1][:, None] + across[1]
+    # Broadcasting both operands would make onnxruntime work in runs of one row of the table.
+    down_cos, down_sin = (table[:, None].expand(-1, *across[0].shape) for table in down)
+    cos, sin = down_cos * across[0], down_sin + across[1]
     return cos.flatten(0, 1), sin.flatten(0, 1)
 
 
