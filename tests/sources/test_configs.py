@@ -1,0 +1,108 @@
+import json
+
+import pytest
+from prove_models import algebra_agrees
+from support import CONFIGS, LLAMA, cli, graph_of, needs_configs, write_json
+
+import rope_export
+from rope_export import RequestError, load
+from rope_export.sources.spec_file import spec_text
+
+REFUSED = {
+    "deepseek-v4-flash": "trailing channels",
+    "glm-4-9b-chatglm": "remote code",
+    "glm-4v": r"partial_rotary_factor = 0.5 and rope_scaling.mrope_section",
+    "internvl2-2b-internlm2": "remote code",
+    "phi-3-vision-su": "remote code",
+    "phi-3.5-moe": "long_mscale",
+    "phi-4-mini-reasoning": "remote code",
+    "qwen-7b": "remote code",
+}
+VERIFIED = ["llama-3.1", "phi-3-longrope", "gemma-3-text", "qwen2-vl-2b", "dinov3-vitb16"]
+
+
+@needs_configs
+@pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.json")), ids=lambda path: path.stem)
+def test_real_configs(path):
+    if path.stem in REFUSED:
+        with pytest.raises(rope_export.UnsupportedError, match=REFUSED[path.stem]):
+            load(path)
+    elif path.stem in VERIFIED:
+        rope_export.verify(path, dtype="fp32").raise_for_failure()
+    else:
+        assert all(map(algebra_agrees, load(path)))
+
+
+CLEAN = json.dumps(LLAMA, indent=2)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        json.dumps(dict(reversed(LLAMA.items()))),
+        CLEAN.replace("10000", "1e4").replace("512", "512.0"),
+        json.dumps(LLAMA | {"rope_scaling": None, "initializer_range": 1, "rope_interleaved": False}),
+        json.dumps(LLAMA | {"rope_parameters": {"rope_type": "default", "rope_theta": 10000.0}}),
+        json.dumps(LLAMA | {"_attn_implementation": "someone/kernel", "auto_map": {"AutoConfig": "a.B"}}),
+    ],
+    ids=range(6),
+)
+def test_as_people_save_it(tmp_path, saved):
+    (tmp_path / "any name").write_bytes(saved.encode())
+    [clean], [other] = load(write_json(tmp_path / "config.json", LLAMA).parent), load(tmp_path / "any name")
+    assert (other.rope, spec_text(other.spec)) == (clean.rope, spec_text(clean.spec))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN[:-20], "not valid JSON"),
+        ("[" * 100000, "nested"),
+        ('{"model_type": "llama", "a": ' + '{"a": ' * 50 + "1" + "}" * 51, "nested"),
+        ("[]", "no model_type"),
+        ({"model_type": "lama"}, "unknown to the installed transformers"),
+        ({"model_type": "bert"}, "declares no RoPE"),
+        ({"model_type": "falcon", "alibi": True}, "no layer of falcon rotates"),
+        ({"model_type": "vjepa2"}, "not a rotation"),
+        (LLAMA | {"num_hidden_layers": 10**9}, "past the limit"),
+        (LLAMA | {"rope_theta": float("nan")}, "rope_theta = nan"),
+        (LLAMA | {"rope_theta": "10000"}, "rope_theta = '10000'"),
+        (LLAMA | {"rope_scaling": {"type": "linear"}}, "factor"),
+        (LLAMA | {"rope_scaling": {"type": "linear", "factor": 2, "gain": 3}}, "gain = 3"),
+        (LLAMA | {"rope_ratio": 50}, "without rope_ratio = 50"),
+        (LLAMA | {"rope_parameters": {"rope_theta": 5e5}}, "without rope_theta = 10000"),
+    ],
+    ids=lambda value: str(value)[-24:],
+)
+def test_bad_input_names_the_cause(tmp_path, content, message):
+    (tmp_path / "config.json").write_text(content if isinstance(content, str) else json.dumps(content))
+    with pytest.raises(RequestError, match=message):
+        load(tmp_path)
+
+
+def test_defaults_layers_and_ignored_keys_are_told(tmp_path):
+    document = LLAMA | {"model_type": "smollm3", "num_hidden_layers": 4, "no_rope_layers": [1, 1, 0, 1]}
+    del document["rope_theta"]
+    [variant] = load(
+        write_json(tmp_path / "c.json", document | {"pad_token_id": 0, "partial_rotary_factor": 0.5})
+    )
+    assert (variant.layers, variant.plain_layers) == ((0, 1, 3), (2,))
+    assert variant.spec["rope_parameters"]["rope_theta"] == 2e6
+    assert "rope_theta" in variant.defaults
+    assert variant.rope.layout.width == 16
+    assert "partial_rotary_factor = 0.5 is not read" in variant.notes[0]
+
+
+def test_show_writes_a_spec_that_gives_the_same_graph(tmp_path):
+    config = write_json(
+        tmp_path / "c.json", LLAMA | {"model_type": "glm4", "head_dim": 16, "pad_token_id": 0}
+    )
+    result = cli("show", config, "-o", tmp_path / "spec.toml")
+    assert "adjacent" in result.stdout
+    assert graph_of(tmp_path / "spec.toml") == graph_of(config)
+
+
+def test_export_lists_the_parts_when_it_must_choose(tmp_path):
+    with pytest.raises(RequestError, match="--part text; --part vision"):
+        rope_export.export(write_json(tmp_path / "c.json", {"model_type": "qwen2_vl"}), tmp_path / "g.onnx")

@@ -1,0 +1,87 @@
+import json
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+from rope_export import load
+from rope_export.dtypes import parse_dtype
+from rope_export.graphs.build import build
+from rope_export.graphs.plan import Plan, default_max_position
+from rope_export.runtimes.providers import PROVIDERS
+from rope_export.targets import parse_target
+from rope_export.verification.graph import verify_graph
+
+ROOT = Path(__file__).parent.parent
+VECTORS = sorted((ROOT / "tests" / "vectors").glob("*.toml"))
+CONFIGS = ROOT.parent / "shared" / "configs"
+needs_configs = pytest.mark.skipif(not CONFIGS.is_dir(), reason="the folder of real configs is absent")
+
+LLAMA = {
+    "model_type": "llama",
+    "hidden_size": 64,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "num_hidden_layers": 2,
+    "intermediate_size": 96,
+    "vocab_size": 101,
+    "max_position_embeddings": 512,
+    "rope_theta": 10000,
+}
+
+
+def plan_of(source, target="portable", kind="apply", dtype="fp32", fixed=None, max_position=None):
+    variant = load(source)[0] if isinstance(source, str | Path) else source
+    last = default_max_position(variant.rope) if max_position is None else max_position
+    return Plan(variant, parse_target(target), kind, parse_dtype(dtype), last, fixed)
+
+
+@cache
+def graph_of(source, *args, **kwargs):
+    return build(plan_of(source, *args, **kwargs))
+
+
+def verified(plan, content, provider="cpu"):
+    return verify_graph(plan, content, PROVIDERS[provider])
+
+
+def run(content, **feeds):
+    """With onnxruntime itself, not through the product's sessions."""
+    content = content if isinstance(content, bytes) else str(content)
+    return onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"]).run(None, feeds)
+
+
+def operators(content):
+    model = onnx.load_from_string(content) if isinstance(content, bytes) else onnx.load(content)
+    return [node.op_type for node in model.graph.node]
+
+
+def codes_of(report):
+    return {found.code for found in report.findings if found.severity == "error"}
+
+
+def vector_cases(spec):
+    arrays = np.load(spec.with_suffix(".npz"))
+    for case in sorted({key.split("/")[0] for key in arrays}):
+        yield {key.split("/")[1]: arrays[key] for key in arrays if key.startswith(f"{case}/")}
+
+
+def write_json(path, document):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps(document))
+    return path
+
+
+def cli(*arguments, cwd=None, env=None):
+    command = [sys.executable, "-P", "-m", "rope_export", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=env, stdin=subprocess.DEVNULL)
+
+
+def parse_graph(text, opset=18):
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "local": 1]>'
+    return onnx.parser.parse_model(f"{header} {text}")
