@@ -37,7 +37,8 @@ class Fp16DeviceSession(ExactSession):
                 value.const_value = _narrowed(value.const_value)
             for node in graph:
                 for attribute in list(node.attributes.values()):
-                    node.attributes[attribute.name] = _narrowed_attribute(attribute)
+                    del node.attributes[attribute.name]
+                    node.attributes.add(_narrowed_attribute(attribute))
         super().__init__(ir.to_proto(model))
 
     def run(self, feeds: Arrays) -> Arrays:
@@ -56,6 +57,8 @@ def _narrowed(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
 def _narrowed_attribute(attribute: ir.Attr) -> ir.Attr:
     if attribute.type == ir.AttributeType.TENSOR:
         return ir.AttrTensor(attribute.name, _narrowed(attribute.as_tensor()))
+    if attribute.name in ("value_float", "value_floats"):
+        return ir.AttrTensor("value", _narrowed(ir.tensor(np.array(attribute.value, np.float32))))
     if attribute.name == "to" and attribute.value in FLOAT_TYPES:
         return ir.AttrInt64("to", ir.DataType.FLOAT16)
     return attribute

@@ -108,7 +108,7 @@ def test_the_wheel_holds_every_file_under_one_package(tmp_path):
     [wheel] = tmp_path.glob("*.whl")
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name}
     assert packed == {
-        f"rope_export/{path.relative_to(ROOT / 'rope_export' if folder == 'rope_export' else ROOT).as_posix()}"
+        f"rope_export/{path.relative_to(ROOT).as_posix().removeprefix('rope_export/')}"
         for folder in ("rope_export", "cli", "models")
         for path in (ROOT / folder).rglob("*.*")
         if path.suffix != ".pyc"
