@@ -37,7 +37,10 @@ def verify(
     grid: o.Grids = None,
     length: o.Lengths = None,
     json: o.Json = None,
+    junit: o.Junit = None,
+    markdown: o.Markdown = None,
     html: o.Html = None,
+    ignore: o.Ignore = None,
     verbose: o.Verbose = False,
 ) -> None:
     """Build, export, inspect, run and diff. With no source: every built-in."""
@@ -55,9 +58,10 @@ def verify(
             part=part,
             layer_type=layer_type,
             max_position=max_position,
+            ignore=o.split(ignore),
             progress=progress,
         ),
-        {"json": json, "html": html},
+        {"json": json, "junit": junit, "markdown": markdown, "html": html},
         sources or [],
         verbose=verbose,
     )
@@ -85,7 +89,10 @@ def export(
         typer.Option(metavar="DIR", help="Also write inputs and expected outputs, for the device."),
     ] = None,
     json: o.Json = None,
+    junit: o.Junit = None,
+    markdown: o.Markdown = None,
     html: o.Html = None,
+    ignore: o.Ignore = None,
 ) -> None:
     """Write one graph, once it has passed that same verification."""
     from rope_export.cli.results import judge
@@ -107,9 +114,10 @@ def export(
             part=part,
             layer_type=layer_type,
             max_position=max_position,
+            ignore=o.split(ignore),
             test_data=test_data,
         ),
-        {"json": json, "html": html},
+        {"json": json, "junit": junit, "markdown": markdown, "html": html},
         [source],
         output,
     )
@@ -133,6 +141,124 @@ def show(
         raise RequestError("-o writes one source's spec file.", "Name the source.")
     else:
         show_catalogue()
+
+
+@app.command()
+def backbone(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=o.MODEL_HELP, show_default=False)],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Keep the ONNX file, if it passes.")
+    ] = None,
+    dtype: o.DType = "fp32",
+    provider: o.Provider = "cpu",
+    target: o.Target = "portable",
+    part: o.Part = None,
+    max_position: o.MaxPosition = None,
+    grid: o.Grid = None,
+    length: o.Length = None,
+    batch: o.Batch = None,
+    json: o.Json = None,
+    junit: o.Junit = None,
+    markdown: o.Markdown = None,
+    html: o.Html = None,
+    ignore: o.Ignore = None,
+) -> None:
+    """Make a whole model's RoPE exportable, export the model, and verify it."""
+    from rope_export.cli.results import judge
+
+    judge(
+        lambda _: rope_export.backbone(
+            model,
+            output,
+            dtype=dtype,
+            provider=provider,
+            target=target,
+            part=part,
+            grid=grid,
+            length=length,
+            batch=batch,
+            max_position=max_position,
+            ignore=o.split(ignore),
+        ),
+        {"json": json, "junit": junit, "markdown": markdown, "html": html},
+        [model],
+        output,
+    )
+
+
+@app.command()
+def check(
+    file: o.File,
+    against: o.Against = None,
+    provider: o.Provider = "cpu",
+    target: o.Target = "portable",
+    part: o.Part = None,
+    grid: o.Grids = None,
+    length: o.Lengths = None,
+    json: o.Json = None,
+    junit: o.Junit = None,
+    markdown: o.Markdown = None,
+    html: o.Html = None,
+    ignore: o.Ignore = None,
+) -> None:
+    """Gate an ONNX file that something else wrote. Only --against compares numbers."""
+    from rope_export.cli.results import judge
+
+    judge(
+        lambda _: rope_export.check(
+            file,
+            against=against,
+            provider=provider,
+            target=target,
+            part=part,
+            grid=o.split(grid),
+            length=length,
+            ignore=o.split(ignore),
+        ),
+        {"json": json, "junit": junit, "markdown": markdown, "html": html},
+        [file, against or file],
+    )
+
+
+@app.command()
+def fix(
+    file: o.File,
+    output: o.Output,
+    against: o.Against = None,
+    provider: o.Provider = "cpu",
+    target: o.Target = "portable",
+    part: o.Part = None,
+    max_position: o.MaxPosition = None,
+    grid: o.Grid = None,
+    length: o.Length = None,
+    batch: o.Batch = None,
+    json: o.Json = None,
+    junit: o.Junit = None,
+    markdown: o.Markdown = None,
+    html: o.Html = None,
+    ignore: o.Ignore = None,
+) -> None:
+    """Repair the RoPE inside an ONNX file, and write it once the repair is proven."""
+    from rope_export.cli.results import judge
+
+    judge(
+        lambda _: rope_export.fix(
+            file,
+            output,
+            against=against,
+            provider=provider,
+            target=target,
+            part=part,
+            grid=grid,
+            length=length,
+            batch=batch,
+            max_position=max_position,
+            ignore=o.split(ignore),
+        ),
+        {"json": json, "junit": junit, "markdown": markdown, "html": html},
+        [file, against or file],
+        output,
+    )
 
 
 @app.command()

@@ -6,10 +6,13 @@ from typing import Annotated
 from typer import Argument, Option
 
 SOURCE_HELP = "A built-in's name, a spec file, a config.json or its folder, or a Hugging Face id."
+MODEL_HELP = "A Hugging Face folder or id, or file.py:function."
 GRAPH, SIZES, REPORTS = "Graph", "Sizes", "Reports"
 
 Source = Annotated[str, Argument(metavar="SOURCE", help=SOURCE_HELP, show_default=False)]
 Sources = Annotated[list[str] | None, Argument(metavar="[SOURCE]...", help=SOURCE_HELP, show_default=False)]
+File = Annotated[Path, Argument(metavar="FILE", help="An ONNX file.", show_default=False)]
+Against = Annotated[str | None, Option(metavar="MODEL", help=f"Compare with this model. {MODEL_HELP}")]
 Output = Annotated[Path, Option("--output", "-o", metavar="FILE", help="The ONNX file to write.")]
 Provider = Annotated[str, Option(metavar="NAME", help="Where the graph runs: cpu, cuda, qnn or openvino.")]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="List every case, not only each graph's worst.")]
@@ -70,6 +73,18 @@ Json = Annotated[
 ]
 Html = Annotated[
     Path | None, Option("--html", metavar="FILE", help="Write one page.", rich_help_panel=REPORTS)
+]
+Junit = Annotated[
+    Path | None, Option("--junit", metavar="FILE", help="Write JUnit XML.", rich_help_panel=REPORTS)
+]
+Markdown = Annotated[
+    Path | None, Option("--markdown", metavar="FILE", help="Write a summary for CI.", rich_help_panel=REPORTS)
+]
+Ignore = Annotated[
+    list[str] | None,
+    Option(
+        metavar="CODE", help="List findings of this code, but do not fail on them.", rich_help_panel=REPORTS
+    ),
 ]
 
 

@@ -13,10 +13,17 @@ from rope_export.cli.terminal import say
 from rope_export.files import require_writable, write_whole
 from rope_export.reports.as_html import to_html
 from rope_export.reports.as_json import to_json
+from rope_export.reports.as_junit import to_junit
+from rope_export.reports.as_markdown import to_markdown
 from rope_export.reports.results import CaseResult, Report, Timing
-from rope_export.reports.text import Group, groups, number, verdict
+from rope_export.reports.text import Group, finding_line, groups, number, remarks, verdict
 
-RENDERERS: dict[str, Callable[[Report], str]] = {"json": to_json, "html": to_html}
+RENDERERS: dict[str, Callable[[Report], str]] = {
+    "json": to_json,
+    "junit": to_junit,
+    "markdown": to_markdown,
+    "html": to_html,
+}
 STANDARD_OUTPUT = Path("-")
 SHOWN_OF_EACH_CODE = 10
 
@@ -58,10 +65,8 @@ def _print(screen: Console, report: Report, verbose: bool) -> None:
         who = ", ".join(labels) if len(labels) <= 3 else f"{len(labels)} RoPEs"
         say(screen, f"Not run ({who}): {reason}", "yellow")
     _print_findings(screen, report)
-    for note in report.notes:
-        say(screen, f"Note: {note}")
-    for path in report.written:
-        say(screen, f"Wrote {path}")
+    for line in remarks(report, SHOWN_OF_EACH_CODE):
+        say(screen, line)
     say(screen, verdict(report), "bold green" if report.passed else "bold red")
 
 
@@ -147,10 +152,7 @@ def _print_findings(screen: Console, report: Report) -> None:
         alike = [found for found in report.findings if found.code == code]
         say(screen, f"{alike[0].severity}: {code}", "bold red" if alike[0].severity == "error" else "yellow")
         for found in alike[:SHOWN_OF_EACH_CODE]:
-            place = f" Node {found.node}." * bool(found.node) + f" From {found.location}." * bool(
-                found.location
-            )
-            say(screen, f"  {found.subject}: {found.message}{place}")
+            say(screen, f"  {finding_line(found)}")
         if len(alike) > SHOWN_OF_EACH_CODE:
             say(screen, f"  And {len(alike) - SHOWN_OF_EACH_CODE} more, which the reports list.")
         for remedy in dict.fromkeys(found.remedy for found in alike):

@@ -10,19 +10,46 @@ from rope_export.errors import RequestError, UnsupportedError
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
+    from rope_export.api.backbone import backbone
+    from rope_export.api.checking import check
     from rope_export.api.exporting import export
+    from rope_export.api.fixing import fix
     from rope_export.api.verifying import verify
+    from rope_export.backbones.inputs import Custom, Image, Tokens
+    from rope_export.backbones.patching import patch
     from rope_export.reports.results import Report, VerificationError
     from rope_export.sources.resolve import load
 
-__all__ = ["Report", "RequestError", "UnsupportedError", "VerificationError", "export", "load", "verify"]
+__all__ = [
+    "Custom",
+    "Image",
+    "Report",
+    "RequestError",
+    "Tokens",
+    "UnsupportedError",
+    "VerificationError",
+    "backbone",
+    "check",
+    "export",
+    "fix",
+    "load",
+    "patch",
+    "verify",
+]
 
 # Imported on first use, so that `--help` and `explain` start at once.
 _MODULES = {
+    "Custom": "backbones.inputs",
+    "Image": "backbones.inputs",
     "Report": "reports.results",
+    "Tokens": "backbones.inputs",
     "VerificationError": "reports.results",
+    "backbone": "api.backbone",
+    "check": "api.checking",
     "export": "api.exporting",
+    "fix": "api.fixing",
     "load": "sources.resolve",
+    "patch": "backbones.patching",
     "verify": "api.verifying",
 }
 

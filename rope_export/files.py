@@ -1,6 +1,7 @@
 """Reading users' text files within limits, and writing files whole or not at all."""
 
 import os
+import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -33,7 +34,9 @@ def read_text(path: Path) -> str:
 def require_writable(outputs: Iterable[Path], inputs: Iterable[str | os.PathLike[str]] = ()) -> None:
     """Refuse before any work is done, rather than after it."""
     read = [
-        file for path in map(Path, inputs) for file in (_model_files(path) if os.path.isdir(path) else [path])
+        file
+        for path in (Path(re.sub(r"(?<=\.py):\w+$", "", os.fspath(each))) for each in inputs)
+        for file in (_model_files(path) if os.path.isdir(path) else [path])
     ]
     taken = {os.path.realpath(path) for path in read if os.path.isfile(path)}
     for path in outputs:

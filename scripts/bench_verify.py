@@ -23,7 +23,7 @@ def bare_exports(names: list[str]) -> float:
     from rope_export.graphs.build import plan_arguments
     from rope_export.graphs.module import RopeModule
     from rope_export.graphs.plan import Plan, default_max_position
-    from rope_export.graphs.tracing import quiet_exporter
+    from rope_export.graphs.quiet import quiet_exporter
     from rope_export.sources.resolve import load_builtin
     from rope_export.sources.spec_file import builtin_texts
     from rope_export.targets import parse_target

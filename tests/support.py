@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import subprocess
 import sys
@@ -21,6 +22,7 @@ ROOT = Path(__file__).parent.parent
 VECTORS = sorted((ROOT / "tests" / "vectors").glob("*.toml"))
 CONFIGS = ROOT.parent / "shared" / "configs"
 needs_configs = pytest.mark.skipif(not CONFIGS.is_dir(), reason="the folder of real configs is absent")
+needs_qnn = pytest.mark.skipif(not importlib.util.find_spec("onnxruntime_qnn"), reason="no onnxruntime-qnn")
 
 LLAMA = {
     "model_type": "llama",
@@ -85,3 +87,10 @@ def cli(*arguments, cwd=None, env=None):
 def parse_graph(text, opset=18):
     header = f'<ir_version: 10, opset_import: ["": {opset}, "local": 1]>'
     return onnx.parser.parse_model(f"{header} {text}")
+
+
+def without(package, *arguments):
+    code = f"import sys; sys.modules[{package!r}] = None; from rope_export.cli.main import main; main()"
+    return subprocess.run(
+        [sys.executable, "-P", "-c", code, *map(str, arguments)], capture_output=True, text=True
+    )

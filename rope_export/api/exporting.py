@@ -1,6 +1,7 @@
 """`export`: write one graph, once those very bytes have passed verification."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from rope_export.api.jobs import Job, max_position_for, parse_graph
@@ -9,8 +10,9 @@ from rope_export.dtypes import parse_dtype
 from rope_export.files import require_writable, write_whole
 from rope_export.graphs.plan import Plan
 from rope_export.reports.results import Report
+from rope_export.rules.codes import parse_ignored
 from rope_export.runtimes.providers import available_provider
-from rope_export.sizes import Grid, parse_grid
+from rope_export.sizes import Grid
 from rope_export.sources.resolve import Source, load, only_one
 from rope_export.targets import parse_target
 from rope_export.verification.device_data import require_test_data_folder, write_test_data
@@ -34,11 +36,13 @@ def export(
     layer_type: str | None = None,
     max_position: int | None = None,
     test_data: str | os.PathLike[str] | None = None,
+    ignore: str | Iterable[str] = (),
 ) -> Report:
     """Write `output` if the report passes. Otherwise nothing is written, and an older file stays."""
     path, kind = Path(output), parse_graph(graph)
     interface, aim, runtime = parse_dtype(dtype), parse_target(target), available_provider(provider)
-    shape = Shape(None if grid is None else parse_grid(grid), length, batch, heads, kv_heads, prefix_tokens)
+    shape = Shape.of(grid, length, batch, heads, kv_heads, prefix_tokens)
+    ignored = parse_ignored(ignore)
     require_writable([path], [source])
     if test_data is not None:
         require_test_data_folder(Path(test_data), path)
@@ -53,7 +57,7 @@ def export(
         fixed,
     )
     content, report = Job(plan, runtime).build_and_verify()
-    if report.passed:
+    if report.ignore(ignored).passed:
         if test_data is not None:
             write_test_data(Path(test_data), plan)
             report.written.append(os.fspath(test_data))

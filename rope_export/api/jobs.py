@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from rope_export.api.shapes import parse_max_position
 from rope_export.errors import RequestError, UnsupportedError, choose, summary
 from rope_export.graphs.plan import GraphKind, Plan, default_max_position, require_expressible
 from rope_export.reports.results import Report
@@ -10,8 +11,7 @@ from rope_export.reports.subject import Subject
 from rope_export.rules import codes
 from rope_export.rules.findings import finding
 from rope_export.runtimes.providers import Provider
-from rope_export.sizes import Size, in_range
-from rope_export.sources.validation import MAX_POSITIONS
+from rope_export.sizes import Size
 from rope_export.sources.variant import Variant
 
 
@@ -20,9 +20,8 @@ def parse_graph(name: str) -> GraphKind:
 
 
 def max_position_for(variant: Variant, asked: int | None, sizes: Iterable[Size] = ()) -> int:
-    if asked is None:
-        return max([default_max_position(variant.rope), *(size.longest_side - 1 for size in sizes)])
-    return in_range("--max-position", asked, 0, MAX_POSITIONS - 1)
+    default = max([default_max_position(variant.rope), *(size.longest_side - 1 for size in sizes)])
+    return default if (last := parse_max_position(asked)) is None else last
 
 
 @dataclass(frozen=True)

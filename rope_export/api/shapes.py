@@ -1,11 +1,13 @@
-"""The options that fix a graph's sizes."""
+"""The options that give sizes."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Self
 
 from rope_export.errors import RequestError
 from rope_export.graphs.plan import GraphKind
-from rope_export.sizes import Grid, Size, in_range
-from rope_export.sources.validation import MAX_HEADS
+from rope_export.sizes import Grid, Size, in_range, parse_grid
+from rope_export.sources.validation import MAX_HEADS, MAX_POSITIONS
 from rope_export.sources.variant import Variant
 
 
@@ -31,6 +33,14 @@ class Shape:
         if self.grid and self.length:
             raise RequestError("--grid and --length both set the size.", "Give one of them.")
 
+    @classmethod
+    def of(cls, grid: str | Grid | None, length: int | None, *more: int | None) -> Self:
+        return cls(None if grid is None else parse_grid(grid), length, *more)
+
+    def model_size(self) -> Size | None:
+        tokens = self.grid[0] * self.grid[1] if self.grid else self.length
+        return None if tokens is None else Size(tokens, self.grid, self.batch or 1)
+
     def fixed_size(self, variant: Variant, kind: GraphKind) -> Size | None:
         rope = variant.rope
         if self.grid and not rope.two_dimensional:
@@ -48,3 +58,27 @@ class Shape:
             return Size(tokens, self.grid, 1 if rope.two_dimensional else self.batch or 1)
         heads = self.heads or variant.heads
         return Size(tokens, self.grid, self.batch or 1, heads, self.kv_heads or min(variant.kv_heads, heads))
+
+
+def several(value: object) -> list:
+    """An option that takes one value or many."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def asked_sizes(
+    grid: str | Grid | Iterable[str | Grid] | None, length: int | Iterable[int] | None
+) -> list[Size]:
+    """Ascending. Each is tried at a batch above 1 where that is cheap."""
+    one_pair = isinstance(grid, tuple) and all(isinstance(side, int) for side in grid)
+    extents: set[tuple[int, Grid | None]] = {(in_range("--length", each), None) for each in several(length)}
+    extents |= {(h * w, (h, w)) for h, w in map(parse_grid, several([grid] if one_pair else grid))}
+    return [
+        Size(tokens, each, 2 if tokens <= 1024 else 1)
+        for tokens, each in sorted(extents, key=lambda e: (e[0], e[1] or ()))
+    ]
+
+
+def parse_max_position(asked: int | None) -> int | None:
+    return None if asked is None else in_range("--max-position", asked, 0, MAX_POSITIONS - 1)

@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from rope_export.api.jobs import Job, max_position_for, parse_graph
+from rope_export.api.shapes import asked_sizes, several
 from rope_export.dtypes import DTYPES, parse_dtype
 from rope_export.errors import RequestError, UnsupportedError
 from rope_export.graphs.plan import GraphKind, Plan
 from rope_export.reports.results import CaseResult, Report
+from rope_export.rules.codes import parse_ignored
 from rope_export.runtimes.providers import available_provider
-from rope_export.sizes import Grid, Size, in_range, parse_grid
+from rope_export.sizes import Grid, Size
 from rope_export.sources.resolve import Source, load, load_builtin, select
 from rope_export.sources.spec_file import builtin_texts
 from rope_export.sources.variant import Variant
@@ -36,6 +38,7 @@ def verify(
     part: str | None = None,
     layer_type: str | None = None,
     max_position: int | None = None,
+    ignore: str | Iterable[str] = (),
     progress: Progress | None = None,
 ) -> Report:
     """Verify the graphs of every RoPE in `sources`, or of every built-in.
@@ -46,10 +49,12 @@ def verify(
     names: list[Any] = [
         name for source in sources for name in (source if isinstance(source, list | tuple) else [source])
     ]
-    dtypes = list(dict.fromkeys(parse_dtype(name) for name in _several(dtype)))
-    one_pair = isinstance(grid, tuple) and all(isinstance(side, int) for side in grid)
-    grids = list(dict.fromkeys(parse_grid(each) for each in _several([grid] if one_pair else grid)))
-    lengths = list(dict.fromkeys(in_range("--length", each) for each in _several(length)))
+    dtypes = list(dict.fromkeys(parse_dtype(name) for name in several(dtype)))
+    asked, ignored = asked_sizes(grid, length), parse_ignored(ignore)
+    grids, lengths = (
+        [size.grid for size in asked if size.grid],
+        [size.tokens for size in asked if not size.grid],
+    )
     kind, aim, runtime = parse_graph(graph), parse_target(target), available_provider(provider)
     variants = _variants(names, part, layer_type)
     _require_sizes_apply(variants, grids, lengths)
@@ -72,13 +77,7 @@ def verify(
                 report.cases.append(CaseResult(subject, "any", "not_run", reason=str(error)))
     for result in _run(jobs, progress or (lambda done, total: None)):
         report.extend(result)
-    return report
-
-
-def _several(value: object) -> list:
-    if value is None:
-        return []
-    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    return report.ignore(ignored)
 
 
 def _variants(names: Sequence[Source], part: str | None, layer_type: str | None) -> list[Variant]:

@@ -92,7 +92,8 @@ def _dinov3(spec: dict[str, Any]) -> Iterator[Stock]:
         _Module(theirs, lambda q, k, image: modeling.apply_rotary_pos_emb(q, k, *theirs(image))),
     )
     settings = {key: value for key, value in spec.items() if key not in ("kind", "prefix_tokens")}
-    drop_in = RopePositionEmbedding(**{"base": None} | settings)
+    settings.setdefault("base", None)
+    drop_in = RopePositionEmbedding(**settings)
 
     def rotate(q: Tensor, k: Tensor, image: Tensor) -> tuple[Tensor, Tensor]:
         sin, cos = drop_in(H=image.shape[2], W=image.shape[3])

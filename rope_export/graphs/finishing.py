@@ -44,11 +44,10 @@ def name_axes(graph: ir.Graph, dims: Mapping[str, Dims]) -> None:
                 value.shape = None
 
 
-def drop_allowzero(model: ir.Model) -> None:
-    """It only matters for empty tensors, and SNPE refuses it."""
-    for node in model.graph.all_nodes():
-        if node.op_type == "Reshape":
-            node.attributes.pop("allowzero", None)
+def drop_allowzero(model: ir.Model) -> int:
+    """It only matters for empty tensors, and SNPE refuses it. Returns how many nodes had it."""
+    reshapes = [node for node in model.graph.all_nodes() if node.op_type == "Reshape"]
+    return sum(node.attributes.pop("allowzero", None) is not None for node in reshapes)
 
 
 def drop_scalar_round_trips(model: ir.Model) -> None:

@@ -1,9 +1,6 @@
 """The one call of torch.onnx.export."""
 
-import logging
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -11,24 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from rope_export.graphs.plan import Dims
+from rope_export.graphs.quiet import quiet_exporter
 
 # The dynamo exporter writes nothing older; `opsets` converts down from here.
 OLDEST_TRACED_OPSET = 18
-
-
-@contextmanager
-def quiet_exporter() -> Iterator[None]:
-    """Its notes concern its own internals. What matters about the graph is checked afterwards."""
-    loggers = [logging.getLogger(name) for name in ("torch.onnx", "torch.export", "onnxscript", "onnx_ir")]
-    levels = [logger.level for logger in loggers]
-    for logger in loggers:
-        logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
 
 
 def export_arguments(

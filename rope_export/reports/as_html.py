@@ -9,7 +9,7 @@ import jinja2
 
 from rope_export.reports.escaping import printable
 from rope_export.reports.results import ProfilePoint, Report
-from rope_export.reports.text import groups, number, verdict
+from rope_export.reports.text import groups, number, remarks, verdict
 
 LEFT, RIGHT, TOP, BOTTOM = 50, 510, 12, 190
 SMALLEST_SHOWN, LARGEST_SHOWN = 1e-9, 10.0
@@ -58,4 +58,6 @@ def to_html(report: Report) -> str:
     )
     environment.filters |= {"number": number, "shade": shade, "chart": chart}
     template = environment.from_string(files(__package__).joinpath("page.html.j2").read_text("utf-8"))
-    return template.render(report=report, groups=list(groups(report)), verdict=verdict(report))
+    return template.render(
+        report=report, groups=list(groups(report)), verdict=verdict(report), remarks=remarks(report)
+    )

@@ -22,6 +22,10 @@ def to_json(report: Report) -> str:
         "notes": report.notes,
         "written": report.written,
         "timings": [asdict(timing) for timing in report.timings],
+        "ropes": [asdict(rope) for rope in report.ropes],
+        "changed": report.changed,
+        "left_alone": report.left_alone,
+        "ignored": report.ignored,
         "versions": {name: version(name) for name in LIBRARIES},
     }
     return json.dumps(_finite(document), indent=1, allow_nan=False) + "\n"

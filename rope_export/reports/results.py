@@ -1,7 +1,7 @@
 """What a command found. The field names are those of the JSON report."""
 
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, Self
 
 from rope_export.reports.subject import Subject
 from rope_export.rules import codes
@@ -66,6 +66,21 @@ class Timing:
     remark: str = ""
 
 
+@dataclass(frozen=True)
+class FoundRope:
+    """A RoPE that was found in a file. The last four are None if no positions lead to fixed frequencies."""
+
+    outputs: list[str]
+    pairing: str
+    head_dim: int
+    rotated_channels: int
+    prefix_tokens: bool
+    axes: list[int] | None
+    frequencies: list[float] | None
+    amplitude: float | None
+    theta: float | None
+
+
 class VerificationError(Exception):
     """Raised by `Report.raise_for_failure`."""
 
@@ -78,6 +93,10 @@ class Report:
     notes: list[str] = field(default_factory=list)
     written: list[str] = field(default_factory=list)
     timings: list[Timing] = field(default_factory=list)
+    ropes: list[FoundRope] = field(default_factory=list)
+    changed: list[str] = field(default_factory=list)
+    left_alone: list[str] = field(default_factory=list)
+    ignored: list[str] = field(default_factory=list)
 
     @property
     def passed(self) -> bool:
@@ -96,6 +115,11 @@ class Report:
     def add_finding(self, subject: Subject, found: Finding) -> None:
         self.findings.append(replace(found, subject=subject.title))
 
+    def ignore(self, names: list[str]) -> Self:
+        self.ignored = names
+        self.findings = [replace(f, severity="ignored") if f.code in names else f for f in self.findings]
+        return self
+
     def require_comparison(self, subject: Subject, against: str) -> None:
         compared = any(margin.against == against for case in self.cases for margin in case.comparisons)
         if not compared and all(case.status != "failed" for case in self.cases):
@@ -108,4 +132,6 @@ class Report:
         self.findings += other.findings
         self.graphs += other.graphs
         self.timings += other.timings
+        self.changed += other.changed
+        self.left_alone += other.left_alone
         self.notes += [note for note in other.notes if note not in self.notes]

@@ -4,8 +4,9 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rope_export.reports.results import CaseResult, GraphResult, Report
+from rope_export.reports.results import CaseResult, FoundRope, GraphResult, Report
 from rope_export.reports.subject import Subject
+from rope_export.rules.findings import Finding
 
 
 def number(value: float | None) -> str:
@@ -48,3 +49,39 @@ def verdict(report: Report) -> str:
     statuses = [case.status for case in report.cases]
     counts = ", ".join(f"{statuses.count(s)} {s.replace('_', ' ')}" for s in ("passed", "failed", "not_run"))
     return f"{'PASSED' if report.passed else 'FAILED'}. Cases: {counts}. Findings: {len(report.findings)}."
+
+
+def remarks(report: Report, limit: int | None = None) -> Iterator[str]:
+    """Everything but the cases and the findings, a line each. `limit` shortens the long lists."""
+    for heading, lines in (
+        ("Found", [_rope_line(rope) for rope in report.ropes]),
+        ("Changed", report.changed),
+        ("Left alone", report.left_alone),
+    ):
+        yield from (f"{heading}: {line}." for line in lines[:limit])
+        if limit and len(lines) > limit:
+            yield f"{heading}: {len(lines) - limit} more, which the reports list."
+    yield from (f"Note: {note}" for note in report.notes)
+    if report.ignored:
+        yield f"Ignored on request: {', '.join(report.ignored)}."
+    yield from (f"Wrote {path}" for path in report.written)
+
+
+def finding_line(found: Finding) -> str:
+    place = f" Node {found.node}." * bool(found.node) + f" From {found.location}." * bool(found.location)
+    return f"{found.subject}: {found.message}{place}"
+
+
+def _rope_line(rope: FoundRope) -> str:
+    facts = [f"{rope.pairing} pairing", f"{rope.rotated_channels} of {rope.head_dim} channels"]
+    facts += ["prefix tokens passed through"] * rope.prefix_tokens
+    if rope.frequencies is None or rope.axes is None:
+        facts.append("tables that are constants or whose frequencies are not fixed")
+    else:
+        facts += [f"{max(rope.axes) + 1} position axes"] * any(rope.axes)
+        facts += [f"theta {rope.theta:g}"] if rope.theta else []
+        facts += [
+            f"frequencies {rope.frequencies[0]:.4g} to {rope.frequencies[-1]:.4g}",
+            f"amplitude {rope.amplitude:.5g}",
+        ]
+    return f"{len(rope.outputs)} rotations with {', '.join(facts)}"

@@ -1,11 +1,12 @@
 """Every finding's code, and what `explain` says about it. A code keeps its name and meaning."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from rope_export.errors import choose
+from rope_export.errors import RequestError, choose
 
-Severity = Literal["error", "warning"]
+Severity = Literal["error", "warning", "ignored"]
 
 
 @dataclass(frozen=True)
@@ -33,13 +34,13 @@ TILE = _define(
     "tile",
     "The graph holds a Tile node.",
     "Converters for edge devices refuse Tile or move it to the CPU. torch's tile and repeat both emit it.",
-    "Use torch.cat or expand in place of tile and repeat.",
+    "Run `rope-export fix`, or use torch.cat or expand in place of tile and repeat.",
 )
 CONTROL_FLOW = _define(
     "control-flow",
     "The graph holds an If, Loop or Scan node.",
     "NPUs have no control flow, and TensorRT refuses an If whose branches differ in shape.",
-    "Compute both sides and select with torch.where, and export with the dynamo exporter.",
+    "`rope-export fix` folds an If whose condition is known. Otherwise select with torch.where.",
 )
 WIDE_TYPE = _define(
     "wide-type",
@@ -63,7 +64,7 @@ DROPPED_INPUT = _define(
     "dropped-input",
     "An input is missing from the graph, or no output depends on it.",
     "The exporter took the value as a constant, so the graph is right for the traced value only.",
-    "Keep the value a tensor: no .tolist(), int() or Python loop over it under the TorchScript exporter.",
+    "The file alone cannot mend this. Export with `rope-export backbone`, or with no .tolist() or int().",
 )
 STATIC_AXIS = _define(
     "static-axis",
@@ -107,6 +108,20 @@ TARGET_SHAPE = _define(
     "NPU compilers plan memory for one size.",
     "Fix the sizes with --grid or --length.",
 )
+WIDE_INDEX = _define(
+    "wide-index",
+    "An input is int64, and the target counts in int32.",
+    "Converters narrow it, which is harmless for token ids and positions, but callers must then feed int32.",
+    "Export with this --target to get int32 inputs.",
+    "warning",
+)
+FP16_ANGLES = _define(
+    "fp16-angles",
+    "The graph takes Sin or Cos of large angles. This is an error for an fp16-only target or provider.",
+    "NPUs compute in fp16 whatever the graph says. An angle near 2,000 is then off by about a radian.",
+    "`rope-export fix --target NAME` puts lookups or constants in their place.",
+    "warning",
+)
 EXPORT_FAILED = _define(
     "export-failed",
     "The exporter raised an error.",
@@ -149,3 +164,27 @@ NOTHING_COMPARED = _define(
     "A pass must mean that the graph is right.",
     "See why each case was not run.",
 )
+BLIND = _define(
+    "blind",
+    "The comparison would also pass if the model's RoPE were broken.",
+    "With small random weights attention is uniform, and RoPE changes the output less than rounding does.",
+    "Compare in fp32, with trained weights or with random ones of standard deviation 1/sqrt(fan-in).",
+)
+# A pass with one of these would say nothing about the graph.
+NEVER_IGNORED = (
+    MISMATCH,
+    UNGUARDED,
+    NOTHING_COMPARED,
+    BLIND,
+    EXPORT_FAILED,
+    RUN_FAILED,
+    RUNTIME_CRASH,
+    CPU_FALLBACK,
+)
+
+
+def parse_ignored(names: str | Iterable[str]) -> list[str]:
+    ignored = [parse_code(name) for name in ([names] if isinstance(names, str) else names)]
+    for code in set(ignored).intersection(NEVER_IGNORED):
+        raise RequestError(f"{code.name} cannot be ignored: a pass would then mean nothing.", code.remedy)
+    return list(dict.fromkeys(code.name for code in ignored))

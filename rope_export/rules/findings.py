@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from rope_export.rules import codes
 from rope_export.rules.codes import Code, Severity
+from rope_export.runtimes.session import CrashError, FallbackError, RunError
 
 
 @dataclass(frozen=True)
@@ -34,3 +36,10 @@ def source_line(node: ir.Node) -> str | None:
     frames = re.findall(r'File "(.+)", line (\d+)', node.metadata_props.get("pkg.torch.onnx.stack_trace", ""))
     frames = frames[::-1] or re.findall(r"^(.+\.py)\((\d+)\):", node.doc_string or "", re.MULTILINE)
     return ":".join(frames[0]) if frames else None
+
+
+def run_finding(error: RunError, when: str) -> Finding:
+    code = {CrashError: codes.RUNTIME_CRASH, FallbackError: codes.CPU_FALLBACK}.get(
+        type(error), codes.RUN_FAILED
+    )
+    return finding(code, f"{when}: {error}")

@@ -46,8 +46,9 @@ def target_findings(model: ir.Model, target: Target) -> Iterator[Finding]:
 def _input_findings(value: ir.Value, target: Target) -> Iterator[Finding]:
     if target.static and (value.shape is None or not value.shape.is_static()):
         yield finding(codes.TARGET_SHAPE, f"Input {value.name} has the dynamic shape {value.shape}.")
-    too_wide = value.dtype == ir.DataType.INT64 and target.index_type != "int64"
-    if too_wide or (value.dtype == ir.DataType.BFLOAT16 and "bf16" not in target.dtypes):
+    if value.dtype == ir.DataType.INT64 and target.index_type != "int64":
+        yield finding(codes.WIDE_INDEX, f"Input {value.name} is int64.")
+    if value.dtype == ir.DataType.BFLOAT16 and "bf16" not in target.dtypes:
         yield finding(codes.TARGET_TYPE, f"Input {value.name} is {value.dtype}, which {target.name} lacks.")
 
 

@@ -47,6 +47,20 @@ class CpuSession:
         return {name: _unwrap(value) for name, value in zip(names, values, strict=True)}
 
 
+class FrugalSession(CpuSession):
+    """Runs the graph as written, reading its weights from `folder` in place."""
+
+    def __init__(self, content: Content, folder: Path | None = None) -> None:
+        options = session_options()
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        if folder:
+            options.add_session_config_entry(
+                "session.model_external_initializers_file_folder_path", str(folder)
+            )
+        self._load(content, options, [CPU])
+
+
 def _wrap(array: np.ndarray) -> ort.OrtValue:
     element_type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
     return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(np.require(array, requirements="C"), element_type)

@@ -9,7 +9,7 @@ import importlib
 import inspect
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import lru_cache, partial
 from importlib.util import find_spec
@@ -49,7 +49,7 @@ class Skeleton:
     def __init__(self, config: Any) -> None:
         config._attn_implementation = "eager"
         namespace = vars(modeling_module(type(config)))
-        for model_class in _model_classes(namespace, type(config)):
+        for model_class in model_classes(type(config)):
             with ExitStack() as stack:
                 for rotary in (value for name, value in namespace.items() if ROTARY.fullmatch(name)):
                     stack.enter_context(mock.patch.object(rotary, "__init__", _on_cpu(rotary.__init__)))
@@ -79,10 +79,10 @@ def _on_cpu(constructor: Callable[..., None]) -> Callable[..., None]:
     return construct
 
 
-def _model_classes(namespace: Mapping[str, Any], config_class: type) -> Iterator[type[nn.Module]]:
+def model_classes(config_class: type) -> Iterator[type[nn.Module]]:
     from transformers import MODEL_MAPPING
 
-    for candidate in namespace.values():
+    for candidate in vars(modeling_module(config_class)).values():
         if isinstance(candidate, type) and issubclass(candidate, nn.Module):
             constructor = inspect.unwrap(candidate.__init__)
             declared = constructor.__annotations__.get("config") or getattr(candidate, "config_class", None)

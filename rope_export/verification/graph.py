@@ -14,10 +14,9 @@ from rope_export.graphs.module import RopeModule
 from rope_export.graphs.plan import Interface, Plan
 from rope_export.reports.results import CaseResult, GraphResult, Report
 from rope_export.rules import codes
-from rope_export.rules.findings import Finding, finding
-from rope_export.rules.interface import interface_findings, opset_findings, unused_input_findings
-from rope_export.rules.structure import checker_findings, structure_findings
-from rope_export.rules.target import target_findings
+from rope_export.rules.everything import rule_findings
+from rope_export.rules.findings import Finding, finding, run_finding
+from rope_export.rules.interface import interface_findings, opset_findings
 from rope_export.runtimes.emulation import ExactSession, Fp16DeviceSession
 from rope_export.runtimes.providers import Provider
 from rope_export.runtimes.session import Arrays, CrashError, FallbackError, RunError, Session
@@ -37,21 +36,11 @@ SMALL_CASE_ELEMENTS = 2**19
 DIAGNOSED_TOKENS = 64
 
 
-def run_finding(error: RunError, when: str) -> Finding:
-    code = {CrashError: codes.RUNTIME_CRASH, FallbackError: codes.CPU_FALLBACK}.get(
-        type(error), codes.RUN_FAILED
-    )
-    return finding(code, f"{when}: {error}")
-
-
-def rule_findings(plan: Plan, content: bytes, model: ir.Model) -> list[Finding]:
+def _plan_findings(plan: Plan, content: bytes, model: ir.Model) -> list[Finding]:
     return [
-        *checker_findings(content),
-        *structure_findings(model),
-        *unused_input_findings(model),
+        *rule_findings(content, model, plan.target),
         *interface_findings(model, plan.inputs, plan.outputs),
         *opset_findings(model, plan.target.opset),
-        *target_findings(model, plan.target),
     ]
 
 
@@ -63,7 +52,7 @@ def verify_graph(plan: Plan, content: bytes, provider: Provider, sizes: Sequence
     report = Report(graphs=[graph], notes=[f"{plan.variant.label}: {note}" for note in plan.variant.notes])
     if plan.variant.upstream:
         report.notes.append(f"Models' RoPEs were also compared with transformers {version('transformers')}.")
-    for found in rule_findings(plan, content, ir.from_proto(proto)):
+    for found in _plan_findings(plan, content, ir.from_proto(proto)):
         report.add_finding(subject, found)
     groups = [list(draws) for _, draws in itertools.groupby(sweep(plan, sizes), lambda case: case.label)]
     try:
@@ -148,10 +137,7 @@ class _Sweep:
         assert worst is not None
         if worst.passed:
             return result
-        message = (
-            f"At {case.label}, {worst.where} is off by {worst.error:.3g} against {worst.against}, "
-            f"with a budget of {worst.budget:.3g}.{hint}"
-        )
+        message = f"At {case.label}, {worst}.{hint}"
         return self._failed(case, finding(codes.MISMATCH, message), result.comparisons)
 
     def _margins(self, comparer: CaseComparer, outputs: Arrays) -> list[Margin]:

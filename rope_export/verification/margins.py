@@ -30,6 +30,10 @@ class Margin:
     def passed(self) -> bool:
         return 0 <= self.share <= 1
 
+    def __str__(self) -> str:
+        miss = f"{self.where} is off by {self.error:.3g} against {self.against}"
+        return f"{miss}, with a budget of {self.budget:.3g}"
+
     def worse(self, other: "Margin") -> "Margin":
         return other if other.share > self.share else self
 

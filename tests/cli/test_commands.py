@@ -5,7 +5,7 @@ import sys
 import zipfile
 
 import pytest
-from support import ROOT, cli
+from support import ROOT, cli, without
 
 from rope_export.rules.codes import CODES
 
@@ -63,13 +63,6 @@ def test_an_output_never_replaces_the_source(tmp_path):
     spec.write_text('kind = "tarflow"\ndim = 4')
     assert cli("export", spec, "-o", spec).returncode == 2
     assert spec.read_text() == 'kind = "tarflow"\ndim = 4'
-
-
-def without(package, *arguments):
-    code = f"import sys; sys.modules[{package!r}] = None; from rope_export.cli.main import main; main()"
-    return subprocess.run(
-        [sys.executable, "-P", "-c", code, *map(str, arguments)], capture_output=True, text=True
-    )
 
 
 def test_help_explain_and_show_need_no_torch():

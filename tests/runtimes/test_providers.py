@@ -1,4 +1,3 @@
-import importlib.util
 import json
 import os
 import time
@@ -8,7 +7,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from onnx import numpy_helper
-from support import cli, codes_of, graph_of, parse_graph, plan_of
+from support import cli, codes_of, graph_of, needs_qnn, parse_graph, plan_of
 
 import rope_export
 from rope_export.runtimes.ort import float_nodes_off
@@ -18,7 +17,6 @@ from rope_export.sizes import Size
 from rope_export.verification.graph import verify_graph
 
 HAS_CUDA = "CUDAExecutionProvider" in onnxruntime.get_available_providers()
-needs_qnn = pytest.mark.skipif(not importlib.util.find_spec("onnxruntime_qnn"), reason="no onnxruntime-qnn")
 
 
 @pytest.mark.skipif(not HAS_CUDA, reason="no CUDA provider")

@@ -1,0 +1,1 @@
+"""Whole models: load, patch, feed, export, and compare with eager PyTorch."""

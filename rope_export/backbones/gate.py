@@ -1,0 +1,104 @@
+"""A file against the unpatched eager model, with a control that shows the comparison can see RoPE."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from rope_export.backbones.disturbance import RoundingNoise, broken_rope
+from rope_export.backbones.eager import MAIN_OUTPUT, Backbone
+from rope_export.backbones.sweep import Pairing
+from rope_export.errors import RequestError, summary
+from rope_export.onnx_files.feeding import Probe
+from rope_export.onnx_files.running import FileRunner
+from rope_export.reports.results import Report
+from rope_export.rules import codes
+from rope_export.rules.findings import finding
+from rope_export.runtimes.session import Arrays
+from rope_export.sizes import Size
+from rope_export.verification.whole_model import Expected
+
+EAGER = "eager PyTorch"
+# What the control multiplies RoPE's angles by, mildest first. It must notice the last at least.
+CONTROLS = {0.999: "0.1%", 0.99: "1%", 0.9: "10%", 0.5: "half"}
+MAX_CONTROL_TOKENS = 300
+MEND = (
+    "Compare the sizes that fail with those that pass: a size, a threshold or a setting was baked in, which "
+    "the file alone cannot mend. Export the model again with `rope-export backbone`."
+)
+
+
+class Gate:
+    def __init__(self, backbone: Backbone, model: ir.Model, runner: FileRunner, unit: float) -> None:
+        self._backbone, self._runner, self._unit = backbone, runner, unit
+        self._pairing = Pairing(backbone, model)
+        self._outputs = [str(value.name) for value in model.graph.outputs]
+
+    def run(self, report: Report, sizes: Sequence[Size], max_position: int | None = None) -> None:
+        subject, ledger = self._runner.subject, self._runner.ledger
+        report.notes += self._backbone.notes
+        for name in self._pairing.dropped:
+            report.add_finding(subject, finding(codes.DROPPED_INPUT, f"The file has no input {name}."))
+        control = None
+        for probe in self._pairing.probes(sizes, max_position):
+            if not self._pairing.fits_in_memory(probe.size):
+                ledger.not_run(probe, "it would not fit in memory")
+                continue
+            for_file, for_model = self._pairing.feeds(probe)
+            try:
+                expected = self._expected(for_model)
+            except RequestError:
+                raise
+            except Exception as error:  # a model raises whatever its code does
+                ledger.not_run(probe, f"the eager model does not run there. {summary(error)[:200]}")
+                continue
+            if (actual := self._runner.run(probe, for_file)) is None:
+                continue
+            margins = {
+                name: each.margin(EAGER, name, actual[name], self._unit)
+                for name, (_, each) in expected.items()
+            }
+            ledger.compared(probe, margins, MEND)
+            if control is None or (not probe.first_position and probe.size.tokens <= MAX_CONTROL_TOKENS):
+                control = probe, for_model, expected, {name: actual[name] for name in expected}
+        report.require_comparison(subject, EAGER)
+        if control and all(case.status != "failed" for case in report.cases):
+            self._control(report, *control)
+        if control and (skipped := [name for name in self._outputs if name not in control[2]]):
+            report.notes.append(
+                f"Outputs that were not compared: {', '.join(skipped[:6])}{', ...' * (len(skipped) > 6)}."
+            )
+
+    def _expected(self, feeds: Arrays) -> dict[str, tuple[str, Expected]]:
+        """For each of the file's outputs that the model has too: the model's name for it, and its values."""
+        clean = self._backbone.run(feeds)
+        with RoundingNoise(self._unit):
+            noisy = self._backbone.run(feeds)
+        names = {name: name for name in self._outputs if name in clean}
+        names = names or {self._outputs[0]: MAIN_OUTPUT if MAIN_OUTPUT in clean else next(iter(clean))}
+        counted = self._pairing.real_tokens(feeds)
+        return {ours: (name, Expected.of(clean[name], noisy[name], counted)) for ours, name in names.items()}
+
+    def _control(
+        self,
+        report: Report,
+        probe: Probe,
+        feeds: Arrays,
+        expected: dict[str, tuple[str, Expected]],
+        actual: dict[str, np.ndarray],
+    ) -> None:
+        for factor, amount in CONTROLS.items():
+            with broken_rope(self._backbone, factor):
+                broken = self._backbone.run(feeds)
+            margins = (
+                replace(each, values=broken[name]).margin(EAGER, ours, actual[ours], self._unit)
+                for ours, (name, each) in expected.items()
+            )
+            if not all(margin.passed for margin in margins):
+                report.notes.append(
+                    f"Control: at {probe}, the comparison notices RoPE's angles changed by {amount}."
+                )
+                return
+        message = f"At {probe}, the file also matches an eager model whose RoPE angles are halved."
+        report.add_finding(self._runner.subject, finding(codes.BLIND, message))

@@ -1,0 +1,122 @@
+"""The sizes at which a whole model is compared, from its own RoPE, and the inputs that both sides get."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+import psutil
+
+from rope_export.backbones.eager import Backbone
+from rope_export.backbones.inputs import Custom, Image, Tokens
+from rope_export.errors import RequestError
+from rope_export.graphs.plan import MIN_SEQUENCE_POSITIONS
+from rope_export.onnx_files.feeding import GRIDS, LENGTHS, PAST, Feeder, Probe, is_position_input
+from rope_export.rules.interface import fed_inputs
+from rope_export.runtimes.session import Arrays
+from rope_export.sizes import Size
+
+MAX_WINDOW = 1024
+# Attention scores in the model, the noise that is added to them, and the runtime's.
+COPIES_OF_SCORES = 6
+OPTIONAL = ("token_type_ids", "use_cache_branch", "image_sizes", "attention_mask")
+
+
+class Pairing:
+    """A file and the model that it should equal."""
+
+    def __init__(self, backbone: Backbone, model: ir.Model) -> None:
+        self.backbone, self.feeder = backbone, Feeder(model)
+        self._values = {str(value.name): value for value in fed_inputs(model)}
+        inputs = backbone.inputs
+        self._mask = inputs.mask if isinstance(inputs, Tokens) else None
+        names = list(inputs.make(Size(1, (1, 1) if inputs.grid else None)))
+        strange = [
+            name for name, value in self._values.items() if name not in names and not self._is_usual(value)
+        ]
+        # The file's name for each of the model's inputs.
+        self._names = {name: name for name in names if name in self._values}
+        if names[0] not in self._values and strange:
+            self._names[names[0]] = strange.pop(0)
+        if strange:
+            raise RequestError(
+                f"The file has an input {strange[0]} that is none of {', '.join(names)}.",
+                "Describe the inputs with rope_export.Custom in file.py:function.",
+            )
+        self.dropped = [name for name in names if name not in self._names and name != self._mask]
+        if isinstance(inputs, Image):
+            self.feeder.patch = inputs.patch_size
+        self.takes_positions = "position_ids" in self._values and backbone.takes("position_ids")
+
+    @staticmethod
+    def _is_usual(value: ir.Value) -> bool:
+        return value.name in OPTIONAL or is_position_input(value) or bool(PAST.search(str(value.name)))
+
+    def probes(self, asked: Sequence[Size], max_position: int | None) -> list[Probe]:
+        """Ascending, so that the first to fail is the smallest."""
+        inputs = self.backbone.inputs
+        sizes = list(asked or (GRIDS if inputs.grid else LENGTHS))
+        probes = [Probe(size) for size in sizes] + (
+            [] if inputs.grid else list(self._far_probes(bool(asked)))
+        )
+        fitted = {self._fitted(probe): None for probe in probes}
+        in_range = [
+            each for each in fitted if inputs.grid or max_position is None or _end(each) <= max_position + 1
+        ]
+        return sorted(in_range, key=lambda probe: (_end(probe), probe.size.batch))
+
+    def _far_probes(self, sizes_given: bool) -> Iterator[Probe]:
+        ends = [end for each in self.backbone.thresholds for end in (each - 1, each, each + 1, 2 * each)]
+        if self.takes_positions:
+            context = min(self.backbone.setting("max_position_embeddings") or 2048, MIN_SEQUENCE_POSITIONS)
+            size = self._fitted(Probe(Size(16, batch=2))).size
+            # Feeder starts each row and each of MRoPE's axes one position later.
+            span = size.tokens + size.batch - 1 + 2 * (len(self._values["position_ids"].shape or ()) == 3)
+            yield from (Probe(size, end - span) for end in (*ends, min(1000, context), context) if end > span)
+            ends = [end for end in ends if end <= span]
+        window = self.backbone.setting("sliding_window") or MAX_WINDOW
+        ends += [window + 2] * (window < MAX_WINDOW)
+        yield from (Probe(Size(end)) for end in ends if end > 0 and not sizes_given)
+
+    def _fitted(self, probe: Probe) -> Probe:
+        inputs = self.backbone.inputs
+        size = probe.size if isinstance(inputs, Custom) else self.feeder.fitted(probe.size)
+        return replace(probe, size=size if inputs.batched else replace(size, batch=1))
+
+    def feeds(self, probe: Probe) -> tuple[Arrays, Arrays]:
+        """The file's, and the model's."""
+        made, for_file = self.backbone.inputs.make(probe.size), self.feeder.feeds(probe)
+        for_model = {}
+        for name, theirs in self._names.items():
+            for_file[theirs] = self._shaped(made[name], for_file[theirs], name == self._mask)
+            exact = for_file[theirs] if made[name].dtype.kind == "f" else made[name]
+            for_model[name] = exact.astype(made[name].dtype)
+        if self.takes_positions:
+            for_model["position_ids"] = for_file["position_ids"].astype(np.int64)
+        if self._mask:
+            for_model.setdefault(self._mask, np.ones_like(made[self._mask]))
+        return for_file, made | for_model
+
+    @staticmethod
+    def _shaped(array: np.ndarray, like: np.ndarray, is_mask: bool) -> np.ndarray:
+        if is_mask and like.ndim == 4:
+            allowed = np.tri(array.shape[1], dtype=bool) & (array[:, None, None] == 1)
+            array = allowed if like.dtype == bool else np.where(allowed, 0, -1e4)
+        return array.astype(like.dtype)
+
+    def real_tokens(self, for_model: Arrays) -> np.ndarray | None:
+        """`[batch, tokens]`. What a model returns for padding is its own affair."""
+        return for_model[self._mask] == 1 if self._mask else None
+
+    def fits_in_memory(self, size: Size) -> bool:
+        setting = self.backbone.setting
+        per_token = (setting("num_attention_heads") or 16) * size.tokens + (
+            setting("intermediate_size") or 4096
+        )
+        logits = setting("vocab_size") or 0 if hasattr(self.backbone.module, "lm_head") else 0
+        needed = 4 * COPIES_OF_SCORES * size.batch * size.tokens * (per_token + logits)
+        return needed < 0.7 * psutil.virtual_memory().available
+
+
+def _end(probe: Probe) -> int:
+    return probe.first_position + probe.size.tokens

@@ -1,0 +1,67 @@
+"""Exports a patched twin of a model. The model itself stays as it is, to be the reference."""
+
+import copy
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor, nn
+
+from rope_export.backbones.eager import MAIN_OUTPUT, Backbone, call
+from rope_export.backbones.inputs import dynamic_dims, traced_size
+from rope_export.dtypes import FP16, DType
+from rope_export.graphs.finishing import anonymise, name_axes
+from rope_export.graphs.module import to_torch, torch_dtype
+from rope_export.graphs.opsets import lower_opset
+from rope_export.graphs.plan import Interface
+from rope_export.graphs.tracing import OLDEST_TRACED_OPSET, export_arguments, trace
+from rope_export.sizes import Size
+from rope_export.targets import Target
+
+
+class _Exported(nn.Module):
+    def __init__(self, model: nn.Module, names: list[str], dtype: DType) -> None:
+        super().__init__()
+        self.model, self.names, self.dtype = model, names, torch_dtype(dtype)
+        self.inner_type = torch.float16 if dtype == FP16 else torch.float32
+        self.eval()
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        inputs = tuple(x.to(self.inner_type) if x.is_floating_point() else x for x in inputs)
+        outputs = call(self.model, dict(zip(self.names, inputs, strict=True)))
+        return outputs.get(MAIN_OUTPUT, next(iter(outputs.values()))).to(self.dtype)
+
+
+def twin_of(module: nn.Module, dtype: DType) -> nn.Module:
+    """It shares the weights, or has them in fp16. onnxruntime has no bf16 arithmetic, so bf16 keeps fp32."""
+    weights = {
+        id(weight): nn.Parameter(weight.half()) if dtype == FP16 and weight.is_floating_point() else weight
+        for weight in module.parameters()
+    }
+    return copy.deepcopy(module, weights)
+
+
+def interface_of(backbone: Backbone, target: Target, dtype: DType, size: Size | None) -> Interface:
+    examples, dims = backbone.inputs.make(size or traced_size(backbone.inputs)), dynamic_dims(backbone.inputs)
+    types = {"f": np.dtype(dtype.numpy), "i": np.dtype(target.index_type)}
+    return {
+        name: (types.get(array.dtype.kind, array.dtype), array.shape if size else dims[name])
+        for name, array in examples.items()
+    }
+
+
+def export_twin(
+    twin: nn.Module, backbone: Backbone, target: Target, dtype: DType, size: Size | None
+) -> ir.Model:
+    interface = interface_of(backbone, target, dtype, size)
+    arrays = backbone.inputs.make(size or traced_size(backbone.inputs))
+    examples = {name: to_torch(array.astype(interface[name][0])) for name, array in arrays.items()}
+    dims = {name: shape for name, (_, shape) in interface.items()}
+    # Never at opset 23, where the exporter fuses RoPE with tables that fail at batch 2.
+    arguments = export_arguments(examples, dims, [MAIN_OUTPUT], OLDEST_TRACED_OPSET)
+    model = trace(_Exported(twin, list(examples), dtype), arguments)
+    anonymise(model)
+    lower_opset(model, target.opset)
+    name_axes(model.graph, dims)
+    model.ir_version = target.ir_version
+    return model

@@ -1,0 +1,1 @@
+"""Finds RoPE in a graph by what it does, not by how it is spelt. No torch."""

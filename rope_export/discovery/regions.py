@@ -1,0 +1,120 @@
+"""Candidate regions: parts of a graph that only move, scale and add the elements of one tensor."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from rope_export.onnx_files.dataflow import SHAPE_READERS, Flow
+
+VIEWS = ("Reshape", "Flatten", "Unsqueeze", "Squeeze", "Identity")
+MOVES = (*VIEWS, "Slice", "Split", "Gather", "Concat", "Transpose", "Neg", "MatMul")
+SUMS = ("Add", "Sub")
+FUSED = "RotaryEmbedding"
+MAX_NODES = 48
+MAX_STEPS_DOWN = 5
+
+
+@dataclass(frozen=True)
+class Region:
+    x: ir.Value
+    y: ir.Value
+    nodes: frozenset[ir.Node]
+    # What scales x's elements; and everything that the region reads beside x, those included.
+    tables: tuple[ir.Value, ...]
+    operands: tuple[ir.Value, ...]
+
+    @property
+    def is_fused(self) -> bool:
+        return [node.op_type for node in self.nodes] == [FUSED]
+
+    def outside_reader(self) -> str | None:
+        inner = (value for node in self.nodes for value in node.outputs if value is not self.y)
+        for value in sorted(inner, key=lambda value: str(value.name)):
+            readers = [n for n in value.consumers() if n not in self.nodes and n.op_type not in SHAPE_READERS]
+            if readers or value.is_graph_output():
+                return f"{value.name} is also read by {readers[0].name if readers else 'the caller'}"
+        return None
+
+
+def candidates(graph: ir.Graph, flow: Flow) -> Iterator[tuple[ir.Node, list[Region]]]:
+    """For each sum of two scaled tensors, the regions around it, largest first."""
+    for node in graph:
+        if node.op_type == FUSED and node.domain == "" and not any(node.inputs[3:]):
+            yield node, _regions_ending_at(node.outputs[0], flow)
+        elif node.op_type in SUMS and all(_is_scaled(value, flow) for value in node.inputs):
+            ends = [node.outputs[0]]
+            while len(ends) <= MAX_STEPS_DOWN and (step := _next_step(ends[-1])):
+                ends.append(step)
+            # A view at the end only serves to flatten pairs, so the region without it comes first.
+            ends.sort(key=lambda end: (-_joins_before(end, ends), ends.index(end)))
+            yield node, [region for end in ends for region in _regions_ending_at(end, flow)]
+
+
+def _joins_before(end: ir.Value, ends: list[ir.Value]) -> int:
+    return sum(_operator(value) == "Concat" for value in ends[: ends.index(end) + 1])
+
+
+def _operator(value: ir.Value) -> str | None:
+    node = value.producer()
+    return node.op_type if node else None
+
+
+def _is_scaled(value: ir.Value | None, flow: Flow) -> bool:
+    node = value.producer() if value else None
+    if node and node.op_type == "Neg":
+        node = node.inputs[0].producer() if node.inputs[0] else None
+    return node is not None and node.op_type == "Mul" and sum(v in flow.content for v in node.inputs) == 1
+
+
+def _next_step(value: ir.Value) -> ir.Value | None:
+    readers = [node for node in value.consumers() if node.op_type not in SHAPE_READERS]
+    return readers[0].outputs[0] if len(readers) == 1 and readers[0].op_type in (*VIEWS, "Concat") else None
+
+
+def _regions_ending_at(y: ir.Value, flow: Flow) -> list[Region]:
+    """Back from y until all paths meet in one tensor, and then through a view of that tensor."""
+    frontier, nodes, regions = {y}, list[ir.Node](), list[Region]()
+    while len(nodes) < MAX_NODES and len(regions) < 2:
+        producers = [value.producer() for value in frontier]
+        node = max(filter(None, producers), key=flow.order.__getitem__, default=None)
+        if node is None or (regions and node.op_type not in VIEWS) or not _is_linear(node, flow):
+            break
+        nodes.append(node)
+        frontier = frontier - set(node.outputs) | {value for value in node.inputs if value in flow.content}
+        scalers = [node for node in nodes if node.op_type in ("Mul", FUSED)]
+        if len(frontier) == 1 and scalers:
+            regions.append(
+                Region(
+                    next(iter(frontier)), y, frozenset(nodes), _others(scalers, flow), _others(nodes, flow)
+                )
+            )
+    return regions
+
+
+def _is_linear(node: ir.Node, flow: Flow) -> bool:
+    content = [value in flow.content for value in node.inputs]
+    if node.op_type in (*SUMS, "Concat"):
+        return all(content)
+    if node.op_type == "MatMul" and not _is_small_square(node.inputs[1]):
+        return False
+    return (
+        node.op_type in (*MOVES, "Mul", FUSED) and sum(content) == 1 and (content[0] or node.op_type == "Mul")
+    )
+
+
+def _is_small_square(matrix: ir.Value | None) -> bool:
+    """Such as a signed permutation, which swaps adjacent channels."""
+    tensor = ir.convenience.get_const_tensor(matrix) if matrix else None
+    return (
+        tensor is not None
+        and len(tensor.shape) == 2
+        and tensor.shape[0] == tensor.shape[1]
+        and tensor.size <= 2**16
+    )
+
+
+def _others(nodes: list[ir.Node], flow: Flow) -> tuple[ir.Value, ...]:
+    return tuple(
+        {value: None for node in nodes for value in node.inputs if value and value not in flow.content}
+    )

@@ -1,0 +1,62 @@
+"""What each value of a graph depends on."""
+
+import re
+from collections.abc import Callable, Collection, Iterable
+
+import onnx_ir as ir
+
+from rope_export.rules.interface import fed_inputs, read_by
+
+SHAPE_READERS = ("Shape", "Size")
+TRIGONOMETRY = ("Sin", "Cos")
+PLACEMENT_INPUT = re.compile(r"pos|grid|mask|size")
+
+
+def value_inputs(node: ir.Node) -> list[ir.Value]:
+    """The inputs whose elements matter to the result, not only their shape or type."""
+    if node.op_type in SHAPE_READERS:
+        return []
+    return list(read_by(node))[: 1 if node.op_type == "CastLike" else None]
+
+
+def downstream(graph: ir.Graph, sources: Iterable[ir.Value]) -> set[ir.Value]:
+    reached = set(sources)
+    for node in graph:
+        if not reached.isdisjoint(value_inputs(node)):
+            reached.update(node.outputs)
+    return reached
+
+
+def upstream(
+    values: Iterable[ir.Value],
+    stop: Collection[ir.Value] = (),
+    inputs_of: Callable[[ir.Node], Iterable[ir.Value]] = read_by,
+) -> list[ir.Node]:
+    """The nodes of the main graph that `values` need, each after its own inputs."""
+    ordered: dict[ir.Node, None] = {}
+    pending: list[tuple[ir.Value, bool]] = [(value, False) for value in values]
+    graph = pending[0][0].graph if pending else None
+    while pending:
+        value, inputs_done = pending.pop()
+        node = value.producer()
+        if node is None or value in stop or node in ordered or node.graph is not graph:
+            continue
+        if inputs_done:
+            ordered[node] = None
+        else:
+            pending += [(value, True), *((each, False) for each in inputs_of(node))]
+    return list(ordered)
+
+
+class Flow:
+    def __init__(self, model: ir.Model) -> None:
+        inputs = fed_inputs(model)
+        self.order = {node: index for index, node in enumerate(model.graph)}
+        # Whatever depends on the elements of any input; and of tokens, pixels or activations.
+        self.varying = downstream(model.graph, inputs)
+        self.content = downstream(model.graph, (value for value in inputs if not _says_where(value)))
+
+
+def _says_where(value: ir.Value) -> bool:
+    whole_numbers = value.dtype is not None and not value.dtype.is_floating_point()
+    return whole_numbers and bool(PLACEMENT_INPUT.search(str(value.name).lower()))

@@ -1,0 +1,103 @@
+"""Opens an ONNX file without its external weights, or says why it is not one."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from rope_export.errors import RequestError, brief, summary
+from rope_export.rules.structure import all_nodes
+
+MAX_FILE_BYTES = 2**31 - 1
+# Smaller tensors are shapes and scalars, which shape inference must find inside the file.
+SMALLEST_WEIGHT_BYTES = 1024
+AGAIN = "Export, copy or download it again."
+
+
+@dataclass
+class OpenModel:
+    """A model whose weights stay on disk in `folder`, so that parts of it are cheap to serialize and run."""
+
+    model: ir.Model
+    folder: Path
+
+
+def read_model(path: Path) -> ir.Model:
+    try:
+        model = _parse(path)
+        for tensor in external_tensors(model):
+            _require_data(tensor, path.parent)
+    except RequestError as error:
+        raise error.within(path) from error
+    return model
+
+
+def _parse(path: Path) -> ir.Model:
+    if not path.is_file():
+        raise RequestError("There is no such file.", "Name an .onnx file.")
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise RequestError("The file is past ONNX's limit of 2 GB.", "Name the .onnx file, not its data.")
+    try:
+        with path.open("rb") as file:
+            start = file.read(64)
+        if start.startswith(b"version https://git-lfs"):
+            raise RequestError("The file is a Git LFS pointer, not the model.", "Run `git lfs pull`.")
+        # Every writer puts field 1, the IR version, first.
+        if not start.startswith(b"\x08"):
+            raise RequestError(f"The file is {'not ONNX' if start else 'empty'}.", "Name an .onnx file.")
+        model = ir.load(path, "protobuf")
+    except OSError as error:
+        raise RequestError(f"Cannot read the file: {error.strerror}.", "Check its permissions.") from error
+    except (DecodeError, ir.serde.SerdeError, ValueError) as error:
+        cause = summary(error.__cause__ or error)
+        raise RequestError(f"The file is truncated or damaged. {cause}", AGAIN) from error
+    if not model.opset_imports or not model.graph.outputs:
+        raise RequestError("The file is truncated: it has no graph or no opset.", AGAIN)
+    return model
+
+
+def external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:
+    tensors = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
+    tensors += [attribute.value for node in all_nodes(model) for attribute in node.attributes.values()]
+    return (tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor))
+
+
+def _require_data(tensor: ir.ExternalTensor, folder: Path) -> None:
+    name = brief(str(tensor.location))
+    if "\0" in str(tensor.location) or not (data := (folder / tensor.location).resolve()).is_relative_to(
+        folder.resolve()
+    ):
+        raise RequestError(
+            f"Its external data {name} lies outside its folder.", "Put the data file itself beside the model."
+        )
+    if not data.is_file():
+        raise RequestError(f"Its external data {name} is missing.", "Put that file beside the model.")
+    if data.stat().st_size < (tensor.offset or 0) + (tensor.length or tensor.nbytes):
+        raise RequestError(f"Its external data {name} is truncated, or is a Git LFS pointer.", AGAIN)
+
+
+def data_files(model: ir.Model) -> set[Path]:
+    return {Path(tensor.path) for tensor in external_tensors(model)}
+
+
+def opened(model: ir.Model, scratch: Path) -> OpenModel:
+    """Embedded weights move to `scratch`. Their memory is free once the caller drops `model`."""
+    if external := next(external_tensors(model), None):
+        return OpenModel(model, Path(external.base_dir).resolve())
+    ir.save(model, scratch / "model", "protobuf", "weights", SMALLEST_WEIGHT_BYTES)
+    return OpenModel(ir.load(scratch / "model", "protobuf"), scratch)
+
+
+def copy_of(model: ir.Model) -> ir.Model:
+    return ir.from_proto(ir.to_proto(model))
+
+
+def compute_type(model: ir.Model) -> ir.DataType:
+    """The float type that most of the weights have."""
+    sizes = dict.fromkeys((ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16), 0)
+    for value in model.graph.initializers.values():
+        if value.const_value is not None and value.const_value.dtype in sizes:
+            sizes[value.const_value.dtype] += value.const_value.size
+    return max(sizes, key=sizes.__getitem__)

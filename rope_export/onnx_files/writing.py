@@ -1,0 +1,94 @@
+"""Writes a whole model as a draft beside its destination, to be verified there and then moved into place."""
+
+import hashlib
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from onnx import external_data_helper
+
+from rope_export.onnx_files.reading import MAX_FILE_BYTES, SMALLEST_WEIGHT_BYTES, OpenModel
+from rope_export.rules.structure import all_nodes
+
+# Room for the graph itself beside the weights.
+MAX_EMBEDDED_BYTES = MAX_FILE_BYTES - 2**26
+GRAPH_FIELD, INITIALIZER_FIELD = 7, 5
+
+
+@dataclass(frozen=True)
+class Draft:
+    path: Path
+    data: Path | None = None
+
+    def publish(self, destination: Path) -> list[str]:
+        """The data's name holds its hash, so an older model keeps its own until it is replaced."""
+        written = [str(destination)]
+        if self.data:
+            written.append(str(self.data.replace(destination.resolve().with_name(self.data.name))))
+        self.path.replace(destination.resolve())
+        return written
+
+
+def write_draft(source: OpenModel, path: Path, external: bool = False) -> Draft:
+    model = source.model
+    _load_nested_tensors(model)
+    weights = sum(
+        value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value
+    )
+    if not external and weights <= MAX_EMBEDDED_BYTES:
+        _write_embedded(ir.to_proto(model), source.folder, path)
+        return Draft(path)
+    data = path.with_name(f"{path.name}.data")
+    ir.save(model, path, "protobuf", data.name, SMALLEST_WEIGHT_BYTES)
+    written = ir.load(path, "protobuf")
+    _load_nested_tensors(written)
+    with data.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    data, proto = data.rename(path.with_name(f"{path.name}.{digest[:12]}.data")), ir.to_proto(written)
+    for entry in (entry for tensor in proto.graph.initializer for entry in tensor.external_data):
+        entry.value = data.name if entry.key == "location" else entry.value
+    path.write_bytes(proto.SerializeToString())
+    return Draft(path, data)
+
+
+def _load_nested_tensors(model: ir.Model) -> None:
+    """Only the main graph's initializers stay external."""
+    for node in all_nodes(model):
+        for attribute in list(node.attributes.values()):
+            if isinstance(attribute.value, ir.ExternalTensor):
+                [tensor] = ir.external_data.convert_tensors_from_external([attribute.value])
+                node.attributes[attribute.name] = ir.AttrTensor(attribute.name, tensor)
+    for value in (value for graph in model.graph.subgraphs() for value in graph.initializers.values()):
+        if isinstance(value.const_value, ir.ExternalTensor):
+            [value.const_value] = ir.external_data.convert_tensors_from_external([value.const_value])
+
+
+def _write_embedded(proto: onnx.ModelProto, folder: Path, path: Path) -> None:
+    """One tensor at a time: serializing the model in one call would hold its weights three times over."""
+    graph = onnx.GraphProto()
+    graph.CopyFrom(proto.graph)
+    graph.ClearField("initializer")
+    with tempfile.TemporaryFile(dir=path.parent) as body, path.open("wb") as file:
+        body.write(graph.SerializeToString())
+        for reference in proto.graph.initializer:
+            tensor = onnx.TensorProto()
+            tensor.CopyFrom(reference)
+            if external_data_helper.uses_external_data(tensor):
+                external_data_helper.load_external_data_for_tensor(tensor, str(folder))
+                tensor.ClearField("external_data")
+                tensor.ClearField("data_location")
+            content = tensor.SerializeToString()
+            body.writelines([_field_header(INITIALIZER_FIELD, len(content)), content])
+        proto.ClearField("graph")
+        file.writelines([proto.SerializeToString(), _field_header(GRAPH_FIELD, body.tell())])
+        body.seek(0)
+        shutil.copyfileobj(body, file)
+
+
+def _field_header(number: int, length: int) -> bytes:
+    """Protobuf's tag of a length-delimited field, then the length in groups of seven bits."""
+    groups = [length >> shift & 0x7F for shift in range(0, max(length.bit_length(), 1), 7)]
+    return bytes([number << 3 | 2, *(group | 0x80 for group in groups[:-1]), groups[-1]])

@@ -1,0 +1,86 @@
+"""Adding nodes to a graph, and putting them in the place of others."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from rope_export.onnx_files.dataflow import upstream
+from rope_export.rules.interface import read_by
+
+
+@dataclass
+class Log:
+    changed: list[str] = field(default_factory=list)
+    left_alone: list[str] = field(default_factory=list)
+
+
+class Editor:
+    """New nodes go just before `place`, so the graph stays in order."""
+
+    def __init__(self, place: ir.Node) -> None:
+        assert place.graph is not None
+        self._place, self._graph = place, place.graph
+
+    def op(
+        self, operator: str, *inputs: ir.Value | np.ndarray | list[int] | int, **attributes: Any
+    ) -> ir.Value:
+        values = [each if isinstance(each, ir.Value) else self.constant(np.asarray(each)) for each in inputs]
+        return self.insert(ir.node(operator, values, attributes)).outputs[0]
+
+    def constant(self, array: np.ndarray) -> ir.Value:
+        return self.insert(ir.node("Constant", [], {"value": ir.tensor(array)})).outputs[0]
+
+    def length(self, value: ir.Value, axis: int) -> ir.Value:
+        """`[1]`."""
+        return self.op("Gather", self.op("Shape", value), [axis])
+
+    def insert(self, node: ir.Node) -> ir.Node:
+        self._graph.insert_before(self._place, node)
+        return node
+
+    def splice(self, piece: bytes, inputs: Sequence[ir.Value]) -> list[ir.Value]:
+        """Copy in the nodes of a serialized model, and return its outputs."""
+        graph = ir.from_proto(onnx.load_from_string(piece)).graph
+        copies = dict(zip(graph.inputs, inputs, strict=True))
+        for value in graph.initializers.values():
+            assert value.const_value is not None
+            copies[value] = self.constant(value.const_value.numpy())
+        for node in graph:
+            operands = [copies[value] if value else None for value in node.inputs]
+            copy = ir.node(node.op_type, operands, node.attributes, num_outputs=len(node.outputs))
+            copies.update(zip(node.outputs, self.insert(copy).outputs, strict=True))
+        return [copies[value] for value in graph.outputs]
+
+
+def substitute(old: ir.Value, new: ir.Value) -> None:
+    """`new`, fresh from an editor, takes over the name and the readers of `old`."""
+    name, old.name, new.name = old.name, f"{old.name}.replaced", f"{old.name}.replacing"
+    new.name, new.type, new.shape, new.doc_string = name, old.type, old.shape, old.doc_string
+    new.metadata_props.update(old.metadata_props)
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def needed_values(graph: ir.Graph) -> set[ir.Value]:
+    return {*graph.outputs, *(value for node in upstream(graph.outputs) for value in read_by(node))}
+
+
+def sweep_up(graph: ir.Graph, needed_before: set[ir.Value]) -> None:
+    """Remove the nodes that no output needs, and those initializers that only they read."""
+    live, needed = set(upstream(graph.outputs)), needed_values(graph)
+    for node in reversed(list(graph)):
+        if node not in live:
+            for inner in (node, *ir.traversal.RecursiveGraphIterator(_subgraphs_as_nodes(node))):
+                inner.resize_inputs(0)
+            graph.remove(node)
+    for name, value in list(graph.initializers.items()):
+        if value in needed_before and value not in needed and not value.is_graph_input():
+            del graph.initializers[name]
+
+
+def _subgraphs_as_nodes(node: ir.Node) -> ir.GraphView:
+    bodies = [each.as_graph() for each in node.attributes.values() if each.type == ir.AttributeType.GRAPH]
+    return ir.GraphView([], [], nodes=[inner for body in bodies for inner in body])

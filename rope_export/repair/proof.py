@@ -1,0 +1,107 @@
+"""The file before and after its repair, over the same inputs."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from rope_export.dtypes import FP32
+from rope_export.onnx_files.dataflow import TRIGONOMETRY, Flow
+from rope_export.onnx_files.feeding import Feeder, Probe
+from rope_export.onnx_files.reading import OpenModel, copy_of
+from rope_export.onnx_files.running import FileRunner
+from rope_export.repair.editing import substitute
+from rope_export.runtimes.ort import FrugalSession
+from rope_export.runtimes.session import Arrays, RunError, Session
+from rope_export.verification.whole_model import ANGLE_NOISE, Expected
+
+BEFORE = "the original file"
+PRODUCTS = ("MatMul", "Gemm", "Conv", "Attention", "RotaryEmbedding")
+# The error of a sum of about a thousand terms in fp32, in roundings.
+SUM_ROUNDINGS = 16
+FAR_POSITIONS = (1000, 8000, 130_000)
+# For each probe: the expected outputs, or why there are none.
+Baseline = dict[Probe, dict[str, Expected] | str]
+
+
+def probes_for(feeder: Feeder, max_position: int | None) -> list[Probe]:
+    sizes = feeder.sizes()
+    middle = sizes[min(1, len(sizes) - 1)]
+    starts = FAR_POSITIONS[: 2 if feeder.two_dimensional else None] if feeder.takes_positions else ()
+    room = np.inf if max_position is None else max_position - middle.tokens - middle.batch - 2
+    return [*map(Probe, sizes), *(Probe(middle, start) for start in starts if start <= room)]
+
+
+def baseline(original: OpenModel, feeder: Feeder, probes: Sequence[Probe], unit: float) -> Baseline:
+    """One session at a time, to bound the memory."""
+    clean = _outputs(
+        FrugalSession(ir.to_proto(original.model).SerializeToString(), original.folder), feeder, probes
+    )
+    noisy = FrugalSession(ir.to_proto(_with_noise(original.model, unit)).SerializeToString(), original.folder)
+    result: Baseline = {}
+    for probe, outputs in clean.items():
+        spread = outputs if isinstance(outputs, str) else _outputs(noisy, feeder, [probe])[probe]
+        if isinstance(outputs, str) or isinstance(spread, str):
+            result[probe] = str(spread)
+        else:
+            result[probe] = {name: Expected.of(values, spread[name]) for name, values in outputs.items()}
+    return result
+
+
+def compare(runner: FileRunner, feeder: Feeder, before: Baseline, unit: float) -> None:
+    for probe, expected in before.items():
+        if isinstance(expected, str):
+            runner.ledger.not_run(probe, f"the original file does not run there. {expected[:200]}")
+        elif (actual := runner.run(probe, feeder.feeds(probe))) is not None:
+            margins = {name: each.margin(BEFORE, name, actual[name], unit) for name, each in expected.items()}
+            runner.ledger.compared(probe, margins, "Nothing was written. Export with `rope-export backbone`.")
+
+
+def _outputs(session: Session, feeder: Feeder, probes: Sequence[Probe]) -> dict[Probe, Arrays | str]:
+    results: dict[Probe, Arrays | str] = {}
+    for probe in probes:
+        feeds = feeder.feeds(probe)
+        try:
+            try:
+                results[probe] = session.run(feeds)
+            except RunError:
+                if probe.size.batch == 1:
+                    raise
+                results[probe] = _one_sample_at_a_time(session, feeder, feeds, probe.size.batch)
+        except RunError as error:
+            results[probe] = str(error)
+    return results
+
+
+def _one_sample_at_a_time(session: Session, feeder: Feeder, feeds: Arrays, batch: int) -> Arrays:
+    axes = {
+        str(value.name): roles.index("batch") for value, roles in feeder.roles.items() if "batch" in roles
+    }
+    samples = [
+        session.run(feeds | {name: feeds[name].take([row], axis) for name, axis in axes.items()})
+        for row in range(batch)
+    ]
+    return {name: np.concatenate([np.atleast_1d(sample[name]) for sample in samples]) for name in samples[0]}
+
+
+def _with_noise(original: ir.Model, unit: float) -> ir.Model:
+    """Each product gets the error of its rounding, and each angle that of fp32."""
+    model = copy_of(original)
+    content = Flow(model).content
+    for seed, node in enumerate(list(model.graph)):
+        scale, value = unit + SUM_ROUNDINGS * FP32.roundoff, node.outputs[0]
+        if node.op_type in TRIGONOMETRY and node.inputs[0]:
+            scale, value = ANGLE_NOISE, node.inputs[0]
+        elif node.op_type not in PRODUCTS or value not in content:
+            continue
+        factor = ir.node("RandomNormalLike", [value], {"mean": 1.0, "scale": scale, "seed": float(seed)})
+        product = ir.node("Mul", [value, factor.outputs[0]])
+        if node.op_type in TRIGONOMETRY:
+            model.graph.insert_before(node, [factor, product])
+            node.replace_input_with(0, product.outputs[0])
+        else:
+            model.graph.insert_after(node, [factor, product])
+            substitute(value, product.outputs[0])
+            factor.replace_input_with(0, value)
+            product.replace_input_with(0, value)
+    return model

@@ -1,0 +1,21 @@
+"""The rules that hold for any graph, whoever wrote it."""
+
+from pathlib import Path
+
+import onnx_ir as ir
+
+from rope_export.rules.findings import Finding
+from rope_export.rules.interface import unused_input_findings
+from rope_export.rules.structure import checker_findings, structure_findings
+from rope_export.rules.target import target_findings
+from rope_export.targets import Target
+
+
+def rule_findings(content: bytes | Path, model: ir.Model, target: Target) -> list[Finding]:
+    """In time that is proportional to the nodes. External weights are not read."""
+    return [
+        *checker_findings(content),
+        *structure_findings(model),
+        *unused_input_findings(model),
+        *target_findings(model, target),
+    ]
