@@ -1,6 +1,7 @@
 """`fix`: repair an ONNX file, and write it only if the repair is proven."""
 
 import os
+import shutil
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,7 +15,7 @@ from rope_export.onnx_files.checking import file_subject, look_inside
 from rope_export.onnx_files.feeding import Feeder
 from rope_export.onnx_files.reading import OpenModel, copy_of, data_files, opened, read_model
 from rope_export.onnx_files.running import FileRunner
-from rope_export.onnx_files.writing import write_draft
+from rope_export.onnx_files.writing import Draft, write_draft
 from rope_export.repair.pipeline import repair, tracer_elsewhere
 from rope_export.repair.proof import BEFORE, baseline, compare, probes_for
 from rope_export.reports.results import Report
@@ -79,7 +80,10 @@ def fix(
             )
             return report.ignore(ignored)
         (drafts := scratch / "draft").mkdir()
-        draft = write_draft(source, drafts / destination.name, external=source.folder != work)
+        if report.changed or source.folder != work:
+            draft = write_draft(source, drafts / destination.name, external=source.folder != work)
+        else:
+            draft = Draft(shutil.copyfile(path, drafts / destination.name))
         with FileRunner(draft.path, source.model, runtime, subject, report) as runner:
             compare(runner, feeder, before, unit)
             report.require_comparison(subject, BEFORE)

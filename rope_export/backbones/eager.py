@@ -1,6 +1,5 @@
 """A model in eager PyTorch, with how it is fed and what its own RoPE says about sizes."""
 
-import copy
 import inspect
 from collections.abc import Mapping
 from contextlib import suppress
@@ -16,6 +15,7 @@ from rope_export.backbones.inputs import Inputs
 from rope_export.backbones.patching import is_from_transformers, rope_modules, variants_of
 from rope_export.errors import RequestError
 from rope_export.runtimes.session import Arrays
+from rope_export.upstream.skeleton import fresh_copy
 from rope_export.variants.rope import Rope
 
 MAIN_OUTPUT = "last_hidden_state"
@@ -68,12 +68,14 @@ class Backbone:
         return name in inspect.signature(self.module.forward).parameters
 
     def run(self, feeds: Arrays) -> dict[str, np.ndarray]:
-        # Upstream's dynamic module remembers the longest input that it has seen.
-        for name, module in self._pristine.items():
-            config = getattr(module, "config", None)
-            self.module.set_submodule(name, copy.deepcopy(module, {id(config): config}))
-        with torch.no_grad():
-            outputs = call(self.module, {name: torch.from_numpy(array) for name, array in feeds.items()})
+        try:
+            for name, module in self._pristine.items():
+                self.module.set_submodule(name, fresh_copy(module))
+            with torch.no_grad():
+                outputs = call(self.module, {name: torch.from_numpy(array) for name, array in feeds.items()})
+        finally:
+            for name, module in self._pristine.items():
+                self.module.set_submodule(name, module)
         return {name: tensor.float().numpy() for name, tensor in outputs.items()}
 
 

@@ -25,6 +25,7 @@ from rope_export.sources.families import part_family
 from rope_export.sources.model_config import Part, part_variants
 from rope_export.sources.variant import Variant
 from rope_export.targets import Target, parse_target
+from rope_export.upstream.skeleton import fresh_copy
 from rope_export.variants.dinov3 import RopePositionEmbedding
 from rope_export.variants.layouts import Pairing
 from rope_export.verification.budget import ANGLE_ROUNDINGS
@@ -125,7 +126,7 @@ def _matching(module: nn.Module, target: Target, max_position: int | None) -> nn
 
 
 def _fresh(module: nn.Module) -> nn.Module:
-    return copy.deepcopy(module).cpu().eval()
+    return fresh_copy(module).cpu().eval()
 
 
 def _same_on_grids(

@@ -36,12 +36,14 @@ class ExportableRotary(_StaysFp32):
         super().__init__()
         self.config = config
         self.forms = {layer_type: form for layer_type, (_, form) in tables.items()}
-        self.tables = nn.ModuleDict({str(layer_type): module for layer_type, (module, _) in tables.items()})
+        self.tables = nn.ModuleDict(
+            {f"for_{layer_type}": module for layer_type, (module, _) in tables.items()}
+        )
 
     def forward(self, x: Tensor, position_ids: Tensor, layer_type: str | None = None) -> tuple[Tensor, ...]:
         if position_ids.is_floating_point():
             raise TypeError("A patched RoPE takes whole positions, and these are floats.")
-        form, tables = self.forms[layer_type], self.tables[str(layer_type)]
+        form, tables = self.forms[layer_type], self.tables[f"for_{layer_type}"]
         assert isinstance(tables, PositionTables)
         if tables.rope.kind == "mrope":
             position_ids = position_ids.expand(3, -1, -1)

@@ -14,7 +14,7 @@ from rope_export.graphs.finishing import anonymise, name_axes
 from rope_export.graphs.module import to_torch, torch_dtype
 from rope_export.graphs.opsets import lower_opset
 from rope_export.graphs.plan import Interface
-from rope_export.graphs.tracing import OLDEST_TRACED_OPSET, export_arguments, trace
+from rope_export.graphs.tracing import export_arguments, trace
 from rope_export.sizes import Size
 from rope_export.targets import Target
 
@@ -58,7 +58,7 @@ def export_twin(
     examples = {name: to_torch(array.astype(interface[name][0])) for name, array in arrays.items()}
     dims = {name: shape for name, (_, shape) in interface.items()}
     # Never at opset 23, where the exporter fuses RoPE with tables that fail at batch 2.
-    arguments = export_arguments(examples, dims, [MAIN_OUTPUT], OLDEST_TRACED_OPSET)
+    arguments = export_arguments(examples, dims, [MAIN_OUTPUT], min(target.opset, 22))
     model = trace(_Exported(twin, list(examples), dtype), arguments)
     anonymise(model)
     lower_opset(model, target.opset)

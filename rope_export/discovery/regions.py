@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 
 import onnx_ir as ir
 
@@ -43,16 +44,16 @@ def candidates(graph: ir.Graph, flow: Flow) -> Iterator[tuple[ir.Node, list[Regi
         if node.op_type == FUSED and node.domain == "" and not any(node.inputs[3:]):
             yield node, _regions_ending_at(node.outputs[0], flow)
         elif node.op_type in SUMS and all(_is_scaled(value, flow) for value in node.inputs):
-            ends = [node.outputs[0]]
-            while len(ends) <= MAX_STEPS_DOWN and (step := _next_step(ends[-1])):
-                ends.append(step)
-            # A view at the end only serves to flatten pairs, so the region without it comes first.
-            ends.sort(key=lambda end: (-_joins_before(end, ends), ends.index(end)))
-            yield node, [region for end in ends for region in _regions_ending_at(end, flow)]
+            yield node, [region for end in _ends(node.outputs[0]) for region in _regions_ending_at(end, flow)]
 
 
-def _joins_before(end: ir.Value, ends: list[ir.Value]) -> int:
-    return sum(_operator(value) == "Concat" for value in ends[: ends.index(end) + 1])
+def _ends(total: ir.Value) -> list[ir.Value]:
+    """Those after the most joins come first. A view only serves to flatten pairs, so it comes after."""
+    ends = [total]
+    while len(ends) <= MAX_STEPS_DOWN and (step := _next_step(ends[-1])):
+        ends.append(step)
+    joins = dict(zip(ends, accumulate(int(_operator(end) == "Concat") for end in ends), strict=True))
+    return sorted(ends, key=lambda end: -joins[end])
 
 
 def _operator(value: ir.Value) -> str | None:

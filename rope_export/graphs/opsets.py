@@ -5,8 +5,11 @@ Only the operators below change form. If another one needs opset 18, the checker
 
 import math
 
+import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
+
+from rope_export.onnx_files.editing import Editor, substitute
 
 
 def lower_opset(model: ir.Model, opset: int) -> None:
@@ -18,6 +21,8 @@ def lower_opset(model: ir.Model, opset: int) -> None:
             _spell_out_split(node)
         elif node.op_type.startswith("Reduce") and node.op_type != "ReduceSum":
             _move_axes_to_attribute(node)
+        elif node.op_type == "LayerNormalization" and opset < 17:
+            _spell_out_layer_norm(node)
     model.opset_imports[""] = opset
     common.RemoveUnusedNodesPass()(model)
 
@@ -44,3 +49,20 @@ def _move_axes_to_attribute(node: ir.Node) -> None:
     if axes is not None and (values := ir.convenience.get_const_tensor(axes)) is not None:
         node.attributes["axes"] = ir.AttrInt64s("axes", values.numpy().tolist())
         node.resize_inputs(1)
+
+
+def _spell_out_layer_norm(node: ir.Node) -> None:
+    x, scale, *bias = filter(None, node.inputs)
+    axis, editor = node.attributes.get_int("axis", -1), Editor(node)
+    if axis >= 0 or scale.dtype is None:
+        return
+    axes, epsilon = (
+        list(range(axis, 0)),
+        np.array(node.attributes.get_float("epsilon", 1e-5), scale.dtype.numpy()),
+    )
+    centred = editor.op("Sub", x, editor.op("ReduceMean", x, axes=axes))
+    variance = editor.op("ReduceMean", editor.op("Mul", centred, centred), axes=axes)
+    result = editor.op(
+        "Mul", editor.op("Div", centred, editor.op("Sqrt", editor.op("Add", variance, epsilon))), scale
+    )
+    substitute(node.outputs[0], editor.op("Add", result, *bias) if bias else result)

@@ -63,5 +63,5 @@ class FileRunner:
         name, location, operator = self._nodes.get(
             next((name for name in names if name), "\0"), (None, None, None)
         )
-        remedy = BATCH_1_TABLES if operator == "RotaryEmbedding" and "batch" in str(error) else found.remedy
+        remedy = BATCH_1_TABLES if operator == "RotaryEmbedding" and "batch" in when else found.remedy
         return replace(found, node=name, location=location, remedy=remedy)

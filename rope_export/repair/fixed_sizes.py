@@ -5,9 +5,10 @@ import onnx_ir as ir
 
 from rope_export.onnx_files.cutting import watch
 from rope_export.onnx_files.dataflow import SHAPE_READERS, TRIGONOMETRY, Flow, upstream, value_inputs
+from rope_export.onnx_files.editing import Editor, substitute
 from rope_export.onnx_files.feeding import Feeder, Probe
 from rope_export.onnx_files.reading import OpenModel
-from rope_export.repair.editing import Editor, Log, substitute
+from rope_export.repair.log import Log
 from rope_export.rules.structure import RANDOM_OPERATORS
 from rope_export.sizes import Size
 

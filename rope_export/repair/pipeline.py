@@ -3,20 +3,19 @@
 from contextlib import ExitStack
 from functools import cache
 
-import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
 from rope_export.discovery.sites import Survey, describe, probe_runs, survey
-from rope_export.errors import UnsupportedError, summary
 from rope_export.graphs.finishing import drop_allowzero
-from rope_export.graphs.quiet import quiet_exporter
 from rope_export.onnx_files.cutting import watch
+from rope_export.onnx_files.editing import needed_values, sweep_up
 from rope_export.onnx_files.feeding import Feeder
 from rope_export.onnx_files.reading import OpenModel
 from rope_export.repair.branches import fold_branches
-from rope_export.repair.editing import Log, needed_values, sweep_up
 from rope_export.repair.fixed_sizes import fix_sizes, fold_constants
+from rope_export.repair.log import Log
+from rope_export.repair.opset import raise_opset
 from rope_export.repair.rebuilding import Rebuilder, Tracer
 from rope_export.repair.table_batch import broadcast_tables
 from rope_export.repair.tiles import replace_tiles
@@ -76,7 +75,8 @@ def repair(
     opset = target.opset if target.fused else OLDEST_OPSET
     if (raised := bool(found.sites) and model.opset_imports[""] < opset) or folds:
         if raised:
-            _raise_opset(model, opset, log)
+            log.changed.append(f"the opset went from {model.opset_imports['']} to {opset}")
+            raise_opset(model, opset)
             needed = needed_values(model.graph)
         found = survey(source, runs)
     rebuilder = Rebuilder(model, found, target, max_position, tracer)
@@ -94,26 +94,6 @@ def repair(
         log.changed.append(f"{count} Reshape nodes lost allowzero")
     report.changed, report.left_alone = log.changed, log.left_alone + found.left_alone
     return report
-
-
-def _raise_opset(model: ir.Model, opset: int, log: Log) -> None:
-    from onnxscript.version_converter import convert_version
-
-    old, problem = model.opset_imports[""], ""
-    try:
-        with quiet_exporter():
-            convert_version(model, opset, fallback=True)
-    except Exception as error:  # the converter and its C fallback raise several kinds
-        problem = summary(error)
-    if model.opset_imports[""] != opset or problem:
-        raise UnsupportedError(
-            f"ONNX's converter cannot take the file from opset {old} to {opset}. {problem}",
-            "Export it at opset 18 or later.",
-        )
-    model.ir_version = max(
-        model.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
-    )
-    log.changed.append(f"the opset went from {old} to {opset}")
 
 
 def _broken_rotations(

@@ -7,10 +7,11 @@ import onnx_ir as ir
 
 from rope_export.dtypes import FP32
 from rope_export.onnx_files.dataflow import TRIGONOMETRY, Flow
+from rope_export.onnx_files.editing import Editor
 from rope_export.onnx_files.feeding import Feeder, Probe
 from rope_export.onnx_files.reading import OpenModel, copy_of
 from rope_export.onnx_files.running import FileRunner
-from rope_export.repair.editing import substitute
+from rope_export.repair.opset import raise_opset
 from rope_export.runtimes.ort import FrugalSession
 from rope_export.runtimes.session import Arrays, RunError, Session
 from rope_export.verification.whole_model import ANGLE_NOISE, Expected
@@ -19,6 +20,7 @@ BEFORE = "the original file"
 PRODUCTS = ("MatMul", "Gemm", "Conv", "Attention", "RotaryEmbedding")
 # The error of a sum of about a thousand terms in fp32, in roundings.
 SUM_ROUNDINGS = 16
+CAST_LIKE_OPSET = 15
 FAR_POSITIONS = (1000, 8000, 130_000)
 # For each probe: the expected outputs, or why there are none.
 Baseline = dict[Probe, dict[str, Expected] | str]
@@ -87,21 +89,23 @@ def _one_sample_at_a_time(session: Session, feeder: Feeder, feeds: Arrays, batch
 def _with_noise(original: ir.Model, unit: float) -> ir.Model:
     """Each product gets the error of its rounding, and each angle that of fp32."""
     model = copy_of(original)
+    if model.opset_imports[""] < CAST_LIKE_OPSET:
+        raise_opset(model, CAST_LIKE_OPSET)
     content = Flow(model).content
-    for seed, node in enumerate(list(model.graph)):
-        scale, value = unit + SUM_ROUNDINGS * FP32.roundoff, node.outputs[0]
-        if node.op_type in TRIGONOMETRY and node.inputs[0]:
-            scale, value = ANGLE_NOISE, node.inputs[0]
-        elif node.op_type not in PRODUCTS or value not in content:
-            continue
-        factor = ir.node("RandomNormalLike", [value], {"mean": 1.0, "scale": scale, "seed": float(seed)})
-        product = ir.node("Mul", [value, factor.outputs[0]])
-        if node.op_type in TRIGONOMETRY:
-            model.graph.insert_before(node, [factor, product])
-            node.replace_input_with(0, product.outputs[0])
-        else:
-            model.graph.insert_after(node, [factor, product])
-            substitute(value, product.outputs[0])
-            factor.replace_input_with(0, value)
-            product.replace_input_with(0, value)
+    products = {node.outputs[0] for node in model.graph if node.op_type in PRODUCTS} & content
+    noisy: dict[ir.Value, ir.Value] = {}
+    for node in list(model.graph):
+        for index, value in enumerate(node.inputs):
+            if value is not None and (value in products or node.op_type in TRIGONOMETRY):
+                scale = unit + SUM_ROUNDINGS * FP32.roundoff if value in products else ANGLE_NOISE
+                noisy[value] = noisy.get(value) or _jittered(Editor(node), value, scale)
+                node.replace_input_with(index, noisy[value])
     return model
+
+
+def _jittered(editor: Editor, value: ir.Value, scale: float) -> ir.Value:
+    """A fast sine of the value stands in for RandomNormalLike, which onnxruntime lacks from opset 22."""
+    wide = editor.op("Cast", value, to=ir.DataType.FLOAT)
+    noise = editor.op("Sin", editor.op("Mul", wide, np.array(12345.678, np.float32)))
+    error = editor.op("Mul", editor.op("Mul", noise, np.array(scale * np.sqrt(2), np.float32)), wide)
+    return editor.op("CastLike", editor.op("Add", wide, error), value)

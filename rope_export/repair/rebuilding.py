@@ -12,7 +12,8 @@ from rope_export.discovery.rotation import Columns, Rotation
 from rope_export.discovery.sites import Site, Survey
 from rope_export.graphs.plan import default_max_position, require_expressible
 from rope_export.onnx_files.dataflow import TRIGONOMETRY, upstream, value_inputs
-from rope_export.repair.editing import Editor, Log, substitute
+from rope_export.onnx_files.editing import Editor, substitute
+from rope_export.repair.log import Log
 from rope_export.rules.findings import node_name
 from rope_export.rules.target import target_findings
 from rope_export.targets import Target

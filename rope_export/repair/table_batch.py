@@ -4,8 +4,9 @@ import onnx_ir as ir
 
 from rope_export.discovery.regions import FUSED
 from rope_export.onnx_files.cutting import watch
+from rope_export.onnx_files.editing import Editor
 from rope_export.onnx_files.reading import OpenModel
-from rope_export.repair.editing import Editor, Log
+from rope_export.repair.log import Log
 from rope_export.rules.findings import node_name
 from rope_export.runtimes.session import Arrays
 

@@ -5,9 +5,10 @@ import onnx_ir as ir
 
 from rope_export.onnx_files.cutting import watch
 from rope_export.onnx_files.dataflow import Flow
+from rope_export.onnx_files.editing import Editor, substitute
 from rope_export.onnx_files.reading import OpenModel
 from rope_export.repair.certainty import certain_values
-from rope_export.repair.editing import Editor, Log, substitute
+from rope_export.repair.log import Log
 from rope_export.rules.findings import node_name
 from rope_export.runtimes.session import Arrays
 

@@ -9,6 +9,8 @@ from rope_export.rules import codes
 from rope_export.rules.codes import Code, Severity
 from rope_export.runtimes.session import CrashError, FallbackError, RunError
 
+WRAPPERS = re.compile(r"-packages[/\\](torch|kernels)[/\\]")
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -35,7 +37,8 @@ def source_line(node: ir.Node) -> str | None:
     # Dynamo's stack trace has the innermost frame last; TorchScript's doc string has it first.
     frames = re.findall(r'File "(.+)", line (\d+)', node.metadata_props.get("pkg.torch.onnx.stack_trace", ""))
     frames = frames[::-1] or re.findall(r"^(.+\.py)\((\d+)\):", node.doc_string or "", re.MULTILINE)
-    return ":".join(frames[0]) if frames else None
+    lines = (":".join(frame) for frame in frames if not WRAPPERS.search(frame[0]))
+    return next(lines, None)
 
 
 def run_finding(error: RunError, when: str) -> Finding:

@@ -64,11 +64,21 @@ class Skeleton:
         raise NoRotaryError
 
     def fresh_rotaries(self) -> list[nn.Module]:
-        """Upstream's dynamic module remembers the longest input that it has seen."""
         for name, module in self._pristine.items():
-            config = getattr(module, "config", None)
-            self.model.set_submodule(name, copy.deepcopy(module, {id(config): config}))
+            self.model.set_submodule(name, fresh_copy(module))
         return [self.model.get_submodule(name) for name in self._pristine]
+
+
+def fresh_copy(rotary: nn.Module) -> nn.Module:
+    """Upstream's dynamic module remembers the longest input that it has seen. The copy does not."""
+    config = getattr(rotary, "config", None)
+    fresh = copy.deepcopy(rotary, {id(config): config})
+    for name, longest in list(vars(fresh).items()):
+        if name.endswith("max_seq_len_cached") and longest != getattr(fresh, "original_max_seq_len", longest):
+            prefix = name.removesuffix("max_seq_len_cached")
+            setattr(fresh, name, fresh.original_max_seq_len)
+            setattr(fresh, f"{prefix}inv_freq", getattr(fresh, f"{prefix}original_inv_freq").clone())
+    return fresh
 
 
 def _on_cpu(constructor: Callable[..., None]) -> Callable[..., None]:

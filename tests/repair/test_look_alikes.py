@@ -35,7 +35,7 @@ def test_the_real_thing_is_fused(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"body": "y = Add(x, sin)"}, "wave: its result turns no q or k"),
+        ({"body": "waves = Add(cos, sin) y = Add(x, waves)"}, "wave: its result turns no q or k"),
         ({"body": ROTATION, "last": "0.00101"}, "turn by different angles"),
         ({"body": ROTATION.replace("Neg", "Identity")}, "turn by different angles"),
         ({"body": ROTATION + "[spy] z = Relu(swapped)", "more_outputs": f", {SHAPE} z"}, "also read by spy"),

@@ -1,7 +1,6 @@
 """Adding nodes to a graph, and putting them in the place of others."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,12 +9,6 @@ import onnx_ir as ir
 
 from rope_export.onnx_files.dataflow import upstream
 from rope_export.rules.interface import read_by
-
-
-@dataclass
-class Log:
-    changed: list[str] = field(default_factory=list)
-    left_alone: list[str] = field(default_factory=list)
 
 
 class Editor:
