@@ -17,7 +17,7 @@ from rope_export.onnx_files.reading import OpenModel, copy_of, data_files, opene
 from rope_export.onnx_files.running import FileRunner
 from rope_export.onnx_files.writing import Draft, write_draft
 from rope_export.repair.pipeline import repair, tracer_elsewhere
-from rope_export.repair.proof import BEFORE, baseline, compare, probes_for
+from rope_export.repair.proof import BEFORE, baseline, compare, probes_for, wave_count
 from rope_export.reports.results import Report
 from rope_export.rules import codes
 from rope_export.rules.everything import rule_findings
@@ -73,7 +73,8 @@ def fix(
                 report = repair(source, subject, aim, size, last, tracer_elsewhere(stack))
             feeder = Feeder(source.model)
             require_runnable(feeder, runtime)
-            before = baseline(original, feeder, probes_for(feeder, last), unit)
+            same_angles = runtime.name == "cpu" and wave_count(original.model) == wave_count(source.model)
+            before = baseline(original, feeder, probes_for(feeder, last), unit, same_angles)
         except RunError as error:
             report.add_finding(
                 subject, finding(codes.RUN_FAILED, f"The file does not run: {error}", remedy=CANNOT_RUN)

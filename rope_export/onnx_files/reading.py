@@ -1,6 +1,8 @@
 """Opens an ONNX file without its external weights, or says why it is not one."""
 
+import gc
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,7 +49,8 @@ def _parse(path: Path) -> ir.Model:
         # Every writer puts field 1, the IR version, first.
         if not start.startswith(b"\x08"):
             raise RequestError(f"The file is {'not ONNX' if start else 'empty'}.", "Name an .onnx file.")
-        model = ir.load(path, "protobuf")
+        with _collector_paused():
+            model = ir.load(path, "protobuf")
     except OSError as error:
         raise RequestError(f"Cannot read the file: {error.strerror}.", "Check its permissions.") from error
     except (DecodeError, ir.serde.SerdeError, ValueError) as error:
@@ -56,6 +59,18 @@ def _parse(path: Path) -> ir.Model:
     if not model.opset_imports or not model.graph.outputs:
         raise RequestError("The file is truncated: it has no graph or no opset.", AGAIN)
     return model
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Loading makes no garbage, and the collector would walk the growing graph again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:

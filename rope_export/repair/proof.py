@@ -34,12 +34,20 @@ def probes_for(feeder: Feeder, max_position: int | None) -> list[Probe]:
     return [*map(Probe, sizes), *(Probe(middle, start) for start in starts if start <= room)]
 
 
-def baseline(original: OpenModel, feeder: Feeder, probes: Sequence[Probe], unit: float) -> Baseline:
-    """One session at a time, to bound the memory."""
+def wave_count(model: ir.Model) -> int:
+    return sum(node.op_type in TRIGONOMETRY for node in model.graph)
+
+
+def baseline(
+    original: OpenModel, feeder: Feeder, probes: Sequence[Probe], unit: float, same_angles: bool
+) -> Baseline:
+    """One session at a time, to bound the memory. Angles that both files compute alike get no allowance."""
     clean = _outputs(
         FrugalSession(ir.to_proto(original.model).SerializeToString(), original.folder), feeder, probes
     )
-    noisy = FrugalSession(ir.to_proto(_with_noise(original.model, unit)).SerializeToString(), original.folder)
+    noisy = FrugalSession(
+        ir.to_proto(_with_noise(original.model, unit, same_angles)).SerializeToString(), original.folder
+    )
     result: Baseline = {}
     for probe, outputs in clean.items():
         spread = outputs if isinstance(outputs, str) else _outputs(noisy, feeder, [probe])[probe]
@@ -86,7 +94,7 @@ def _one_sample_at_a_time(session: Session, feeder: Feeder, feeds: Arrays, batch
     return {name: np.concatenate([np.atleast_1d(sample[name]) for sample in samples]) for name in samples[0]}
 
 
-def _with_noise(original: ir.Model, unit: float) -> ir.Model:
+def _with_noise(original: ir.Model, unit: float, same_angles: bool) -> ir.Model:
     """Each product gets the error of its rounding, and each angle that of fp32."""
     model = copy_of(original)
     if model.opset_imports[""] < CAST_LIKE_OPSET:
@@ -96,7 +104,9 @@ def _with_noise(original: ir.Model, unit: float) -> ir.Model:
     noisy: dict[ir.Value, ir.Value] = {}
     for node in list(model.graph):
         for index, value in enumerate(node.inputs):
-            if value is not None and (value in products or node.op_type in TRIGONOMETRY):
+            if value is not None and (
+                value in products or (node.op_type in TRIGONOMETRY and not same_angles)
+            ):
                 scale = unit + SUM_ROUNDINGS * FP32.roundoff if value in products else ANGLE_NOISE
                 noisy[value] = noisy.get(value) or _jittered(Editor(node), value, scale)
                 node.replace_input_with(index, noisy[value])

@@ -39,5 +39,7 @@ def fetch_config(repository: str) -> Path:
         problem = "refused the request" if answered else "cannot be reached (no network, or offline mode)"
         raise RequestError(
             f"Hugging Face {problem}, and the config is not cached. {summary(cause)}",
-            "Check the id and your access." if answered else "Connect, or give the path of a config.json.",
+            "Check the id's spelling, and your access."
+            if answered
+            else "Connect, or give the path of a config.json.",
         ) from error
