@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
 
 from rope_export.graphs.module import RopeModule, to_torch
 from rope_export.graphs.plan import Plan
-from rope_export.runtimes.session import Arrays
+from rope_export.runtimes.session import Arrays, Session
 from rope_export.variants.schedules import Floats
 from rope_export.verification.budget import Arithmetic, per_channel
 from rope_export.verification.cases import Case, position_ids
@@ -16,6 +17,7 @@ from rope_export.verification.margins import Margin, shares, worst_element
 from rope_export.verification.reference import Angles, angles_of, as_table, coordinates, expected_outputs
 
 CHUNK_ELEMENTS = 2**17
+EMULATED_TOKENS = 4096
 FLOAT64, EAGER = "float64", "eager"
 
 
@@ -108,11 +110,32 @@ class CaseComparer:
         if self.case.positions is None:
             self._whole_eager = self._whole_eager or self._run_eager(self.feeds)
             return {name: whole[..., tokens, :].double().numpy() for name, whole in self._whole_eager.items()}
-        # The token with the largest position rides along, since it decides the frequencies.
-        kept = np.r_[tokens, self.case.positions.max(axis=(0, 1)).argmax()]
+        outputs = self._run_eager(self._feeds_at(tokens))
+        return {name: part[..., :-1, :].double().numpy() for name, part in outputs.items()}
+
+    def _feeds_at(self, tokens: slice) -> Arrays:
+        """The token with the largest position rides along at the end, since it decides the frequencies."""
+        assert self.case.positions is not None
+        kept = np.r_[tokens, self._farthest_token]
         feeds = {name: self.feeds[name][:, :, kept] for name in "qk" if name in self.feeds}
-        feeds["position_ids"] = position_ids(self.plan.rope.kind, self.case.positions[..., kept])
-        return {name: part[..., :-1, :].double().numpy() for name, part in self._run_eager(feeds).items()}
+        positions = position_ids(self.plan.rope.kind, self.case.positions[..., kept])
+        return feeds | {"position_ids": positions.astype(self.plan.target.index_type)}
+
+    @cached_property
+    def _farthest_token(self) -> int:
+        assert self.case.positions is not None
+        return int(self.case.positions.max(axis=(0, 1)).argmax())
+
+    def emulated(self, session: Session) -> Arrays:
+        """In runs of tokens where the graph allows, since the emulator keeps every intermediate value."""
+        tokens = self.case.size.tokens
+        if self.plan.fixed or self.case.positions is None or tokens <= EMULATED_TOKENS:
+            return session.run(self.feeds)
+        runs = [
+            session.run(self._feeds_at(slice(start, min(start + EMULATED_TOKENS, tokens))))
+            for start in range(0, tokens, EMULATED_TOKENS)
+        ]
+        return {name: np.concatenate([run[name][..., :-1, :] for run in runs], axis=-2) for name in runs[0]}
 
     def _run_eager(self, feeds: Arrays) -> dict[str, torch.Tensor]:
         with torch.no_grad():

@@ -141,13 +141,15 @@ class _Sweep:
         return self._failed(case, finding(codes.MISMATCH, message), result.comparisons)
 
     def _margins(self, comparer: CaseComparer, outputs: Arrays) -> list[Margin]:
-        plan, case, feeds = self.plan, comparer.case, comparer.feeds
+        plan, case = self.plan, comparer.case
         runs = {FLOAT64: Run(outputs, Arithmetic.of(plan, case.length, self.provider.fp16_only))}
         if plan.dtype != FP32:
-            runs[EXACT] = Run(self.exact.run(feeds), Arithmetic.of(plan, case.length))
+            runs[EXACT] = Run(comparer.emulated(self.exact), Arithmetic.of(plan, case.length))
         small = all(array.size <= SMALL_CASE_ELEMENTS for array in outputs.values())
         if plan.target.fp16_only or (small and case.positions is not None and plan.target.has("Gather")):
-            runs[DEVICE] = Run(self.device.run(feeds), Arithmetic.of(plan, case.length, fp16_device=True))
+            runs[DEVICE] = Run(
+                comparer.emulated(self.device), Arithmetic.of(plan, case.length, fp16_device=True)
+            )
         comparisons = comparer.compare(runs)
         if DEVICE in runs:
             self.device_profile.add(case, comparisons[DEVICE])
