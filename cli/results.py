@@ -10,7 +10,7 @@ from rich.console import Console
 
 from rope_export.cli import terminal
 from rope_export.cli.terminal import say
-from rope_export.files import require_writable, write_whole
+from rope_export.files import require_text_or_absent, require_writable, write_whole
 from rope_export.reports.as_html import to_html
 from rope_export.reports.as_json import to_json
 from rope_export.reports.as_junit import to_junit
@@ -39,6 +39,8 @@ def judge(
     wanted = {kind: path for kind, path in destinations.items() if path is not None}
     files = [path for path in (*wanted.values(), output) if path not in (None, STANDARD_OUTPUT)]
     require_writable(filter(None, files), inputs)
+    for path in set(wanted.values()) - {STANDARD_OUTPUT}:
+        require_text_or_absent(path)
     with terminal.progress("Verifying") as progress:
         report = run(progress)
     _print(terminal.console(stderr=STANDARD_OUTPUT in wanted.values()), report, verbose)

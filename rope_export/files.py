@@ -4,12 +4,13 @@ import os
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rope_export.errors import RequestError
 
 MAX_TEXT_BYTES = 4 * 2**20
+WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*.msgpack", "*.index.json")
 
 
 def read_text(path: Path) -> str:
@@ -48,8 +49,16 @@ def require_writable(outputs: Iterable[Path], inputs: Iterable[str | os.PathLike
                 raise RequestError(f"Cannot write {path}: it is not a regular file.", "Name a file.")
 
 
+def require_text_or_absent(path: Path) -> None:
+    """A report may replace an older report, but never a model or its weights."""
+    with scratch_beside(path), suppress(FileNotFoundError), path.open("rb") as file:
+        start = file.read(4096)
+        if b"\0" in start or "\ufffd" in start.decode(errors="replace")[:-1]:
+            raise RequestError(f"{path} exists and is not a text file.", "Choose another path.")
+
+
 def _model_files(folder: Path) -> list[Path]:
-    return [folder / "config.json", *folder.glob("*.safetensors*")]
+    return [folder / "config.json", *(file for pattern in WEIGHT_FILES for file in folder.glob(pattern))]
 
 
 @contextmanager

@@ -90,6 +90,7 @@ class _Request:
             target=target.name,
             graph="model",
         )
+        self._doubtful, self._all_swapped = list[Size](), False
         require_sizes_suit([size] if size else [], eager.inputs.grid)
         if size and size.batch > 1 and not eager.inputs.batched:
             raise RequestError("The model takes one image at a time.", "Leave out --batch.")
@@ -128,7 +129,7 @@ class _Request:
             report.add_finding(self.subject, found)
         with FileRunner(draft.path, model, self.provider, self.subject, report) as runner:
             gate = Gate(self.eager, model, runner, arithmetic_unit(model, self.provider))
-            gate.run(report, [self.size] if self.size else [], self.last)
+            gate.run(report, [self.size] if self.size else [], self.last, self._doubtful, self._all_swapped)
         if self.target.fp16_only or self.provider.fp16_only:
             look_inside(source, self.subject, True, report)
         if report.ignore(ignored).passed and output:
@@ -147,10 +148,12 @@ class _Request:
             f"{name}: {kind} was swapped for an exportable module" for name, kind in patched.swapped.items()
         ]
         report.left_alone += [f"{name}: {reason}" for name, reason in patched.left.items()]
+        self._all_swapped = bool(patched.swapped) and not patched.left
         if not self.eager.inputs.batched:
             report.notes.append("The model takes one image at a time, so the graph's batch is 1.")
         try:
-            source = opened(export_twin(twin, self.eager, self.target, self.dtype, self.size), work)
+            model, self._doubtful = export_twin(twin, self.eager, self.target, self.dtype, self.size)
+            source = opened(model, work)
             repaired = repair(source, self.subject, self.target, None, self.last)
         except torch.onnx.OnnxExporterError as error:
             report.add_finding(self.subject, finding(codes.EXPORT_FAILED, summary(error.__cause__ or error)))

@@ -17,7 +17,7 @@ from rope_export.onnx_files.reading import OpenModel, copy_of, data_files, opene
 from rope_export.onnx_files.running import FileRunner
 from rope_export.onnx_files.writing import Draft, write_draft
 from rope_export.repair.pipeline import repair, tracer_elsewhere
-from rope_export.repair.proof import BEFORE, baseline, compare, probes_for, wave_count
+from rope_export.repair.proof import BEFORE, baseline, compare, frugal_session, probes_for, wave_count
 from rope_export.reports.results import Report
 from rope_export.rules import codes
 from rope_export.rules.everything import rule_findings
@@ -56,7 +56,7 @@ def fix(
     path, destination, ignored = Path(file), Path(output), codes.parse_ignored(ignore)
     aim, runtime, last = parse_target(target), available_provider(provider), parse_max_position(max_position)
     size = Shape.of(grid, length, batch).model_size()
-    require_writable([destination], [path])
+    require_writable([destination], [path, against if isinstance(against, str | os.PathLike) else path])
     with scratch_beside(destination) as scratch:
         (work := scratch / "work").mkdir()
         source = opened(read_model(path), work)
@@ -69,6 +69,8 @@ def fix(
         )
         unit, report = arithmetic_unit(source.model, runtime), Report()
         try:
+            # The rewrites rely on a graph that the runtime accepts.
+            frugal_session(original)
             with ExitStack() as stack:
                 report = repair(source, subject, aim, size, last, tracer_elsewhere(stack))
             feeder = Feeder(source.model)

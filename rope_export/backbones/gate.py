@@ -35,13 +35,21 @@ class Gate:
         self._pairing = Pairing(backbone, model)
         self._outputs = [str(value.name) for value in model.graph.outputs]
 
-    def run(self, report: Report, sizes: Sequence[Size], max_position: int | None = None) -> None:
+    def run(
+        self,
+        report: Report,
+        sizes: Sequence[Size],
+        max_position: int | None = None,
+        doubtful: Sequence[Size] = (),
+        patched: bool = False,
+    ) -> None:
+        """`doubtful` sizes must be compared. So must thresholds, unless `patch` has probed both their sides."""
         subject, ledger = self._runner.subject, self._runner.ledger
         report.notes += self._backbone.notes
         for name in self._pairing.dropped:
             report.add_finding(subject, finding(codes.DROPPED_INPUT, f"The file has no input {name}."))
-        control = None
-        for probe in self._pairing.probes(sizes, max_position):
+        control, probes, compared = None, self._pairing.probes(sizes, max_position, doubtful), []
+        for probe in probes:
             if not self._pairing.fits_in_memory(probe.size):
                 ledger.not_run(probe, "it would not fit in memory")
                 continue
@@ -60,9 +68,19 @@ class Gate:
                 for name, (_, each) in expected.items()
             }
             ledger.compared(probe, margins, MEND)
+            compared.append(probe)
             if control is None or (not probe.first_position and probe.size.tokens <= MAX_CONTROL_TOKENS):
                 control = probe, for_model, expected, {name: actual[name] for name in expected}
         report.require_comparison(subject, EAGER)
+        for threshold in self._backbone.thresholds if compared else ():
+            if max(probe.end for probe in compared) <= threshold < max(probe.end for probe in probes):
+                found = finding(
+                    codes.UNTESTED_RANGE, f"Nothing was compared past the threshold of {threshold}."
+                )
+                report.add_finding(subject, replace(found, severity="warning") if patched else found)
+        for probe in (probe for probe in probes if probe.size in doubtful and probe not in compared):
+            message = f"The model takes another Python branch at {probe}, where nothing was compared."
+            report.add_finding(subject, finding(codes.UNTESTED_RANGE, message))
         if control and all(case.status != "failed" for case in report.cases):
             self._control(report, *control)
         if control and (skipped := [name for name in self._outputs if name not in control[2]]):

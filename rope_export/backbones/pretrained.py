@@ -1,5 +1,6 @@
 """A MODEL that is a Hugging Face folder or id. Remote code never runs."""
 
+import functools
 import math
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from torch import nn
 
 from rope_export.errors import RequestError, UnsupportedError, brief, choose, summary
-from rope_export.files import read_text
+from rope_export.files import WEIGHT_FILES, read_text
 from rope_export.sources.config_file import auto_config, parse_json
 from rope_export.sources.dropped_keys import require_nothing_dropped
 from rope_export.sources.model_config import Part, parts_of
@@ -21,7 +22,6 @@ RANDOM_WEIGHTS = (
     "The model has no weights, so it was given seeded random ones, scaled so that RoPE matters. "
     "The graph's structure is tested; it is not the trained model."
 )
-WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*.msgpack", "*.index.json")
 # The eager model, the exported one, and the runtime's.
 COPIES_IN_MEMORY = 3
 
@@ -143,7 +143,11 @@ def _initialised(model_class: Any, config: Any) -> nn.Module:
 def _submodel(model: nn.Module, part: Part) -> nn.Module:
     from transformers import PreTrainedModel
 
-    for module in model.modules():
-        if isinstance(module, PreTrainedModel) and type(module.config) is type(part.config):
-            return module
+    config = functools.reduce(getattr, part.path, model.config)
+    alike = [m for m in model.modules() if isinstance(m, PreTrainedModel) and type(m.config) is type(config)]
+    # Some models hand their parts a copy of the config.
+    for module in [m for m in alike if m.config is config] or alike[
+        : len({id(m.config) for m in alike}) == 1
+    ]:
+        return module
     raise UnsupportedError(f"Its {part.name} part is not a model of its own.", "Pass file.py:function.")

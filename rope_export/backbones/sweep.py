@@ -16,6 +16,7 @@ from rope_export.rules.interface import fed_inputs
 from rope_export.runtimes.session import Arrays
 from rope_export.sizes import Size
 
+LONG, LARGE_GRID = Size(600), Size(34 * 19, (34, 19))
 MAX_WINDOW = 1024
 # Attention scores in the model, the noise that is added to them, and the runtime's.
 COPIES_OF_SCORES = 6
@@ -52,18 +53,20 @@ class Pairing:
     def _is_usual(value: ir.Value) -> bool:
         return value.name in OPTIONAL or is_position_input(value) or bool(PAST.search(str(value.name)))
 
-    def probes(self, asked: Sequence[Size], max_position: int | None) -> list[Probe]:
+    def probes(
+        self, asked: Sequence[Size], max_position: int | None, doubtful: Sequence[Size]
+    ) -> list[Probe]:
         """Ascending, so that the first to fail is the smallest."""
         inputs = self.backbone.inputs
-        sizes = list(asked or (GRIDS if inputs.grid else LENGTHS))
+        sizes = [*(asked or ((*GRIDS, LARGE_GRID) if inputs.grid else (*LENGTHS, LONG))), *doubtful]
         probes = [Probe(size) for size in sizes] + (
             [] if inputs.grid else list(self._far_probes(bool(asked)))
         )
         fitted = {self._fitted(probe): None for probe in probes}
         in_range = [
-            each for each in fitted if inputs.grid or max_position is None or _end(each) <= max_position + 1
+            each for each in fitted if inputs.grid or max_position is None or each.end <= max_position + 1
         ]
-        return sorted(in_range, key=lambda probe: (_end(probe), probe.size.batch))
+        return sorted(in_range, key=lambda probe: (probe.end, probe.size.batch))
 
     def _far_probes(self, sizes_given: bool) -> Iterator[Probe]:
         ends = [end for each in self.backbone.thresholds for end in (each - 1, each, each + 1, 2 * each)]
@@ -116,7 +119,3 @@ class Pairing:
         logits = setting("vocab_size") or 0 if hasattr(self.backbone.module, "lm_head") else 0
         needed = 4 * COPIES_OF_SCORES * size.batch * size.tokens * (per_token + logits)
         return needed < 0.7 * psutil.virtual_memory().available
-
-
-def _end(probe: Probe) -> int:
-    return probe.first_position + probe.size.tokens

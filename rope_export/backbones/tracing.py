@@ -7,6 +7,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
+from rope_export.backbones.assumptions import sizes_past_assumptions
 from rope_export.backbones.eager import MAIN_OUTPUT, Backbone, call
 from rope_export.backbones.inputs import dynamic_dims, traced_size
 from rope_export.dtypes import FP16, DType
@@ -14,7 +15,7 @@ from rope_export.graphs.finishing import anonymise, name_axes
 from rope_export.graphs.module import to_torch, torch_dtype
 from rope_export.graphs.opsets import lower_opset
 from rope_export.graphs.plan import Interface
-from rope_export.graphs.tracing import export_arguments, trace
+from rope_export.graphs.tracing import export_arguments, traced_program
 from rope_export.sizes import Size
 from rope_export.targets import Target
 
@@ -52,16 +53,19 @@ def interface_of(backbone: Backbone, target: Target, dtype: DType, size: Size | 
 
 def export_twin(
     twin: nn.Module, backbone: Backbone, target: Target, dtype: DType, size: Size | None
-) -> ir.Model:
+) -> tuple[ir.Model, list[Size]]:
+    """The graph, and the sizes at which the trace itself says that it may not hold."""
     interface = interface_of(backbone, target, dtype, size)
     arrays = backbone.inputs.make(size or traced_size(backbone.inputs))
     examples = {name: to_torch(array.astype(interface[name][0])) for name, array in arrays.items()}
     dims = {name: shape for name, (_, shape) in interface.items()}
     # Never at opset 23, where the exporter fuses RoPE with tables that fail at batch 2.
     arguments = export_arguments(examples, dims, [MAIN_OUTPUT], min(target.opset, 22))
-    model = trace(_Exported(twin, list(examples), dtype), arguments)
+    program = traced_program(_Exported(twin, list(examples), dtype), arguments)
+    model = program.model
+    assert program.exported_program is not None
     anonymise(model)
     lower_opset(model, target.opset)
     name_axes(model.graph, dims)
     model.ir_version = target.ir_version
-    return model
+    return model, sizes_past_assumptions(program.exported_program, dims, traced_size(backbone.inputs))

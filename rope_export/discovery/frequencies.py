@@ -91,7 +91,7 @@ def _alone_decides(positions: ir.Value, tables: tuple[ir.Value, ...]) -> bool:
 
     nodes = upstream(tables, [positions], elements)
     read = {value for node in nodes for value in elements(node)}
-    others = any(value.is_graph_input() and not value.is_initializer() for value in read - {positions})
+    others = any(value.is_graph_input() for value in read - {positions})
     sized = any(node.op_type in (*SHAPE_READERS, "If", "ReduceMax") for node in nodes)
     return positions in read and not others and not sized
 

@@ -33,8 +33,12 @@ def export_arguments(
     }
 
 
-def trace(module: nn.Module, arguments: Mapping[str, Any]) -> ir.Model:
+def traced_program(module: nn.Module, arguments: Mapping[str, Any]) -> torch.onnx.ONNXProgram:
     with quiet_exporter():
         program = torch.onnx.export(module, **arguments)
     assert program is not None
-    return program.model
+    return program
+
+
+def trace(module: nn.Module, arguments: Mapping[str, Any]) -> ir.Model:
+    return traced_program(module, arguments).model

@@ -6,9 +6,16 @@ from collections.abc import Callable, Collection, Iterable
 import onnx_ir as ir
 
 from rope_export.rules.interface import fed_inputs, read_by
+from rope_export.rules.structure import RANDOM_OPERATORS
 
 SHAPE_READERS = ("Shape", "Size")
 TRIGONOMETRY = ("Sin", "Cos")
+# The inputs whose elements decide the shape of the result.
+SIZING_INPUTS = dict.fromkeys(
+    ("Slice", "Reshape", "Expand", "Tile", "TopK", "Pad", "Resize", "Split", "Compress"), slice(1, None)
+) | dict.fromkeys(
+    ("Range", "ConstantOfShape", "NonZero", "Unique", "NonMaxSuppression", "If", "Loop"), slice(None)
+)
 PLACEMENT_INPUT = re.compile(r"pos|grid|mask|size")
 
 
@@ -50,11 +57,19 @@ def upstream(
 
 class Flow:
     def __init__(self, model: ir.Model) -> None:
-        inputs = fed_inputs(model)
-        self.order = {node: index for index, node in enumerate(model.graph)}
-        # Whatever depends on the elements of any input; and of tokens, pixels or activations.
-        self.varying = downstream(model.graph, inputs)
-        self.content = downstream(model.graph, (value for value in inputs if not _says_where(value)))
+        graph = model.graph
+        self.order = {node: index for index, node in enumerate(graph)}
+        # Whatever depends on the elements of tokens, pixels or activations.
+        self.content = downstream(graph, (value for value in fed_inputs(model) if not _says_where(value)))
+        # Whatever depends on the elements of any input, even one with a default, or only through a shape.
+        self.varying, self.sized_by_data = set(graph.inputs), set[ir.Value]()
+        for node in graph:
+            deciding = node.inputs[SIZING_INPUTS.get(node.op_type, slice(0))]
+            if not self.varying.isdisjoint(deciding) or not self.sized_by_data.isdisjoint(read_by(node)):
+                self.sized_by_data.update(node.outputs)
+                self.varying.update(node.outputs)
+            elif node.op_type in RANDOM_OPERATORS or not self.varying.isdisjoint(value_inputs(node)):
+                self.varying.update(node.outputs)
 
 
 def _says_where(value: ir.Value) -> bool:

@@ -25,9 +25,16 @@ MERGED = 2
 class Probe:
     size: Size
     first_position: int = 0
+    # Whether masks hide the first token.
+    padded: bool = False
+
+    @property
+    def end(self) -> int:
+        return self.first_position + self.size.tokens
 
     def __str__(self) -> str:
-        return f"{self.size}" + f", from position {self.first_position}" * bool(self.first_position)
+        start = f", from position {self.first_position}" * bool(self.first_position)
+        return f"{self.size}{start}{', padded on the left' * self.padded}"
 
 
 def dimensions(value: ir.Value) -> list[int | None]:
@@ -53,6 +60,9 @@ class Feeder:
         self.patch = _patch_size(image) if image else 1
         self.takes_grid = any("grid" in name for name in names)
         self.two_dimensional = image is not None or self.takes_grid
+        self.masks = [
+            value for value in self._inputs if "mask" in str(value.name) and len(dimensions(value)) == 2
+        ]
         self.takes_positions = any(map(is_position_input, self._inputs))
         self.static = not self.takes_grid and all(None not in dimensions(value) for value in self._inputs)
 
@@ -140,8 +150,12 @@ class Feeder:
         name, (height, width) = str(value.name).lower(), probe.size.grid or (1, 1)
         array: np.ndarray
         if value.dtype.is_floating_point():
-            additive_mask = "mask" in name and len(shape) > 2
-            array = np.zeros(shape) if additive_mask else random.standard_normal(shape, np.float32)
+            # A mask of more than two axes is added to the scores.
+            array = (
+                np.full(shape, len(shape) == 2)
+                if "mask" in name
+                else random.standard_normal(shape, np.float32)
+            )
         elif "grid" in name:
             array = np.resize(
                 [1, MERGED * height, MERGED * width] if self._packed else [height, width], shape
@@ -155,6 +169,8 @@ class Feeder:
             array = np.full(shape, "mask" in name)
         else:
             array = random.integers(0, _vocabulary(value), shape)
+        if probe.padded and value in self.masks:
+            array[:, 0] = 0
         return np.asarray(array).astype(value.dtype.numpy())
 
 

@@ -15,6 +15,8 @@ from rope_export.rules.structure import all_nodes
 MAX_FILE_BYTES = 2**31 - 1
 # Smaller tensors are shapes and scalars, which shape inference must find inside the file.
 SMALLEST_WEIGHT_BYTES = 1024
+# The oldest in which Unsqueeze, Squeeze and Split take the inputs that the rewrites give them.
+OLDEST_OPSET = 13
 AGAIN = "Export, copy or download it again."
 
 
@@ -58,6 +60,11 @@ def _parse(path: Path) -> ir.Model:
         raise RequestError(f"The file is truncated or damaged. {cause}", AGAIN) from error
     if not model.opset_imports or not model.graph.outputs:
         raise RequestError("The file is truncated: it has no graph or no opset.", AGAIN)
+    # The standard domain has two names, and a graph may use none of its operators.
+    model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx", OLDEST_OPSET))
+    for value in (*model.graph.inputs, *model.graph.outputs):
+        if not isinstance(value.type, ir.TensorType | None) or value.dtype == ir.DataType.STRING:
+            raise RequestError(f"{value.name} is not a tensor of numbers.", "Give the backbone alone.")
     return model
 
 

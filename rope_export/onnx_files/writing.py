@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 from onnx import external_data_helper
 
+from rope_export.errors import RequestError
 from rope_export.onnx_files.reading import MAX_FILE_BYTES, SMALLEST_WEIGHT_BYTES, OpenModel
 from rope_export.rules.structure import all_nodes
 
@@ -26,6 +27,11 @@ class Draft:
     def publish(self, destination: Path) -> list[str]:
         """The data's name holds its hash, so an older model keeps its own until it is replaced."""
         written = [str(destination)]
+        if self.data and destination.resolve().parent != destination.parent.resolve():
+            raise RequestError(
+                f"{destination} links to another folder, where its external data could not be found.",
+                "Name the file itself.",
+            )
         if self.data:
             written.append(str(self.data.replace(destination.resolve().with_name(self.data.name))))
         self.path.replace(destination.resolve())

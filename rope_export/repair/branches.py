@@ -14,11 +14,8 @@ from rope_export.runtimes.session import Arrays
 def fold_branches(source: OpenModel, runs: list[Arrays], log: Log) -> None:
     graph, folded = source.model.graph, set[ir.Node]()
     # A branch may hold another If, or decide the rank that a later one tests.
-    while True:
-        certain, open_ones = (
-            certain_values(graph),
-            [n for n in graph if n.op_type == "If" and n not in folded],
-        )
+    while open_ones := [node for node in graph if node.op_type == "If" and node not in folded]:
+        certain = certain_values(source.model)
         known = {node: node.inputs[0] for node in open_ones if node.inputs[0] and node.inputs[0] in certain}
         if not known:
             break

@@ -1,6 +1,5 @@
 """What follows from fixed sizes alone becomes a constant: shapes, masks, and a grid's tables."""
 
-import numpy as np
 import onnx_ir as ir
 
 from rope_export.onnx_files.cutting import watch
@@ -9,12 +8,9 @@ from rope_export.onnx_files.editing import Editor, substitute
 from rope_export.onnx_files.feeding import Feeder, Probe
 from rope_export.onnx_files.reading import OpenModel
 from rope_export.repair.log import Log
-from rope_export.rules.structure import RANDOM_OPERATORS
 from rope_export.sizes import Size
 
 FOLDED = (*SHAPE_READERS, *TRIGONOMETRY, "Range", "ConstantOfShape", "If")
-# After one of these, a shape depends on the inputs' elements.
-SIZED_BY_DATA = ("NonZero", "Unique", "Compress", "NonMaxSuppression", *RANDOM_OPERATORS)
 MAX_CONSTANT_ELEMENTS = 2**24
 
 
@@ -32,20 +28,19 @@ def fold_constants(source: OpenModel, log: Log) -> None:
     frontier = {
         value: None for node in live for value in node.inputs if value is not None and value in foldable
     }
-    runs = [feeder.feeds(Probe(feeder.sizes()[0], seed), seed) for seed in range(2)]
-    (first, shapes), (second, other_shapes) = watch(source, runs, frontier, graph.outputs)
-    same = [
-        v for v in frontier if first[v].size <= MAX_CONSTANT_ELEMENTS and np.array_equal(first[v], second[v])
-    ]
-    for value in same:
+    sized = [value for value in graph.outputs if value not in Flow(source.model).sized_by_data]
+    if not frontier and not sized:
+        return
+    [(seen, shapes)] = watch(source, [feeder.feeds(Probe(feeder.sizes()[0]))], frontier, sized)
+    folded = [value for value in frontier if seen[value].size <= MAX_CONSTANT_ELEMENTS]
+    for value in folded:
         producer = value.producer()
         assert producer is not None
-        substitute(value, Editor(producer).constant(first[value]))
+        substitute(value, Editor(producer).constant(seen[value]))
     for output, shape in shapes.items():
-        if np.array_equal(shape, other_shapes[output]):
-            output.shape = ir.Shape(shape.tolist())
-    if same:
-        log.changed.append(f"{len(same)} values that follow from the sizes became constants")
+        output.shape = ir.Shape(shape.tolist())
+    if folded:
+        log.changed.append(f"{len(folded)} values that follow from the sizes became constants")
 
 
 def _foldable(model: ir.Model) -> set[ir.Value]:
@@ -53,8 +48,6 @@ def _foldable(model: ir.Model) -> set[ir.Value]:
     held_back = Flow(model).varying
     weights = {value for value in model.graph.initializers.values() if _is_weight(value)}
     foldable: set[ir.Value] = set()
-    if any(node.op_type in SIZED_BY_DATA for node in model.graph):
-        return foldable
     for node in model.graph:
         inputs = value_inputs(node)
         if not held_back.isdisjoint(node.outputs):

@@ -11,7 +11,7 @@ from rope_export.graphs.finishing import drop_allowzero
 from rope_export.onnx_files.cutting import watch
 from rope_export.onnx_files.editing import needed_values, sweep_up
 from rope_export.onnx_files.feeding import Feeder
-from rope_export.onnx_files.reading import OpenModel
+from rope_export.onnx_files.reading import OLDEST_OPSET, OpenModel
 from rope_export.repair.branches import fold_branches
 from rope_export.repair.fixed_sizes import fix_sizes, fold_constants
 from rope_export.repair.log import Log
@@ -27,9 +27,6 @@ from rope_export.runtimes.session import Arrays
 from rope_export.sizes import Size
 from rope_export.targets import Target
 from rope_export.workers import Worker
-
-# The oldest in which Unsqueeze, Squeeze and Split take the inputs that the rewrites give them.
-OLDEST_OPSET = 13
 
 
 def trace_piece(name: str, *arguments: object) -> bytes:

@@ -31,7 +31,12 @@ def probes_for(feeder: Feeder, max_position: int | None) -> list[Probe]:
     middle = sizes[min(1, len(sizes) - 1)]
     starts = FAR_POSITIONS[: 2 if feeder.two_dimensional else None] if feeder.takes_positions else ()
     room = np.inf if max_position is None else max_position - middle.tokens - middle.batch - 2
-    return [*map(Probe, sizes), *(Probe(middle, start) for start in starts if start <= room)]
+    padded = [Probe(middle, padded=True)] if feeder.masks and middle.tokens > 1 else []
+    return [*map(Probe, sizes), *padded, *(Probe(middle, start) for start in starts if start <= room)]
+
+
+def frugal_session(source: OpenModel) -> Session:
+    return FrugalSession(ir.to_proto(source.model).SerializeToString(), source.folder)
 
 
 def wave_count(model: ir.Model) -> int:
@@ -42,26 +47,27 @@ def baseline(
     original: OpenModel, feeder: Feeder, probes: Sequence[Probe], unit: float, same_angles: bool
 ) -> Baseline:
     """One session at a time, to bound the memory. Angles that both files compute alike get no allowance."""
-    clean = _outputs(
-        FrugalSession(ir.to_proto(original.model).SerializeToString(), original.folder), feeder, probes
-    )
-    noisy = FrugalSession(
-        ir.to_proto(_with_noise(original.model, unit, same_angles)).SerializeToString(), original.folder
-    )
+    clean = _outputs(frugal_session(original), feeder, probes)
+    noisy = frugal_session(OpenModel(_with_noise(original.model, unit, same_angles), original.folder))
     result: Baseline = {}
     for probe, outputs in clean.items():
         spread = outputs if isinstance(outputs, str) else _outputs(noisy, feeder, [probe])[probe]
         if isinstance(outputs, str) or isinstance(spread, str):
             result[probe] = str(spread)
         else:
-            result[probe] = {name: Expected.of(values, spread[name]) for name, values in outputs.items()}
+            counted = feeder.feeds(probe)[str(feeder.masks[0].name)] != 0 if probe.padded else None
+            result[probe] = {
+                name: Expected.of(values, spread[name], counted) for name, values in outputs.items()
+            }
     return result
 
 
 def compare(runner: FileRunner, feeder: Feeder, before: Baseline, unit: float) -> None:
     for probe, expected in before.items():
         if isinstance(expected, str):
-            runner.ledger.not_run(probe, f"the original file does not run there. {expected[:200]}")
+            # The result must still run wherever `check` would run it.
+            if probe != Probe(probe.size) or runner.run(probe, feeder.feeds(probe)) is not None:
+                runner.ledger.not_run(probe, f"the original file does not run there. {expected[:200]}")
         elif (actual := runner.run(probe, feeder.feeds(probe))) is not None:
             margins = {name: each.margin(BEFORE, name, actual[name], unit) for name, each in expected.items()}
             runner.ledger.compared(probe, margins, "Nothing was written. Export with `rope-export backbone`.")

@@ -27,7 +27,7 @@ def replace_tiles(source: OpenModel, runs: list[Arrays], log: Log) -> None:
             tiles[node] = x, repeats
     if not tiles:
         return
-    certain = certain_values(graph)
+    certain = certain_values(source.model)
     [(seen, _)] = watch(source, runs[:1], (repeats for _, repeats in tiles.values()))
     for node, (_, repeats) in tiles.items():
         # An earlier Tile's replacement may have become this one's input.

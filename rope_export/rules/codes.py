@@ -170,6 +170,13 @@ BLIND = _define(
     "With small random weights attention is uniform, and RoPE changes the output less than rounding does.",
     "Compare in fp32, with trained weights or with random ones of standard deviation 1/sqrt(fan-in).",
 )
+UNTESTED_RANGE = _define(
+    "untested-range",
+    "The model changes its behaviour at a size that could not be compared, usually for lack of memory.",
+    "A threshold that was frozen at export shows only past it.",
+    "Export with a position_ids input, which reaches any position with a few tokens, or use a larger machine. "
+    "If you never run such sizes, pass --ignore untested-range.",
+)
 # A pass with one of these would say nothing about the graph.
 NEVER_IGNORED = (
     MISMATCH,

@@ -3,14 +3,20 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rope_export.errors import UnsupportedError, brief
+from rope_export.errors import UnsupportedError, brief, choose
 from rope_export.sources.families import START_FROM_SPEC, Family
 from rope_export.sources.parameters import COMMON_KEYS, TYPE_KEYS, Parameters
+from rope_export.sources.validation import Document, Factor, Theta
 
 # Labels and copies that no model reads.
 UNREAD = ("type", "mrope_interleaved", "interleaved", "max_position_embeddings")
 # Keys that upstream reads for something other than the rotation.
 OUTSIDE_ROPE = {"llama_4_scaling_beta": "scales q after the rotation"}
+
+
+class _Alpha(Document):
+    alpha: Factor
+    rope_theta: Theta
 
 
 def layer_parameters(config: Any) -> dict[str, Mapping[str, Any] | None] | None:
@@ -54,8 +60,10 @@ def _read_parameters(
 ) -> tuple[dict[str, Any], list[str]]:
     values = {key: value for key, value in given.items() if value is not None and key not in UNREAD}
     notes = []
+    choose("rope_type", str(values.setdefault("rope_type", "default")), TYPE_KEYS)
     if family.reader == "hunyuan" and values["rope_type"] == "dynamic" and values.get("alpha"):
-        alpha = values.pop("alpha")
+        alpha = _Alpha.parse({key: values[key] for key in ("alpha", "rope_theta")}).alpha
+        del values["alpha"]
         values |= {
             "rope_type": "default",
             "rope_theta": values["rope_theta"] * alpha ** (head_dim / (head_dim - 2)),

@@ -7,7 +7,12 @@ from typing import Any
 from rope_export.errors import RequestError, UnsupportedError, choose, summary
 from rope_export.sources.config_file import entries
 from rope_export.sources.config_spec import layer_parameters, spec_of
-from rope_export.sources.dropped_keys import declares_rope, given_settings, require_nothing_dropped
+from rope_export.sources.dropped_keys import (
+    contradictions,
+    declares_rope,
+    given_settings,
+    require_nothing_dropped,
+)
 from rope_export.sources.families import START_FROM_SPEC, Family, families, part_family, refusals
 from rope_export.sources.parameters import complete
 from rope_export.sources.spec_file import spec_variants
@@ -136,7 +141,7 @@ def _variant(part: Part, family: Family, layer_type: str | None, layers: list[La
         part=part.name,
         layer_type=layer_type,
         defaults=tuple(_defaults(variant, part.document)),
-        notes=(*variant.notes, *notes),
+        notes=(*variant.notes, *notes, *contradictions(part.document, variant.rope, family)),
         layers=_indices(layers),
         upstream=Upstream(part.config, family, tuple(distinct.values())),
     )

@@ -14,10 +14,12 @@ from rope_export.reports.subject import Subject
 from rope_export.rules import codes
 from rope_export.rules.findings import Finding, finding
 from rope_export.runtimes.providers import Provider
-from rope_export.verification.margins import Margin
+from rope_export.verification.margins import Margin, shares, worst_element
 
 # Two runs differ by the noise of both, and one draw of noise may be a small one.
 NOISE_MULTIPLE = 6
+# From here on a value is taken for a mask's fill, which must not widen the budget of the others.
+SENTINEL = 1e4
 # Relative: the roundings of a frequency that was made with a power, and of its product with a position.
 ANGLE_NOISE = 3 * FP32.roundoff
 
@@ -53,13 +55,14 @@ class Expected:
         errors = _difference(actual, self.values, self.counted)
         if not errors.size:
             return Margin(against, share=0.0, where=name)
-        index = np.unravel_index(errors.argmax(), errors.shape)
-        error, budget = float(errors[index]), 0.0
+        budgets = np.zeros((), np.float32)
         if actual.dtype.kind not in "iub":
-            largest = float(np.abs(self.values[np.isfinite(self.values)]).max(initial=0))
-            budget = NOISE_MULTIPLE * self.noise + 4 * max(unit, roundoff(actual.dtype)) * largest
-        share = error / budget if 0 < budget < np.inf else np.inf if error or budget else 0.0
-        return Margin(against, error, budget, share, f"{name}{[int(i) for i in index]}")
+            sizes = np.nan_to_num(np.abs(self.values.astype(np.float32)), posinf=0)
+            sizes = np.maximum(sizes, sizes.max(initial=0, where=sizes < SENTINEL))
+            budgets = NOISE_MULTIPLE * self.noise + 4 * max(unit, roundoff(actual.dtype)) * sizes
+        budgets = np.broadcast_to(np.where(np.isfinite(budgets), budgets, 0), errors.shape)
+        errors, budgets = np.atleast_1d(errors, budgets)
+        return worst_element(against, name, errors, budgets, shares(errors, budgets))
 
 
 def _difference(actual: np.ndarray, expected: np.ndarray, counted: np.ndarray | None) -> np.ndarray:

@@ -8,6 +8,7 @@ from small_models import AreaRope, folder_of, image_export, model_of, stock_expo
 from support import codes_of, graph_of, parse_graph, without
 
 from rope_export import RequestError, check
+from rope_export.verification.whole_model import Expected
 
 
 def message_of(report, code):
@@ -164,3 +165,22 @@ def test_a_bad_file_is_refused_with_its_cause(cause, tmp_path):
 def test_a_mismatch_cannot_be_ignored(tmp_path):
     with pytest.raises(RequestError, match="cannot be ignored"):
         check(with_external_data(tmp_path), ignore="mismatch")
+
+
+def test_a_threshold_out_of_reach_does_not_pass_unnoticed(tmp_path):
+    model = model_of("dynamic", tmp_path, max_position_embeddings=2**19)
+    report = check(text_export(model, tmp_path / "m.onnx", dynamo=False), against=model)
+    assert codes_of(report) == {"untested-range"}
+
+
+def test_a_report_never_replaces_weights(tmp_path):
+    file = with_external_data(tmp_path)
+    assert without("torch", "check", file, "--json", tmp_path / "m.data").returncode == 2
+    assert check(file).passed
+
+
+def test_a_masks_fill_does_not_widen_the_budget():
+    values = np.array([1, np.finfo(np.float32).min], np.float32)
+    expected = Expected.of(values, values)
+    assert expected.margin("", "y", values, 2**-24).passed
+    assert not expected.margin("", "y", values + np.float32([1e-3, 0]), 2**-24).passed

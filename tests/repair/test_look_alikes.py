@@ -61,15 +61,6 @@ def test_a_tile_whose_repeats_are_data_stays(tmp_path):
     assert operators(tmp_path / "out.onnx") == ["Tile"]
 
 
-def test_an_if_on_a_dynamic_size_stays(tmp_path):
-    branches = (
-        "then_branch = t () => (float[n] u) { u = Neg(x) }, else_branch = e () => (float[n] v) { v = Abs(x) }"
-    )
-    body = f"s = Size(x) k = Constant<value_int=5000>() c = Less(s, k) y = If<{branches}>(c)"
-    onnx.save(parse_graph(f"g (float[n] x) => (float[n] y) {{ {body} }}"), tmp_path / "m.onnx")
-    assert codes_of(fix(tmp_path / "m.onnx", tmp_path / "out.onnx")) == {"control-flow"}
-
-
 def test_a_model_with_no_rope_gives_the_same_outputs(tmp_path):
     onnx.save(parse_graph("g (float[n, t] x) => (float[n, t] y) { y = Softmax(x) }"), tmp_path / "m.onnx")
     assert fix(tmp_path / "m.onnx", tmp_path / "out.onnx", target="fused").passed
@@ -89,3 +80,40 @@ def test_any_tile_becomes_an_equal_graph(tmp_path_factory, repeats, from_shape):
     x = np.arange(20, dtype=np.float32).reshape(4, 5)
     expected = np.tile(x, np.minimum(repeats, x.shape) if from_shape else repeats)
     np.testing.assert_array_equal(run(folder / "out.onnx", x=x)[0], expected)
+
+
+BRANCHES = (
+    "then_branch = t () => (float[n] u) { u = Neg(x) }, else_branch = e () => (float[n] v) { v = Abs(x) }"
+)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "g (float[n] x) => (float[n] y) { s = Size(x) LIMIT }",
+        "g (float[n] x) => (float[n] y) <float[7] stale> { stale = Relu(x) s = Size(stale) LIMIT }",
+        "g (float[n] x, int64 s) => (float[n] y) <int64 s = {1}> { LIMIT }",
+    ],
+    ids=["a dynamic size", "a stale declared shape", "an input with a default"],
+)
+def test_an_if_that_can_go_either_way_stays(tmp_path, text):
+    body = f"k = Constant<value_int=5000>() c = Less(s, k) y = If<{BRANCHES}>(c)"
+    onnx.save(parse_graph(text.replace("LIMIT", body)), tmp_path / "m.onnx")
+    assert "control-flow" in codes_of(fix(tmp_path / "m.onnx", tmp_path / "out.onnx"))
+
+
+def test_a_shape_that_depends_on_a_mask_is_not_made_constant(tmp_path):
+    body = """zero = Constant<value_ints=[0]>() one = Constant<value_ints=[1]>()
+        count = ReduceSum<keepdims=0>(mask, one) kept = Slice(x, zero, count, one)
+        size = Size(kept) y = Cast<to=1>(size)"""
+    onnx.save(
+        parse_graph(f"g (float[1, n] x, int64[1, n] mask) => (float y) {{ {body} }}"), tmp_path / "m.onnx"
+    )
+    fix(tmp_path / "m.onnx", tmp_path / "out.onnx", length=4).raise_for_failure()
+    assert run(tmp_path / "out.onnx", x=np.ones((1, 4), np.float32), mask=np.array([[1, 1, 0, 0]])) == [2]
+
+
+def test_a_file_that_runs_at_one_size_only_is_not_written(tmp_path):
+    body = "s = Constant<value_ints=[-1, 7]>() y = Reshape(x, s)"
+    onnx.save(parse_graph(f"g (float[n, t] x) => (float[n, t] y) {{ {body} }}"), tmp_path / "m.onnx")
+    assert "run-failed" in codes_of(fix(tmp_path / "m.onnx", tmp_path / "out.onnx"))

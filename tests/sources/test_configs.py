@@ -106,3 +106,24 @@ def test_show_writes_a_spec_that_gives_the_same_graph(tmp_path):
 def test_export_lists_the_parts_when_it_must_choose(tmp_path):
     with pytest.raises(RequestError, match="--part text; --part vision"):
         rope_export.export(write_json(tmp_path / "c.json", {"model_type": "qwen2_vl"}), tmp_path / "g.onnx")
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        LLAMA | {"rope_type": "linear", "factor": 4},
+        {"model_type": "qwen2_vl_text", "mrope_section": [32, 16, 16]},
+        {"model_type": "qwen2_5_vl", "rope_theta": 10000, "text_config": {"rope_theta": 1e6}},
+        {"model_type": "modernbert", "rope_theta": 10000},
+    ],
+    ids=range(4),
+)
+def test_a_setting_in_the_wrong_place_is_named(tmp_path, document):
+    with pytest.raises(RequestError, match="loads this file without"):
+        load(write_json(tmp_path / "c.json", document))
+
+
+@pytest.mark.parametrize("setting", [{"rotary_dim": 6}, {"use_rope": False}])
+def test_a_setting_that_contradicts_the_model_gets_a_note(tmp_path, setting):
+    [variant] = load(write_json(tmp_path / "c.json", LLAMA | setting))
+    assert variant.notes[0].startswith(*setting)
