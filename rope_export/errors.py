@@ -58,6 +58,15 @@ def brief(value: object) -> str:
     return shortener.repr(value)
 
 
+def root_cause(error: BaseException) -> str:
+    """The exporter wraps the real error in several of its own. The innermost two say what and where."""
+    chain = [error]
+    while chain[-1].__cause__:
+        chain.append(chain[-1].__cause__)
+    told = " ".join(summary(each) for each in reversed(chain[1:][-2:] or chain))
+    return told.replace(" See the stack trace for more information.", "")
+
+
 def summary(error: BaseException) -> str:
     """Another library's exception on one line."""
     text = " ".join(str(error).split())

@@ -31,6 +31,8 @@ CONFIGS = {
     "qwen2-vl": TEXT
     | {"model_type": "qwen2_vl_text", "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}},
     "neox": TEXT | {"model_type": "gpt_neox", "rotary_pct": 0.5},
+    "moe": TEXT
+    | {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8},
     "cohere": TEXT | {"model_type": "cohere"},
     "gptj": {
         "model_type": "gptj",

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from rope_export.api.checking import require_sizes_suit
 from rope_export.api.shapes import Shape, parse_max_position
 from rope_export.dtypes import DType, parse_dtype
-from rope_export.errors import RequestError, UnsupportedError, summary
+from rope_export.errors import RequestError, UnsupportedError, root_cause
 from rope_export.files import require_writable, scratch_beside
 from rope_export.graphs.plan import METADATA_FORMAT, default_max_position, require_expressible
 from rope_export.onnx_files.checking import look_inside
@@ -129,7 +129,7 @@ class _Request:
             report.add_finding(self.subject, found)
         with FileRunner(draft.path, model, self.provider, self.subject, report) as runner:
             gate = Gate(self.eager, model, runner, arithmetic_unit(model, self.provider))
-            gate.run(report, [self.size] if self.size else [], self.last, self._doubtful, self._all_swapped)
+            gate.run(report, [self.size] if self.size else [], self._doubtful, self._all_swapped)
         if self.target.fp16_only or self.provider.fp16_only:
             look_inside(source, self.subject, True, report)
         if report.ignore(ignored).passed and output:
@@ -156,7 +156,7 @@ class _Request:
             source = opened(model, work)
             repaired = repair(source, self.subject, self.target, None, self.last)
         except torch.onnx.OnnxExporterError as error:
-            report.add_finding(self.subject, finding(codes.EXPORT_FAILED, summary(error.__cause__ or error)))
+            report.add_finding(self.subject, finding(codes.EXPORT_FAILED, root_cause(error)))
             return None
         except RunError as error:
             report.add_finding(self.subject, run_finding(error, "The exported graph does not run"))

@@ -67,9 +67,11 @@ def check(
 def model_for(source: OpenModel, against: "Model", part: str | None) -> "Backbone":
     from rope_export.backbones.loading import load_backbone
 
-    return load_backbone(
-        against, part, logits=any(value.name == "logits" for value in source.model.graph.outputs)
-    )
+    outputs = source.model.graph.outputs
+    width = outputs[0].shape[-1] if outputs[0].shape else None
+    names = [value.name for value in outputs]
+    logits = "logits" in names or ("last_hidden_state" not in names and isinstance(width, int) and width)
+    return load_backbone(against, part, logits)
 
 
 def require_runnable(feeder: Feeder, provider: Provider) -> None:

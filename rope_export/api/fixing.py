@@ -76,7 +76,7 @@ def fix(
             feeder = Feeder(source.model)
             require_runnable(feeder, runtime)
             same_angles = runtime.name == "cpu" and wave_count(original.model) == wave_count(source.model)
-            before = baseline(original, feeder, probes_for(feeder, last), unit, same_angles)
+            before = baseline(original, feeder, probes_for(feeder), unit, same_angles)
         except RunError as error:
             report.add_finding(
                 subject, finding(codes.RUN_FAILED, f"The file does not run: {error}", remedy=CANNOT_RUN)
@@ -93,7 +93,7 @@ def fix(
             if backbone:
                 from rope_export.backbones.gate import Gate
 
-                Gate(backbone, source.model, runner, unit).run(report, [], last)
+                Gate(backbone, source.model, runner, unit).run(report, [])
         del before
         for found in rule_findings(draft.path, source.model, aim):
             report.add_finding(subject, found)

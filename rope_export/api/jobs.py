@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from rope_export.api.shapes import parse_max_position
-from rope_export.errors import RequestError, UnsupportedError, choose, summary
+from rope_export.errors import RequestError, UnsupportedError, choose, root_cause
 from rope_export.graphs.plan import GraphKind, Plan, default_max_position, require_expressible
 from rope_export.reports.results import Report
 from rope_export.reports.subject import Subject
@@ -65,7 +65,7 @@ class Job:
             content = build(self.plan)
         except torch.onnx.OnnxExporterError as error:
             report = Report()
-            report.add_finding(self.subject, finding(codes.EXPORT_FAILED, summary(error.__cause__ or error)))
+            report.add_finding(self.subject, finding(codes.EXPORT_FAILED, root_cause(error)))
             return b"", report
         return content, verify_graph(self.plan, content, self.provider, self.sizes)
 

@@ -1,4 +1,4 @@
-"""Sizes at which a trace's own assumptions fail. There the model takes a Python branch that no graph holds."""
+"""Sizes at which a trace's own assumptions fail. There the model takes a branch that no graph holds."""
 
 import math
 from collections.abc import Iterator, Mapping

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from rope_export.backbones.eager import Backbone
 from rope_export.backbones.patching import rope_modules
 from rope_export.dtypes import FP32
+from rope_export.graphs.tables import PositionTables
 from rope_export.verification.whole_model import ANGLE_NOISE
 
 # The position of the angle among the arguments.
@@ -31,12 +32,12 @@ class _Angles(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-class RoundingNoise(_Angles):
+class _RoundingNoise(_Angles):
     """Every product gets the error of one rounding to `unit` and of its sum in fp32; every angle, fp32's."""
 
     def __init__(self, unit: float) -> None:
         self.unit, self.random = unit, torch.Generator().manual_seed(0)
-        super().__init__(lambda angles: angles * (1 + ANGLE_NOISE * self._normal(angles)))
+        super().__init__(lambda angles: angles * (1 + ANGLE_NOISE * self.normal(angles)))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = super().__torch_function__(func, types, args, kwargs), getattr(func, "__name__", "")
@@ -47,10 +48,27 @@ class RoundingNoise(_Angles):
             return result
         typical = result.square().mean(-1, keepdim=True).sqrt()
         spread = self.unit * result.abs() + FP32.roundoff * math.sqrt(terms) / 2 * typical
-        return spread.mul_(self._normal(result)).add_(result)
+        return spread.mul_(self.normal(result)).add_(result)
 
-    def _normal(self, like: Tensor) -> Tensor:
+    def normal(self, like: Tensor) -> Tensor:
         return torch.randn(like.shape, generator=self.random, dtype=like.dtype)
+
+
+@contextmanager
+def rounding_noise(unit: float) -> Iterator[None]:
+    mode = _RoundingNoise(unit)
+
+    def as_if_computed(module: nn.Module, inputs: Any, tables: Any) -> Any:
+        """A patched model's lookups are exact, and a file from elsewhere forms its angles in fp32."""
+        if not isinstance(module, PositionTables):
+            return None
+        rope = module.rope
+        speeds = rope.schedule.at(1)[slice(None) if module.columns == "pairs" else rope.layout.column_pairs]
+        spread = ANGLE_NOISE * inputs[0].max() * torch.from_numpy(speeds).float()
+        return tuple(table + spread * mode.normal(table) for table in tables)
+
+    with nn.modules.module.register_module_forward_hook(as_if_computed), mode:
+        yield
 
 
 @contextmanager

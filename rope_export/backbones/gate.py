@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from rope_export.backbones.disturbance import RoundingNoise, broken_rope
+from rope_export.backbones.disturbance import broken_rope, rounding_noise
 from rope_export.backbones.eager import MAIN_OUTPUT, Backbone
 from rope_export.backbones.sweep import Pairing
 from rope_export.errors import RequestError, summary
@@ -17,6 +17,7 @@ from rope_export.rules import codes
 from rope_export.rules.findings import finding
 from rope_export.runtimes.session import Arrays
 from rope_export.sizes import Size
+from rope_export.verification.margins import Margin
 from rope_export.verification.whole_model import Expected
 
 EAGER = "eager PyTorch"
@@ -27,6 +28,7 @@ MEND = (
     "Compare the sizes that fail with those that pass: a size, a threshold or a setting was baked in, which "
     "the file alone cannot mend. Export the model again with `rope-export backbone`."
 )
+SAME_OUTPUT = "Check that this is the file's model. For another output, wrap it in file.py:function."
 
 
 class Gate:
@@ -39,16 +41,17 @@ class Gate:
         self,
         report: Report,
         sizes: Sequence[Size],
-        max_position: int | None = None,
         doubtful: Sequence[Size] = (),
         patched: bool = False,
     ) -> None:
-        """`doubtful` sizes must be compared. So must thresholds, unless `patch` has probed both their sides."""
+        """`doubtful` sizes must be compared. So must thresholds, unless `patch` probed both sides."""
         subject, ledger = self._runner.subject, self._runner.ledger
         report.notes += self._backbone.notes
+        if (last := self._pairing.feeder.last_position) is not None:
+            report.notes.append(f"The file takes positions up to {last}.")
         for name in self._pairing.dropped:
             report.add_finding(subject, finding(codes.DROPPED_INPUT, f"The file has no input {name}."))
-        control, probes, compared = None, self._pairing.probes(sizes, max_position, doubtful), []
+        control, probes, compared = None, self._pairing.probes(sizes, doubtful), []
         for probe in probes:
             if not self._pairing.fits_in_memory(probe.size):
                 ledger.not_run(probe, "it would not fit in memory")
@@ -63,10 +66,21 @@ class Gate:
                 continue
             if (actual := self._runner.run(probe, for_file)) is None:
                 continue
-            margins = {
-                name: each.margin(EAGER, name, actual[name], self._unit)
-                for name, (_, each) in expected.items()
-            }
+            if wrong := [
+                name for name, (_, each) in expected.items() if each.values.shape != actual[name].shape
+            ]:
+                theirs, each = expected[wrong[0]]
+                shapes = f"{list(actual[wrong[0]].shape)}, and the model's {theirs} {list(each.values.shape)}"
+                ledger.failed(
+                    probe,
+                    finding(codes.INTERFACE, f"At {probe}, {wrong[0]} is {shapes}.", remedy=SAME_OUTPUT),
+                )
+                continue
+            margins = self._margins(expected, actual)
+            if probe.gaps and not all(margin.passed for margin in margins.values()):
+                # Given no mask, transformers takes a gap in the positions for the start of another sequence.
+                unmasked = self._margins(self._expected(self._pairing.without_added_mask(for_model)), actual)
+                margins = unmasked if all(margin.passed for margin in unmasked.values()) else margins
             ledger.compared(probe, margins, MEND)
             compared.append(probe)
             if control is None or (not probe.first_position and probe.size.tokens <= MAX_CONTROL_TOKENS):
@@ -88,10 +102,15 @@ class Gate:
                 f"Outputs that were not compared: {', '.join(skipped[:6])}{', ...' * (len(skipped) > 6)}."
             )
 
+    def _margins(self, expected: dict[str, tuple[str, Expected]], actual: Arrays) -> dict[str, Margin]:
+        return {
+            name: each.margin(EAGER, name, actual[name], self._unit) for name, (_, each) in expected.items()
+        }
+
     def _expected(self, feeds: Arrays) -> dict[str, tuple[str, Expected]]:
         """For each of the file's outputs that the model has too: the model's name for it, and its values."""
         clean = self._backbone.run(feeds)
-        with RoundingNoise(self._unit):
+        with rounding_noise(self._unit):
             noisy = self._backbone.run(feeds)
         names = {name: name for name in self._outputs if name in clean}
         names = names or {self._outputs[0]: MAIN_OUTPUT if MAIN_OUTPUT in clean else next(iter(clean))}

@@ -23,10 +23,7 @@ class Tokens:
 
     def make(self, size: Size) -> Arrays:
         ids = _random(size).integers(0, self.vocab_size, (size.batch, size.tokens))
-        # Each further row is padded by one more token.
-        lengths = np.maximum(size.tokens - np.arange(size.batch), 1)
-        mask = (np.arange(size.tokens) < lengths[:, None]).astype(np.int64)
-        return {self.name: ids} | ({self.mask: mask} if self.mask else {})
+        return {self.name: ids} | ({self.mask: np.ones_like(ids)} if self.mask else {})
 
 
 @dataclass(frozen=True)

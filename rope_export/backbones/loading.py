@@ -23,7 +23,8 @@ Model = str | os.PathLike[str] | nn.Module | tuple[nn.Module, Inputs]
 ONE_IMAGE_AT_A_TIME = ("pixtral",)
 
 
-def load_backbone(model: Model, part: str | None = None, logits: bool = False) -> Backbone:
+def load_backbone(model: Model, part: str | None = None, logits: bool | int = False) -> Backbone:
+    """`logits` may be the width of an unnamed output: it is the logits if that is the vocabulary's size."""
     if isinstance(model, nn.Module | tuple):
         module, inputs = model if isinstance(model, tuple) else (model, None)
         return Backbone(type(module).__name__, _in_fp32(module), inputs or _inputs_of(module))

@@ -10,6 +10,7 @@ from typing import Any, get_args
 import torch
 from torch import Tensor, nn
 
+from rope_export.api.shapes import parse_max_position
 from rope_export.backbones.replacements import (
     ExportableImageRotary,
     ExportableRotary,
@@ -64,6 +65,7 @@ def patch(model: nn.Module, *, target: str = "portable", max_position: int | Non
         raise RequestError(
             f"patch takes a torch module, not {type(model).__name__}.", "Pass the loaded model."
         )
+    parse_max_position(max_position)
     aim, result, done = parse_target(target), Patched(), dict[nn.Module, nn.Module]()
     for name, module in list(rope_modules(model)):
         try:

@@ -26,13 +26,19 @@ RANDOM_WEIGHTS = (
 COPIES_IN_MEMORY = 3
 
 
-def load_pretrained(name: str, part: str | None, logits: bool) -> tuple[nn.Module, list[str]]:
+def load_pretrained(name: str, part: str | None, logits: bool | int) -> tuple[nn.Module, list[str]]:
+    if Path(name).is_file() and any(map(Path(name).match, WEIGHT_FILES)):
+        raise RequestError("That is a file of weights.", "Name the folder that holds it and its config.json.")
     path = config_path(name)
     document = parse_json(read_text(path))
     config = auto_config(document)
     require_nothing_dropped(document, config)
     chosen = _chosen_part([each for each in parts_of(config, document) if each.has_rope], part, config)
+    if not isinstance(logits, bool):
+        text = config.get_text_config()
+        logits = logits == getattr(text, "vocab_size", None) != getattr(text, "hidden_size", None)
     local = Path(name).exists()
+    name = str(path.parent) if local and path.name == "config.json" else name
     has_weights = not local or (
         Path(name).is_dir() and any(any(Path(name).glob(each)) for each in WEIGHT_FILES)
     )

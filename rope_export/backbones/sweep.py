@@ -11,13 +11,22 @@ from rope_export.backbones.eager import Backbone
 from rope_export.backbones.inputs import Custom, Image, Tokens
 from rope_export.errors import RequestError
 from rope_export.graphs.plan import MIN_SEQUENCE_POSITIONS
-from rope_export.onnx_files.feeding import GRIDS, LENGTHS, PAST, Feeder, Probe, is_position_input
+from rope_export.onnx_files.feeding import (
+    GRIDS,
+    LENGTHS,
+    PAST,
+    Feeder,
+    Probe,
+    dimensions,
+    irregular_probes,
+    is_position_input,
+)
 from rope_export.rules.interface import fed_inputs
 from rope_export.runtimes.session import Arrays
 from rope_export.sizes import Size
 
 LONG, LARGE_GRID = Size(600), Size(34 * 19, (34, 19))
-MAX_WINDOW = 1024
+MAX_WINDOW = 4096
 # Attention scores in the model, the noise that is added to them, and the runtime's.
 COPIES_OF_SCORES = 6
 OPTIONAL = ("token_type_ids", "use_cache_branch", "image_sizes", "attention_mask")
@@ -31,14 +40,23 @@ class Pairing:
         self._values = {str(value.name): value for value in fed_inputs(model)}
         inputs = backbone.inputs
         self._mask = inputs.mask if isinstance(inputs, Tokens) else None
-        names = list(inputs.make(Size(1, (1, 1) if inputs.grid else None)))
+        examples = inputs.make(Size(1, (1, 1) if inputs.grid else None))
+        names = list(examples)
         strange = [
             name for name, value in self._values.items() if name not in names and not self._is_usual(value)
         ]
-        # The file's name for each of the model's inputs.
+        # The file's name for each of the model's inputs. An export without input_names keeps their order.
         self._names = {name: name for name in names if name in self._values}
-        if names[0] not in self._values and strange:
-            self._names[names[0]] = strange.pop(0)
+        for name in names:
+            if name not in self._names and strange:
+                self._names[name] = strange.pop(0)
+        first = self._values.get(self._names.get(names[0], ""))
+        if first is not None and len(dimensions(first)) != examples[names[0]].ndim:
+            raise RequestError(
+                f"The file's input {first.name} is {first.shape}, and the model's {names[0]} has "
+                f"{examples[names[0]].ndim} axes.",
+                "Name the model that the file was exported from.",
+            )
         if strange:
             raise RequestError(
                 f"The file has an input {strange[0]} that is none of {', '.join(names)}.",
@@ -47,26 +65,29 @@ class Pairing:
         self.dropped = [name for name in names if name not in self._names and name != self._mask]
         if isinstance(inputs, Image):
             self.feeder.patch = inputs.patch_size
-        self.takes_positions = "position_ids" in self._values and backbone.takes("position_ids")
+        # TorchScript's exporter numbers the names that it makes up.
+        self._positions = next(
+            (name for name in self._values if name.partition(".")[0] == "position_ids"), ""
+        )
+        self.takes_positions = bool(self._positions) and backbone.takes("position_ids")
 
     @staticmethod
     def _is_usual(value: ir.Value) -> bool:
         return value.name in OPTIONAL or is_position_input(value) or bool(PAST.search(str(value.name)))
 
-    def probes(
-        self, asked: Sequence[Size], max_position: int | None, doubtful: Sequence[Size]
-    ) -> list[Probe]:
+    def probes(self, asked: Sequence[Size], doubtful: Sequence[Size]) -> list[Probe]:
         """Ascending, so that the first to fail is the smallest."""
-        inputs = self.backbone.inputs
-        sizes = [*(asked or ((*GRIDS, LARGE_GRID) if inputs.grid else (*LENGTHS, LONG))), *doubtful]
-        probes = [Probe(size) for size in sizes] + (
-            [] if inputs.grid else list(self._far_probes(bool(asked)))
+        grid = self.backbone.inputs.grid
+        sizes = [*(asked or ((*GRIDS, LARGE_GRID) if grid else (*LENGTHS, LONG))), *doubtful]
+        probes = [self._fitted(Probe(size)) for size in sizes]
+        if not grid:
+            middle = probes[min(2, len(probes) - 1)].size
+            probes += irregular_probes(middle, self._mask in self._names, self.takes_positions)
+            probes += map(self._fitted, self._far_probes(bool(asked)))
+        in_range = [each for each in dict.fromkeys(probes) if each is probes[0] or self.feeder.reaches(each)]
+        return sorted(
+            in_range, key=lambda probe: (probe.first_position + probe.size.tokens, probe.size.batch)
         )
-        fitted = {self._fitted(probe): None for probe in probes}
-        in_range = [
-            each for each in fitted if inputs.grid or max_position is None or each.end <= max_position + 1
-        ]
-        return sorted(in_range, key=lambda probe: (probe.end, probe.size.batch))
 
     def _far_probes(self, sizes_given: bool) -> Iterator[Probe]:
         ends = [end for each in self.backbone.thresholds for end in (each - 1, each, each + 1, 2 * each)]
@@ -74,11 +95,11 @@ class Pairing:
             context = min(self.backbone.setting("max_position_embeddings") or 2048, MIN_SEQUENCE_POSITIONS)
             size = self._fitted(Probe(Size(16, batch=2))).size
             # Feeder starts each row and each of MRoPE's axes one position later.
-            span = size.tokens + size.batch - 1 + 2 * (len(self._values["position_ids"].shape or ()) == 3)
+            span = size.tokens + size.batch - 1 + 2 * (len(self._values[self._positions].shape or ()) == 3)
             yield from (Probe(size, end - span) for end in (*ends, min(1000, context), context) if end > span)
             ends = [end for end in ends if end <= span]
-        window = self.backbone.setting("sliding_window") or MAX_WINDOW
-        ends += [window + 2] * (window < MAX_WINDOW)
+        window = self.backbone.setting("sliding_window") or 0
+        ends += [window + 2] * (0 < window <= MAX_WINDOW)
         yield from (Probe(Size(end)) for end in ends if end > 0 and not sizes_given)
 
     def _fitted(self, probe: Probe) -> Probe:
@@ -90,14 +111,14 @@ class Pairing:
         """The file's, and the model's."""
         made, for_file = self.backbone.inputs.make(probe.size), self.feeder.feeds(probe)
         for_model = {}
+        if self._mask:
+            made[self._mask] = probe.mask.astype(np.int64)
         for name, theirs in self._names.items():
             for_file[theirs] = self._shaped(made[name], for_file[theirs], name == self._mask)
             exact = for_file[theirs] if made[name].dtype.kind == "f" else made[name]
             for_model[name] = exact.astype(made[name].dtype)
         if self.takes_positions:
-            for_model["position_ids"] = for_file["position_ids"].astype(np.int64)
-        if self._mask:
-            for_model.setdefault(self._mask, np.ones_like(made[self._mask]))
+            for_model["position_ids"] = for_file[self._positions].astype(np.int64)
         return for_file, made | for_model
 
     @staticmethod
@@ -107,9 +128,12 @@ class Pairing:
             array = allowed if like.dtype == bool else np.where(allowed, 0, -1e4)
         return array.astype(like.dtype)
 
+    def without_added_mask(self, for_model: Arrays) -> Arrays:
+        return {name: array for name, array in for_model.items() if name != self._mask or name in self._names}
+
     def real_tokens(self, for_model: Arrays) -> np.ndarray | None:
         """`[batch, tokens]`. What a model returns for padding is its own affair."""
-        return for_model[self._mask] == 1 if self._mask else None
+        return for_model[self._mask] == 1 if self._mask and self._mask in for_model else None
 
     def fits_in_memory(self, size: Size) -> bool:
         setting = self.backbone.setting

@@ -39,7 +39,14 @@ def twin_of(module: nn.Module, dtype: DType) -> nn.Module:
         id(weight): nn.Parameter(weight.half()) if dtype == FP16 and weight.is_floating_point() else weight
         for weight in module.parameters()
     }
-    return copy.deepcopy(module, weights)
+    twin = copy.deepcopy(module, weights)
+    for config in {
+        id(each.config): each.config for each in twin.modules() if hasattr(each, "config")
+    }.values():
+        if hasattr(config, "_experts_implementation"):
+            # The one form of transformers' mixture of experts that the exporter can translate.
+            config._experts_implementation = "batched_mm"
+    return twin
 
 
 def interface_of(backbone: Backbone, target: Target, dtype: DType, size: Size | None) -> Interface:

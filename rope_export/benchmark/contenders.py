@@ -12,7 +12,7 @@ import torch
 
 from rope_export.benchmark.stock import Stock, candidates, stock_inputs
 from rope_export.dtypes import FP32
-from rope_export.errors import summary
+from rope_export.errors import root_cause
 from rope_export.graphs.build import plan_arguments
 from rope_export.graphs.module import to_torch
 from rope_export.graphs.plan import Plan
@@ -101,7 +101,7 @@ class Rivals:
         try:
             content = ir.to_proto(trace(stock.module, arguments)).SerializeToString()
         except torch.onnx.OnnxExporterError as error:
-            return Contender(name, remark=f"does not export: {summary(error.__cause__ or error)[:120]}")
+            return Contender(name, remark=f"does not export: {root_cause(error)[:120]}")
         feeds = {name: tensor.numpy() for name, tensor in self._inputs.items()}
         return self._checked(Contender(name, content, feeds, stock.origin if opset is None else ""))
 

@@ -31,7 +31,10 @@ def angle_findings(source: OpenModel, feeder: Feeder, sizes: list[Size]) -> Iter
     sizes = [size for size in sizes if size.tokens > 1] or sizes
     if not waves or not sizes:
         return
-    probes = Probe(sizes[0]), Probe(sizes[-1], FAR if feeder.takes_positions else 0)
+    probes = (
+        Probe(sizes[0]),
+        Probe(sizes[-1], FAR if feeder.takes_positions and feeder.reaches(Probe(sizes[-1], FAR)) else 0),
+    )
     (near, _), (far, _) = watch(source, [feeder.feeds(probe) for probe in probes], waves)
     for angles, node in waves.items():
         small, large = (float(np.abs(seen[angles].astype(np.float64)).max(initial=0)) for seen in (near, far))

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 
+import numpy as np
 import onnx_ir as ir
 
 from rope_export.onnx_files.dataflow import SHAPE_READERS, Flow
@@ -24,10 +25,15 @@ class Region:
     # What scales x's elements; and everything that the region reads beside x, those included.
     tables: tuple[ir.Value, ...]
     operands: tuple[ir.Value, ...]
+    # The values that the nodes read as x.
+    copies: tuple[ir.Value, ...]
 
     @property
     def is_fused(self) -> bool:
         return [node.op_type for node in self.nodes] == [FUSED]
+
+    def fed(self, x: np.ndarray) -> dict[ir.Value, np.ndarray]:
+        return dict.fromkeys((self.x, *self.copies), x)
 
     def outside_reader(self) -> str | None:
         inner = (value for node in self.nodes for value in node.outputs if value is not self.y)
@@ -82,14 +88,16 @@ def _regions_ending_at(y: ir.Value, flow: Flow) -> list[Region]:
         if node is None or (regions and node.op_type not in VIEWS) or not _is_linear(node, flow):
             break
         nodes.append(node)
-        frontier = frontier - set(node.outputs) | {value for value in node.inputs if value in flow.content}
+        read = [value for value in node.inputs if value is not None and value in flow.content]
+        frontier = frontier - set(node.outputs) | {flow.same.get(value, value) for value in read}
         scalers = [node for node in nodes if node.op_type in ("Mul", FUSED)]
         if len(frontier) == 1 and scalers:
-            regions.append(
-                Region(
-                    next(iter(frontier)), y, frozenset(nodes), _others(scalers, flow), _others(nodes, flow)
-                )
-            )
+            [x] = frontier
+            copies = {
+                value for node in nodes for value in node.inputs if value and flow.same.get(value, value) is x
+            }
+            others = _others(scalers, flow), _others(nodes, flow)
+            regions.append(Region(x, y, frozenset(nodes), *others, tuple(copies)))
     return regions
 
 

@@ -99,7 +99,7 @@ def read_rotation(source: OpenModel, region: Region, sightings: list[tuple[Value
     random, dtype = np.random.default_rng(0), sightings[0][0][region.tables[0]].dtype
     trials = [
         {value: values[value] for value in region.operands}
-        | {region.x: random.standard_normal(shapes[region.x], np.float32).astype(dtype)}
+        | region.fed(random.standard_normal(shapes[region.x], np.float32).astype(dtype))
         for values, shapes in sightings
     ]
     cut = Cut(source, trials[0], [region.y])
@@ -134,7 +134,7 @@ def _terms(cut: Cut, region: Region, trial: Values) -> Terms:
 
     def last_token(x: np.ndarray, table: Values) -> np.ndarray:
         silent = {value: np.zeros_like(trial[value]) for value in region.tables}
-        y = cut.run(trial | silent | table | {region.x: x})[0][region.y]
+        y = cut.run(trial | silent | table | region.fed(x))[0][region.y]
         return y.reshape(-1, y.shape[-1])[-1].astype(np.float64)
 
     ones, channels, terms = np.ones_like(x), numbered(x, x.shape[-1]), {}

@@ -59,6 +59,15 @@ class Flow:
     def __init__(self, model: ir.Model) -> None:
         graph = model.graph
         self.order = {node: index for index, node in enumerate(graph)}
+        # The TorchScript exporter repeats a Cast for each use. Each repeat maps to the first.
+        firsts: dict[tuple[ir.Value | None, int], ir.Value] = {}
+        self.same = {
+            node.outputs[0]: firsts.setdefault(
+                (node.inputs[0], node.attributes.get_int("to", 0)), node.outputs[0]
+            )
+            for node in graph
+            if node.op_type == "Cast" and node.inputs
+        }
         # Whatever depends on the elements of tokens, pixels or activations.
         self.content = downstream(graph, (value for value in fed_inputs(model) if not _says_where(value)))
         # Whatever depends on the elements of any input, even one with a default, or only through a shape.

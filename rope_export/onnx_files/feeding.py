@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
@@ -19,22 +20,39 @@ PAST = re.compile(r"past|cache(?!_position)|key_values")
 ANY_PATCH = 112
 # Qwen2-VL merges patches in blocks of 2 x 2.
 MERGED = 2
+MAX_GAP = 3
 
 
 @dataclass(frozen=True)
 class Probe:
     size: Size
     first_position: int = 0
-    # Whether masks hide the first token.
-    padded: bool = False
+    padding: Literal["left", "right", None] = None
+    # RoPE hides a shift of a whole row or axis. Uneven steps show a graph that mixes those up.
+    gaps: bool = False
 
     @property
     def end(self) -> int:
-        return self.first_position + self.size.tokens
+        return self.first_position + self.size.tokens * (MAX_GAP if self.gaps else 1)
+
+    @property
+    def mask(self) -> np.ndarray:
+        """`[batch, tokens]`, with another amount of padding in each row."""
+        tokens, rows = self.size.tokens, np.arange(self.size.batch)[:, None]
+        mask = np.arange(tokens) >= np.minimum(tokens // 3 + rows + 1, tokens - 1) * bool(self.padding)
+        return mask[:, ::-1] if self.padding == "right" else mask
 
     def __str__(self) -> str:
-        start = f", from position {self.first_position}" * bool(self.first_position)
-        return f"{self.size}{start}{', padded on the left' * self.padded}"
+        details = [f"from position {self.first_position}"] * bool(self.first_position)
+        details += [f"padded on the {self.padding}"] * bool(self.padding) + ["uneven positions"] * self.gaps
+        return ", ".join([str(self.size), *details])
+
+
+def irregular_probes(size: Size, masks: bool, positions: bool) -> list[Probe]:
+    probes = [Probe(size, padding="left"), Probe(size, padding="right")] * masks + [
+        Probe(size, gaps=True)
+    ] * positions
+    return probes if size.tokens > 1 else []
 
 
 def dimensions(value: ir.Value) -> list[int | None]:
@@ -64,11 +82,20 @@ class Feeder:
             value for value in self._inputs if "mask" in str(value.name) and len(dimensions(value)) == 2
         ]
         self.takes_positions = any(map(is_position_input, self._inputs))
+        self.last_position = _recorded_last_position(model)
         self.static = not self.takes_grid and all(None not in dimensions(value) for value in self._inputs)
 
     def sizes(self) -> list[Size]:
         """Ascending, and as far as the file's fixed axes allow."""
-        return list(dict.fromkeys(map(self.fitted, GRIDS if self.two_dimensional else LENGTHS)))
+        sizes = list(dict.fromkeys(map(self.fitted, GRIDS if self.two_dimensional else LENGTHS)))
+        return sizes[:1] + [size for size in sizes[1:] if self.reaches(Probe(size))]
+
+    def reaches(self, probe: Probe) -> bool:
+        """Whether its positions are within the range that the file records, if it records one."""
+        # Each row and each of MRoPE's axes starts one position later.
+        stagger = probe.size.batch + 1 if self.takes_positions else 0
+        end = probe.size.longest_side if probe.size.grid and not self.takes_positions else probe.end + stagger
+        return self.last_position is None or end <= self.last_position + 1
 
     def fitted(self, size: Size) -> Size:
         fixed: dict[str, int] = {}
@@ -162,6 +189,8 @@ class Feeder:
             )
         elif "image_sizes" in name:
             array = np.resize([height * self.patch, width * self.patch], shape)
+        elif is_position_input(value) and probe.gaps and "tokens" in self.roles[value]:
+            array = random.integers(1, MAX_GAP + 1, shape).cumsum(self.roles[value].index("tokens")) - 1
         elif is_position_input(value):
             # Each row and each axis starts elsewhere, so that a table which serves only one of them shows.
             array = np.indices(shape).sum(axis=0) + probe.first_position
@@ -169,9 +198,16 @@ class Feeder:
             array = np.full(shape, "mask" in name)
         else:
             array = random.integers(0, _vocabulary(value), shape)
-        if probe.padded and value in self.masks:
-            array[:, 0] = 0
+        if value in self.masks and array.shape == probe.mask.shape:
+            array = probe.mask
         return np.asarray(array).astype(value.dtype.numpy())
+
+
+def _recorded_last_position(model: ir.Model) -> int | None:
+    found = re.search(
+        r'"max_position": (\d{1,12})\b', model.metadata_props.get("rope_export.valid_range", "")
+    )
+    return int(found[1]) if found else None
 
 
 def _first_convolution(value: ir.Value) -> ir.Node | None:

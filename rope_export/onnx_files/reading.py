@@ -40,7 +40,9 @@ def read_model(path: Path) -> ir.Model:
 
 def _parse(path: Path) -> ir.Model:
     if not path.is_file():
-        raise RequestError("There is no such file.", "Name an .onnx file.")
+        raise RequestError(
+            "That is a folder." if path.is_dir() else "There is no such file.", "Name an .onnx file."
+        )
     if path.stat().st_size > MAX_FILE_BYTES:
         raise RequestError("The file is past ONNX's limit of 2 GB.", "Name the .onnx file, not its data.")
     try:

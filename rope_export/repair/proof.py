@@ -8,7 +8,7 @@ import onnx_ir as ir
 from rope_export.dtypes import FP32
 from rope_export.onnx_files.dataflow import TRIGONOMETRY, Flow
 from rope_export.onnx_files.editing import Editor
-from rope_export.onnx_files.feeding import Feeder, Probe
+from rope_export.onnx_files.feeding import Feeder, Probe, irregular_probes
 from rope_export.onnx_files.reading import OpenModel, copy_of
 from rope_export.onnx_files.running import FileRunner
 from rope_export.repair.opset import raise_opset
@@ -26,13 +26,12 @@ FAR_POSITIONS = (1000, 8000, 130_000)
 Baseline = dict[Probe, dict[str, Expected] | str]
 
 
-def probes_for(feeder: Feeder, max_position: int | None) -> list[Probe]:
+def probes_for(feeder: Feeder) -> list[Probe]:
     sizes = feeder.sizes()
     middle = sizes[min(1, len(sizes) - 1)]
     starts = FAR_POSITIONS[: 2 if feeder.two_dimensional else None] if feeder.takes_positions else ()
-    room = np.inf if max_position is None else max_position - middle.tokens - middle.batch - 2
-    padded = [Probe(middle, padded=True)] if feeder.masks and middle.tokens > 1 else []
-    return [*map(Probe, sizes), *padded, *(Probe(middle, start) for start in starts if start <= room)]
+    more = irregular_probes(middle, bool(feeder.masks), feeder.takes_positions)
+    return [*map(Probe, sizes), *filter(feeder.reaches, [*more, *(Probe(middle, start) for start in starts)])]
 
 
 def frugal_session(source: OpenModel) -> Session:
@@ -55,9 +54,8 @@ def baseline(
         if isinstance(outputs, str) or isinstance(spread, str):
             result[probe] = str(spread)
         else:
-            counted = feeder.feeds(probe)[str(feeder.masks[0].name)] != 0 if probe.padded else None
             result[probe] = {
-                name: Expected.of(values, spread[name], counted) for name, values in outputs.items()
+                name: Expected.of(values, spread[name], probe.mask) for name, values in outputs.items()
             }
     return result
 

@@ -126,7 +126,7 @@ EXPORT_FAILED = _define(
     "export-failed",
     "The exporter raised an error.",
     "There is no graph to check.",
-    "Read the exporter's message. A branch on a tensor's value is the usual cause.",
+    "Rewrite the step that the message names. Branches on a tensor's value and rare operators do not export.",
 )
 RUN_FAILED = _define(
     "run-failed",
@@ -174,8 +174,8 @@ UNTESTED_RANGE = _define(
     "untested-range",
     "The model changes its behaviour at a size that could not be compared, usually for lack of memory.",
     "A threshold that was frozen at export shows only past it.",
-    "Export with a position_ids input, which reaches any position with a few tokens, or use a larger machine. "
-    "If you never run such sizes, pass --ignore untested-range.",
+    "Export with a position_ids input, which reaches any position with a few tokens, or use a larger "
+    "machine. If you never run such sizes, pass --ignore untested-range.",
 )
 # A pass with one of these would say nothing about the graph.
 NEVER_IGNORED = (

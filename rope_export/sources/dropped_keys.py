@@ -61,7 +61,9 @@ def _dropped(document: Mapping[str, Any], config: Any, outer: tuple[Any, ...]) -
     configs = [*outer, *_family_tree(config)]
     # A setting is for the config that it stands in; failing that, for the text part, or the enclosing model.
     nearest = (config, getattr(config, "text_config", None), *configs)
-    parameters = next((each.rope_parameters for each in filter(None, nearest) if declares_rope(each)), {})
+    parameters: Mapping[str, Any] = next(
+        (each.rope_parameters for each in filter(None, nearest) if declares_rope(each)), {}
+    )
     for key, value in given_settings(document):
         name = key.rpartition(".")[2]
         if (

@@ -10,7 +10,18 @@ from support import ROOT, cli, codes_of, needs_qnn, operators, run
 import rope_export
 from rope_export import RequestError
 
-SMALL = ["dinov3", "llama", "dynamic", "yarn", "longrope", "gemma3", "qwen2-vl", "pixtral", "modernbert"]
+SMALL = [
+    "dinov3",
+    "llama",
+    "dynamic",
+    "yarn",
+    "longrope",
+    "gemma3",
+    "qwen2-vl",
+    "pixtral",
+    "modernbert",
+    "moe",
+]
 
 
 @pytest.mark.parametrize("name", SMALL)

@@ -4,10 +4,10 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from small_models import AreaRope, folder_of, image_export, model_of, stock_export, text_export, vit
+from small_models import AreaRope, Outputs, folder_of, image_export, model_of, stock_export, text_export, vit
 from support import codes_of, graph_of, parse_graph, without
 
-from rope_export import RequestError, check
+from rope_export import RequestError, check, patch
 from rope_export.verification.whole_model import Expected
 
 
@@ -184,3 +184,48 @@ def test_a_masks_fill_does_not_widen_the_budget():
     expected = Expected.of(values, values)
     assert expected.margin("", "y", values, 2**-24).passed
     assert not expected.margin("", "y", values + np.float32([1e-3, 0]), 2**-24).passed
+
+
+class Altered(torch.nn.Module):
+    def __init__(self, model, name, change):
+        super().__init__()
+        self.model, self.name, self.change, self.config = model, name, change, model.config
+
+    def forward(self, **inputs):
+        return self.model(**inputs | {self.name: self.change(inputs[self.name])})
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "size"),
+    [
+        ("position_ids", lambda p: p * 0 + torch.arange(p.shape[1]), "uneven positions"),
+        ("position_ids", lambda p: p[:1], "uneven positions"),
+        ("attention_mask", lambda mask: mask * 0 + 1, "padded on the left"),
+    ],
+    ids=["positions ignored", "one row of positions for all", "mask ignored"],
+)
+def test_an_input_that_is_read_and_not_heeded(tmp_path, name, change, size):
+    model = model_of("llama", tmp_path)
+    file = text_export(Altered(model, name, change), tmp_path / "m.onnx", position_axes=1, dynamo=False)
+    assert size in message_of(check(file, against=model), "mismatch").message
+
+
+def test_wrong_mrope_sections(tmp_path):
+    wrong = model_of("qwen2-vl", tmp_path, rope_scaling={"type": "mrope", "mrope_section": [4, 2, 2]})
+    file = text_export(wrong, tmp_path / "m.onnx", position_axes=3, dynamo=False)
+    assert check(file, against=wrong).passed
+    assert codes_of(check(file, against=model_of("qwen2-vl", tmp_path))) == {"mismatch"}
+
+
+def test_unnamed_inputs_and_logits_and_a_patched_reference(tmp_path):
+    model = model_of("llama", tmp_path, logits=True, max_position_embeddings=32768)
+    names, ids = ["input_ids", "attention_mask"], torch.ones(2, 9, dtype=torch.int64)
+    torch.onnx.export(
+        Outputs(model, names, "logits"), (ids, ids.clone()), tmp_path / "bare.onnx", dynamo=False
+    )
+    check(tmp_path / "bare.onnx", against=tmp_path / "llama" / "config.json").raise_for_failure()
+    file = text_export(model, tmp_path / "m.onnx", position_axes=1, dynamo=False, output="logits")
+    assert patch(model).swapped
+    check(file, against=model).raise_for_failure()
+    with pytest.raises(RequestError, match="the file was exported from"):
+        check(file, against=vit())

@@ -33,6 +33,7 @@ def test_dinov3_loses_its_tile_and_if(dynamo, tmp_path):
         ("yarn", {"position_axes": 1}),
         ("neox", {}),
         ("cohere", {}),
+        ("modernbert", {"dynamo": False}),
         ("gptj", {"dynamo": False}),
         ("qwen2-vl", {"position_axes": 3}),
     ],

@@ -23,7 +23,7 @@ def test_a_spec_its_graph_and_its_report(folder):
     graph = folder / "graph.onnx"
     report = verified(plan_of(folder / "spec.toml", max_position=63), graph.read_bytes())
     assert report.passed
-    assert rope_export.check(graph, length=20).passed
+    assert rope_export.check(graph).passed
     metadata = {entry.key: entry.value for entry in onnx.load(graph).metadata_props}
     assert parse_spec(metadata["rope_export.spec"])[0].rope == rope_export.load(folder / "spec.toml")[0].rope
     assert shape_of(json.loads((folder / "report.json").read_text())) <= shape_of(json.loads(to_json(report)))
