@@ -59,15 +59,7 @@ class Flow:
     def __init__(self, model: ir.Model) -> None:
         graph = model.graph
         self.order = {node: index for index, node in enumerate(graph)}
-        # The TorchScript exporter repeats a Cast for each use. Each repeat maps to the first.
-        firsts: dict[tuple[ir.Value | None, int], ir.Value] = {}
-        self.same = {
-            node.outputs[0]: firsts.setdefault(
-                (node.inputs[0], node.attributes.get_int("to", 0)), node.outputs[0]
-            )
-            for node in graph
-            if node.op_type == "Cast" and node.inputs
-        }
+        self.same = _repeated_casts(graph)
         # Whatever depends on the elements of tokens, pixels or activations.
         self.content = downstream(graph, (value for value in fed_inputs(model) if not _says_where(value)))
         # Whatever depends on the elements of any input, even one with a default, or only through a shape.
@@ -79,6 +71,18 @@ class Flow:
                 self.varying.update(node.outputs)
             elif node.op_type in RANDOM_OPERATORS or not self.varying.isdisjoint(value_inputs(node)):
                 self.varying.update(node.outputs)
+
+
+def _repeated_casts(graph: ir.Graph) -> dict[ir.Value, ir.Value]:
+    """The TorchScript exporter casts a value again for each use. Each result maps to the first."""
+    firsts: dict[tuple[ir.Value, int], ir.Value] = {}
+    same: dict[ir.Value, ir.Value] = {}
+    for node in graph:
+        if node.op_type == "Cast" and node.inputs and (source := node.inputs[0]):
+            to, result = node.attributes.get_int("to", 0), node.outputs[0]
+            same[result] = firsts.setdefault((same.get(source, source), to), result)
+            firsts[same[result], to] = same[result]
+    return same
 
 
 def _says_where(value: ir.Value) -> bool:
