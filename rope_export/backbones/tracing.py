@@ -1,6 +1,8 @@
 """Exports a patched twin of a model. The model itself stays as it is, to be the reference."""
 
 import copy
+import re
+from collections.abc import Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -14,7 +16,7 @@ from rope_export.dtypes import FP16, DType
 from rope_export.graphs.finishing import anonymise, name_axes
 from rope_export.graphs.module import to_torch, torch_dtype
 from rope_export.graphs.opsets import lower_opset
-from rope_export.graphs.plan import Interface
+from rope_export.graphs.plan import Dims, Interface
 from rope_export.graphs.tracing import export_arguments, traced_program
 from rope_export.sizes import Size
 from rope_export.targets import Target
@@ -73,6 +75,19 @@ def export_twin(
     assert program.exported_program is not None
     anonymise(model)
     lower_opset(model, target.opset)
-    name_axes(model.graph, dims)
+    name_axes(model.graph, dims | {MAIN_OUTPUT: _output_dims(model.graph, dims)})
     model.ir_version = target.ir_version
     return model, sizes_past_assumptions(program.exported_program, dims, traced_size(backbone.inputs))
+
+
+def _output_dims(graph: ir.Graph, dims: Mapping[str, Dims]) -> Dims:
+    """The exporter's formulas, in the inputs' public names."""
+    names = {
+        str(traced): str(named)
+        for value in graph.inputs
+        for traced, named in zip(value.shape or (), dims[str(value.name)], strict=True)
+    }
+    formulas = map(str, graph.outputs[0].shape or ())
+    return tuple(
+        re.sub(r"\bs\d+\b", lambda symbol: names.get(symbol[0], symbol[0]), each) for each in formulas
+    )

@@ -71,7 +71,8 @@ class PlainRotation(Rotation):
         if self.layout.pairing == "adjacent":
             if self.run == self.layout.width:
                 return x @ self.swap
-            return (x.reshape(-1, self.run) @ self.swap).reshape(x.shape)
+            # Qualcomm's compiler fails on this product unless the matrix has four axes too.
+            return (x.reshape(1, 1, -1, self.run) @ self.swap[None, None]).reshape(x.shape)
         span = self.layout.pairs // self.blocks
         if self.swap_by_gather:
             return x.reshape(-1, 2 * self.blocks, span).index_select(1, self.block_order).reshape(x.shape)

@@ -119,7 +119,7 @@ FP16_ANGLES = _define(
     "fp16-angles",
     "The graph takes Sin or Cos of large angles. This is an error for an fp16-only target or provider.",
     "NPUs compute in fp16 whatever the graph says. An angle near 2,000 is then off by about a radian.",
-    "`rope-export fix --target NAME` puts lookups or constants in their place.",
+    "`rope-export fix` with an NPU target, such as qnn, puts lookups or constants in their place.",
     "warning",
 )
 EXPORT_FAILED = _define(

@@ -119,7 +119,7 @@ def test_custom_inputs(tmp_path):
     model = model_of("llama", tmp_path)
     inputs = rope_export.Custom(lambda size: {"inputs_embeds": torch.randn(size.batch, size.tokens, 64)})
     rope_export.backbone((model, inputs), tmp_path / "m.onnx").raise_for_failure()
-    [value] = onnx.load(tmp_path / "m.onnx").graph.input
+    [value] = onnx.load(tmp_path / "m.onnx").graph.output
     assert [dim.dim_param or dim.dim_value for dim in value.type.tensor_type.shape.dim] == [
         "batch",
         "tokens",

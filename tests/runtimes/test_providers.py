@@ -56,7 +56,8 @@ def test_openvino_passes_and_leaves_no_telemetry(name, target, tmp_path, monkeyp
 @needs_qnn
 @pytest.mark.parametrize(("name", "size"), [("qwen3-vl", {"length": 64}), ("tarflow", {"grid": "3x5"})])
 def test_qnn(name, size):
-    rope_export.verify(name, provider="qnn", target="qnn", dtype="fp32", **size).raise_for_failure()
+    for target in ("qnn", "portable"):
+        rope_export.verify(name, provider="qnn", target=target, dtype="fp32", **size).raise_for_failure()
 
 
 @needs_qnn
