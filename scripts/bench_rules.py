@@ -3,6 +3,7 @@
 python scripts/bench_rules.py
 """
 
+import gc
 import resource
 import statistics
 import sys
@@ -42,6 +43,7 @@ def chain(path: Path, nodes: int, weights: int = 0) -> Path:
 
 
 def seconds(path: Path) -> float:
+    gc.collect()  # the graph of the run before
     start = time.perf_counter()
     findings = rule_findings(path, read_model(path), parse_target("qnn"))
     assert {found.code for found in findings} == {"target-operator"}
