@@ -115,12 +115,10 @@ def _is_linear(node: ir.Node, flow: Flow) -> bool:
 def _is_small_square(matrix: ir.Value | None) -> bool:
     """Such as a signed permutation, which swaps adjacent channels."""
     tensor = ir.convenience.get_const_tensor(matrix) if matrix else None
-    return (
-        tensor is not None
-        and len(tensor.shape) == 2
-        and tensor.shape[0] == tensor.shape[1]
-        and tensor.size <= 2**16
-    )
+    if tensor is None or len(tensor.shape) < 2:
+        return False
+    rows, columns = tensor.shape.numpy()[-2:]
+    return rows == columns and tensor.size == rows * columns <= 2**16
 
 
 def _others(nodes: list[ir.Node], flow: Flow) -> tuple[ir.Value, ...]:

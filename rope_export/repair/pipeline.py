@@ -23,7 +23,6 @@ from rope_export.reports.results import Report
 from rope_export.reports.subject import Subject
 from rope_export.rules import codes
 from rope_export.rules.findings import finding
-from rope_export.runtimes.session import Arrays
 from rope_export.sizes import Size
 from rope_export.targets import Target
 from rope_export.workers import Worker
@@ -48,9 +47,8 @@ def repair(
     size: Size | None,
     max_position: int | None,
     tracer: Tracer = trace_piece,
-    runs: list[Arrays] | None = None,
 ) -> Report:
-    """Change `source` in place. `runs` are inputs at two sizes, if the caller knows better than the file."""
+    """Change `source` in place."""
     model, log, report = source.model, Log(), Report()
     if model.functions:
         common.InlinePass()(model)
@@ -59,7 +57,7 @@ def repair(
     if size:
         fix_sizes(source, size, log)
     feeder = Feeder(model)
-    runs = runs or probe_runs(feeder)
+    runs = probe_runs(feeder)
     folds = feeder.static and (size is not None or target.static)
     for rewrite in (broadcast_tables, fold_branches, replace_tiles):
         rewrite(source, runs, log)
