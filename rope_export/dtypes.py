@@ -8,6 +8,11 @@ import numpy as np
 from rope_export.errors import choose
 
 
+def roundoff(dtype: np.dtype | type) -> float:
+    """The largest relative error of one rounding to nearest."""
+    return float(ml_dtypes.finfo(dtype).eps) / 2
+
+
 @dataclass(frozen=True)
 class DType:
     name: str
@@ -16,8 +21,7 @@ class DType:
 
     @property
     def roundoff(self) -> float:
-        """The largest relative error of one rounding to nearest."""
-        return float(ml_dtypes.finfo(self.numpy).eps) / 2
+        return roundoff(self.numpy)
 
     @property
     def smallest_normal(self) -> float:

@@ -1,6 +1,5 @@
 """`backbone`: make a whole model's RoPE exportable, export the model, and verify it."""
 
-import json
 import os
 import tempfile
 from collections.abc import Iterable
@@ -12,7 +11,8 @@ from rope_export.api.shapes import Shape, parse_max_position
 from rope_export.dtypes import DType, parse_dtype
 from rope_export.errors import RequestError, UnsupportedError, root_cause
 from rope_export.files import require_writable, scratch_beside
-from rope_export.graphs.plan import METADATA_FORMAT, default_max_position, require_expressible
+from rope_export.graphs.metadata import graph_metadata, position_range
+from rope_export.graphs.plan import default_max_position, require_expressible
 from rope_export.onnx_files.checking import look_inside
 from rope_export.onnx_files.reading import OpenModel, opened
 from rope_export.onnx_files.running import FileRunner
@@ -162,16 +162,6 @@ class _Request:
             report.add_finding(self.subject, run_finding(error, "The exported graph does not run"))
             return None
         report.extend(repaired)
-        valid = (
-            {} if patched.max_position is None else {"min_position": 0, "max_position": patched.max_position}
-        )
-        source.model.metadata_props.update(
-            {
-                "rope_export.format": str(METADATA_FORMAT),
-                "rope_export.target": self.target.name,
-                "rope_export.graph": "model",
-                "rope_export.dtype": self.dtype.name,
-                "rope_export.valid_range": json.dumps(valid),
-            }
-        )
+        valid = position_range(patched.max_position)
+        source.model.metadata_props.update(graph_metadata(self.target.name, "model", self.dtype.name, valid))
         return source

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import get_args
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
 from rope_export.discovery.regions import Region
+from rope_export.dtypes import roundoff
 from rope_export.onnx_files.cutting import Cut, Values
 from rope_export.onnx_files.reading import OpenModel
 from rope_export.variants.layouts import Layout, Pairing
@@ -63,7 +63,7 @@ class Rotation:
 
     @property
     def unit(self) -> float:
-        return float(ml_dtypes.finfo(self.dtype).eps) / 2
+        return roundoff(self.dtype)
 
     def holds(self, x: np.ndarray, y: np.ndarray, phasors: np.ndarray) -> bool:
         """Whether y is x, turned by the phasors of its last tokens."""

@@ -1,6 +1,5 @@
 """Everything that decides one graph, and the interface that the graph must then have. No torch."""
 
-import json
 import math
 from dataclasses import dataclass
 from typing import Literal
@@ -9,6 +8,7 @@ import numpy as np
 
 from rope_export.dtypes import BF16, FP32, DType
 from rope_export.errors import RequestError, UnsupportedError
+from rope_export.graphs.metadata import graph_metadata, position_range
 from rope_export.reports.subject import Subject
 from rope_export.sizes import Size
 from rope_export.sources.spec_file import spec_text
@@ -21,7 +21,6 @@ GraphKind = Literal["apply", "tables"]
 Dims = tuple[int | str, ...]
 Interface = dict[str, tuple[np.dtype, Dims]]
 
-METADATA_FORMAT = 1
 MIN_SEQUENCE_POSITIONS = 2**17
 IMAGE_POSITIONS = 2**14
 # Up to here, fp32 holds a position exactly; with half a step to spare up to the second.
@@ -133,19 +132,11 @@ class Plan:
 
     @property
     def metadata(self) -> dict[str, str]:
-        valid: dict[str, object] = {}
-        if self.has_range:
-            valid |= {"min_position": 0, "max_position": self.max_position}
+        valid = position_range(self.max_position if self.has_range else None)
         if self.rope.kind == "grid":
             valid["grid"] = self.fixed.grid if self.fixed else "any"
-        return {
-            "rope_export.format": str(METADATA_FORMAT),
-            "rope_export.spec": spec_text(self.variant.spec),
-            "rope_export.target": self.target.name,
-            "rope_export.graph": self.kind,
-            "rope_export.dtype": self.dtype.name,
-            "rope_export.valid_range": json.dumps(valid),
-        }
+        shared = graph_metadata(self.target.name, self.kind, self.dtype.name, valid)
+        return shared | {"rope_export.spec": spec_text(self.variant.spec)}
 
     def subject(self, provider: str) -> Subject:
         label = f"{self.variant.label} at {self.fixed}" if self.fixed else self.variant.label

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from rope_export.errors import RequestError
+from rope_export.graphs.metadata import VALID_RANGE
 from rope_export.rules.interface import fed_inputs
 from rope_export.runtimes.session import Arrays
 from rope_export.sizes import MAX_ELEMENTS, Size
@@ -204,9 +205,7 @@ class Feeder:
 
 
 def _recorded_last_position(model: ir.Model) -> int | None:
-    found = re.search(
-        r'"max_position": (\d{1,12})\b', model.metadata_props.get("rope_export.valid_range", "")
-    )
+    found = re.search(r'"max_position": (\d{1,12})\b', model.metadata_props.get(VALID_RANGE, ""))
     return int(found[1]) if found else None
 
 

@@ -23,12 +23,13 @@ def fix_sizes(source: OpenModel, size: Size, log: Log) -> None:
 
 def fold_constants(source: OpenModel, log: Log) -> None:
     graph, feeder = source.model.graph, Feeder(source.model)
-    foldable = _foldable(source.model)
+    flow = Flow(source.model)
+    foldable = _foldable(source.model, flow.varying)
     live = upstream(graph.outputs, foldable)
     frontier = {
         value: None for node in live for value in node.inputs if value is not None and value in foldable
     }
-    sized = [value for value in graph.outputs if value not in Flow(source.model).sized_by_data]
+    sized = [value for value in graph.outputs if value not in flow.sized_by_data]
     if not frontier and not sized:
         return
     [(seen, shapes)] = watch(source, [feeder.feeds(Probe(feeder.sizes()[0]))], frontier, sized)
@@ -43,14 +44,13 @@ def fold_constants(source: OpenModel, log: Log) -> None:
         log.changed.append(f"{len(folded)} values that follow from the sizes became constants")
 
 
-def _foldable(model: ir.Model) -> set[ir.Value]:
+def _foldable(model: ir.Model, varying: set[ir.Value]) -> set[ir.Value]:
     """Not what is made from weights, which keep their names and stay as they are."""
-    held_back = Flow(model).varying
     weights = {value for value in model.graph.initializers.values() if _is_weight(value)}
     foldable: set[ir.Value] = set()
     for node in model.graph:
         inputs = value_inputs(node)
-        if not held_back.isdisjoint(node.outputs):
+        if not varying.isdisjoint(node.outputs):
             continue
         if node.op_type not in TRIGONOMETRY and not weights.isdisjoint(inputs):
             weights.update(node.outputs)

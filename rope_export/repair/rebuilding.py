@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from rope_export.discovery.rotation import Columns, Rotation
 from rope_export.discovery.sites import Site, Survey
+from rope_export.graphs.metadata import VALID_RANGE, position_range
 from rope_export.graphs.plan import default_max_position, require_expressible
 from rope_export.onnx_files.dataflow import TRIGONOMETRY, upstream, value_inputs
 from rope_export.onnx_files.editing import Editor, substitute
@@ -79,9 +80,7 @@ class Rebuilder:
         types = seen[schedule.positions].dtype, site.rotation.dtype
         piece = self._trace("lookup_piece", rope, target, last, shape, *types)
         cos, sin = editor.splice(piece, [editor.op("Reshape", positions, list(shape))])
-        self._model.metadata_props["rope_export.valid_range"] = json.dumps(
-            {"min_position": 0, "max_position": last}
-        )
+        self._model.metadata_props[VALID_RANGE] = json.dumps(position_range(last))
         return editor.op("Reshape", cos, [batch, rows, -1]), editor.op("Reshape", sin, [batch, rows, -1])
 
 

@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from rope_export.dtypes import FP16, FP32
+from rope_export.dtypes import FP16, FP32, roundoff
 from rope_export.onnx_files.reading import compute_type
 from rope_export.reports.results import CaseResult, Report
 from rope_export.reports.subject import Subject
@@ -22,10 +21,6 @@ NOISE_MULTIPLE = 6
 SENTINEL = 1e4
 # Relative: the roundings of a frequency that was made with a power, and of its product with a position.
 ANGLE_NOISE = 3 * FP32.roundoff
-
-
-def roundoff(dtype: np.dtype | type) -> float:
-    return float(ml_dtypes.finfo(dtype).eps) / 2
 
 
 def arithmetic_unit(model: ir.Model, provider: Provider) -> float:

@@ -1,0 +1,21 @@
+"""What a file records about itself in `metadata_props`. docs/formats.md describes the keys."""
+
+import json
+from collections.abc import Mapping
+
+FORMAT = 1
+VALID_RANGE = "rope_export.valid_range"
+
+
+def position_range(max_position: int | None) -> dict[str, object]:
+    return {} if max_position is None else {"min_position": 0, "max_position": max_position}
+
+
+def graph_metadata(target: str, graph: str, dtype: str, valid: Mapping[str, object]) -> dict[str, str]:
+    return {
+        "rope_export.format": str(FORMAT),
+        "rope_export.target": target,
+        "rope_export.graph": graph,
+        "rope_export.dtype": dtype,
+        VALID_RANGE: json.dumps(valid),
+    }
