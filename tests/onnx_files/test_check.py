@@ -38,6 +38,7 @@ def test_a_frozen_threshold(tmp_path):
     found = message_of(check(file, against=tmp_path / "dynamic"), "mismatch")
     assert "The smallest size that fails is 49 tokens" in found.message
     assert "rope-export backbone" in found.remedy
+    assert codes_of(check(file, against=tmp_path / "dynamic", length=8)) == {"mismatch"}
 
 
 @pytest.mark.parametrize(
