@@ -83,13 +83,13 @@ class Pairing:
         if not grid:
             middle = probes[min(2, len(probes) - 1)].size
             probes += irregular_probes(middle, self._mask in self._names, self.takes_positions)
-            probes += map(self._fitted, self._far_probes())
+            probes += map(self._fitted, self._far_probes(bool(asked)))
         in_range = [each for each in dict.fromkeys(probes) if each is probes[0] or self.feeder.reaches(each)]
         return sorted(
             in_range, key=lambda probe: (probe.first_position + probe.size.tokens, probe.size.batch)
         )
 
-    def _far_probes(self) -> Iterator[Probe]:
+    def _far_probes(self, sizes_given: bool) -> Iterator[Probe]:
         ends = [end for each in self.backbone.thresholds for end in (each - 1, each, each + 1, 2 * each)]
         if self.takes_positions:
             context = min(self.backbone.setting("max_position_embeddings") or 2048, MIN_SEQUENCE_POSITIONS)
@@ -100,7 +100,9 @@ class Pairing:
             ends = [end for end in ends if end <= span]
         window = self.backbone.setting("sliding_window") or 0
         ends += [window + 2] * (0 < window <= MAX_WINDOW)
-        yield from (Probe(Size(end)) for end in ends if end > 0 and not self.feeder.static)
+        if sizes_given:  # the file took them, so its axis of tokens is known even for Custom inputs
+            ends = [end for end in ends if self.feeder.fitted(Size(end)).tokens == end]
+        yield from (Probe(Size(end)) for end in ends if end > 0)
 
     def _fitted(self, probe: Probe) -> Probe:
         inputs = self.backbone.inputs

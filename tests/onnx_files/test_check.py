@@ -7,7 +7,8 @@ import torch
 from small_models import AreaRope, Outputs, folder_of, image_export, model_of, stock_export, text_export, vit
 from support import codes_of, graph_of, parse_graph, without
 
-from rope_export import RequestError, check, patch
+from rope_export import Custom, RequestError, check, patch
+from rope_export.sizes import Size
 from rope_export.verification.whole_model import Expected
 
 
@@ -39,6 +40,17 @@ def test_a_frozen_threshold(tmp_path):
     assert "The smallest size that fails is 49 tokens" in found.message
     assert "rope-export backbone" in found.remedy
     assert codes_of(check(file, against=tmp_path / "dynamic", length=8)) == {"mismatch"}
+
+
+def test_a_fixed_length_is_not_run_at_a_threshold(tmp_path):
+    def inputs(size):
+        ids = torch.arange(size.batch * size.tokens).reshape(size.batch, -1) % 50
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+    model, example = model_of("dynamic", tmp_path), inputs(Size(9, batch=2))
+    file = stock_export(model, tmp_path / "m.onnx", example, dict.fromkeys(example, (0,)), dynamo=False)
+    report = check(file, against=(model, Custom(inputs)), length=9)
+    assert [(case.size, case.status) for case in report.cases] == [("9 tokens, batch 2", "passed")]
 
 
 @pytest.mark.parametrize(
