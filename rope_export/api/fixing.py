@@ -11,7 +11,7 @@ from rope_export.api.checking import model_for, require_runnable, require_sizes_
 from rope_export.api.shapes import Shape, parse_max_position
 from rope_export.errors import RequestError
 from rope_export.files import require_writable, scratch_beside
-from rope_export.onnx_files.checking import file_subject, look_inside
+from rope_export.onnx_files.checking import add_ruined_angles, file_subject
 from rope_export.onnx_files.feeding import Feeder
 from rope_export.onnx_files.reading import OpenModel, copy_of, data_files, opened, read_model
 from rope_export.onnx_files.running import FileRunner
@@ -97,9 +97,10 @@ def fix(
         del before
         for found in rule_findings(draft.path, source.model, aim):
             report.add_finding(subject, found)
-        inside = Report()
-        look_inside(source, subject, aim.fp16_only or runtime.fp16_only, inside)
-        report.findings += inside.findings
+        try:
+            add_ruined_angles(source, subject, aim.fp16_only or runtime.fp16_only, report)
+        except RunError as error:
+            report.notes.append(f"The search for large angles was not run. {error}")
         if not backbone and any(rope.frequencies for rope in report.ropes) and not feeder.two_dimensional:
             report.notes.append(FROZEN_THRESHOLD)
         if not report.changed:

@@ -40,13 +40,18 @@ def run_sizes(runner: FileRunner, feeder: Feeder, sizes: Sequence[Size]) -> None
             runner.ledger.ran(size, "ran; no numbers were compared")
 
 
+def add_ruined_angles(source: OpenModel, subject: Subject, fp16_device: bool, report: Report) -> None:
+    feeder = Feeder(source.model)
+    single = [size for size in feeder.sizes() if size.batch == feeder.sizes()[0].batch]
+    for found in angle_findings(source, feeder, single):
+        report.add_finding(subject, replace(found, severity="error") if fp16_device else found)
+
+
 def look_inside(source: OpenModel, subject: Subject, fp16_device: bool, report: Report) -> None:
     """Adds the RoPEs that the file holds, and the angles that fp16 would ruin."""
     feeder = Feeder(source.model)
-    single = [size for size in feeder.sizes() if size.batch == feeder.sizes()[0].batch]
     try:
-        for found in angle_findings(source, feeder, single):
-            report.add_finding(subject, replace(found, severity="error") if fp16_device else found)
+        add_ruined_angles(source, subject, fp16_device, report)
         try:
             rotations = survey(source, probe_runs(feeder))
         except RunError:  # perhaps only at a batch above 1
