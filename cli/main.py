@@ -11,8 +11,8 @@ import rope_export
 from rope_export.cli import options as o
 from rope_export.cli import terminal
 from rope_export.cli.terminal import say
-from rope_export.errors import RequestError
-from rope_export.rules.codes import CODES, parse_code
+from rope_export.core.codes import CODES, parse_code
+from rope_export.core.errors import RequestError
 
 app = typer.Typer(
     help="Export rotary position embeddings to ONNX, and prove that the graph is right.\n\n"

@@ -10,12 +10,12 @@ from rich.console import Console
 
 from rope_export.cli import terminal
 from rope_export.cli.terminal import say
-from rope_export.files import require_text_or_absent, require_writable, write_whole
+from rope_export.core.files import require_text_or_absent, require_writable, write_whole
+from rope_export.core.results import CaseResult, Report, Timing
 from rope_export.reports.as_html import to_html
 from rope_export.reports.as_json import to_json
 from rope_export.reports.as_junit import to_junit
 from rope_export.reports.as_markdown import to_markdown
-from rope_export.reports.results import CaseResult, Report, Timing
 from rope_export.reports.text import Group, finding_line, groups, number, remarks, verdict
 
 RENDERERS: dict[str, Callable[[Report], str]] = {

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from rope_export.cli import terminal
 from rope_export.cli.terminal import say
-from rope_export.errors import brief
-from rope_export.files import require_writable, write_whole
+from rope_export.core.errors import brief
+from rope_export.core.files import require_writable, write_whole
+from rope_export.core.rope import Rope
+from rope_export.core.targets import targets
 from rope_export.graphs.plan import default_max_position
 from rope_export.sources.resolve import load, load_builtin, only_one
 from rope_export.sources.spec_file import builtin_texts, spec_text
 from rope_export.sources.variant import Variant
-from rope_export.targets import targets
-from rope_export.variants.rope import Rope
 
 # For a model, these are read off the q and k of its own attention layers.
 OBSERVED = ("head_dim", "num_attention_heads", "num_key_value_heads", "embed_dim", "num_heads")

@@ -4,7 +4,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from rope_export.errors import RequestError, UnsupportedError
+from rope_export.core.errors import RequestError, UnsupportedError
 
 # onnxruntime's official builds report usage unless this is set before they load.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from rope_export.api.verifying import verify
     from rope_export.backbones.inputs import Custom, Image, Tokens
     from rope_export.backbones.patching import patch
-    from rope_export.reports.results import Report, VerificationError
+    from rope_export.core.results import Report, VerificationError
     from rope_export.sources.resolve import load
 
 __all__ = [
@@ -41,9 +41,9 @@ __all__ = [
 _MODULES = {
     "Custom": "backbones.inputs",
     "Image": "backbones.inputs",
-    "Report": "reports.results",
+    "Report": "core.results",
     "Tokens": "backbones.inputs",
-    "VerificationError": "reports.results",
+    "VerificationError": "core.results",
     "backbone": "api.backbone",
     "check": "api.checking",
     "export": "api.exporting",

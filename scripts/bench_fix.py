@@ -21,10 +21,10 @@ from onnxscript.rewriter.ort_fusions import optimize_for_ort
 import rope_export
 from rope_export.backbones.loading import load_backbone
 from rope_export.benchmark.timing import median_seconds, runner
+from rope_export.core.sizes import Size
 from rope_export.graphs.quiet import quiet_exporter
 from rope_export.onnx_files.feeding import Feeder, Probe
 from rope_export.runtimes.ort import CpuSession
-from rope_export.sizes import Size
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 from small_models import image_export, model_of, text_export

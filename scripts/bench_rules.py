@@ -14,9 +14,9 @@ from pathlib import Path
 import onnx
 from onnx import TensorProto, helper
 
+from rope_export.core.targets import parse_target
 from rope_export.onnx_files.reading import read_model
 from rope_export.rules.everything import rule_findings
-from rope_export.targets import parse_target
 
 WIDTH = 2**14
 

@@ -19,14 +19,14 @@ def bare_exports(names: list[str]) -> float:
     """The seconds spent inside torch.onnx.export alone, one call after another."""
     import torch
 
-    from rope_export.dtypes import DTYPES
+    from rope_export.core.dtypes import DTYPES
+    from rope_export.core.targets import parse_target
     from rope_export.graphs.build import plan_arguments
     from rope_export.graphs.module import RopeModule
     from rope_export.graphs.plan import Plan, default_max_position
     from rope_export.graphs.quiet import quiet_exporter
     from rope_export.sources.resolve import load_builtin
     from rope_export.sources.spec_file import builtin_texts
-    from rope_export.targets import parse_target
 
     seconds = 0.0
     for variant in (variant for name in names or builtin_texts() for variant in load_builtin(name)):

@@ -20,12 +20,12 @@ import numpy as np
 import transformers
 
 import rope_export
+from rope_export.core.float64 import angles_of, phasors_of, rotate
+from rope_export.core.workers import core_count, run_all
 from rope_export.sources.families import families, part_family, refusals
 from rope_export.sources.model_config import Part
+from rope_export.sources.upstream.oracle import oracle_of
 from rope_export.sources.variant import Variant
-from rope_export.upstream.oracle import oracle_of
-from rope_export.verification.reference import angles_of, phasors_of, rotate
-from rope_export.workers import core_count, run_all
 
 SETTINGS = tomllib.loads(Path(__file__).with_name("model_settings.toml").read_text("utf-8"))
 VARIATIONS = (

@@ -11,11 +11,11 @@ import onnxruntime
 import pytest
 
 from rope_export import load
-from rope_export.dtypes import parse_dtype
+from rope_export.core.dtypes import parse_dtype
+from rope_export.core.targets import parse_target
 from rope_export.graphs.build import build
 from rope_export.graphs.plan import Plan, default_max_position
 from rope_export.runtimes.providers import PROVIDERS
-from rope_export.targets import parse_target
 from rope_export.verification.graph import verify_graph
 
 ROOT = Path(__file__).parent.parent

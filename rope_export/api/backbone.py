@@ -7,27 +7,25 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rope_export.api.checking import require_sizes_suit
-from rope_export.api.shapes import Shape, parse_max_position
-from rope_export.dtypes import DType, parse_dtype
-from rope_export.errors import RequestError, UnsupportedError, root_cause
-from rope_export.files import require_writable, scratch_beside
-from rope_export.graphs.metadata import graph_metadata, position_range
+from rope_export.api.shapes import Shape
+from rope_export.core import codes
+from rope_export.core.dtypes import DType, parse_dtype
+from rope_export.core.errors import RequestError, RunError, UnsupportedError, root_cause
+from rope_export.core.files import require_writable, scratch_beside
+from rope_export.core.findings import finding, run_finding
+from rope_export.core.results import Report, Subject
+from rope_export.core.sizes import Grid, Size, parse_max_position
+from rope_export.core.targets import Target, parse_target
 from rope_export.graphs.plan import default_max_position, require_expressible
-from rope_export.onnx_files.checking import look_inside
+from rope_export.onnx_files.metadata import graph_metadata, position_range
 from rope_export.onnx_files.reading import OpenModel, opened
-from rope_export.onnx_files.running import FileRunner
 from rope_export.onnx_files.writing import write_draft
-from rope_export.repair.pipeline import repair
-from rope_export.reports.results import Report
-from rope_export.reports.subject import Subject
-from rope_export.rules import codes
+from rope_export.rewrite.pipeline import repair
 from rope_export.rules.everything import rule_findings
-from rope_export.rules.findings import finding, run_finding
 from rope_export.rules.interface import input_findings, opset_findings
 from rope_export.runtimes.providers import Provider, available_provider
-from rope_export.runtimes.session import RunError
-from rope_export.sizes import Grid, Size
-from rope_export.targets import Target, parse_target
+from rope_export.verification.inspection import look_inside
+from rope_export.verification.running import FileRunner
 from rope_export.verification.whole_model import arithmetic_unit
 
 if TYPE_CHECKING:
@@ -109,8 +107,8 @@ class _Request:
             require_expressible(rope, target, reach, provider.fp16_only)
 
     def carry_out(self, scratch: Path, output: Path | None, ignored: list[str]) -> Report:
-        from rope_export.backbones.gate import Gate
         from rope_export.backbones.tracing import interface_of
+        from rope_export.verification.gate import Gate
 
         report = Report()
         for folder in ("work", "draft"):

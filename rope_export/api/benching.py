@@ -9,15 +9,15 @@ import numpy as np
 from rope_export.api.jobs import Job, max_position_for
 from rope_export.api.shapes import Shape
 from rope_export.api.verifying import Progress
-from rope_export.dtypes import BF16, parse_dtype
-from rope_export.errors import RequestError, missing_extra
+from rope_export.core.dtypes import BF16, parse_dtype
+from rope_export.core.errors import RequestError, missing_extra
+from rope_export.core.results import Report, Timing
+from rope_export.core.sizes import Grid, Size, parse_grid
+from rope_export.core.targets import parse_target
 from rope_export.graphs.plan import Plan
-from rope_export.reports.results import Report, Timing
 from rope_export.runtimes.providers import available_provider
-from rope_export.sizes import Grid, Size, parse_grid
 from rope_export.sources.resolve import Source, load, load_builtin
 from rope_export.sources.variant import Variant
-from rope_export.targets import parse_target
 from rope_export.verification.cases import Case, grid_indices
 
 STANDARD_WORK = (

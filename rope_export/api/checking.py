@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rope_export.api.shapes import asked_sizes
-from rope_export.errors import RequestError
-from rope_export.onnx_files.checking import NOT_COMPARED, file_subject, look_inside, run_sizes
+from rope_export.core.codes import parse_ignored
+from rope_export.core.errors import RequestError
+from rope_export.core.results import Report
+from rope_export.core.sizes import Grid, Size
+from rope_export.core.targets import parse_target
 from rope_export.onnx_files.feeding import Feeder
 from rope_export.onnx_files.reading import OpenModel, opened, read_model
-from rope_export.onnx_files.running import FileRunner
-from rope_export.reports.results import Report
-from rope_export.rules.codes import parse_ignored
 from rope_export.rules.everything import rule_findings
 from rope_export.runtimes.providers import Provider, available_provider
-from rope_export.sizes import Grid, Size
-from rope_export.targets import parse_target
+from rope_export.verification.inspection import NOT_COMPARED, file_subject, look_inside, run_sizes
+from rope_export.verification.running import FileRunner
 from rope_export.verification.whole_model import arithmetic_unit
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def check(
                 run_sizes(runner, feeder, list(dict.fromkeys(map(feeder.fitted, sizes))) or feeder.sizes())
                 report.notes.append(NOT_COMPARED)
             else:
-                from rope_export.backbones.gate import Gate
+                from rope_export.verification.gate import Gate
 
                 Gate(backbone, source.model, runner, arithmetic_unit(source.model, runtime)).run(
                     report, sizes

@@ -6,15 +6,15 @@ from pathlib import Path
 
 from rope_export.api.jobs import Job, max_position_for, parse_graph
 from rope_export.api.shapes import Shape
-from rope_export.dtypes import parse_dtype
-from rope_export.files import require_writable, write_whole
+from rope_export.core.codes import parse_ignored
+from rope_export.core.dtypes import parse_dtype
+from rope_export.core.files import require_writable, write_whole
+from rope_export.core.results import Report
+from rope_export.core.sizes import Grid
+from rope_export.core.targets import parse_target
 from rope_export.graphs.plan import Plan
-from rope_export.reports.results import Report
-from rope_export.rules.codes import parse_ignored
 from rope_export.runtimes.providers import available_provider
-from rope_export.sizes import Grid
 from rope_export.sources.resolve import Source, load, only_one
-from rope_export.targets import parse_target
 from rope_export.verification.device_data import require_test_data_folder, write_test_data
 
 

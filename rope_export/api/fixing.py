@@ -8,24 +8,30 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rope_export.api.checking import model_for, require_runnable, require_sizes_suit
-from rope_export.api.shapes import Shape, parse_max_position
-from rope_export.errors import RequestError
-from rope_export.files import require_writable, scratch_beside
-from rope_export.onnx_files.checking import add_ruined_angles, file_subject
+from rope_export.api.shapes import Shape
+from rope_export.core import codes
+from rope_export.core.errors import RequestError, RunError
+from rope_export.core.files import require_writable, scratch_beside
+from rope_export.core.findings import finding
+from rope_export.core.results import Report
+from rope_export.core.sizes import Grid, Size, parse_max_position
+from rope_export.core.targets import Target, parse_target
 from rope_export.onnx_files.feeding import Feeder
 from rope_export.onnx_files.reading import OpenModel, copy_of, data_files, opened, read_model
-from rope_export.onnx_files.running import FileRunner
 from rope_export.onnx_files.writing import Draft, write_draft
-from rope_export.repair.pipeline import repair, tracer_elsewhere
-from rope_export.repair.proof import BEFORE, baseline, compare, frugal_session, probes_for, wave_count
-from rope_export.reports.results import Report
-from rope_export.rules import codes
+from rope_export.rewrite.pipeline import repair, tracer_elsewhere
 from rope_export.rules.everything import rule_findings
-from rope_export.rules.findings import finding
 from rope_export.runtimes.providers import available_provider
-from rope_export.runtimes.session import RunError
-from rope_export.sizes import Grid, Size
-from rope_export.targets import Target, parse_target
+from rope_export.verification.inspection import add_ruined_angles, file_subject
+from rope_export.verification.original import (
+    BEFORE,
+    baseline,
+    compare,
+    frugal_session,
+    probes_for,
+    wave_count,
+)
+from rope_export.verification.running import FileRunner
 from rope_export.verification.whole_model import arithmetic_unit
 
 if TYPE_CHECKING:
@@ -91,7 +97,7 @@ def fix(
             compare(runner, feeder, before, unit)
             report.require_comparison(subject, BEFORE)
             if backbone:
-                from rope_export.backbones.gate import Gate
+                from rope_export.verification.gate import Gate
 
                 Gate(backbone, source.model, runner, unit).run(report, [])
         del before

@@ -3,15 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from rope_export.api.shapes import parse_max_position
-from rope_export.errors import RequestError, UnsupportedError, choose, root_cause
+from rope_export.core import codes
+from rope_export.core.errors import RequestError, UnsupportedError, choose, root_cause
+from rope_export.core.findings import finding
+from rope_export.core.results import Report, Subject
+from rope_export.core.sizes import Size, parse_max_position
 from rope_export.graphs.plan import GraphKind, Plan, default_max_position, require_expressible
-from rope_export.reports.results import Report
-from rope_export.reports.subject import Subject
-from rope_export.rules import codes
-from rope_export.rules.findings import finding
 from rope_export.runtimes.providers import Provider
-from rope_export.sizes import Size
 from rope_export.sources.variant import Variant
 
 

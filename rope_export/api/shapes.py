@@ -4,10 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
-from rope_export.errors import RequestError
+from rope_export.core.errors import RequestError
+from rope_export.core.sizes import MAX_HEADS, Grid, Size, in_range, parse_grid
 from rope_export.graphs.plan import GraphKind
-from rope_export.sizes import Grid, Size, in_range, parse_grid
-from rope_export.sources.validation import MAX_HEADS, MAX_POSITIONS
 from rope_export.sources.variant import Variant
 
 
@@ -78,7 +77,3 @@ def asked_sizes(
         Size(tokens, each, 2 if tokens <= 1024 else 1)
         for tokens, each in sorted(extents, key=lambda e: (e[0], e[1] or ()))
     ]
-
-
-def parse_max_position(asked: int | None) -> int | None:
-    return None if asked is None else in_range("--max-position", asked, 0, MAX_POSITIONS - 1)

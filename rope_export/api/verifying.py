@@ -5,18 +5,18 @@ from typing import Any
 
 from rope_export.api.jobs import Job, max_position_for, parse_graph
 from rope_export.api.shapes import asked_sizes, several
-from rope_export.dtypes import DTYPES, parse_dtype
-from rope_export.errors import RequestError, UnsupportedError
+from rope_export.core.codes import parse_ignored
+from rope_export.core.dtypes import DTYPES, parse_dtype
+from rope_export.core.errors import RequestError, UnsupportedError
+from rope_export.core.results import CaseResult, Report
+from rope_export.core.sizes import Grid, Size
+from rope_export.core.targets import parse_target
+from rope_export.core.workers import core_count, run_all
 from rope_export.graphs.plan import GraphKind, Plan
-from rope_export.reports.results import CaseResult, Report
-from rope_export.rules.codes import parse_ignored
 from rope_export.runtimes.providers import available_provider
-from rope_export.sizes import Grid, Size
 from rope_export.sources.resolve import Source, load, load_builtin, select
 from rope_export.sources.spec_file import builtin_texts
 from rope_export.sources.variant import Variant
-from rope_export.targets import parse_target
-from rope_export.workers import core_count, run_all
 
 Progress = Callable[[int, int], None]
 

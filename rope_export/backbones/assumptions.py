@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from rope_export.graphs.plan import MIN_SEQUENCE_POSITIONS, Dims
-from rope_export.sizes import Size
+from rope_export.core.dtypes import Dims
+from rope_export.core.sizes import Size
+from rope_export.graphs.plan import MIN_SEQUENCE_POSITIONS
 
 MAX_SIDE, MAX_BATCH = 256, 64
 

@@ -11,9 +11,9 @@ from torch.overrides import TorchFunctionMode
 
 from rope_export.backbones.eager import Backbone
 from rope_export.backbones.patching import rope_modules
-from rope_export.dtypes import FP32
+from rope_export.core.dtypes import FP32
+from rope_export.core.float64 import ANGLE_NOISE
 from rope_export.graphs.tables import PositionTables
-from rope_export.verification.whole_model import ANGLE_NOISE
 
 # The position of the angle among the arguments.
 ANGLE_ARGUMENT = {"sin": 0, "cos": 0, "polar": 1}

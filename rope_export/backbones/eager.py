@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from rope_export.backbones.inputs import Inputs
 from rope_export.backbones.patching import is_from_transformers, rope_modules, variants_of
-from rope_export.errors import RequestError
-from rope_export.runtimes.session import Arrays
-from rope_export.upstream.skeleton import fresh_copy
-from rope_export.variants.rope import Rope
+from rope_export.core.dtypes import Arrays
+from rope_export.core.errors import RequestError
+from rope_export.core.rope import Rope
+from rope_export.sources.upstream.skeleton import fresh_copy
 
 MAIN_OUTPUT = "last_hidden_state"
 

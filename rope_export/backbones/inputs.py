@@ -6,9 +6,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from rope_export.graphs.plan import Dims
-from rope_export.runtimes.session import Arrays
-from rope_export.sizes import Size
+from rope_export.core.dtypes import Arrays, Dims
+from rope_export.core.sizes import Size
 
 
 @dataclass(frozen=True)

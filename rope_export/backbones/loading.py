@@ -14,8 +14,8 @@ from rope_export.backbones.eager import Backbone
 from rope_export.backbones.inputs import Custom, Image, Inputs, Tokens
 from rope_export.backbones.pretrained import load_pretrained
 from rope_export.backbones.user_code import RETURN_THIS, run_function
-from rope_export.errors import RequestError
-from rope_export.sizes import Size
+from rope_export.core.errors import RequestError
+from rope_export.core.sizes import Size
 from rope_export.sources.hub import is_hub_id
 
 Model = str | os.PathLike[str] | nn.Module | tuple[nn.Module, Inputs]

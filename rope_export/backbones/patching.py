@@ -10,7 +10,6 @@ from typing import Any, get_args
 import torch
 from torch import Tensor, nn
 
-from rope_export.api.shapes import parse_max_position
 from rope_export.backbones.replacements import (
     ExportableImageRotary,
     ExportableRotary,
@@ -18,18 +17,19 @@ from rope_export.backbones.replacements import (
     dinov3_drop_in,
     is_dinov3_class,
 )
-from rope_export.dtypes import FP32
-from rope_export.errors import RequestError, summary
+from rope_export.core.dtypes import FP32
+from rope_export.core.errors import RequestError, summary
+from rope_export.core.float64 import ANGLE_ROUNDINGS
+from rope_export.core.layouts import Pairing
+from rope_export.core.sizes import parse_max_position
+from rope_export.core.targets import Target, parse_target
 from rope_export.graphs.plan import default_max_position
 from rope_export.graphs.tables import PositionTables
 from rope_export.sources.families import part_family
 from rope_export.sources.model_config import Part, part_variants
+from rope_export.sources.upstream.skeleton import fresh_copy
 from rope_export.sources.variant import Variant
-from rope_export.targets import Target, parse_target
-from rope_export.upstream.skeleton import fresh_copy
 from rope_export.variants.dinov3 import RopePositionEmbedding
-from rope_export.variants.layouts import Pairing
-from rope_export.verification.budget import ANGLE_ROUNDINGS
 
 LOOKS_LIKE_ROPE = re.compile(r"Rotary|Rope|RoPE")
 OURS = (ExportableRotary, ExportableImageRotary, RopePositionEmbedding)

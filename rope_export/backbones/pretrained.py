@@ -9,14 +9,14 @@ import psutil
 import torch
 from torch import nn
 
-from rope_export.errors import RequestError, UnsupportedError, brief, choose, summary
-from rope_export.files import WEIGHT_FILES, read_text
+from rope_export.core.errors import RequestError, UnsupportedError, brief, choose, summary
+from rope_export.core.files import WEIGHT_FILES, read_text
 from rope_export.sources.config_file import auto_config, parse_json
 from rope_export.sources.dropped_keys import require_nothing_dropped
 from rope_export.sources.model_config import Part, parts_of
 from rope_export.sources.resolve import config_path
-from rope_export.upstream.quiet import quiet_transformers
-from rope_export.upstream.skeleton import model_classes
+from rope_export.sources.upstream.quiet import quiet_transformers
+from rope_export.sources.upstream.skeleton import model_classes
 
 RANDOM_WEIGHTS = (
     "The model has no weights, so it was given seeded random ones, scaled so that RoPE matters. "

@@ -12,14 +12,13 @@ from torch import Tensor, nn
 from rope_export.backbones.assumptions import sizes_past_assumptions
 from rope_export.backbones.eager import MAIN_OUTPUT, Backbone, call
 from rope_export.backbones.inputs import dynamic_dims, traced_size
-from rope_export.dtypes import FP16, DType
+from rope_export.core.dtypes import FP16, Dims, DType, Interface
+from rope_export.core.sizes import Size
+from rope_export.core.targets import Target
 from rope_export.graphs.finishing import anonymise, name_axes
 from rope_export.graphs.module import to_torch, torch_dtype
 from rope_export.graphs.opsets import lower_opset
-from rope_export.graphs.plan import Dims, Interface
 from rope_export.graphs.tracing import export_arguments, traced_program
-from rope_export.sizes import Size
-from rope_export.targets import Target
 
 
 class _Exported(nn.Module):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from rope_export.backbones.inputs import Inputs
-from rope_export.errors import RequestError, brief, suggest, summary
+from rope_export.core.errors import RequestError, brief, suggest, summary
 
 RETURN_THIS = "Return the model and its inputs, such as `return model, rope_export.Image(patch_size=16)`."
 

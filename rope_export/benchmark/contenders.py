@@ -11,17 +11,17 @@ import onnxslim
 import torch
 
 from rope_export.benchmark.stock import Stock, candidates, stock_inputs
-from rope_export.dtypes import FP32
-from rope_export.errors import root_cause
+from rope_export.core.dtypes import FP32, Arrays
+from rope_export.core.errors import RunError, root_cause
+from rope_export.core.float64 import angles_of
 from rope_export.graphs.build import plan_arguments
 from rope_export.graphs.module import to_torch
 from rope_export.graphs.plan import Plan
 from rope_export.graphs.tracing import export_arguments, trace
 from rope_export.runtimes.ort import CpuSession
-from rope_export.runtimes.session import Arrays, RunError
-from rope_export.upstream.quiet import quiet_transformers
+from rope_export.sources.upstream.quiet import quiet_transformers
 from rope_export.verification.cases import Case, feeds_for
-from rope_export.verification.reference import angles_of, coordinates, expected_outputs
+from rope_export.verification.reference import coordinates, expected_outputs
 
 STOCK, STOCK_23, SLIMMED = "stock", "stock, opset 23", "stock, then onnxslim"
 KERNEL, COPY = "RotaryEmbedding alone", "copy of q and k"

@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping
 
 import onnxruntime as ort
 
+from rope_export.core.dtypes import Arrays
 from rope_export.runtimes.ort import CPU, CUDA, FATAL_ONLY
-from rope_export.runtimes.session import Arrays, Content
+from rope_export.runtimes.session import Content
 
 MIN_ROUNDS = 15
 # A graph's first run after another's finds a cold cache.

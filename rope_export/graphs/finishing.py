@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from rope_export.core.dtypes import Dims
+from rope_export.core.targets import Target
 from rope_export.graphs.opsets import lower_opset
-from rope_export.graphs.plan import Dims
-from rope_export.targets import Target
 
 
 def anonymise(model: ir.Model) -> None:

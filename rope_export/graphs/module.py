@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rope_export.dtypes import BF16, DType
+from rope_export.core.dtypes import BF16, DType
 from rope_export.graphs.phasors import Phasor
 from rope_export.graphs.plan import Plan
 from rope_export.graphs.rotations import rotation_for

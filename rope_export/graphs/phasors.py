@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rope_export.core.schedules import Floats
 from rope_export.graphs.plan import lookup_radices
-from rope_export.variants.schedules import Floats
 
 Phasor = tuple[Tensor, Tensor]
 

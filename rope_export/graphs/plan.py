@@ -6,20 +6,18 @@ from typing import Literal
 
 import numpy as np
 
-from rope_export.dtypes import BF16, FP32, DType
-from rope_export.errors import RequestError, UnsupportedError
-from rope_export.graphs.metadata import graph_metadata, position_range
-from rope_export.reports.subject import Subject
-from rope_export.sizes import Size
+from rope_export.core.dtypes import BF16, FP32, Dims, DType, Interface
+from rope_export.core.errors import RequestError, UnsupportedError
+from rope_export.core.results import Subject
+from rope_export.core.rope import Rope
+from rope_export.core.schedules import Dynamic
+from rope_export.core.sizes import Size
+from rope_export.core.targets import Target
+from rope_export.onnx_files.metadata import graph_metadata, position_range
 from rope_export.sources.spec_file import spec_text
 from rope_export.sources.variant import Variant
-from rope_export.targets import Target
-from rope_export.variants.rope import Rope
-from rope_export.variants.schedules import Dynamic
 
 GraphKind = Literal["apply", "tables"]
-Dims = tuple[int | str, ...]
-Interface = dict[str, tuple[np.dtype, Dims]]
 
 MIN_SEQUENCE_POSITIONS = 2**17
 IMAGE_POSITIONS = 2**14

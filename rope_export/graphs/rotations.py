@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rope_export.core.layouts import Layout
+from rope_export.core.targets import Target
 from rope_export.graphs.tables import Columns
-from rope_export.targets import Target
-from rope_export.variants.layouts import Layout
 
 # Adjacent channels are swapped in runs of this many, since a MatMul's cost grows with its width.
 SWAP_RUN = 16

@@ -6,6 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rope_export.core.layouts import Layout
+from rope_export.core.rope import Rope
+from rope_export.core.schedules import Dynamic, Floats, Switched
+from rope_export.core.sizes import Size
+from rope_export.core.targets import Target
 from rope_export.graphs.phasors import (
     Computed,
     IntegerIndexing,
@@ -15,12 +20,7 @@ from rope_export.graphs.phasors import (
     RangeGuard,
     constant,
 )
-from rope_export.sizes import Size
-from rope_export.targets import Target
 from rope_export.variants.grids import side_positions
-from rope_export.variants.layouts import Layout
-from rope_export.variants.rope import Rope
-from rope_export.variants.schedules import Dynamic, Floats, Switched
 
 # One column for each pair; for each rotated channel; or that, with the rotation's sign folded into sin.
 Columns = Literal["pairs", "channels", "signed"]

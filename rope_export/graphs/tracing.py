@@ -7,7 +7,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
-from rope_export.graphs.plan import Dims
+from rope_export.core.dtypes import Dims
 from rope_export.graphs.quiet import quiet_exporter
 
 # The dynamo exporter writes nothing older; `opsets` converts down from here.

@@ -5,8 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 
 import onnx_ir as ir
 
-from rope_export.rules.interface import fed_inputs, read_by
-from rope_export.rules.structure import RANDOM_OPERATORS
+from rope_export.onnx_files.nodes import RANDOM_OPERATORS, fed_inputs, read_by
 
 SHAPE_READERS = ("Shape", "Size")
 TRIGONOMETRY = ("Sin", "Cos")

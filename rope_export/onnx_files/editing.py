@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from rope_export.onnx_files.dataflow import upstream
-from rope_export.rules.interface import read_by
+from rope_export.onnx_files.nodes import read_by
 
 
 class Editor:

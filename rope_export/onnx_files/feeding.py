@@ -8,11 +8,11 @@ from typing import Literal
 import numpy as np
 import onnx_ir as ir
 
-from rope_export.errors import RequestError
-from rope_export.graphs.metadata import VALID_RANGE
-from rope_export.rules.interface import fed_inputs
-from rope_export.runtimes.session import Arrays
-from rope_export.sizes import MAX_ELEMENTS, Size
+from rope_export.core.dtypes import Arrays
+from rope_export.core.errors import RequestError
+from rope_export.core.sizes import MAX_ELEMENTS, Size
+from rope_export.onnx_files.metadata import VALID_RANGE
+from rope_export.onnx_files.nodes import fed_inputs
 
 LENGTHS = (Size(1), Size(7, batch=2), Size(11, batch=3), Size(37), Size(130, batch=2))
 GRIDS = (Size(1, (1, 1)), Size(15, (3, 5), 2), Size(15, (5, 3), 3), Size(77, (7, 11)), Size(196, (14, 14)))

@@ -9,8 +9,8 @@ from pathlib import Path
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from rope_export.errors import RequestError, brief, summary
-from rope_export.rules.structure import all_nodes
+from rope_export.core.errors import RequestError, brief, summary
+from rope_export.onnx_files.nodes import all_nodes
 
 MAX_FILE_BYTES = 2**31 - 1
 # Smaller tensors are shapes and scalars, which shape inference must find inside the file.

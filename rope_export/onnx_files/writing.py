@@ -10,9 +10,9 @@ import onnx
 import onnx_ir as ir
 from onnx import external_data_helper
 
-from rope_export.errors import RequestError
+from rope_export.core.errors import RequestError
+from rope_export.onnx_files.nodes import all_nodes
 from rope_export.onnx_files.reading import MAX_FILE_BYTES, SMALLEST_WEIGHT_BYTES, OpenModel
-from rope_export.rules.structure import all_nodes
 
 # Room for the graph itself beside the weights.
 MAX_EMBEDDED_BYTES = MAX_FILE_BYTES - 2**26

@@ -7,8 +7,8 @@ from importlib.resources import files
 
 import jinja2
 
+from rope_export.core.results import ProfilePoint, Report
 from rope_export.reports.escaping import printable
-from rope_export.reports.results import ProfilePoint, Report
 from rope_export.reports.text import groups, number, remarks, verdict
 
 LEFT, RIGHT, TOP, BOTTOM = 50, 510, 12, 190

@@ -2,8 +2,8 @@
 
 from xml.etree import ElementTree as xml
 
+from rope_export.core.results import Report
 from rope_export.reports.escaping import printable
-from rope_export.reports.results import Report
 from rope_export.reports.text import finding_line, number, remarks
 
 OUTCOMES = {"failed": "failure", "not_run": "skipped", "error": "failure", "ignored": "skipped"}

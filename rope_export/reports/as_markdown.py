@@ -2,8 +2,8 @@
 
 import re
 
+from rope_export.core.results import Report
 from rope_export.reports.escaping import printable
-from rope_export.reports.results import Report
 from rope_export.reports.text import finding_line, groups, number, remarks, verdict
 
 MAX_FINDINGS = 100

@@ -4,9 +4,8 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rope_export.reports.results import CaseResult, FoundRope, GraphResult, Report
-from rope_export.reports.subject import Subject
-from rope_export.rules.findings import Finding
+from rope_export.core.findings import Finding
+from rope_export.core.results import CaseResult, FoundRope, GraphResult, Report, Subject
 
 
 def number(value: float | None) -> str:

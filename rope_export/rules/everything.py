@@ -4,11 +4,11 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from rope_export.rules.findings import Finding
+from rope_export.core.findings import Finding
+from rope_export.core.targets import Target
 from rope_export.rules.interface import unused_input_findings
 from rope_export.rules.structure import checker_findings, structure_findings
 from rope_export.rules.target import target_findings
-from rope_export.targets import Target
 
 
 def rule_findings(content: bytes | Path, model: ir.Model, target: Target) -> list[Finding]:

@@ -4,14 +4,10 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
-from rope_export.graphs.plan import Interface
-from rope_export.rules import codes
-from rope_export.rules.findings import Finding, finding
-
-
-def fed_inputs(model: ir.Model) -> list[ir.Value]:
-    """Old exporters list weights among the inputs too."""
-    return [value for value in model.graph.inputs if not value.is_initializer()]
+from rope_export.core import codes
+from rope_export.core.dtypes import Interface
+from rope_export.core.findings import Finding, finding
+from rope_export.onnx_files.nodes import fed_inputs, read_by
 
 
 def unused_input_findings(model: ir.Model) -> Iterator[Finding]:
@@ -22,15 +18,6 @@ def unused_input_findings(model: ir.Model) -> Iterator[Finding]:
     for value in fed_inputs(model):
         if value not in needed:
             yield finding(codes.DROPPED_INPUT, f"No output depends on the input {value.name}.")
-
-
-def read_by(node: ir.Node) -> Iterator[ir.Value]:
-    """A node's inputs, and whatever its subgraphs read."""
-    yield from (value for value in node.inputs if value is not None)
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
-            for inner in attribute.as_graph():
-                yield from read_by(inner)
 
 
 def input_findings(model: ir.Model, inputs: Interface) -> Iterator[Finding]:

@@ -6,26 +6,17 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from rope_export.errors import summary
-from rope_export.rules import codes
-from rope_export.rules.findings import Finding, finding
+from rope_export.core import codes
+from rope_export.core.errors import summary
+from rope_export.core.findings import Finding, finding
+from rope_export.onnx_files.nodes import RANDOM_OPERATORS, all_nodes
 
-RANDOM_OPERATORS = (
-    "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial",
-)  # fmt: skip
 FORBIDDEN = {
     "Tile": codes.TILE,
     **dict.fromkeys(("If", "Loop", "Scan"), codes.CONTROL_FLOW),
     **dict.fromkeys(RANDOM_OPERATORS, codes.RANDOM),
 }
 WIDE_TYPES = (ir.DataType.DOUBLE, ir.DataType.COMPLEX64, ir.DataType.COMPLEX128)
-
-
-def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
-    """Those of the main graph, of subgraphs at any depth, and of functions."""
-    yield from model.graph.all_nodes()
-    for function in model.functions.values():
-        yield from function.all_nodes()
 
 
 def checker_findings(content: bytes | Path) -> list[Finding]:

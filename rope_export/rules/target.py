@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from rope_export.rules import codes
-from rope_export.rules.findings import Finding, finding
-from rope_export.rules.interface import fed_inputs, read_by
-from rope_export.rules.structure import FORBIDDEN, all_nodes
-from rope_export.targets import Target
+from rope_export.core import codes
+from rope_export.core.findings import Finding, finding
+from rope_export.core.targets import Target
+from rope_export.onnx_files.nodes import all_nodes, fed_inputs, read_by
+from rope_export.rules.structure import FORBIDDEN
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 

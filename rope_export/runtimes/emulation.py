@@ -5,8 +5,8 @@ import onnx
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
-from rope_export.errors import summary
-from rope_export.runtimes.session import Arrays, RunError
+from rope_export.core.dtypes import Arrays
+from rope_export.core.errors import RunError, summary
 
 FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.BFLOAT16)
 

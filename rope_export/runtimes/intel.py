@@ -4,9 +4,9 @@ import sys
 
 import numpy as np
 
-from rope_export.dtypes import BF16
-from rope_export.errors import summary
-from rope_export.runtimes.session import Arrays, Content, RunError
+from rope_export.core.dtypes import BF16, Arrays
+from rope_export.core.errors import RunError, summary
+from rope_export.runtimes.session import Content
 
 
 class OpenVinoSession:

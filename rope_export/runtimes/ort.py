@@ -12,8 +12,9 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from rope_export.errors import RequestError, summary
-from rope_export.runtimes.session import Arrays, Content, FallbackError, RunError
+from rope_export.core.dtypes import Arrays
+from rope_export.core.errors import FallbackError, RequestError, RunError, summary
+from rope_export.runtimes.session import Content
 
 CPU, CUDA, QNN = "CPUExecutionProvider", "CUDAExecutionProvider", "QNNExecutionProvider"
 FATAL_ONLY = 4

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 import onnx.parser
 import onnxruntime
 
-from rope_export.errors import RequestError, choose, missing_extra
+from rope_export.core.dtypes import Arrays
+from rope_export.core.errors import CrashError, RequestError, RunError, choose, missing_extra
+from rope_export.core.workers import Worker, WorkerLostError
 from rope_export.runtimes.intel import OpenVinoSession
 from rope_export.runtimes.ort import CUDA, CpuSession, CudaSession, QnnSession
-from rope_export.runtimes.session import Arrays, Content, CrashError, RunError, Session
-from rope_export.workers import Worker, WorkerLostError
+from rope_export.runtimes.session import Content, Session
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
-from rope_export.errors import RequestError, UnsupportedError, brief, summary
+from rope_export.core.errors import RequestError, UnsupportedError, brief, summary
 from rope_export.sources.families import START_FROM_SPEC, unknown_model_type
+from rope_export.sources.upstream.quiet import quiet_transformers
 from rope_export.sources.validation import require_shallow, too_deep, whole_if_integral
-from rope_export.upstream.quiet import quiet_transformers
 
 MAX_LAYERS = 1024
 MAX_COUNT = 2**20

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rope_export.errors import UnsupportedError, brief, choose
+from rope_export.core.errors import UnsupportedError, brief, choose
 from rope_export.sources.families import START_FROM_SPEC, Family
 from rope_export.sources.parameters import COMMON_KEYS, TYPE_KEYS, Parameters
 from rope_export.sources.validation import Document, Factor, Theta

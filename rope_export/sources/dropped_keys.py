@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rope_export.errors import UnsupportedError, brief
+from rope_export.core.errors import UnsupportedError, brief
+from rope_export.core.rope import Rope
 from rope_export.sources.config_file import entries
 from rope_export.sources.families import Family, families
 from rope_export.sources.parameters import Parameters
-from rope_export.upstream.skeleton import modeling_module
-from rope_export.variants.rope import Rope
+from rope_export.sources.upstream.skeleton import modeling_module
 
 ROPE_KEY = re.compile(r"(^|_)(m?rope|rotary)(_|$)")
 BLOCKS = ("rope_scaling", "rope_parameters")

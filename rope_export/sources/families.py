@@ -6,8 +6,8 @@ from functools import cache
 from importlib.resources import files
 from typing import Any, Literal
 
-from rope_export.errors import UnsupportedError, brief, nearest
-from rope_export.variants.layouts import AxialOrder, Bands, Pairing
+from rope_export.core.errors import UnsupportedError, brief, nearest
+from rope_export.core.layouts import AxialOrder, Bands, Pairing
 
 START_FROM_SPEC = """To describe the RoPE yourself, start from this spec file:
 

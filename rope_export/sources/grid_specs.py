@@ -7,12 +7,12 @@ from typing import Annotated, Any, ClassVar, Literal
 import numpy as np
 from pydantic import Field
 
-from rope_export.errors import RequestError
+from rope_export.core.errors import RequestError
+from rope_export.core.layouts import Layout, Pairing
+from rope_export.core.rope import GridScale, Rope
+from rope_export.core.schedules import Fixed, Floats, dinov3_periods, frozen, ladder
 from rope_export.sources.validation import MAX_HEAD_DIM, Document, Factor, Heads, Theta, Whole
 from rope_export.sources.variant import Variant
-from rope_export.variants.layouts import Layout, Pairing
-from rope_export.variants.rope import GridScale, Rope
-from rope_export.variants.schedules import Fixed, Floats, dinov3_periods, frozen, ladder
 
 
 class DinoSpec(Document):

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from rope_export.errors import RequestError, missing_extra, summary
+from rope_export.core.errors import RequestError, missing_extra, summary
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 FILE_SUFFIXES = (".json", ".toml", ".onnx", ".py")

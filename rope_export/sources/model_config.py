@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rope_export.errors import RequestError, UnsupportedError, choose, summary
+from rope_export.core.errors import RequestError, UnsupportedError, choose, summary
 from rope_export.sources.config_file import entries
 from rope_export.sources.config_spec import layer_parameters, spec_of
 from rope_export.sources.dropped_keys import (
@@ -16,9 +16,9 @@ from rope_export.sources.dropped_keys import (
 from rope_export.sources.families import START_FROM_SPEC, Family, families, part_family, refusals
 from rope_export.sources.parameters import complete
 from rope_export.sources.spec_file import spec_variants
+from rope_export.sources.upstream.oracle import Layer, Oracle
+from rope_export.sources.upstream.skeleton import NoRotaryError
 from rope_export.sources.variant import Upstream, Variant
-from rope_export.upstream.oracle import Layer, Oracle
-from rope_export.upstream.skeleton import NoRotaryError
 
 TEXT_KEYS = ("text", "llm", "language")
 

@@ -5,10 +5,10 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from rope_export.errors import RequestError, brief, choose
+from rope_export.core import schedules
+from rope_export.core.errors import RequestError, brief, choose
+from rope_export.core.schedules import Dynamic, Fixed, Schedule, Switched, frozen, ladder
 from rope_export.sources.validation import Document, Factor, Length, Theta, Whole
-from rope_export.variants import schedules
-from rope_export.variants.schedules import Dynamic, Fixed, Schedule, Switched, frozen, ladder
 
 ORIGINAL = "original_max_position_embeddings"
 COMMON_KEYS = ("rope_type", "rope_theta", "partial_rotary_factor", "mrope_section")

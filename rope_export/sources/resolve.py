@@ -4,8 +4,8 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from rope_export.errors import RequestError, brief, choose, nearest, suggest
-from rope_export.files import read_text
+from rope_export.core.errors import RequestError, brief, choose, nearest, suggest
+from rope_export.core.files import read_text
 from rope_export.sources.config_file import auto_config, parse_json
 from rope_export.sources.hub import fetch_config, is_hub_id
 from rope_export.sources.spec_file import builtin_texts, parse_spec

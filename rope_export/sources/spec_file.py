@@ -7,7 +7,7 @@ from typing import Any
 
 import tomli_w
 
-from rope_export.errors import RequestError, choose
+from rope_export.core.errors import RequestError, choose
 from rope_export.sources.grid_specs import dinov3_variants, tarflow_variants
 from rope_export.sources.transformers_spec import transformers_variants
 from rope_export.sources.validation import require_shallow, too_deep

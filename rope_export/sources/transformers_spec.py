@@ -6,14 +6,15 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from rope_export.errors import RequestError, brief
+from rope_export.core.errors import RequestError, brief
+from rope_export.core.layouts import Layout, axial_pairs, mrope_axes
+from rope_export.core.rope import Rope
+from rope_export.core.schedules import Fixed, frozen
+from rope_export.core.sizes import MAX_POSITIONS
 from rope_export.sources.families import Family, family_of
 from rope_export.sources.parameters import ORIGINAL, Parameters, complete, schedule_of
-from rope_export.sources.validation import MAX_HEAD_DIM, MAX_POSITIONS, Document, Heads, Length, Whole
+from rope_export.sources.validation import MAX_HEAD_DIM, Document, Heads, Length, Whole
 from rope_export.sources.variant import Variant
-from rope_export.variants.layouts import Layout, axial_pairs, mrope_axes
-from rope_export.variants.rope import Rope
-from rope_export.variants.schedules import Fixed, frozen
 
 MAX_LAYER_TYPES = 64
 

@@ -5,11 +5,10 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from rope_export.errors import RequestError, brief, suggest
+from rope_export.core.errors import RequestError, brief, suggest
+from rope_export.core.sizes import MAX_HEADS, MAX_POSITIONS
 
 MAX_HEAD_DIM = 2048
-MAX_HEADS = 1024
-MAX_POSITIONS = 2**30
 MAX_NESTING = 32
 
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from rope_export.reports.subject import Subject
+from rope_export.core.results import Subject
+from rope_export.core.rope import Rope
 from rope_export.sources.families import Family
-from rope_export.variants.rope import Rope
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,9 +6,9 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from rope_export.core.rope import GridScale
+from rope_export.core.schedules import dinov3_periods
 from rope_export.variants.grids import raster, side_positions
-from rope_export.variants.rope import GridScale
-from rope_export.variants.schedules import dinov3_periods
 
 __all__ = ["RopePositionEmbedding"]
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rope_export.variants.rope import GridScale
+from rope_export.core.rope import GridScale
 
 
 def side_positions(

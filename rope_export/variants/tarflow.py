@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+from rope_export.core.rope import GridScale
+from rope_export.core.schedules import ladder
 from rope_export.variants.grids import raster, side_positions
-from rope_export.variants.rope import GridScale
-from rope_export.variants.schedules import ladder
 
 __all__ = ["VisionRotaryEmbedding", "apply_rope", "get_positions", "rotate_half"]
 

@@ -7,14 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rope_export.dtypes import FP16, FP32, DType
+from rope_export.core.dtypes import FP16, FP32, DType
+from rope_export.core.float64 import ANGLE_ROUNDINGS, Angles
+from rope_export.core.rope import Rope
+from rope_export.core.schedules import Floats
 from rope_export.graphs.plan import Plan, lookup_radices
-from rope_export.variants.rope import Rope
-from rope_export.variants.schedules import Floats
-from rope_export.verification.reference import Angles
 
 SIN_COS_ROUNDINGS = 4
-ANGLE_ROUNDINGS = 8
 JOIN_ROUNDINGS = 4
 ROTATION_ROUNDINGS = 2
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from rope_export.core.dtypes import Arrays
+from rope_export.core.sizes import Grid, Size
 from rope_export.graphs.plan import Plan, lookup_radices
-from rope_export.runtimes.session import Arrays
-from rope_export.sizes import Grid, Size
 
 Positions = NDArray[np.int64]
 

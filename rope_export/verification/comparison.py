@@ -7,14 +7,16 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from rope_export.core.dtypes import Arrays
+from rope_export.core.float64 import Angles, angles_of
+from rope_export.core.margins import Margin, shares, worst_element
+from rope_export.core.schedules import Floats
 from rope_export.graphs.module import RopeModule, to_torch
 from rope_export.graphs.plan import Plan
-from rope_export.runtimes.session import Arrays, Session
-from rope_export.variants.schedules import Floats
+from rope_export.runtimes.session import Session
 from rope_export.verification.budget import Arithmetic, per_channel
 from rope_export.verification.cases import Case, position_ids
-from rope_export.verification.margins import Margin, shares, worst_element
-from rope_export.verification.reference import Angles, angles_of, as_table, coordinates, expected_outputs
+from rope_export.verification.reference import as_table, coordinates, expected_outputs
 
 CHUNK_ELEMENTS = 2**17
 EMULATED_TOKENS = 4096

@@ -4,11 +4,12 @@ from pathlib import Path
 
 from onnx import numpy_helper
 
-from rope_export.errors import RequestError
-from rope_export.files import scratch_beside
+from rope_export.core.errors import RequestError
+from rope_export.core.files import scratch_beside
+from rope_export.core.float64 import angles_of
 from rope_export.graphs.plan import Plan
 from rope_export.verification.cases import feeds_for, sweep
-from rope_export.verification.reference import angles_of, coordinates, expected_outputs
+from rope_export.verification.reference import coordinates, expected_outputs
 
 
 def require_test_data_folder(folder: Path, graph: Path) -> None:

@@ -6,10 +6,10 @@ from typing import get_args
 
 import numpy as np
 
-from rope_export.variants.layouts import Pairing, mrope_axes
-from rope_export.variants.rope import Rope
-from rope_export.variants.schedules import Fixed, Floats, frozen
-from rope_export.verification.reference import angles_of, phasors_of, rotate
+from rope_export.core.float64 import angles_of, phasors_of, rotate
+from rope_export.core.layouts import Pairing, mrope_axes
+from rope_export.core.rope import Rope
+from rope_export.core.schedules import Fixed, Floats, frozen
 
 # A hint, never a verdict: loose enough for bf16, far below what a wrong layout gives.
 MATCHES_WITHIN = 0.02

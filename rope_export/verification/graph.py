@@ -9,23 +9,24 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from rope_export.dtypes import FP32
+from rope_export.core import codes
+from rope_export.core.dtypes import FP32, Arrays, Interface
+from rope_export.core.errors import CrashError, FallbackError, RunError
+from rope_export.core.findings import Finding, finding, run_finding
+from rope_export.core.margins import Margin
+from rope_export.core.results import CaseResult, GraphResult, Report
+from rope_export.core.sizes import Size
 from rope_export.graphs.module import RopeModule
-from rope_export.graphs.plan import Interface, Plan
-from rope_export.reports.results import CaseResult, GraphResult, Report
-from rope_export.rules import codes
+from rope_export.graphs.plan import Plan
 from rope_export.rules.everything import rule_findings
-from rope_export.rules.findings import Finding, finding, run_finding
 from rope_export.rules.interface import interface_findings, opset_findings
 from rope_export.runtimes.emulation import ExactSession, Fp16DeviceSession
 from rope_export.runtimes.providers import Provider
-from rope_export.runtimes.session import Arrays, CrashError, FallbackError, RunError, Session
-from rope_export.sizes import Size
+from rope_export.runtimes.session import Session
 from rope_export.verification.budget import Arithmetic
 from rope_export.verification.cases import Case, feeds_for, sweep
 from rope_export.verification.comparison import FLOAT64, CaseComparer, Comparison, Run
 from rope_export.verification.diagnosis import what_would_match
-from rope_export.verification.margins import Margin
 from rope_export.verification.profiles import PositionProfile, heatmap
 from rope_export.verification.reference import coordinates
 from rope_export.verification.upstream import UPSTREAM, Trial, trials

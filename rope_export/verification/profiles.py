@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from rope_export.reports.results import ProfilePoint
+from rope_export.core.results import ProfilePoint
 from rope_export.verification.cases import Case
 from rope_export.verification.comparison import Comparison
 

@@ -1,28 +1,13 @@
 """The algebra in float64, with complex numbers. It shares no arithmetic with the torch modules."""
 
-from dataclasses import dataclass
-
 import numpy as np
-from numpy.typing import NDArray
 
+from rope_export.core.dtypes import Arrays
+from rope_export.core.float64 import Angles, phasors_of, rotate
+from rope_export.core.rope import Rope
+from rope_export.core.schedules import Floats
 from rope_export.graphs.plan import Plan
-from rope_export.runtimes.session import Arrays
-from rope_export.variants.layouts import Layout
-from rope_export.variants.rope import Rope
-from rope_export.variants.schedules import Floats
 from rope_export.verification.cases import Case, grid_indices
-
-
-@dataclass(frozen=True)
-class Angles:
-    """Each array is `[batch or 1, tokens, pairs]`, or broadcasts to that."""
-
-    positions: Floats
-    frequencies: Floats
-
-    @property
-    def radians(self) -> Floats:
-        return self.positions * self.frequencies
 
 
 def coordinates(rope: Rope, case: Case) -> Floats:
@@ -41,22 +26,6 @@ def coordinates(rope: Rope, case: Case) -> Floats:
                 2 * (indices + 0.5) / {"separate": sides, "min": sides.min(), "max": sides.max()}[mode] - 1
             )
     return np.pad(values, ((0, 0), (0, 0), (case.size.prefix, 0)))
-
-
-def angles_of(rope: Rope, coordinates: Floats, length: int) -> Angles:
-    return Angles(np.moveaxis(coordinates, 0, -1)[..., rope.axes], rope.schedule.at(length))
-
-
-def phasors_of(rope: Rope, angles: Angles) -> NDArray[np.complex128]:
-    return rope.amplitude * np.exp(1j * angles.radians)
-
-
-def rotate(layout: Layout, x: np.ndarray, phasors: NDArray[np.complex128]) -> Floats:
-    """`x` is `[batch, heads, tokens, head_dim]`."""
-    result = x.astype(np.float64)
-    turned = (result[..., layout.read[0]] + 1j * result[..., layout.read[1]]) * phasors[:, None]
-    result[..., layout.write[0]], result[..., layout.write[1]] = turned.real, turned.imag
-    return result
 
 
 def as_table(rope: Rope, per_pair: np.ndarray) -> np.ndarray:

@@ -5,17 +5,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rope_export.core.dtypes import Arrays
+from rope_export.core.float64 import angles_of, phasors_of, rotate
+from rope_export.core.margins import Margin, shares, worst_element
+from rope_export.core.schedules import Floats
 from rope_export.graphs.plan import Plan
-from rope_export.runtimes.session import Arrays
+from rope_export.sources.upstream.capture import Observation
+from rope_export.sources.upstream.oracle import oracle_of
 from rope_export.sources.variant import Upstream
-from rope_export.upstream.capture import Observation
-from rope_export.upstream.oracle import oracle_of
-from rope_export.variants.schedules import Floats
 from rope_export.verification.budget import Arithmetic, per_channel
 from rope_export.verification.cases import Case, grid_indices
 from rope_export.verification.diagnosis import what_would_match
-from rope_export.verification.margins import Margin, shares, worst_element
-from rope_export.verification.reference import angles_of, coordinates, phasors_of, rotate
+from rope_export.verification.reference import coordinates
 
 UPSTREAM = "transformers"
 SAMPLED_TOKENS = 12

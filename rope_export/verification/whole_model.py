@@ -6,21 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from rope_export.dtypes import FP16, FP32, roundoff
+from rope_export.core import codes
+from rope_export.core.dtypes import FP16, roundoff
+from rope_export.core.findings import Finding, finding
+from rope_export.core.margins import Margin, shares, worst_element
+from rope_export.core.results import CaseResult, Report, Subject
 from rope_export.onnx_files.reading import compute_type
-from rope_export.reports.results import CaseResult, Report
-from rope_export.reports.subject import Subject
-from rope_export.rules import codes
-from rope_export.rules.findings import Finding, finding
 from rope_export.runtimes.providers import Provider
-from rope_export.verification.margins import Margin, shares, worst_element
 
 # Two runs differ by the noise of both, and one draw of noise may be a small one.
 NOISE_MULTIPLE = 6
 # From here on a value is taken for a mask's fill, which must not widen the budget of the others.
 SENTINEL = 1e4
-# Relative: the roundings of a frequency that was made with a power, and of its product with a position.
-ANGLE_NOISE = 3 * FP32.roundoff
 
 
 def arithmetic_unit(model: ir.Model, provider: Provider) -> float:

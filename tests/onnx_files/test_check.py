@@ -8,7 +8,7 @@ from small_models import AreaRope, Outputs, folder_of, image_export, model_of, s
 from support import codes_of, graph_of, parse_graph, without
 
 from rope_export import Custom, RequestError, check, patch
-from rope_export.sizes import Size
+from rope_export.core.sizes import Size
 from rope_export.verification.whole_model import Expected
 
 

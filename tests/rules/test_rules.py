@@ -2,10 +2,10 @@ import onnx_ir as ir
 import pytest
 from support import parse_graph
 
+from rope_export.core.targets import parse_target
 from rope_export.rules.interface import unused_input_findings
 from rope_export.rules.structure import checker_findings, structure_findings
 from rope_export.rules.target import target_findings
-from rope_export.targets import parse_target
 
 SIGNATURE = "g (float[2, 4] x) => (float[2, 4] y)"
 

@@ -10,10 +10,10 @@ from onnx import numpy_helper
 from support import cli, codes_of, graph_of, needs_qnn, parse_graph, plan_of
 
 import rope_export
+from rope_export.core.errors import FallbackError
+from rope_export.core.sizes import Size
 from rope_export.runtimes.ort import float_nodes_off
 from rope_export.runtimes.providers import PROVIDERS
-from rope_export.runtimes.session import FallbackError
-from rope_export.sizes import Size
 from rope_export.verification.graph import verify_graph
 
 HAS_CUDA = "CUDAExecutionProvider" in onnxruntime.get_available_providers()

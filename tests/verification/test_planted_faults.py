@@ -9,11 +9,11 @@ import pytest
 import torch
 from support import codes_of, graph_of, parse_graph, plan_of, verified
 
+from rope_export.core.schedules import Fixed, frozen
+from rope_export.core.sizes import Size
 from rope_export.graphs import phasors, tables
 from rope_export.graphs.build import build
 from rope_export.graphs.rotations import FusedRotation
-from rope_export.sizes import Size
-from rope_export.variants.schedules import Fixed, frozen
 
 
 def with_rope(plan, **changes):

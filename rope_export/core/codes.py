@@ -1,0 +1,197 @@
+"""Every finding's code, and what `explain` says about it. A code keeps its name and meaning."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from rope_export.core.errors import RequestError, choose
+
+Severity = Literal["error", "warning", "ignored"]
+
+
+@dataclass(frozen=True)
+class Code:
+    name: str
+    meaning: str
+    why: str
+    remedy: str
+    severity: Severity = "error"
+
+
+CODES: dict[str, Code] = {}
+
+
+def _define(name: str, meaning: str, why: str, remedy: str, severity: Severity = "error") -> Code:
+    CODES[name] = Code(name, meaning, why, remedy, severity)
+    return CODES[name]
+
+
+def parse_code(name: str) -> Code:
+    return CODES[choose("code", name.replace("_", "-"), CODES)]
+
+
+TILE = _define(
+    "tile",
+    "The graph holds a Tile node.",
+    "Converters for edge devices refuse Tile or move it to the CPU. torch's tile and repeat both emit it.",
+    "Run `rope-export fix`, or use torch.cat or expand in place of tile and repeat.",
+)
+CONTROL_FLOW = _define(
+    "control-flow",
+    "The graph holds an If, Loop or Scan node.",
+    "NPUs have no control flow, and TensorRT refuses an If whose branches differ in shape.",
+    "`rope-export fix` folds an If whose condition is known. Otherwise select with torch.where.",
+)
+WIDE_TYPE = _define(
+    "wide-type",
+    "A tensor is float64 or complex.",
+    "Most runtimes have no kernels for these types, or narrow them without saying so.",
+    "Make tables in float64 outside the graph, store them as fp32, and rotate with real cos and sin.",
+)
+RANDOM = _define(
+    "random",
+    "The graph holds a random operator.",
+    "A training-time augmentation was traced, so every run gives another result.",
+    "Call .eval() on the module before exporting it.",
+)
+INVALID = _define(
+    "invalid",
+    "The full ONNX checker rejects the graph.",
+    "An ill-typed graph passes the default checker and then fails to load.",
+    "Mend the node that the message names. A common cause is torch.arange(0.5, n) without a dtype.",
+)
+DROPPED_INPUT = _define(
+    "dropped-input",
+    "An input is missing from the graph, or no output depends on it.",
+    "The exporter took the value as a constant, so the graph is right for the traced value only.",
+    "The file alone cannot mend this. Export with `rope-export backbone`, or with no .tolist() or int().",
+)
+STATIC_AXIS = _define(
+    "static-axis",
+    "An axis that should be dynamic has a fixed size.",
+    "int(size) or a comparison in Python fixes an axis without a warning. Other sizes then do not run.",
+    "Keep sizes symbolic while tracing, and trace with sizes above 1.",
+)
+INTERFACE = _define(
+    "interface",
+    "An input or output has another name, type or shape than was asked for.",
+    "Callers would feed or read the wrong tensor.",
+    "Export with the names, types and shapes that the message gives.",
+)
+OPSET = _define(
+    "opset",
+    "The opset or IR version is not the one asked for, or is newer than the target reads.",
+    "The exporter keeps its own opset when a conversion fails, and carries on.",
+    "Export for the target's opset, and check what was written.",
+)
+TARGET_OPERATOR = _define(
+    "target-operator",
+    "An operator is not on the target's list.",
+    "The vendor's converter refuses the graph, or runs that node on the CPU.",
+    "Export with this --target, or express the step with listed operators.",
+)
+TARGET_ATTRIBUTE = _define(
+    "target-attribute",
+    "An operator is used in a form that the target lacks.",
+    "SNPE refuses allowzero, a strided Slice leaves Rockchip's NPU, and Core ML needs constant bounds.",
+    "Export with this --target.",
+)
+TARGET_TYPE = _define(
+    "target-type",
+    "A tensor has a type or rank that the target lacks.",
+    "The vendor's converter refuses the graph, or narrows the type without saying so.",
+    "Export with this --target and a --dtype that it has.",
+)
+TARGET_SHAPE = _define(
+    "target-shape",
+    "An input has a dynamic axis, but the target takes fixed sizes only.",
+    "NPU compilers plan memory for one size.",
+    "Fix the sizes with --grid or --length.",
+)
+WIDE_INDEX = _define(
+    "wide-index",
+    "An input is int64, and the target counts in int32.",
+    "Converters narrow it, which is harmless for token ids and positions, but callers must then feed int32.",
+    "Export with this --target to get int32 inputs.",
+    "warning",
+)
+FP16_ANGLES = _define(
+    "fp16-angles",
+    "The graph takes Sin or Cos of large angles. This is an error for an fp16-only target or provider.",
+    "NPUs compute in fp16 whatever the graph says. An angle near 2,000 is then off by about a radian.",
+    "`rope-export fix` with an NPU target, such as qnn, puts lookups or constants in their place.",
+    "warning",
+)
+EXPORT_FAILED = _define(
+    "export-failed",
+    "The exporter raised an error.",
+    "There is no graph to check.",
+    "Rewrite the step that the message names. Branches on a tensor's value and rare operators do not export.",
+)
+RUN_FAILED = _define(
+    "run-failed",
+    "The runtime could not load the graph, or failed at some size.",
+    "A graph can pass the checker and the traced size, and still fail at another size or batch.",
+    "Read the runtime's message, and look at the node that it names.",
+)
+RUNTIME_CRASH = _define(
+    "runtime-crash",
+    "A runtime crashed or hung.",
+    "The same is likely to happen where the graph is deployed.",
+    "Try another --target or version of the runtime, and report the crash to its vendor.",
+)
+CPU_FALLBACK = _define(
+    "cpu-fallback",
+    "A node ran on the CPU instead of the provider asked for.",
+    "The result then says nothing about the device, and the deployed graph would be slow.",
+    "Use a --target or --dtype whose operators the provider has.",
+)
+MISMATCH = _define(
+    "mismatch",
+    "An output is further from the expected value than rounding can explain, or is NaN.",
+    "The graph computes something else, at least at this size.",
+    "Compare the sizes that fail with those that pass: a size, a threshold or a dtype was baked in.",
+)
+UNGUARDED = _define(
+    "unguarded",
+    "The graph returned numbers for an input outside its valid range.",
+    "Past the end of a lookup table, any number is wrong, and the caller cannot tell.",
+    "Export again with rope-export, with a --max-position that covers your positions.",
+)
+NOTHING_COMPARED = _define(
+    "nothing-compared",
+    "No case ran, so no numbers were compared.",
+    "A pass must mean that the graph is right.",
+    "See why each case was not run.",
+)
+BLIND = _define(
+    "blind",
+    "The comparison would also pass if the model's RoPE were broken.",
+    "With small random weights attention is uniform, and RoPE changes the output less than rounding does.",
+    "Compare in fp32, with trained weights or with random ones of standard deviation 1/sqrt(fan-in).",
+)
+UNTESTED_RANGE = _define(
+    "untested-range",
+    "The model changes its behaviour at a size that could not be compared, usually for lack of memory.",
+    "A threshold that was frozen at export shows only past it.",
+    "Export with a position_ids input, which reaches any position with a few tokens, or use a larger "
+    "machine. If you never run such sizes, pass --ignore untested-range.",
+)
+# A pass with one of these would say nothing about the graph.
+NEVER_IGNORED = (
+    MISMATCH,
+    UNGUARDED,
+    NOTHING_COMPARED,
+    BLIND,
+    EXPORT_FAILED,
+    RUN_FAILED,
+    RUNTIME_CRASH,
+    CPU_FALLBACK,
+)
+
+
+def parse_ignored(names: str | Iterable[str]) -> list[str]:
+    ignored = [parse_code(name) for name in ([names] if isinstance(names, str) else names)]
+    for code in set(ignored).intersection(NEVER_IGNORED):
+        raise RequestError(f"{code.name} cannot be ignored: a pass would then mean nothing.", code.remedy)
+    return list(dict.fromkeys(code.name for code in ignored))

@@ -1,0 +1,44 @@
+"""The types of a graph's inputs and outputs, and the three float types that they may have."""
+
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from rope_export.core.errors import choose
+
+Arrays = dict[str, np.ndarray]
+# A shape, in which a name stands for a dynamic axis.
+Dims = tuple[int | str, ...]
+Interface = dict[str, tuple[np.dtype, Dims]]
+
+
+def roundoff(dtype: np.dtype | type) -> float:
+    """The largest relative error of one rounding to nearest."""
+    return float(ml_dtypes.finfo(dtype).eps) / 2
+
+
+@dataclass(frozen=True)
+class DType:
+    name: str
+    long_name: str
+    numpy: type[np.generic]
+
+    @property
+    def roundoff(self) -> float:
+        return roundoff(self.numpy)
+
+    @property
+    def smallest_normal(self) -> float:
+        return float(ml_dtypes.finfo(self.numpy).smallest_normal)
+
+
+FP32 = DType("fp32", "float32", np.float32)
+FP16 = DType("fp16", "float16", np.float16)
+BF16 = DType("bf16", "bfloat16", ml_dtypes.bfloat16)
+DTYPES = (FP32, FP16, BF16)
+
+
+def parse_dtype(text: str) -> DType:
+    by_name = {name: dtype for dtype in DTYPES for name in (dtype.name, dtype.long_name)}
+    return by_name[choose("dtype", text, by_name)]

@@ -1,0 +1,85 @@
+"""A request that cannot be carried out (exit status 2), and a graph that a runtime cannot run."""
+
+import difflib
+import reprlib
+from collections.abc import Iterable
+
+
+class RequestError(Exception):
+    """Bad input, or a missing provider or package. It carries the cause and the remedy."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(cause, remedy)
+        self.cause = cause
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        return f"{self.cause} {self.remedy}"
+
+    def within(self, place: object) -> "RequestError":
+        return type(self)(f"{place}: {self.cause}", self.remedy)
+
+
+class UnsupportedError(RequestError):
+    """The input is sound, but this target, provider or model family cannot express it."""
+
+
+def missing_extra(need: str, package: str, extra: str) -> RequestError:
+    return RequestError(
+        f"{need} needs {package}, which is not installed.",
+        f"Install the `{extra}` extra: pip install '.[{extra}]' in the rope-export checkout.",
+    )
+
+
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    matches = difflib.get_close_matches(word.lower(), list(choices), n=1)
+    return matches[0] if matches else None
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A remedy for a word that is none of the choices."""
+    choices = list(choices)
+    match = nearest(word, choices)
+    return f"Did you mean {match!r}?" if match else f"Choose from: {', '.join(choices)}."
+
+
+def choose(option: str, word: str, choices: Iterable[str]) -> str:
+    """The choice that `word` names, in any case."""
+    choices = list(choices)
+    if (choice := word.strip().lower()) not in choices:
+        raise RequestError(f"Unknown {option} {brief(word)}.", suggest(word, choices))
+    return choice
+
+
+def brief(value: object) -> str:
+    """A user's value, short enough for a message."""
+    shortener = reprlib.Repr()
+    shortener.maxstring = shortener.maxother = 120
+    return shortener.repr(value)
+
+
+def root_cause(error: BaseException) -> str:
+    """The exporter wraps the real error in several of its own. The innermost two say what and where."""
+    chain = [error]
+    while chain[-1].__cause__:
+        chain.append(chain[-1].__cause__)
+    told = " ".join(summary(each) for each in reversed(chain[1:][-2:] or chain))
+    return told.replace(" See the stack trace for more information.", "")
+
+
+def summary(error: BaseException) -> str:
+    """Another library's exception on one line."""
+    text = " ".join(str(error).split())
+    return f"{type(error).__name__}: {text[:500]}{'...' * (len(text) > 500)}"
+
+
+class RunError(Exception):
+    """The runtime reported that it cannot load or run the graph."""
+
+
+class FallbackError(RunError):
+    """A node was given to the CPU instead of the provider."""
+
+
+class CrashError(RunError):
+    """The runtime crashed or hung."""

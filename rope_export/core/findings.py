@@ -1,0 +1,48 @@
+"""A finding: one thing wrong with one graph."""
+
+import re
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from rope_export.core import codes
+from rope_export.core.codes import Code, Severity
+from rope_export.core.errors import CrashError, FallbackError, RunError
+
+WRAPPERS = re.compile(r"-packages[/\\](torch|kernels)[/\\]")
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    message: str
+    remedy: str
+    severity: Severity = "error"
+    # Which graph, which node in it, and the line of Python that made the node if the exporter recorded it.
+    subject: str = ""
+    node: str | None = None
+    location: str | None = None
+
+
+def finding(code: Code, message: str, node: ir.Node | None = None, remedy: str | None = None) -> Finding:
+    name, location = (node_name(node), source_line(node)) if node else (None, None)
+    return Finding(code.name, message, remedy or code.remedy, code.severity, node=name, location=location)
+
+
+def node_name(node: ir.Node) -> str:
+    return node.name or f"{node.op_type} -> {', '.join(str(value.name) for value in node.outputs)}"
+
+
+def source_line(node: ir.Node) -> str | None:
+    # Dynamo's stack trace has the innermost frame last; TorchScript's doc string has it first.
+    frames = re.findall(r'File "(.+)", line (\d+)', node.metadata_props.get("pkg.torch.onnx.stack_trace", ""))
+    frames = frames[::-1] or re.findall(r"^(.+\.py)\((\d+)\):", node.doc_string or "", re.MULTILINE)
+    lines = (":".join(frame) for frame in frames if not WRAPPERS.search(frame[0]))
+    return next(lines, None)
+
+
+def run_finding(error: RunError, when: str) -> Finding:
+    code = {CrashError: codes.RUNTIME_CRASH, FallbackError: codes.CPU_FALLBACK}.get(
+        type(error), codes.RUN_FAILED
+    )
+    return finding(code, f"{when}: {error}")

@@ -1,0 +1,44 @@
+"""The rotation in float64, with complex numbers. It shares no arithmetic with the torch modules."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rope_export.core.dtypes import FP32
+from rope_export.core.layouts import Layout
+from rope_export.core.rope import Rope
+from rope_export.core.schedules import Floats
+
+# Of an angle that is formed in floats: those of its frequency, and of the product with the position.
+ANGLE_ROUNDINGS = 8
+# The typical relative error of such an angle in fp32, as opposed to that worst case.
+ANGLE_NOISE = 3 * FP32.roundoff
+
+
+@dataclass(frozen=True)
+class Angles:
+    """Each array is `[batch or 1, tokens, pairs]`, or broadcasts to that."""
+
+    positions: Floats
+    frequencies: Floats
+
+    @property
+    def radians(self) -> Floats:
+        return self.positions * self.frequencies
+
+
+def angles_of(rope: Rope, coordinates: Floats, length: int) -> Angles:
+    return Angles(np.moveaxis(coordinates, 0, -1)[..., rope.axes], rope.schedule.at(length))
+
+
+def phasors_of(rope: Rope, angles: Angles) -> NDArray[np.complex128]:
+    return rope.amplitude * np.exp(1j * angles.radians)
+
+
+def rotate(layout: Layout, x: np.ndarray, phasors: NDArray[np.complex128]) -> Floats:
+    """`x` is `[batch, heads, tokens, head_dim]`."""
+    result = x.astype(np.float64)
+    turned = (result[..., layout.read[0]] + 1j * result[..., layout.read[1]]) * phasors[:, None]
+    result[..., layout.write[0]], result[..., layout.write[1]] = turned.real, turned.imag
+    return result

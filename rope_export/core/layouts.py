@@ -1,0 +1,97 @@
+"""Which two channels form a pair, and which position axis drives it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rope_export.core.errors import RequestError
+
+Pairing = Literal["half", "adjacent", "deinterleave", "half-per-axis"]
+Bands = Literal["contiguous", "interleaved", "ernie"]
+AxialOrder = Literal["hw", "wh", "even-odd", "alternating"]
+Channels = tuple[NDArray[np.int64], NDArray[np.int64]]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`pairs` pairs in the first of `head_dim` channels. The rest pass through.
+
+    half           pair i is (i, i + pairs)
+    adjacent       pair i is (2i, 2i + 1)
+    deinterleave   read as adjacent, written as half
+    half-per-axis  half, within each half of the rotated channels
+    """
+
+    head_dim: int
+    pairs: int
+    pairing: Pairing = "half"
+
+    def __post_init__(self) -> None:
+        if self.pairs < 1 or self.width > self.head_dim:
+            raise ValueError(f"{self} does not fit its head")
+        if self.pairing == "half-per-axis" and self.pairs % 2:
+            raise ValueError(f"{self} needs an even number of pairs")
+
+    @property
+    def width(self) -> int:
+        return 2 * self.pairs
+
+    @property
+    def read(self) -> Channels:
+        return self._channels("adjacent" if self.pairing == "deinterleave" else self.pairing)
+
+    @property
+    def write(self) -> Channels:
+        return self._channels("half" if self.pairing == "deinterleave" else self.pairing)
+
+    @property
+    def column_pairs(self) -> NDArray[np.int64]:
+        """The pair behind each rotated output channel, which is each column of cos and sin."""
+        columns = np.empty(self.width, np.int64)
+        for channels in self.write:
+            columns[channels] = np.arange(self.pairs)
+        return columns
+
+    @property
+    def column_signs(self) -> NDArray[np.float64]:
+        """The sign of the sine term in each rotated output channel."""
+        signs = np.ones(self.width)
+        signs[self.write[0]] = -1
+        return signs
+
+    def _channels(self, pairing: Pairing) -> Channels:
+        span = {"adjacent": 1, "half": self.pairs, "half-per-axis": self.pairs // 2}[pairing]
+        blocks = np.arange(self.width).reshape(-1, 2, span)
+        return blocks[:, 0].ravel(), blocks[:, 1].ravel()
+
+
+def mrope_axes(bands: Bands, sections: list[int], pairs: int) -> tuple[int, ...]:
+    """For each pair: 0 (time), 1 (height) or 2 (width)."""
+    if sum(sections) != pairs:
+        raise RequestError(
+            f"mrope_section = {sections} adds up to {sum(sections)}, but there are {pairs} rotated pairs.",
+            f"Give three sections that add up to {pairs}.",
+        )
+    if bands == "interleaved":
+        return tuple(pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(pairs))
+    if bands == "ernie":
+        height, width, time = sections
+        if height != width:
+            raise RequestError(
+                f"mrope_section = {sections} cannot alternate height and width.",
+                "Make its first two entries equal.",
+            )
+        return (1, 2) * height + (0,) * time
+    return tuple(axis for axis, size in enumerate(sections) for _ in range(size))
+
+
+def axial_pairs(order: AxialOrder, pairs: int) -> tuple[tuple[int, ...], NDArray[np.int64]]:
+    """For each pair: its axis (0 height, 1 width), and its rung on a ladder of `pairs` frequencies."""
+    half = pairs // 2
+    even = np.arange(0, pairs, 2)
+    if order == "alternating":
+        return (1, 0) * half, even.repeat(2)
+    first, second = (1, 0) if order == "wh" else (0, 1)
+    return (first,) * half + (second,) * half, np.concatenate([even, even + (order == "even-odd")])

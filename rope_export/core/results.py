@@ -1,0 +1,152 @@
+"""What a command found. The field names are those of the JSON report."""
+
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
+
+from rope_export.core import codes
+from rope_export.core.findings import Finding, finding
+from rope_export.core.margins import Margin
+
+Status = Literal["passed", "failed", "not_run"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subject:
+    source: str
+    label: str
+    dtype: str
+    provider: str
+    target: str
+    graph: str
+    part: str | None = None
+    layer_type: str | None = None
+
+    @property
+    def title(self) -> str:
+        return f"{self.label}, {self.dtype}"
+
+
+@dataclass(frozen=True)
+class CaseResult:
+    subject: Subject
+    size: str
+    status: Status
+    comparisons: tuple[Margin, ...] = ()
+    # Why it was not run or failed, or what passed where there are no numbers.
+    reason: str = ""
+
+    @property
+    def worst(self) -> Margin | None:
+        return max(self.comparisons, key=lambda margin: margin.share, default=None)
+
+    @property
+    def error(self) -> float | None:
+        return self.worst.error if self.worst else None
+
+    @property
+    def budget(self) -> float | None:
+        return self.worst.budget if self.worst else None
+
+
+@dataclass(frozen=True)
+class ProfilePoint:
+    position: int
+    error: float
+    budget: float
+
+
+@dataclass
+class GraphResult:
+    subject: Subject
+    sha256: str = ""
+    size_bytes: int = 0
+    inputs: dict[str, str] = field(default_factory=dict)
+    outputs: dict[str, str] = field(default_factory=dict)
+    max_position: int | None = None
+    # The largest position tried up to which all held: as asked for, and with every float in fp16.
+    safe_position: int | None = None
+    fp16_safe_position: int | None = None
+    profile: list[ProfilePoint] = field(default_factory=list)
+    heatmap_size: str | None = None
+    heatmap: list[list[float]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Timing:
+    work: str
+    graph: str
+    # None where the graph could not be timed, or there is no stock export to compare with.
+    median_seconds: float | None
+    speedup: float | None
+    remark: str = ""
+
+
+@dataclass(frozen=True)
+class FoundRope:
+    """A RoPE that was found in a file. The last four are None if no positions lead to fixed frequencies."""
+
+    outputs: list[str]
+    pairing: str
+    head_dim: int
+    rotated_channels: int
+    prefix_tokens: bool
+    axes: list[int] | None
+    frequencies: list[float] | None
+    amplitude: float | None
+    theta: float | None
+
+
+class VerificationError(Exception):
+    """Raised by `Report.raise_for_failure`."""
+
+
+@dataclass
+class Report:
+    cases: list[CaseResult] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    graphs: list[GraphResult] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    written: list[str] = field(default_factory=list)
+    timings: list[Timing] = field(default_factory=list)
+    ropes: list[FoundRope] = field(default_factory=list)
+    changed: list[str] = field(default_factory=list)
+    left_alone: list[str] = field(default_factory=list)
+    ignored: list[str] = field(default_factory=list)
+
+    @property
+    def passed(self) -> bool:
+        statuses = {case.status for case in self.cases}
+        clean = all(found.severity != "error" for found in self.findings)
+        return clean and "passed" in statuses and "failed" not in statuses
+
+    def __bool__(self) -> bool:
+        """So that `assert verify(...)` cannot pass by accident."""
+        return self.passed
+
+    def raise_for_failure(self) -> None:
+        if not self.passed:
+            raise VerificationError("\n".join(f"{f.subject}: {f.code}: {f.message}" for f in self.findings))
+
+    def add_finding(self, subject: Subject, found: Finding) -> None:
+        self.findings.append(replace(found, subject=subject.title))
+
+    def ignore(self, names: list[str]) -> Self:
+        self.ignored = names
+        self.findings = [replace(f, severity="ignored") if f.code in names else f for f in self.findings]
+        return self
+
+    def require_comparison(self, subject: Subject, against: str) -> None:
+        compared = any(margin.against == against for case in self.cases for margin in case.comparisons)
+        if not compared and all(case.status != "failed" for case in self.cases):
+            self.add_finding(
+                subject, finding(codes.NOTHING_COMPARED, f"Nothing was compared with {against}.")
+            )
+
+    def extend(self, other: "Report") -> None:
+        self.cases += other.cases
+        self.findings += other.findings
+        self.graphs += other.graphs
+        self.timings += other.timings
+        self.changed += other.changed
+        self.left_alone += other.left_alone
+        self.notes += [note for note in other.notes if note not in self.notes]

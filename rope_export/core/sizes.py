@@ -1,0 +1,68 @@
+"""Sizes as users type them, and their limits."""
+
+import re
+from dataclasses import dataclass
+
+from rope_export.core.errors import RequestError, brief
+
+MAX_TOKENS = 2**20
+MAX_ELEMENTS = 2**28
+MAX_HEADS = 1024
+MAX_POSITIONS = 2**30
+
+Grid = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Size:
+    """One concrete shape of q and k. On a grid, `tokens` counts the prefix tokens too."""
+
+    tokens: int
+    grid: Grid | None = None
+    batch: int = 1
+    heads: int = 1
+    kv_heads: int = 1
+
+    @property
+    def prefix(self) -> int:
+        return self.tokens - self.grid[0] * self.grid[1] if self.grid else 0
+
+    @property
+    def longest_side(self) -> int:
+        return max(self.grid) if self.grid else self.tokens
+
+    def __str__(self) -> str:
+        extent = f"{self.tokens} token{'s' * (self.tokens > 1)}"
+        if self.grid:
+            extent = f"{self.grid[0]}x{self.grid[1]}" + f" {self.prefix:+} prefix" * bool(self.prefix)
+        return extent + f", batch {self.batch}" * (self.batch > 1)
+
+    def require_room(self, head_dim: int) -> None:
+        elements = self.batch * (self.heads + self.kv_heads) * self.tokens * head_dim
+        if elements > MAX_ELEMENTS:
+            raise RequestError(
+                f"At {self} with {self.heads} + {self.kv_heads} heads of {head_dim}, q and k hold "
+                f"{elements:,} values. The limit is {MAX_ELEMENTS:,}.",
+                "Ask for a smaller size, batch or number of heads, or export with dynamic sizes.",
+            )
+
+
+def parse_grid(grid: str | Grid) -> Grid:
+    text = grid if isinstance(grid, str) else "x".join(map(str, grid))
+    match = re.fullmatch(r"\s*(\d{1,12})\s*[xX×]\s*(\d{1,12})\s*", text)
+    if not match:
+        raise RequestError(f"--grid {brief(grid)} is not a grid.", "Write rows x columns, such as 14x14.")
+    height, width = int(match[1]), int(match[2])
+    if not 1 <= height * width <= MAX_TOKENS:
+        raise RequestError(f"--grid {height}x{width} is out of range.", f"Give 1 to {MAX_TOKENS:,} patches.")
+    return height, width
+
+
+def in_range(option: str, value: int, low: int = 1, high: int = MAX_TOKENS) -> int:
+    if not isinstance(value, int) or not low <= value <= high:
+        raise RequestError(f"{option} {brief(value)} is out of range.", f"Give {low} to {high:,}.")
+    return value
+
+
+def parse_max_position(asked: int | None) -> int | None:
+    return None if asked is None else in_range("--max-position", asked, 0, MAX_POSITIONS - 1)

@@ -1,0 +1,56 @@
+"""Targets: what a graph may contain. The data is in models/targets."""
+
+import tomllib
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+
+from rope_export.core.errors import choose
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    summary: str
+    source: str
+    # What we write. The limits that a file from elsewhere must keep follow.
+    opset: int
+    ir_version: int
+    max_opset: int | None = None
+    max_ir_version: int | None = None
+    # The vendor's runtime that our graphs were run on, or None if the target only follows documents.
+    ran_on: str | None = None
+    operators: tuple[str, ...] | None = None
+    dtypes: tuple[str, ...] = ("fp32", "fp16", "bf16")
+    index_type: str = "int64"
+    max_rank: int | None = None
+    static: bool = False
+    fp16_only: bool = False
+    allowzero: bool = True
+    strided_slice: bool = True
+    computed_slice: bool = True
+    fused: bool = False
+    # Swap channels by Reshape and Gather, which a CPU does faster than Split and Concat.
+    swap_by_gather: bool = False
+
+    def has(self, *operators: str) -> bool:
+        return self.operators is None or set(operators) <= set(self.operators)
+
+    @property
+    def computes_angles(self) -> bool:
+        return self.has("Sin", "Cos") and not self.fp16_only
+
+
+@cache
+def targets() -> dict[str, Target]:
+    found = []
+    for file in files("rope_export.models").joinpath("targets").iterdir():
+        fields = tomllib.loads(file.read_text("utf-8"))
+        fields |= {key: tuple(value) for key, value in fields.items() if isinstance(value, list)}
+        found.append(Target(file.name.removesuffix(".toml"), **fields))
+    found.sort(key=lambda target: (target.operators is not None, target.fused, target.name))
+    return {target.name: target for target in found}
+
+
+def parse_target(name: str) -> Target:
+    return targets()[choose("target", name, targets())]

@@ -1,0 +1,47 @@
+"""An If whose condition is the same in every run becomes the branch that it takes."""
+
+import onnx_ir as ir
+
+from rope_export.core.dtypes import Arrays
+from rope_export.core.findings import node_name
+from rope_export.onnx_files.editing import Editor, substitute
+from rope_export.onnx_files.reading import OpenModel
+from rope_export.rewrite.certainty import certain_values
+from rope_export.rewrite.log import Log
+from rope_export.runtimes.cutting import watch
+
+
+def fold_branches(source: OpenModel, runs: list[Arrays], log: Log) -> None:
+    graph, folded = source.model.graph, set[ir.Node]()
+    # A branch may hold another If, or decide the rank that a later one tests.
+    while open_ones := [node for node in graph if node.op_type == "If" and node not in folded]:
+        certain = certain_values(source.model)
+        known = {node: node.inputs[0] for node in open_ones if node.inputs[0] and node.inputs[0] in certain}
+        if not known:
+            break
+        [(conditions, _)] = watch(source, runs[:1], known.values())
+        for node, condition in known.items():
+            _inline(node, "then_branch" if conditions[condition].all() else "else_branch")
+            log.changed.append(f"{node_name(node)}: an If whose condition is known was folded")
+            folded.add(node)
+    log.left_alone += [f"{node_name(node)}: this If's condition depends on the inputs" for node in open_ones]
+
+
+def _inline(node: ir.Node, taken: str) -> None:
+    branch, editor = node.attributes[taken].as_graph(), Editor(node)
+    results = list(branch.outputs)
+    branch.outputs.clear()
+    for value in list(branch.initializers.values()):
+        assert value.const_value is not None
+        constant = editor.constant(value.const_value.numpy())
+        value.replace_all_uses_with(constant)
+        results = [constant if result is value else result for result in results]
+    for inner in list(branch):
+        branch.remove(inner)
+        # Names need only be unique within a branch.
+        inner.name = None
+        for value in inner.outputs:
+            value.name = None
+        editor.insert(inner)
+    for old, new in zip(node.outputs, results, strict=True):
+        substitute(old, editor.op("Identity", new))

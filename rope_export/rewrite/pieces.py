@@ -1,0 +1,67 @@
+"""The modules that `export` uses, traced on their own, to be spliced into another model's graph."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor, nn
+
+from rope_export.core.dtypes import Dims
+from rope_export.core.layouts import Layout
+from rope_export.core.rope import Rope
+from rope_export.core.targets import Target
+from rope_export.graphs.build import TRACED_DIMS
+from rope_export.graphs.finishing import finish
+from rope_export.graphs.module import to_torch
+from rope_export.graphs.rotations import Rotation, rotation_for
+from rope_export.graphs.tables import Columns, PositionTables
+from rope_export.graphs.tracing import export_arguments, trace
+
+
+class _Rotating(nn.Module):
+    def __init__(self, rotation: Rotation) -> None:
+        super().__init__()
+        self.rotation = rotation
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        x, cos, sin = inputs
+        return self.rotation(x, self.rotation.operands(x, cos, sin))
+
+
+class _LookingUp(nn.Module):
+    def __init__(self, tables: PositionTables, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.tables, self.dtype = tables, dtype
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        return self.tables(*inputs, self.dtype)
+
+
+def rotation_piece(layout: Layout, target: Target, dtype: np.dtype) -> bytes:
+    """From x `[batch, heads, tokens, head_dim]` and two tables `[batch, tokens, columns]`."""
+    rotation = rotation_for(layout, target, to_torch(np.zeros(1, dtype)).dtype)
+    table: Dims = ("batch", "tokens", layout.pairs if target.fused else layout.width)
+    dims = {"x": ("batch", "heads", "tokens", layout.head_dim), "cos": table, "sin": table}
+    return _traced(_Rotating(rotation), dims, dtype, ["y"], target)
+
+
+def lookup_piece(
+    rope: Rope, target: Target, max_position: int, shape: Dims, index_type: np.dtype, dtype: np.dtype
+) -> bytes:
+    columns: Columns = "pairs" if target.fused else "signed"
+    module = _LookingUp(
+        PositionTables(rope, target, max_position, columns), to_torch(np.zeros(1, dtype)).dtype
+    )
+    return _traced(module, {"position_ids": shape}, index_type, ["cos", "sin"], target)
+
+
+def _traced(
+    module: nn.Module, dims: Mapping[str, Dims], dtype: np.dtype, outputs: list[str], target: Target
+) -> bytes:
+    examples = {
+        name: to_torch(np.zeros([TRACED_DIMS[dim] if isinstance(dim, str) else dim for dim in shape], dtype))
+        for name, shape in dims.items()
+    }
+    model = trace(module.eval(), export_arguments(examples, dims, outputs, target.opset))
+    return ir.to_proto(finish(model, target, {}, {})).SerializeToString()

@@ -1,0 +1,25 @@
+"""Keeps transformers' advice off the terminal. Whatever matters in it is checked here and reported."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rope_export.core.errors import missing_extra
+
+
+@contextmanager
+def quiet_transformers(need: str = "This source") -> Iterator[None]:
+    try:
+        from transformers.utils import logging
+    except ImportError as error:
+        raise missing_extra(need, "transformers", "hf") from error
+    level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity(logging.CRITICAL)
+    logging.disable_progress_bar()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.set_verbosity(level)
+        if had_bars:
+            logging.enable_progress_bar()
