@@ -1,7 +1,7 @@
 """A report on the terminal and in files, and the exit status that it earns."""
 
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from itertools import groupby
 from pathlib import Path
 
@@ -10,7 +10,8 @@ from rich.console import Console
 
 from rope_export.cli import terminal
 from rope_export.cli.terminal import say
-from rope_export.core.files import require_text_or_absent, require_writable, write_whole
+from rope_export.core.files import write_whole
+from rope_export.core.protection import writing
 from rope_export.core.results import CaseResult, Report, Timing
 from rope_export.reports.as_html import to_html
 from rope_export.reports.as_json import to_json
@@ -31,17 +32,13 @@ SHOWN_OF_EACH_CODE = 10
 def judge(
     run: Callable[[Callable[[int, int], None]], Report],
     destinations: Mapping[str, Path | None],
-    inputs: Iterable[str | Path],
     output: Path | None = None,
     verbose: bool = False,
 ) -> None:
     """Check that the reports can be written, run, write them, print, and exit."""
     wanted = {kind: path for kind, path in destinations.items() if path is not None}
-    files = [path for path in (*wanted.values(), output) if path not in (None, STANDARD_OUTPUT)]
-    require_writable(filter(None, files), inputs)
-    for path in set(wanted.values()) - {STANDARD_OUTPUT}:
-        require_text_or_absent(path)
-    with terminal.progress("Verifying") as progress:
+    files = [path for path in wanted.values() if path != STANDARD_OUTPUT]
+    with writing([output], files), terminal.progress("Verifying") as progress:
         report = run(progress)
     _print(terminal.console(stderr=STANDARD_OUTPUT in wanted.values()), report, verbose)
     for kind, path in wanted.items():
@@ -123,7 +120,11 @@ def _safe_range(group: Group) -> str:
     if graph is None or graph.safe_position is None:
         return ""
     lower = graph.fp16_safe_position is not None and graph.fp16_safe_position < graph.safe_position
-    return f"{graph.safe_position}" + f" ({graph.fp16_safe_position} on an fp16 device)" * lower
+    return (
+        f"{graph.safe_position} ({graph.fp16_safe_position} on an fp16 device)"
+        if lower
+        else str(graph.safe_position)
+    )
 
 
 def _print_summary(screen: Console, grouped: list[Group]) -> None:

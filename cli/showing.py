@@ -7,7 +7,8 @@ from pathlib import Path
 from rope_export.cli import terminal
 from rope_export.cli.terminal import say
 from rope_export.core.errors import brief
-from rope_export.core.files import require_writable, write_whole
+from rope_export.core.files import write_whole
+from rope_export.core.protection import writing
 from rope_export.core.rope import Rope
 from rope_export.core.targets import targets
 from rope_export.graphs.plan import default_max_position
@@ -50,9 +51,8 @@ def show_catalogue() -> None:
 
 
 def show_source(source: str, part: str | None, layer_type: str | None, output: Path | None) -> None:
-    if output:
-        require_writable([output], [source])
-    variants = load(source, part=part, layer_type=layer_type)
+    with writing([output]):
+        variants = load(source, part=part, layer_type=layer_type)
     if output:
         write_whole(output, spec_text(only_one(variants).spec).encode())
     _show_variants(variants)

@@ -11,10 +11,10 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from rope_export.api.backbone import backbone
-    from rope_export.api.checking import check
-    from rope_export.api.exporting import export
-    from rope_export.api.fixing import fix
-    from rope_export.api.verifying import verify
+    from rope_export.api.check import check
+    from rope_export.api.export import export
+    from rope_export.api.fix import fix
+    from rope_export.api.verify import verify
     from rope_export.backbones.inputs import Custom, Image, Tokens
     from rope_export.backbones.patching import patch
     from rope_export.core.results import Report, VerificationError
@@ -45,12 +45,12 @@ _MODULES = {
     "Tokens": "backbones.inputs",
     "VerificationError": "core.results",
     "backbone": "api.backbone",
-    "check": "api.checking",
-    "export": "api.exporting",
-    "fix": "api.fixing",
+    "check": "api.check",
+    "export": "api.export",
+    "fix": "api.fix",
     "load": "sources.resolve",
     "patch": "backbones.patching",
-    "verify": "api.verifying",
+    "verify": "api.verify",
 }
 
 

@@ -18,8 +18,8 @@ FREQUENCIES = 5e5 ** (-np.arange(64) / 64)
 SPEC = 'kind = "transformers"\nhead_dim = 128\n[rope_parameters]\nrope_theta = 5e5\n'
 USUAL = f"""<ir_version: 8, opset_import: ["": 18]>
 usual (int32[1, {TOKENS}] position_ids) => (float[1, {TOKENS}, 64] cos, float[1, {TOKENS}, 64] sin)
-<int64[1] last = {{2}}, float[64] speeds = {{{", ".join(map(str, FREQUENCIES))}}}> {{
-    p = Cast<to=1>(position_ids) column = Unsqueeze(p, last) angles = Mul(column, speeds)
+<int64[1] last = {{2}}, float[64] frequencies = {{{", ".join(map(str, FREQUENCIES))}}}> {{
+    p = Cast<to=1>(position_ids) column = Unsqueeze(p, last) angles = Mul(column, frequencies)
     cos = Cos(angles) sin = Sin(angles)
 }}"""
 

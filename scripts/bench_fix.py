@@ -21,9 +21,11 @@ from onnxscript.rewriter.ort_fusions import optimize_for_ort
 import rope_export
 from rope_export.backbones.loading import load_backbone
 from rope_export.benchmark.timing import median_seconds, runner
+from rope_export.core.scenarios import Step
 from rope_export.core.sizes import Size
 from rope_export.graphs.quiet import quiet_exporter
-from rope_export.onnx_files.feeding import Feeder, Probe
+from rope_export.onnx_files.feeding import Feeder
+from rope_export.onnx_files.roles import infer_signature
 from rope_export.runtimes.ort import CpuSession
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
@@ -60,12 +62,10 @@ def compare(folder: Path) -> None:
         export = image_export if name == "dinov3" else text_export
         with quiet_exporter():
             file = export(model_of(name, folder), folder / "stock.onnx", **options)
-            contents, feeder = rivals(file), Feeder(ir.load(file))
+            contents, feeder = rivals(file), Feeder(infer_signature(ir.load(file)))
         medians = [
-            median_seconds(
-                {key: runner(each, feeder.feeds(Probe(size))) for key, each in contents.items()}, 2
-            )
-            for size in SIZES[feeder.two_dimensional]
+            median_seconds({key: runner(each, feeder.feeds(Step(size))) for key, each in contents.items()}, 2)
+            for size in SIZES[feeder.signature.two_dimensional]
         ]
         cells = []
         for key in list(contents)[1:]:
@@ -96,7 +96,9 @@ def real(folder: Path) -> None:
 
     name, stock, fixed = "HuggingFaceTB/SmolLM2-135M-Instruct", folder / "stock.onnx", folder / "fixed.onnx"
     with quiet_exporter():
-        text_export(load_backbone(name, logits=True).module, stock, position_axes=1, output="logits")
+        text_export(
+            load_backbone(name, file_outputs={"logits": None}).module, stock, position_axes=1, output="logits"
+        )
     peak = peak_memory([sys.executable, "-m", "rope_export", "fix", stock, "-o", fixed, "--target", "fused"])
     ids = AutoTokenizer.from_pretrained(name)(
         Path(__file__).read_text("utf-8"), return_tensors="np"

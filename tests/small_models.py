@@ -56,7 +56,9 @@ def folder_of(name, parent, **changes):
 
 
 def model_of(name, parent, logits=False, **changes):
-    return load_backbone(folder_of(name, parent, **changes), logits=logits).module
+    return load_backbone(
+        folder_of(name, parent, **changes), file_outputs={"logits": None} if logits else {}
+    ).module
 
 
 class Outputs(nn.Module):

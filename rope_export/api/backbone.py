@@ -1,165 +1,131 @@
 """`backbone`: make a whole model's RoPE exportable, export the model, and verify it."""
 
-import os
 import tempfile
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rope_export.api.checking import require_sizes_suit
-from rope_export.api.shapes import Shape
+from rope_export.api.options import BackboneOptions, taking
+from rope_export.api.requests import Gate, Shape, require_sizes_suit
 from rope_export.core import codes
 from rope_export.core.dtypes import DType, parse_dtype
-from rope_export.core.errors import RequestError, RunError, UnsupportedError, root_cause
-from rope_export.core.files import require_writable, scratch_beside
-from rope_export.core.findings import finding, run_finding
+from rope_export.core.errors import RequestError, UnsupportedError, root_cause
+from rope_export.core.files import scratch_beside
+from rope_export.core.findings import finding
+from rope_export.core.protection import writing
 from rope_export.core.results import Report, Subject
-from rope_export.core.sizes import Grid, Size, parse_max_position
-from rope_export.core.targets import Target, parse_target
+from rope_export.core.sizes import Size
 from rope_export.graphs.plan import default_max_position, require_expressible
 from rope_export.onnx_files.metadata import graph_metadata, position_range
 from rope_export.onnx_files.reading import OpenModel, opened
 from rope_export.onnx_files.writing import write_draft
-from rope_export.rewrite.pipeline import repair
-from rope_export.rules.everything import rule_findings
+from rope_export.rewrite.base import Workspace
+from rope_export.rewrite.pipeline import rewrite_for
 from rope_export.rules.interface import input_findings, opset_findings
-from rope_export.runtimes.providers import Provider, available_provider
-from rope_export.verification.inspection import look_inside
-from rope_export.verification.running import FileRunner
-from rope_export.verification.whole_model import arithmetic_unit
+from rope_export.verification.inspection import apply_rules, look_inside, show_signature
 
 if TYPE_CHECKING:
     from rope_export.backbones.eager import Backbone
-    from rope_export.backbones.loading import Model
 
 
-def backbone(
-    model: "Model",
-    output: str | os.PathLike[str] | None = None,
-    *,
-    dtype: str = "fp32",
-    provider: str = "cpu",
-    target: str = "portable",
-    part: str | None = None,
-    grid: str | Grid | None = None,
-    length: int | None = None,
-    batch: int | None = None,
-    max_position: int | None = None,
-    ignore: str | Iterable[str] = (),
-) -> Report:
-    """`model` may also be a torch module, or a module with its inputs. It is left unpatched."""
-    interface, aim, runtime = parse_dtype(dtype), parse_target(target), available_provider(provider)
-    ignored, last = codes.parse_ignored(ignore), parse_max_position(max_position)
-    size = Shape.of(grid, length, batch).model_size()
-    if interface.name not in set(aim.dtypes) & set(runtime.dtypes):
-        raise UnsupportedError(
-            f"Target {aim.name} on {runtime.name} has no {interface.name}.", "Use fp32 or fp16."
-        )
-    if (aim.static or runtime.static) and size is None:
-        raise RequestError(
-            f"Target {aim.name} on {runtime.name} takes fixed sizes only.", "Add --grid or --length."
-        )
-    if output is not None:
-        require_writable([Path(output)], [model] if isinstance(model, str | os.PathLike) else [])
-    from rope_export.backbones.loading import load_backbone
+@taking(BackboneOptions)
+def backbone(options: BackboneOptions) -> Report:
+    """Export a patched copy of a model, and write `output` if it agrees with the model.
 
-    eager = load_backbone(model, part)
-    request = _Request(eager, aim, runtime, interface, size, last)
-    with scratch_beside(Path(output)) if output else tempfile.TemporaryDirectory() as scratch:
-        return request.carry_out(Path(scratch), Path(output) if output else None, ignored)
+    `model` may also be a torch module, or a module with its inputs. It is left unpatched.
+    Raises RequestError where the command line ends with status 2.
+    """
+    gate, dtype, size = Gate.of(options), parse_dtype(options.dtype), Shape.of(options).model_size()
+    where = f"Target {gate.target.name} on {gate.provider.name}"
+    if dtype.name not in set(gate.target.dtypes) & set(gate.provider.dtypes):
+        raise UnsupportedError(f"{where} has no {dtype.name}.", "Use fp32 or fp16.")
+    if gate.static and size is None:
+        raise RequestError(f"{where} takes fixed sizes only.", "Add --grid or --length.")
+    output = None if options.output is None else Path(options.output)
+    with writing([output]), scratch_beside(output) if output else tempfile.TemporaryDirectory() as scratch:
+        from rope_export.backbones.loading import load_backbone
+
+        export = _Export(load_backbone(options.model, options.part), gate, dtype, size)
+        return export.carry_out(Path(scratch), output).after_running("backbone", "fix")
 
 
-class _Request:
-    def __init__(
-        self,
-        eager: "Backbone",
-        target: Target,
-        provider: Provider,
-        dtype: DType,
-        size: Size | None,
-        last: int | None,
-    ) -> None:
-        self.eager, self.target, self.provider, self.dtype, self.size = eager, target, provider, dtype, size
-        self.subject = Subject(
-            source=eager.name,
-            label=eager.name,
+class _Export:
+    def __init__(self, model: "Backbone", gate: Gate, dtype: DType, size: Size | None) -> None:
+        self._model, self._gate, self._dtype, self._size = model, gate, dtype, size
+        self._report, self._sizes = Report(), [size] if size else []
+        self._subject = Subject(
+            source=model.name,
+            label=model.name,
             dtype=dtype.name,
-            provider=provider.name,
-            target=target.name,
+            provider=gate.provider.name,
+            target=gate.target.name,
             graph="model",
         )
-        self._doubtful, self._all_swapped = list[Size](), False
-        require_sizes_suit([size] if size else [], eager.inputs.grid)
-        if size and size.batch > 1 and not eager.inputs.batched:
+        require_sizes_suit(self._sizes, model.inputs.grid)
+        if size and size.batch > 1 and not model.inputs.batched:
             raise RequestError("The model takes one image at a time.", "Leave out --batch.")
-        if eager.takes("grid_thw"):
+        if model.takes("grid_thw"):
             raise UnsupportedError(
                 "This vision tower builds its positions and attention windows in Python loops over grid_thw, "
                 "so an export would be right for one grid only.",
                 "Export its RoPE alone with `rope-export export --part vision`, which takes position_ids.",
             )
         # With a fixed size, no position past it can occur.
-        self.last = size.longest_side - 1 if size and last is None else last
-        if size and self.last is not None and size.longest_side > self.last + 1:
-            raise RequestError(f"{size} goes past position {self.last}.", "Raise --max-position.")
-        for rope in (rope for rope in eager.ropes if rope.integer_positions):
-            reach = default_max_position(rope) if self.last is None else self.last
-            require_expressible(rope, target, reach, provider.fp16_only)
+        self._last = size.longest_side - 1 if size and gate.max_position is None else gate.max_position
+        if size and self._last is not None and size.longest_side > self._last + 1:
+            raise RequestError(f"{size} goes past position {self._last}.", "Raise --max-position.")
+        for rope in (each.rope for each in model.variants if each.rope.integer_positions):
+            reach = default_max_position(rope) if self._last is None else self._last
+            require_expressible(rope, gate.target, reach, gate.provider.fp16_only)
 
-    def carry_out(self, scratch: Path, output: Path | None, ignored: list[str]) -> Report:
+    def carry_out(self, scratch: Path, output: Path | None) -> Report:
+        import torch
+
         from rope_export.backbones.tracing import interface_of
-        from rope_export.verification.gate import Gate
+        from rope_export.verification.against_model import ModelComparison
+        from rope_export.verification.model_inputs import ModelInputs
 
-        report = Report()
-        for folder in ("work", "draft"):
-            (scratch / folder).mkdir()
-        if (source := self._exported(scratch / "work", report)) is None:
-            return report.ignore(ignored)
-        draft, model = (
-            write_draft(source, scratch / "draft" / (output.name if output else "model.onnx")),
-            source.model,
-        )
+        gate, report, subject = self._gate, self._report, self._subject
+        work, drafts = scratch / "work", scratch / "draft"
+        for folder in (work, drafts):
+            folder.mkdir()
+        try:
+            source, branches = self._exported(work)
+        except torch.onnx.OnnxExporterError as error:
+            report.add_finding(subject, finding(codes.EXPORT_FAILED, root_cause(error)))
+            return report.ignore(gate.ignored)
+        feeder = ModelInputs(self._model, source.model, self._sizes).feeder
+        rewrite_for(Workspace(source, feeder, subject, report), gate.target, None, self._last)
+        draft = write_draft(source, drafts / (output.name if output else "model.onnx"))
+        apply_rules(draft.path, source.model, gate.target, subject, report)
+        wanted = interface_of(self._model, gate.target, self._dtype, self._size)
         for found in (
-            *rule_findings(draft.path, model, self.target),
-            *input_findings(model, interface_of(self.eager, self.target, self.dtype, self.size)),
-            *opset_findings(model, self.target.opset),
+            *input_findings(source.model, wanted),
+            *opset_findings(source.model, gate.target.opset),
         ):
-            report.add_finding(self.subject, found)
-        with FileRunner(draft.path, model, self.provider, self.subject, report) as runner:
-            gate = Gate(self.eager, model, runner, arithmetic_unit(model, self.provider))
-            gate.run(report, [self.size] if self.size else [], self._doubtful, self._all_swapped)
-        if self.target.fp16_only or self.provider.fp16_only:
-            look_inside(source, self.subject, True, report)
-        if report.ignore(ignored).passed and output:
+            report.add_finding(subject, found)
+        show_signature(feeder.signature, subject, report)
+        comparison = ModelComparison(self._model, source, draft.path, work, gate.provider, subject)
+        comparison.run(report, self._sizes, gate.max_position, branches)
+        if gate.fp16_device:
+            look_inside(source, feeder, subject, True, report, ropes=False)
+        if report.ignore(gate.ignored).passed and output:
             report.written += draft.publish(output)
         return report
 
-    def _exported(self, work: Path, report: Report) -> OpenModel | None:
-        import torch
-
+    def _exported(self, work: Path) -> tuple[OpenModel, list[Size]]:
         from rope_export.backbones.patching import patch
-        from rope_export.backbones.tracing import export_twin, twin_of
+        from rope_export.backbones.tracing import export_copy, exportable_copy
 
-        twin = twin_of(self.eager.module, self.dtype)
-        patched = patch(twin, target=self.target.name, max_position=self.last)
+        target, report = self._gate.target, self._report
+        module = exportable_copy(self._model.module, self._dtype)
+        patched = patch(module, target=target.name, max_position=self._last)
         report.changed += [
             f"{name}: {kind} was swapped for an exportable module" for name, kind in patched.swapped.items()
         ]
         report.left_alone += [f"{name}: {reason}" for name, reason in patched.left.items()]
-        self._all_swapped = bool(patched.swapped) and not patched.left
-        if not self.eager.inputs.batched:
+        if not self._model.inputs.batched:
             report.notes.append("The model takes one image at a time, so the graph's batch is 1.")
-        try:
-            model, self._doubtful = export_twin(twin, self.eager, self.target, self.dtype, self.size)
-            source = opened(model, work)
-            repaired = repair(source, self.subject, self.target, None, self.last)
-        except torch.onnx.OnnxExporterError as error:
-            report.add_finding(self.subject, finding(codes.EXPORT_FAILED, root_cause(error)))
-            return None
-        except RunError as error:
-            report.add_finding(self.subject, run_finding(error, "The exported graph does not run"))
-            return None
-        report.extend(repaired)
+        model, branches = export_copy(module, self._model, target, self._dtype, self._size)
         valid = position_range(patched.max_position)
-        source.model.metadata_props.update(graph_metadata(self.target.name, "model", self.dtype.name, valid))
-        return source
+        model.metadata_props.update(graph_metadata(target.name, "model", self._dtype.name, valid))
+        return opened(model, work), branches

@@ -7,7 +7,7 @@ from rope_export.core import codes
 from rope_export.core.errors import RequestError, UnsupportedError, choose, root_cause
 from rope_export.core.findings import finding
 from rope_export.core.results import Report, Subject
-from rope_export.core.sizes import Size, parse_max_position
+from rope_export.core.sizes import Size
 from rope_export.graphs.plan import GraphKind, Plan, default_max_position, require_expressible
 from rope_export.runtimes.providers import Provider
 from rope_export.sources.variant import Variant
@@ -19,7 +19,7 @@ def parse_graph(name: str) -> GraphKind:
 
 def max_position_for(variant: Variant, asked: int | None, sizes: Iterable[Size] = ()) -> int:
     default = max([default_max_position(variant.rope), *(size.longest_side - 1 for size in sizes)])
-    return default if (last := parse_max_position(asked)) is None else last
+    return default if asked is None else asked
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from rope_export.backbones.axes import lengths_of
 from rope_export.core.dtypes import Dims
 from rope_export.core.sizes import Size
 from rope_export.graphs.plan import MIN_SEQUENCE_POSITIONS
@@ -30,7 +31,7 @@ def sizes_past_assumptions(
         return []
     unbroken, found = set(_assumptions(program, axes[0][0].shape_env)), []
     for size in _ladder(traced):
-        scale = {role: length / _lengths(traced)[role] for role, length in _lengths(size).items()}
+        scale = {role: length / lengths_of(traced)[role] for role, length in lengths_of(size).items()}
         values = {
             axis.expr: round(axis.hint * math.prod(scale[role] for role in roles)) for axis, roles in axes
         }
@@ -45,11 +46,6 @@ def _assumptions(program: torch.export.ExportedProgram, shapes: Any) -> Iterator
     yield from (check.expr for checks in shapes.deferred_runtime_asserts.values() for check in checks)
     for symbol, bounds in program.range_constraints.items():
         yield from (symbol >= bounds.lower, symbol <= bounds.upper)
-
-
-def _lengths(size: Size) -> dict[str, int]:
-    height, width = size.grid or (1, 1)
-    return {"batch": size.batch, "tokens": size.tokens, "height": height, "width": width}
 
 
 def _ladder(traced: Size) -> list[Size]:

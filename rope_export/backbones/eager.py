@@ -1,24 +1,29 @@
-"""A model in eager PyTorch, with how it is fed and what its own RoPE says about sizes."""
+"""A model in eager PyTorch, with how it is fed and what its own settings say about sizes."""
 
-import inspect
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rope_export.backbones.inputs import Inputs
+from rope_export.backbones.calling import MAIN_OUTPUT, call, named_tensors, takes
+from rope_export.backbones.inputs import Inputs, Tokens
 from rope_export.backbones.patching import is_from_transformers, rope_modules, variants_of
 from rope_export.core.dtypes import Arrays
 from rope_export.core.errors import RequestError
-from rope_export.core.rope import Rope
+from rope_export.core.schedules import Dynamic
+from rope_export.core.sizes import Size
+from rope_export.sources.upstream.quiet import quiet_transformers
 from rope_export.sources.upstream.skeleton import fresh_copy
+from rope_export.sources.variant import Variant
 
-MAIN_OUTPUT = "last_hidden_state"
+# The layer types that attend to a part of the sequence, and the setting that says how long it is.
+WINDOWS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
+Output = TypeVar("Output")
 
 
 @dataclass
@@ -27,67 +32,130 @@ class Backbone:
     module: nn.Module
     inputs: Inputs
     notes: list[str] = field(default_factory=list)
+    # The one output that a transformers folder or id is exported with. A user's model keeps them all.
+    exported_output: str | None = None
 
     def __post_init__(self) -> None:
         self.module.eval()
         self._pristine = dict(rope_modules(self.module))
 
     @cached_property
-    def ropes(self) -> list[Rope]:
-        found: dict[int, list[Rope]] = {}
+    def variants(self) -> list[Variant]:
+        found: dict[int, list[Variant]] = {}
         for module in filter(is_from_transformers, self._pristine.values()):
             with suppress(RequestError):
                 if id(module.config) not in found:
-                    found[id(module.config)] = [variant.rope for variant in variants_of(module)]
-        return [rope for ropes in found.values() for rope in ropes]
+                    found[id(module.config)] = variants_of(module)
+        return [variant for variants in found.values() for variant in variants]
+
+    @cached_property
+    def _scalings(self) -> list[Mapping[str, Any]]:
+        """From the settings, so that a family that is unknown here, or a patched model, gets its sizes."""
+        tables = [
+            getattr(getattr(m, "config", None), "rope_parameters", None) or {}
+            for m in self._pristine.values()
+        ]
+        return [each for t in tables for each in [v for v in t.values() if isinstance(v, dict)] or [t]]
 
     @property
     def thresholds(self) -> list[int]:
-        """Read from the settings too, so that a family that is unknown here still gets its sizes."""
-        found = {rope.schedule.threshold for rope in self.ropes}
-        for config in (getattr(module, "config", None) for module in self._pristine.values()):
-            parameters = getattr(config, "rope_parameters", None) or {}
-            for each in [value for value in parameters.values() if isinstance(value, dict)] or [parameters]:
-                if not self.ropes and each.get("rope_type") in ("dynamic", "longrope"):
-                    found |= {
-                        each.get("original_max_position_embeddings"),
-                        self.setting("max_position_embeddings"),
-                    }
+        found = {variant.rope.schedule.threshold for variant in self.variants}
+        for each in () if self.variants else self._scalings:
+            if each.get("rope_type") == "longrope":
+                found.add(each.get("original_max_position_embeddings"))
+            elif each.get("rope_type") == "dynamic":
+                found.add(self.setting("max_position_embeddings"))
         return sorted(filter(None, found))
 
-    def setting(self, name: str) -> int | None:
+    @property
+    def context(self) -> int | None:
+        """The positions that the model is meant for. Dynamic scaling only starts where they would end."""
+        declared = None if self.inputs.grid else self.setting("max_position_embeddings")
+        grows = any(isinstance(each.rope.schedule, Dynamic) for each in self.variants) or not self.variants
+        factors = [
+            each.get("factor", 1) for each in self._scalings if each.get("rope_type") == "dynamic" and grows
+        ]
+        return declared and int(declared * max([max(factor, 2) for factor in factors], default=1))
+
+    @property
+    def layer_types(self) -> list[str] | None:
+        return getattr(self._config, "layer_types", None)
+
+    @property
+    def windows(self) -> list[int]:
+        kinds = self.layer_types or WINDOWS
+        return sorted({size for kind in kinds if kind in WINDOWS and (size := self.setting(WINDOWS[kind]))})
+
+    @property
+    def every_layer_slides(self) -> bool:
+        kinds = self.layer_types or ["sliding_attention"]
+        return set(kinds) == {"sliding_attention"}
+
+    @cached_property
+    def causal(self) -> bool:
+        """Whether the first tokens' outputs are the same whatever follows them."""
+        if not isinstance(self.inputs, Tokens):
+            return any(getattr(module, "is_causal", False) for module in self.module.modules())
+        first, second = (self.inputs.make(Size(8), seed) for seed in (0, 1))
+        second[self.inputs.name][:, :4] = first[self.inputs.name][:, :4]
+        a, b = (next(iter(self.run(inputs)[0].values())) for inputs in (first, second))
+        return a.shape[1:2] != (8,) or bool(np.allclose(a[:, :4], b[:, :4], 1e-4, 1e-5))
+
+    @property
+    def _config(self) -> Any:
         config: Any = getattr(self.module, "config", None)
-        config = config.get_text_config() if hasattr(config, "get_text_config") else config
+        return config.get_text_config() if hasattr(config, "get_text_config") else config
+
+    def setting(self, name: str) -> int | None:
         try:
-            value = getattr(config, name, None)
+            value = getattr(self._config, name, None)
         except RuntimeError:  # it differs from layer to layer
             return None
-        return value if isinstance(value, int) else None
+        return value if isinstance(value, int) and value > 0 else None
 
     def takes(self, name: str) -> bool:
-        return name in inspect.signature(self.module.forward).parameters
+        return takes(self.module, name)
 
-    def run(self, feeds: Arrays) -> dict[str, np.ndarray]:
+    def exported(self, tensors: Mapping[str, Output]) -> dict[str, Output]:
+        """Those of the model's outputs that `backbone` writes."""
+        if self.exported_output is None:
+            return dict(tensors)
+        chosen = {name: each for name, each in tensors.items() if name.split(".")[0] == self.exported_output}
+        return chosen or {MAIN_OUTPUT: next(iter(tensors.values()))}
+
+    def rotary_modules(self) -> list[nn.Module]:
+        return [fresh_copy(module) for module in self._pristine.values()]
+
+    def run(
+        self, inputs: Arrays, more: Mapping[str, Any] = {}, own_outputs_only: bool = False
+    ) -> tuple[Arrays, Any]:
+        """Every output, and the cache. A head's own outputs come first, then those of the model under it."""
+        inner: dict[str, Tensor] = {}
+        with self._as_new(), ExitStack() as stack, torch.no_grad():
+            if not own_outputs_only and (base := getattr(self.module, "base_model", None)) not in (
+                None,
+                self.module,
+            ):
+                stack.enter_context(
+                    base.register_forward_hook(lambda _, __, y: inner.update(named_tensors(y)))
+                )
+            if hasattr(self._config, "model_type"):
+                stack.enter_context(quiet_transformers())
+            # A copy, since a model may change its inputs in place.
+            result = call(self.module, {name: torch.tensor(array) for name, array in inputs.items()}, **more)
+        tensors = named_tensors(result)
+        if self.exported_output:
+            tensors |= self.exported(tensors)
+        tensors |= {name: each for name, each in inner.items() if name not in tensors}
+        arrays = {name: (t.float() if t.is_floating_point() else t).numpy() for name, t in tensors.items()}
+        return arrays, getattr(result, "cache", None)
+
+    @contextmanager
+    def _as_new(self) -> Iterator[None]:
         try:
             for name, module in self._pristine.items():
                 self.module.set_submodule(name, fresh_copy(module))
-            with torch.no_grad():
-                outputs = call(self.module, {name: torch.from_numpy(array) for name, array in feeds.items()})
+            yield
         finally:
             for name, module in self._pristine.items():
                 self.module.set_submodule(name, module)
-        return {name: tensor.float().numpy() for name, tensor in outputs.items()}
-
-
-def call(module: nn.Module, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """By name where the module knows every name, else in order. A lone result is the hidden state."""
-    known = inspect.signature(module.forward).parameters
-    settings = {"use_cache": False} if "use_cache" in known and hasattr(module, "config") else {}
-    result: Any = module(**inputs, **settings) if inputs.keys() <= known.keys() else module(*inputs.values())
-    if isinstance(result, tuple | list):
-        result = result[0]
-    named = dict(result) if isinstance(result, Mapping) else {MAIN_OUTPUT: result}
-    tensors = {name: value for name, value in named.items() if isinstance(value, Tensor)}
-    if not tensors:
-        raise TypeError("it returns no tensor")
-    return tensors

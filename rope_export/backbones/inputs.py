@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from rope_export.core.dtypes import Arrays, Dims
+from rope_export.core.dtypes import Arrays
+from rope_export.core.errors import RequestError, summary
 from rope_export.core.sizes import Size
 
 
@@ -20,9 +21,9 @@ class Tokens:
     grid: ClassVar[bool] = False
     batched: ClassVar[bool] = True
 
-    def make(self, size: Size) -> Arrays:
-        ids = _random(size).integers(0, self.vocab_size, (size.batch, size.tokens))
-        return {self.name: ids} | ({self.mask: np.ones_like(ids)} if self.mask else {})
+    def make(self, size: Size, seed: int = 0) -> Arrays:
+        ids = _random(size, seed).integers(0, self.vocab_size, (size.batch, size.tokens))
+        return {self.name: ids, self.mask: np.ones_like(ids)} if self.mask else {self.name: ids}
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,12 @@ class Image:
     batched: bool = True
     grid: ClassVar[bool] = True
 
-    def make(self, size: Size) -> Arrays:
+    def make(self, size: Size, seed: int = 0) -> Arrays:
         assert size.grid is not None
-        shape = (size.batch, self.channels, *(side * self.patch_size for side in size.grid))
-        return {self.name: _random(size).standard_normal(shape, np.float32)}
+        sides = np.multiply(size.grid, self.patch_size) + size.remainder
+        return {
+            self.name: _random(size, seed).standard_normal((size.batch, self.channels, *sides), np.float32)
+        }
 
 
 @dataclass(frozen=True)
@@ -50,42 +53,25 @@ class Custom:
     grid: bool = False
     batched: bool = True
 
-    def make(self, size: Size) -> Arrays:
-        return {name: np.asarray(value) for name, value in self.function(size).items()}
+    def make(self, size: Size, seed: int = 0) -> Arrays:
+        import torch
+
+        try:
+            with torch.random.fork_rng([]), torch.no_grad():
+                torch.manual_seed(_random(size, seed).integers(2**31))
+                return {name: np.asarray(value) for name, value in self.function(size).items()}
+        except Exception as error:  # a user's function raises whatever its code does
+            raise InputsError(
+                f"At {size}, the inputs' function raised {summary(error)}", "Mend it."
+            ) from error
+
+
+class InputsError(RequestError):
+    """A user's function gives no inputs at some size."""
 
 
 Inputs = Tokens | Image | Custom
 
 
-def _random(size: Size) -> np.random.Generator:
-    return np.random.default_rng([size.tokens, size.batch])
-
-
-def traced_size(inputs: Inputs) -> Size:
-    """Distinct, above 1, and not among the sizes that are verified."""
-    batch = 4 if inputs.batched else 1
-    return Size(24, (4, 6), batch + inputs.batched) if inputs.grid else Size(13, batch=batch)
-
-
-def dynamic_dims(inputs: Inputs) -> dict[str, Dims]:
-    """Each axis is named after the part of the size that changes it."""
-    size = traced_size(inputs)
-    others = {"tokens": Size(size.tokens + 1, batch=size.batch)}
-    if size.grid:
-        height, width = size.grid
-        others = {
-            "height": Size((height + 1) * width, (height + 1, width), size.batch),
-            "width": Size(height * (width + 1), (height, width + 1), size.batch),
-        }
-    if inputs.batched:
-        others["batch"] = Size(size.tokens, size.grid, size.batch + 1)
-    changed = {role: inputs.make(other) for role, other in others.items()}
-
-    def named(name: str, axis: int, length: int) -> int | str:
-        roles = [role for role, arrays in changed.items() if arrays[name].shape[axis] != length]
-        return "_x_".join(roles) or length
-
-    return {
-        name: tuple(named(name, axis, length) for axis, length in enumerate(array.shape))
-        for name, array in inputs.make(size).items()
-    }
+def _random(size: Size, seed: int) -> np.random.Generator:
+    return np.random.default_rng([size.tokens, size.batch, seed])

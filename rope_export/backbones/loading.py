@@ -12,7 +12,7 @@ from torch import nn
 
 from rope_export.backbones.eager import Backbone
 from rope_export.backbones.inputs import Custom, Image, Inputs, Tokens
-from rope_export.backbones.pretrained import load_pretrained
+from rope_export.backbones.pretrained import FileOutputs, load_pretrained
 from rope_export.backbones.user_code import RETURN_THIS, run_function
 from rope_export.core.errors import RequestError
 from rope_export.core.sizes import Size
@@ -23,22 +23,22 @@ Model = str | os.PathLike[str] | nn.Module | tuple[nn.Module, Inputs]
 ONE_IMAGE_AT_A_TIME = ("pixtral",)
 
 
-def load_backbone(model: Model, part: str | None = None, logits: bool | int = False) -> Backbone:
-    """`logits` may be the width of an unnamed output: it is the logits if that is the vocabulary's size."""
+def load_backbone(model: Model, part: str | None = None, file_outputs: FileOutputs | None = None) -> Backbone:
+    """With `file_outputs`, a transformers checkpoint gets the head that gives them."""
     if isinstance(model, nn.Module | tuple):
         module, inputs = model if isinstance(model, tuple) else (model, None)
         return Backbone(type(module).__name__, _in_fp32(module), inputs or _inputs_of(module))
-    name, inputs, notes = os.fspath(model), None, list[str]()
+    name = os.fspath(model)
     try:
         if function := re.fullmatch(r"(.+\.py):(\w+)", name):
             module, inputs = run_function(Path(function[1]), function[2])
-        elif name.endswith(".py") or not (os.path.exists(name) or is_hub_id(name)):
+            return Backbone(name, _in_fp32(module), inputs or _inputs_of(module))
+        if name.endswith(".py") or not (os.path.exists(name) or is_hub_id(name)):
             raise RequestError(
                 "That is not a model.", "Give a Hugging Face folder or id, or file.py:function."
             )
-        else:
-            module, notes = load_pretrained(name, part, logits)
-        return Backbone(name, _in_fp32(module), inputs or _inputs_of(module), notes)
+        loaded = load_pretrained(name, part, file_outputs or {})
+        return Backbone(name, loaded.module, _inputs_of(loaded.module), loaded.notes, loaded.exported_output)
     except RequestError as error:
         raise error.within(name) from error
 

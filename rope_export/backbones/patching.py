@@ -66,10 +66,10 @@ def patch(model: nn.Module, *, target: str = "portable", max_position: int | Non
             f"patch takes a torch module, not {type(model).__name__}.", "Pass the loaded model."
         )
     parse_max_position(max_position)
-    aim, result, done = parse_target(target), Patched(), dict[nn.Module, nn.Module]()
+    chosen, result, done = parse_target(target), Patched(), dict[nn.Module, nn.Module]()
     for name, module in list(rope_modules(model)):
         try:
-            done[module] = done.get(module) or _replacement(module, aim, max_position)
+            done[module] = done.get(module) or _replacement(module, chosen, max_position)
         except _LeaveError as error:
             result.left[name] = str(error)
             continue
@@ -146,7 +146,7 @@ def _same_on_grids(
 def _matching_tables(
     module: nn.Module, variant: Variant, target: Target, max_position: int | None
 ) -> tuple[PositionTables, TableForm]:
-    rope, extra = variant.rope, [variant.layer_type] * bool(variant.layer_type)
+    rope, extra = variant.rope, [variant.layer_type] if variant.layer_type else []
     last = default_max_position(rope) if max_position is None else max_position
     threshold, random = rope.schedule.threshold or 8, torch.Generator().manual_seed(0)
     shape = {"sequence": (2, 6), "mrope": (3, 2, 6), "axial": (6, 2)}[rope.kind]

@@ -2,6 +2,9 @@
 
 import functools
 import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +12,11 @@ import psutil
 import torch
 from torch import nn
 
+from rope_export.backbones.calling import MAIN_OUTPUT
 from rope_export.core.errors import RequestError, UnsupportedError, brief, choose, summary
-from rope_export.core.files import WEIGHT_FILES, read_text
-from rope_export.sources.config_file import auto_config, parse_json
-from rope_export.sources.dropped_keys import require_nothing_dropped
+from rope_export.sources.checkpoint import WEIGHT_FILES, fetch_weights, weight_files, will_read_checkpoint
 from rope_export.sources.model_config import Part, parts_of
-from rope_export.sources.resolve import config_path
+from rope_export.sources.resolve import config_path, reading_config
 from rope_export.sources.upstream.quiet import quiet_transformers
 from rope_export.sources.upstream.skeleton import model_classes
 
@@ -24,39 +26,51 @@ RANDOM_WEIGHTS = (
 )
 # The eager model, the exported one, and the runtime's.
 COPIES_IN_MEMORY = 3
+BASE_OUTPUT = re.compile(r"last_hidden_state|pooler_output|hidden_states|attentions")
+# The outputs of a file that the model is to be compared with, and the length of each one's last axis.
+FileOutputs = Mapping[str, int | None]
 
 
-def load_pretrained(name: str, part: str | None, logits: bool | int) -> tuple[nn.Module, list[str]]:
+@dataclass(frozen=True)
+class Pretrained:
+    module: nn.Module
+    notes: list[str]
+    # The output that `backbone` writes. None for a model with a head, which is loaded for `check` alone.
+    exported_output: str | None
+
+
+def load_pretrained(name: str, part: str | None, file_outputs: FileOutputs) -> Pretrained:
     if Path(name).is_file() and any(map(Path(name).match, WEIGHT_FILES)):
         raise RequestError("That is a file of weights.", "Name the folder that holds it and its config.json.")
     path = config_path(name)
-    document = parse_json(read_text(path))
-    config = auto_config(document)
-    require_nothing_dropped(document, config)
-    chosen = _chosen_part([each for each in parts_of(config, document) if each.has_rope], part, config)
-    if not isinstance(logits, bool):
-        text = config.get_text_config()
-        logits = logits == getattr(text, "vocab_size", None) != getattr(text, "hidden_size", None)
-    local = Path(name).exists()
-    name = str(path.parent) if local and path.name == "config.json" else name
-    has_weights = not local or (
-        Path(name).is_dir() and any(any(Path(name).glob(each)) for each in WEIGHT_FILES)
-    )
+    with reading_config(path, part) as (document, config):
+        chosen = _chosen_part([each for each in parts_of(config, document) if each.has_rope], part, config)
+    on_hub = not Path(name).exists()
+    has_weights = on_hub or (path.name == "config.json" and bool(weight_files(path.parent)))
     if has_weights and document.get("quantization_config"):
         raise UnsupportedError("The checkpoint is quantized.", "Give the model with its float weights.")
     with quiet_transformers():
-        model_class = _model_class(config, logits)
+        model_class, exported = _model_class(config, chosen, file_outputs)
         try:
             _require_room(model_class, config)
-            model = _loaded(model_class, name, config) if has_weights else _initialised(model_class, config)
+            if on_hub:
+                fetch_weights(name, path, document)
+            if has_weights:
+                will_read_checkpoint(path.parent)
+            model = (
+                _loaded(model_class, path.parent, config)
+                if has_weights
+                else _initialised(model_class, config)
+            )
         except RequestError:
             raise
-        except Exception as error:  # safetensors, the Hub and each model raise their own kinds
+        except Exception as error:  # safetensors and each model raise their own kinds
             raise RequestError(
                 f"transformers cannot load the model. {summary(error)}",
                 "Check that its weights are whole and not Git LFS pointers, and that they match its config.",
             ) from error
-    return model if logits else _submodel(model, chosen), [] if has_weights else [RANDOM_WEIGHTS]
+    module = _submodel(model, chosen) if exported == MAIN_OUTPUT else model
+    return Pretrained(module, [] if has_weights else [RANDOM_WEIGHTS], exported)
 
 
 def _chosen_part(parts: list[Part], wanted: str | None, config: Any) -> Part:
@@ -72,34 +86,40 @@ def _chosen_part(parts: list[Part], wanted: str | None, config: Any) -> Part:
     return parts[0 if wanted is None else names.index(choose("--part", wanted, names))]
 
 
-def _model_class(config: Any, logits: bool) -> Any:
+def _model_class(config: Any, part: Part, file_outputs: FileOutputs) -> tuple[Any, str | None]:
+    """The class that gives a file's outputs, and the output that is exported from it."""
     import transformers as t
 
-    heads = (
-        t.MODEL_FOR_CAUSAL_LM_MAPPING,
-        t.MODEL_FOR_MASKED_LM_MAPPING,
-        t.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    declared = {name: getattr(t, name) for name in config.architectures or [] if hasattr(t, name)}
+    unknown = {name: width for name, width in file_outputs.items() if not BASE_OUTPUT.match(name)}
+    for name in declared if MAIN_OUTPUT not in file_outputs else ():
+        if name.endswith("Backbone"):
+            return declared[name], "feature_maps"
+    heads = [each for name, each in declared.items() if "For" in name or "LMHead" in name]
+    text = config.get_text_config()
+    vocabulary = getattr(text, "vocab_size", 0)
+    wants_logits = any(
+        "logits" in name or width == vocabulary != getattr(text, "hidden_size", 0)
+        for name, width in unknown.items()
     )
-    if logits and (
-        declared := [name for name in config.architectures or [] if "For" in name and hasattr(t, name)]
-    ):
-        return getattr(t, declared[0])
-    classes = [
-        mapping[type(config)]
-        for mapping in (heads if logits else [t.MODEL_MAPPING])
-        if type(config) in mapping
-    ]
-    classes += (
-        []
-        if logits
-        else [each for each in model_classes(type(config)) if issubclass(each, t.PreTrainedModel)]
-    )
-    if not classes:
+    if wants_logits:
+        mappings = (
+            t.MODEL_FOR_CAUSAL_LM_MAPPING,
+            t.MODEL_FOR_MASKED_LM_MAPPING,
+            t.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+        )
+        heads += [mapping[type(config)] for mapping in mappings if type(config) in mapping]
+    if heads and (wants_logits or (unknown and not part.path)):
+        return heads[0], None
+    bases = [t.MODEL_MAPPING[type(config)]] if type(config) in t.MODEL_MAPPING else []
+    bases += [each for each in model_classes(type(config)) if issubclass(each, t.PreTrainedModel)]
+    if wants_logits or not bases:
+        kind = f"{config.model_type!r} that gives logits" if wants_logits else repr(config.model_type)
         raise UnsupportedError(
-            f"transformers has no model of type {config.model_type!r}{' that gives logits' * logits}.",
+            f"transformers has no model of type {kind}.",
             "Build the model in a file, and pass file.py:function.",
         )
-    return classes[0]
+    return bases[0], MAIN_OUTPUT
 
 
 def _require_room(model_class: Any, config: Any) -> None:
@@ -113,14 +133,15 @@ def _require_room(model_class: Any, config: Any) -> None:
         )
 
 
-def _loaded(model_class: Any, name: str, config: Any) -> nn.Module:
+def _loaded(model_class: Any, folder: Path, config: Any) -> nn.Module:
     model, account = model_class.from_pretrained(
-        name,
+        folder,
         config=config,
         dtype=torch.float32,
         attn_implementation="eager",
         trust_remote_code=False,
         weights_only=True,
+        local_files_only=True,
         output_loading_info=True,
     )
     # transformers would fill the gaps with random numbers. A pooler plays no part in the hidden state.

@@ -10,6 +10,7 @@ from torch import nn
 
 from rope_export.backbones.inputs import Inputs
 from rope_export.core.errors import RequestError, brief, suggest, summary
+from rope_export.core.protection import watching_reads, will_read
 
 RETURN_THIS = "Return the model and its inputs, such as `return model, rope_export.Image(patch_size=16)`."
 
@@ -22,14 +23,16 @@ def run_function(path: Path, name: str) -> tuple[nn.Module, Inputs | None]:
     sys.modules[spec.name] = namespace = importlib.util.module_from_spec(spec)
     # As when Python runs the file: it may import its neighbours.
     sys.path.append(str(path.resolve().parent))
-    try:
-        # Seeded, so that a model with random weights is the same in every run.
-        with torch.random.fork_rng([]), redirect_stdout(sys.stderr):
-            torch.manual_seed(0)
-            spec.loader.exec_module(namespace)
-            result = getattr(namespace, name)() if hasattr(namespace, name) else None
-    except (Exception, SystemExit) as error:
-        raise RequestError(f"Running it raised {summary(error)}", "Mend the file.") from error
+    will_read([path])
+    with watching_reads():
+        try:
+            # Seeded, so that a model with random weights is the same in every run.
+            with torch.random.fork_rng([]), redirect_stdout(sys.stderr):
+                torch.manual_seed(0)
+                spec.loader.exec_module(namespace)
+                result = getattr(namespace, name)() if hasattr(namespace, name) else None
+        except (Exception, SystemExit) as error:
+            raise RequestError(f"Running it raised {summary(error)}", "Mend the file.") from error
     if not hasattr(namespace, name):
         functions = [key for key, value in vars(namespace).items() if callable(value)]
         raise RequestError(f"The file defines no {brief(name)}.", suggest(name, functions))

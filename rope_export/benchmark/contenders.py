@@ -14,14 +14,15 @@ from rope_export.benchmark.stock import Stock, candidates, stock_inputs
 from rope_export.core.dtypes import FP32, Arrays
 from rope_export.core.errors import RunError, root_cause
 from rope_export.core.float64 import angles_of
+from rope_export.core.scenarios import Step
 from rope_export.graphs.build import plan_arguments
 from rope_export.graphs.module import to_torch
 from rope_export.graphs.plan import Plan
 from rope_export.graphs.tracing import export_arguments, trace
 from rope_export.runtimes.ort import CpuSession
 from rope_export.sources.upstream.quiet import quiet_transformers
-from rope_export.verification.cases import Case, feeds_for
-from rope_export.verification.reference import coordinates, expected_outputs
+from rope_export.verification.expected import coordinates, expected_outputs
+from rope_export.verification.rope_scenarios import feeder_of
 
 STOCK, STOCK_23, SLIMMED = "stock", "stock, opset 23", "stock, then onnxslim"
 KERNEL, COPY = "RotaryEmbedding alone", "copy of q and k"
@@ -39,9 +40,9 @@ class Contender:
 
 
 class Rivals:
-    def __init__(self, plan: Plan, case: Case) -> None:
-        self._plan, self.feeds = plan, feeds_for(plan, case)
-        angles = angles_of(plan.rope, coordinates(plan.rope, case), case.length)
+    def __init__(self, plan: Plan, step: Step) -> None:
+        self._plan, self.feeds = plan, feeder_of(plan).feeds(step)
+        angles = angles_of(plan.rope, coordinates(plan.rope, step), step.length)
         self._expected = expected_outputs(plan, self.feeds, angles, slice(None))
         self._inputs = stock_inputs({name: to_torch(array) for name, array in self.feeds.items()})
 

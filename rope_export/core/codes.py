@@ -34,13 +34,13 @@ TILE = _define(
     "tile",
     "The graph holds a Tile node.",
     "Converters for edge devices refuse Tile or move it to the CPU. torch's tile and repeat both emit it.",
-    "Run `rope-export fix`, or use torch.cat or expand in place of tile and repeat.",
+    "`rope-export fix` replaces it. In the model, use torch.cat or expand in place of tile and repeat.",
 )
 CONTROL_FLOW = _define(
     "control-flow",
     "The graph holds an If, Loop or Scan node.",
     "NPUs have no control flow, and TensorRT refuses an If whose branches differ in shape.",
-    "`rope-export fix` folds an If whose condition is known. Otherwise select with torch.where.",
+    "`rope-export fix` folds an If whose condition is known. In the model, select with torch.where.",
 )
 WIDE_TYPE = _define(
     "wide-type",
@@ -58,13 +58,14 @@ INVALID = _define(
     "invalid",
     "The full ONNX checker rejects the graph.",
     "An ill-typed graph passes the default checker and then fails to load.",
-    "Mend the node that the message names. A common cause is torch.arange(0.5, n) without a dtype.",
+    "Mend the node that the message names.",
 )
 DROPPED_INPUT = _define(
     "dropped-input",
     "An input is missing from the graph, or no output depends on it.",
     "The exporter took the value as a constant, so the graph is right for the traced value only.",
-    "The file alone cannot mend this. Export with `rope-export backbone`, or with no .tolist() or int().",
+    "The file alone cannot mend this. Export it from code that keeps the input a tensor, with no .tolist() "
+    "or int().",
 )
 STATIC_AXIS = _define(
     "static-axis",
@@ -119,7 +120,8 @@ FP16_ANGLES = _define(
     "fp16-angles",
     "The graph takes Sin or Cos of large angles. This is an error for an fp16-only target or provider.",
     "NPUs compute in fp16 whatever the graph says. An angle near 2,000 is then off by about a radian.",
-    "`rope-export fix` with an NPU target, such as qnn, puts lookups or constants in their place.",
+    "`rope-export fix` with an NPU target, such as qnn, puts lookups or constants in their place. Angles "
+    "that it cannot replace must be taken from a stored table.",
     "warning",
 )
 EXPORT_FAILED = _define(
@@ -148,7 +150,7 @@ CPU_FALLBACK = _define(
 )
 MISMATCH = _define(
     "mismatch",
-    "An output is further from the expected value than rounding can explain, or is NaN.",
+    "An output is further from the expected value than rounding can explain, or is NaN or infinite.",
     "The graph computes something else, at least at this size.",
     "Compare the sizes that fail with those that pass: a size, a threshold or a dtype was baked in.",
 )
@@ -172,10 +174,30 @@ BLIND = _define(
 )
 UNTESTED_RANGE = _define(
     "untested-range",
-    "The model changes its behaviour at a size that could not be compared, usually for lack of memory.",
-    "A threshold that was frozen at export shows only past it.",
-    "Export with a position_ids input, which reaches any position with a few tokens, or use a larger "
-    "machine. If you never run such sizes, pass --ignore untested-range.",
+    "A size that was asked for, or one at which the model changes its behaviour, could not be checked.",
+    "A pass covers all that was asked for. A threshold that was frozen at export shows only past it.",
+    "Use a larger machine. If you never run such sizes, say where you stop with --max-position, or pass "
+    "--ignore untested-range.",
+)
+UNMATCHED_OUTPUT = _define(
+    "unmatched-output",
+    "An output of the file is none of the model's, by name, position or shape.",
+    "Its numbers were not compared, so it could hold anything.",
+    "Compare with a file.py:function whose model returns it too, or pass --ignore unmatched-output.",
+)
+RUNTIME_OPERATOR = _define(
+    "runtime-operator",
+    "The graph holds an operator that is onnxruntime's own, and not ONNX's.",
+    "Other runtimes and most converters cannot load it.",
+    "If the file is for onnxruntime, pass --target onnxruntime.",
+    "warning",
+)
+ANALYSIS_FAILED = _define(
+    "analysis-failed",
+    "rope-export could not run a part of the graph on its own. An error where the target needs that.",
+    "The file may well be right, but the rewrite or the search that needed that part was not done.",
+    "Describe the inputs with --against file.py:function, or report this to rope-export with the file.",
+    "warning",
 )
 # A pass with one of these would say nothing about the graph.
 NEVER_IGNORED = (

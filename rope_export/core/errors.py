@@ -70,7 +70,7 @@ def root_cause(error: BaseException) -> str:
 def summary(error: BaseException) -> str:
     """Another library's exception on one line."""
     text = " ".join(str(error).split())
-    return f"{type(error).__name__}: {text[:500]}{'...' * (len(text) > 500)}"
+    return f"{type(error).__name__}: {text if len(text) <= 500 else text[:500] + '...'}"
 
 
 class RunError(Exception):
@@ -83,3 +83,11 @@ class FallbackError(RunError):
 
 class CrashError(RunError):
     """The runtime crashed or hung."""
+
+
+class NotRunError(Exception):
+    """A scenario cannot be tried. The message completes "It was not run because ..."."""
+
+
+class ModelLimitError(NotRunError):
+    """The reference itself does not run there, so neither need the graph."""

@@ -1,7 +1,7 @@
 """A finding: one thing wrong with one graph."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -39,6 +39,11 @@ def source_line(node: ir.Node) -> str | None:
     frames = frames[::-1] or re.findall(r"^(.+\.py)\((\d+)\):", node.doc_string or "", re.MULTILINE)
     lines = (":".join(frame) for frame in frames if not WRAPPERS.search(frame[0]))
     return next(lines, None)
+
+
+def analysis_finding(error: RunError, work: str, needed: bool) -> Finding:
+    found = finding(codes.ANALYSIS_FAILED, f"{work} could not be done. {error}")
+    return replace(found, severity="error") if needed else found
 
 
 def run_finding(error: RunError, when: str) -> Finding:

@@ -1,10 +1,11 @@
 """What a command found. The field names are those of the JSON report."""
 
+import re
 from dataclasses import dataclass, field, replace
-from typing import Literal, Self
+from typing import Literal, Self, get_args
 
-from rope_export.core import codes
-from rope_export.core.findings import Finding, finding
+from rope_export.core.coverage import Coverage, Evidence
+from rope_export.core.findings import Finding
 from rope_export.core.margins import Margin
 
 Status = Literal["passed", "failed", "not_run"]
@@ -96,6 +97,17 @@ class FoundRope:
     theta: float | None
 
 
+@dataclass(frozen=True)
+class FileSignature:
+    """The role that each input and output of a file was taken to have."""
+
+    subject: str
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+    # How the cache was carried from step to step, if the file has one.
+    cache: str | None = None
+
+
 class VerificationError(Exception):
     """Raised by `Report.raise_for_failure`."""
 
@@ -112,6 +124,14 @@ class Report:
     changed: list[str] = field(default_factory=list)
     left_alone: list[str] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)
+    coverage: list[Coverage] = field(default_factory=list)
+    signatures: list[FileSignature] = field(default_factory=list)
+
+    @property
+    def checked(self) -> list[Evidence]:
+        """The kinds of evidence that were obtained, whether they speak for the graph or against it."""
+        obtained = {each.evidence for each in self.coverage}
+        return [evidence for evidence in get_args(Evidence) if evidence in obtained]
 
     @property
     def passed(self) -> bool:
@@ -130,23 +150,32 @@ class Report:
     def add_finding(self, subject: Subject, found: Finding) -> None:
         self.findings.append(replace(found, subject=subject.title))
 
+    def cover(self, subject: Subject, evidence: Evidence) -> Coverage:
+        """The record of that evidence, which from now on counts as obtained."""
+        for each in self.coverage:
+            if (each.subject, each.evidence) == (subject.title, evidence):
+                return each
+        self.coverage.append(Coverage(subject.title, evidence))
+        return self.coverage[-1]
+
+    def after_running(self, *commands: str) -> Self:
+        """Without the advice to run a command whose work has just been done."""
+        advice = re.compile(rf"(^|(?<=\. ))[^.]*`rope-export ({'|'.join(commands)})\b[^.]*(\. ?|$)")
+        self.findings = [replace(f, remedy=advice.sub("", f.remedy).strip()) for f in self.findings]
+        self.left_alone = [advice.sub("", line).rstrip(". ") for line in self.left_alone]
+        return self
+
     def ignore(self, names: list[str]) -> Self:
         self.ignored = names
         self.findings = [replace(f, severity="ignored") if f.code in names else f for f in self.findings]
         return self
-
-    def require_comparison(self, subject: Subject, against: str) -> None:
-        compared = any(margin.against == against for case in self.cases for margin in case.comparisons)
-        if not compared and all(case.status != "failed" for case in self.cases):
-            self.add_finding(
-                subject, finding(codes.NOTHING_COMPARED, f"Nothing was compared with {against}.")
-            )
 
     def extend(self, other: "Report") -> None:
         self.cases += other.cases
         self.findings += other.findings
         self.graphs += other.graphs
         self.timings += other.timings
+        self.coverage += other.coverage
         self.changed += other.changed
         self.left_alone += other.left_alone
         self.notes += [note for note in other.notes if note not in self.notes]

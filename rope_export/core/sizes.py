@@ -22,6 +22,8 @@ class Size:
     batch: int = 1
     heads: int = 1
     kv_heads: int = 1
+    # Pixels of an image past its last whole patch: below it, and beside it.
+    remainder: Grid = (0, 0)
 
     @property
     def prefix(self) -> int:
@@ -32,10 +34,12 @@ class Size:
         return max(self.grid) if self.grid else self.tokens
 
     def __str__(self) -> str:
-        extent = f"{self.tokens} token{'s' * (self.tokens > 1)}"
-        if self.grid:
-            extent = f"{self.grid[0]}x{self.grid[1]}" + f" {self.prefix:+} prefix" * bool(self.prefix)
-        return extent + f", batch {self.batch}" * (self.batch > 1)
+        text = f"{self.grid[0]}x{self.grid[1]}" if self.grid else counted(self.tokens, "token")
+        if self.prefix:
+            text += f" {self.prefix:+} prefix"
+        if any(self.remainder):
+            text += f" and {self.remainder[0]}x{self.remainder[1]} pixels more"
+        return f"{text}, batch {self.batch}" if self.batch > 1 else text
 
     def require_room(self, head_dim: int) -> None:
         elements = self.batch * (self.heads + self.kv_heads) * self.tokens * head_dim
@@ -66,3 +70,7 @@ def in_range(option: str, value: int, low: int = 1, high: int = MAX_TOKENS) -> i
 
 def parse_max_position(asked: int | None) -> int | None:
     return None if asked is None else in_range("--max-position", asked, 0, MAX_POSITIONS - 1)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

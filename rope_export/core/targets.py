@@ -32,6 +32,9 @@ class Target:
     fused: bool = False
     # Swap channels by Reshape and Gather, which a CPU does faster than Split and Concat.
     swap_by_gather: bool = False
+    # Whether onnxruntime's own operators are at home, and the codes that are only warnings.
+    runtime_operators: bool = False
+    warnings: tuple[str, ...] = ()
 
     def has(self, *operators: str) -> bool:
         return self.operators is None or set(operators) <= set(self.operators)
@@ -48,7 +51,9 @@ def targets() -> dict[str, Target]:
         fields = tomllib.loads(file.read_text("utf-8"))
         fields |= {key: tuple(value) for key, value in fields.items() if isinstance(value, list)}
         found.append(Target(file.name.removesuffix(".toml"), **fields))
-    found.sort(key=lambda target: (target.operators is not None, target.fused, target.name))
+    found.sort(
+        key=lambda target: (target.operators is not None, target.runtime_operators, target.fused, target.name)
+    )
     return {target.name: target for target in found}
 
 

@@ -11,8 +11,9 @@ from rope_export.core.errors import RunError
 from rope_export.core.float64 import ANGLE_ROUNDINGS, angles_of, phasors_of
 from rope_export.core.rope import Kind, Rope
 from rope_export.core.schedules import Fixed, frozen
-from rope_export.detect.rotation import NotRopeError, Rotation
+from rope_export.detect.rotation import NotRopeError, RotationPattern
 from rope_export.onnx_files.dataflow import SHAPE_READERS, upstream, value_inputs
+from rope_export.onnx_files.nodes import operator
 from rope_export.onnx_files.reading import OpenModel
 from rope_export.runtimes.cutting import Cut, Values
 
@@ -26,7 +27,7 @@ ARRANGING = ("Reshape", "Expand", "Slice", "Split", "Unsqueeze", "Squeeze", "Til
 
 
 @dataclass(frozen=True)
-class Schedule:
+class FittedRope:
     rope: Rope
     positions: ir.Value
     axes_last: bool
@@ -49,11 +50,11 @@ def table_cone(tables: tuple[ir.Value, ...]) -> list[ir.Value]:
     return list(dict.fromkeys([*inputs, *(value for node in nodes for value in node.outputs if value.name)]))
 
 
-def read_schedule(source: OpenModel, rotation: Rotation, sightings: list[Values]) -> Schedule | None:
+def fit_rope(source: OpenModel, rotation: RotationPattern, probes: list[Values]) -> FittedRope | None:
     """None if no value of the graph acts as the positions of a RoPE with fixed frequencies."""
     tables = tuple({columns.table: None for columns in (*rotation.cos, *rotation.sin)})
     cone = [value for value in table_cone(tables) if value not in tables]
-    first = sightings[0]
+    first = probes[0]
     batch, rows, _ = rotation.phasors(first).shape
     # Integers nearest the tables come first, past any offset. Then fractions, before any factor.
     integers = [value for value in reversed(cone) if first[value].dtype.kind == "i"]
@@ -61,11 +62,11 @@ def read_schedule(source: OpenModel, rotation: Rotation, sightings: list[Values]
         for count, axes_last in _arrangements(first[positions], batch, rows):
             if _alone_decides(positions, tables):
                 try:
-                    schedule = _fit(source, rotation, tables, positions, count, axes_last, first)
+                    fitted = _fit(source, rotation, tables, positions, count, axes_last, first)
                 except (RunError, NotRopeError):
                     continue
-                if all(_reproduces(schedule, rotation, values) for values in sightings):
-                    return schedule
+                if all(_reproduces(fitted, rotation, values) for values in probes):
+                    return fitted
     return None
 
 
@@ -84,30 +85,32 @@ def _alone_decides(positions: ir.Value, tables: tuple[ir.Value, ...]) -> bool:
 
     def elements(node: ir.Node) -> list[ir.Value]:
         inputs = value_inputs(node)
-        if node.op_type == "ScatterND":
+        if operator(node) == "ScatterND":
             return inputs[::2]
-        return inputs[: 0 if node.op_type == "ConstantOfShape" else 1 if node.op_type in ARRANGING else None]
+        return inputs[
+            : 0 if operator(node) == "ConstantOfShape" else 1 if operator(node) in ARRANGING else None
+        ]
 
     nodes = upstream(tables, [positions], elements)
     read = {value for node in nodes for value in elements(node)}
     others = any(value.is_graph_input() for value in read - {positions})
-    sized = any(node.op_type in (*SHAPE_READERS, "If", "ReduceMax") for node in nodes)
+    sized = any(operator(node) in (*SHAPE_READERS, "If", "ReduceMax") for node in nodes)
     return positions in read and not others and not sized
 
 
 def _fit(
     source: OpenModel,
-    rotation: Rotation,
+    rotation: RotationPattern,
     tables: tuple[ir.Value, ...],
     positions: ir.Value,
     count: int,
     axes_last: bool,
     seen: Values,
-) -> Schedule:
+) -> FittedRope:
     shapes = (
         node.outputs[0]
         for node in upstream(tables, [positions], value_inputs)
-        if node.op_type in SHAPE_READERS
+        if operator(node) in SHAPE_READERS
     )
     given = {value: seen[value] for value in (positions, *shapes)}
     given |= {value: seen[value] for value in table_cone(tables) if value.is_graph_input()}
@@ -119,31 +122,31 @@ def _fit(
         array = (by_axis.T if axes_last else by_axis).reshape(example.shape).astype(example.dtype)
         return cut.run(given | {positions: array})[0] | {positions: array}
 
-    speeds = np.zeros((count, rotation.layout.pairs))
+    estimates = np.zeros((count, rotation.layout.pairs))
     for axis, step in ((axis, step) for axis in range(count) for step in steps):
         on_one_axis = np.outer(np.arange(count) == axis, np.full(example.size // count, step))
         phasors = rotation.phasors(respond(on_one_axis))[0, 0]
-        speeds[axis] += np.angle(phasors * np.exp(-1j * speeds[axis] * step)) / step
-    axes = np.abs(speeds).argmax(axis=0)
-    frequencies = speeds[axes, np.arange(len(axes))].astype(np.float32).astype(np.float64)
+        estimates[axis] += np.angle(phasors * np.exp(-1j * estimates[axis] * step)) / step
+    axes = np.abs(estimates).argmax(axis=0)
+    frequencies = estimates[axes, np.arange(len(axes))].astype(np.float32).astype(np.float64)
     amplitude = float(np.abs(rotation.phasors(respond(np.zeros((count, example.size // count))))).mean())
     if not np.isfinite([*frequencies, amplitude]).all() or not frequencies.any():
         raise NotRopeError
     rope = Rope(KINDS[count], Fixed(frozen(frequencies)), tuple(axes.tolist()), rotation.layout, amplitude)
-    schedule, random = Schedule(rope, positions, axes_last, integer), np.random.default_rng(0)
+    fitted, random = FittedRope(rope, positions, axes_last, integer), np.random.default_rng(0)
     for reach in (*steps[1:], *[steps[-1]] * 4):
         if not _reproduces(
-            schedule, rotation, respond(random.uniform(0, 2 * reach, (count, example.size // count)))
+            fitted, rotation, respond(random.uniform(0, 2 * reach, (count, example.size // count)))
         ):
             raise NotRopeError
-    return schedule
+    return fitted
 
 
-def _reproduces(schedule: Schedule, rotation: Rotation, values: Values) -> bool:
+def _reproduces(fitted: FittedRope, rotation: RotationPattern, values: Values) -> bool:
     actual = rotation.phasors(values)
-    rope, rows = schedule.rope, actual.shape[1]
-    if values[schedule.positions].size not in (rope.axis_count * rows, rope.axis_count * rows * len(actual)):
+    rope, rows = fitted.rope, actual.shape[1]
+    if values[fitted.positions].size not in (rope.axis_count * rows, rope.axis_count * rows * len(actual)):
         return False
-    radians = np.abs(angles_of(rope, schedule.coordinates(values, rows), 1).radians)
+    radians = np.abs(angles_of(rope, fitted.coordinates(values, rows), 1).radians)
     budget = rope.amplitude * (ANGLE_ROUNDINGS * FP32.roundoff * radians + 12 * rotation.unit)
-    return bool((np.abs(actual - schedule.phasors(values, rows)) <= budget).all())
+    return bool((np.abs(actual - fitted.phasors(values, rows)) <= budget).all())

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from rope_export.onnx_files.dataflow import SHAPE_READERS, Flow
+from rope_export.onnx_files.nodes import operator
 
 VIEWS = ("Reshape", "Flatten", "Unsqueeze", "Squeeze", "Identity")
 MOVES = (*VIEWS, "Slice", "Split", "Gather", "Concat", "Transpose", "Neg", "MatMul")
@@ -30,7 +31,7 @@ class Region:
 
     @property
     def is_fused(self) -> bool:
-        return [node.op_type for node in self.nodes] == [FUSED]
+        return [operator(node) for node in self.nodes] == [FUSED]
 
     def fed(self, x: np.ndarray) -> dict[ir.Value, np.ndarray]:
         return dict.fromkeys((self.x, *self.copies), x)
@@ -38,7 +39,9 @@ class Region:
     def outside_reader(self) -> str | None:
         inner = (value for node in self.nodes for value in node.outputs if value is not self.y)
         for value in sorted(inner, key=lambda value: str(value.name)):
-            readers = [n for n in value.consumers() if n not in self.nodes and n.op_type not in SHAPE_READERS]
+            readers = [
+                n for n in value.consumers() if n not in self.nodes and operator(n) not in SHAPE_READERS
+            ]
             if readers or value.is_graph_output():
                 return f"{value.name} is also read by {readers[0].name if readers else 'the caller'}"
         return None
@@ -47,9 +50,9 @@ class Region:
 def candidates(graph: ir.Graph, flow: Flow) -> Iterator[tuple[ir.Node, list[Region]]]:
     """For each sum of two scaled tensors, the regions around it, largest first."""
     for node in graph:
-        if node.op_type == FUSED and node.domain == "" and not any(node.inputs[3:]):
+        if operator(node) == FUSED and not any(node.inputs[3:]):
             yield node, _regions_ending_at(node.outputs[0], flow)
-        elif node.op_type in SUMS and all(_is_scaled(value, flow) for value in node.inputs):
+        elif operator(node) in SUMS and all(_is_scaled(value, flow) for value in node.inputs):
             yield node, [region for end in _ends(node.outputs[0]) for region in _regions_ending_at(end, flow)]
 
 
@@ -64,19 +67,19 @@ def _ends(total: ir.Value) -> list[ir.Value]:
 
 def _operator(value: ir.Value) -> str | None:
     node = value.producer()
-    return node.op_type if node else None
+    return operator(node) if node else None
 
 
 def _is_scaled(value: ir.Value | None, flow: Flow) -> bool:
     node = value.producer() if value else None
-    if node and node.op_type == "Neg":
+    if node and operator(node) == "Neg":
         node = node.inputs[0].producer() if node.inputs[0] else None
-    return node is not None and node.op_type == "Mul" and sum(v in flow.content for v in node.inputs) == 1
+    return node is not None and operator(node) == "Mul" and sum(v in flow.content for v in node.inputs) == 1
 
 
 def _next_step(value: ir.Value) -> ir.Value | None:
-    readers = [node for node in value.consumers() if node.op_type not in SHAPE_READERS]
-    return readers[0].outputs[0] if len(readers) == 1 and readers[0].op_type in (*VIEWS, "Concat") else None
+    readers = [node for node in value.consumers() if operator(node) not in SHAPE_READERS]
+    return readers[0].outputs[0] if len(readers) == 1 and operator(readers[0]) in (*VIEWS, "Concat") else None
 
 
 def _regions_ending_at(y: ir.Value, flow: Flow) -> list[Region]:
@@ -85,12 +88,12 @@ def _regions_ending_at(y: ir.Value, flow: Flow) -> list[Region]:
     while len(nodes) < MAX_NODES and len(regions) < 2:
         producers = [value.producer() for value in frontier]
         node = max(filter(None, producers), key=flow.order.__getitem__, default=None)
-        if node is None or (regions and node.op_type not in VIEWS) or not _is_linear(node, flow):
+        if node is None or (regions and operator(node) not in VIEWS) or not _is_linear(node, flow):
             break
         nodes.append(node)
         read = [value for value in node.inputs if value is not None and value in flow.content]
         frontier = frontier - set(node.outputs) | {flow.same.get(value, value) for value in read}
-        scalers = [node for node in nodes if node.op_type in ("Mul", FUSED)]
+        scalers = [node for node in nodes if operator(node) in ("Mul", FUSED)]
         if len(frontier) == 1 and scalers:
             [x] = frontier
             copies = {
@@ -103,12 +106,14 @@ def _regions_ending_at(y: ir.Value, flow: Flow) -> list[Region]:
 
 def _is_linear(node: ir.Node, flow: Flow) -> bool:
     content = [value in flow.content for value in node.inputs]
-    if node.op_type in (*SUMS, "Concat"):
+    if operator(node) in (*SUMS, "Concat"):
         return all(content)
-    if node.op_type == "MatMul" and not _is_small_square(node.inputs[1]):
+    if operator(node) == "MatMul" and not _is_small_square(node.inputs[1]):
         return False
     return (
-        node.op_type in (*MOVES, "Mul", FUSED) and sum(content) == 1 and (content[0] or node.op_type == "Mul")
+        operator(node) in (*MOVES, "Mul", FUSED)
+        and sum(content) == 1
+        and (content[0] or operator(node) == "Mul")
     )
 
 

@@ -27,7 +27,7 @@ class NotRopeError(Exception):
 
 
 @dataclass(frozen=True)
-class Columns:
+class TableColumns:
     """Where one number for each pair stands in a table of the file."""
 
     table: ir.Value
@@ -43,13 +43,13 @@ class Columns:
 
 
 @dataclass(frozen=True)
-class Rotation:
+class RotationPattern:
     layout: Layout
     axes: Axes
     dtype: np.dtype
     # Each of the two appears twice in a rotation: in a pair's first channel, and in its second.
-    cos: tuple[Columns, Columns]
-    sin: tuple[Columns, Columns]
+    cos: tuple[TableColumns, TableColumns]
+    sin: tuple[TableColumns, TableColumns]
     # In the tables. None if they have a single row.
     token_axis: int | None
     has_prefix: bool
@@ -58,7 +58,7 @@ class Rotation:
         cos, other_cos, sin, other_sin = (each.of(values, self.token_axis) for each in (*self.cos, *self.sin))
         # Relative, so that the slowest pairs count as much as the fastest.
         if not all(np.allclose(a, b, 8 * self.unit, 1e-12) for a, b in ((cos, other_cos), (sin, other_sin))):
-            raise NotRopeError("the two channels of a pair turn by different angles")
+            raise NotRopeError("the two channels of a pair rotate by different angles")
         return cos + 1j * sin
 
     @property
@@ -66,7 +66,7 @@ class Rotation:
         return roundoff(self.dtype)
 
     def holds(self, x: np.ndarray, y: np.ndarray, phasors: np.ndarray) -> bool:
-        """Whether y is x, turned by the phasors of its last tokens."""
+        """Whether y is x, rotated by the phasors of its last tokens."""
         x, y = (self._canonical(array).astype(np.float64) for array in (x, y))
         prefix = x.shape[2] - phasors.shape[1]
         if prefix < 0 or (prefix and not self.has_prefix) or len(phasors) not in (1, len(x)):
@@ -94,13 +94,13 @@ def _width(table: np.ndarray) -> int:
     return table.shape[_long_axes(table)[-1]] if table.size > 1 else 1
 
 
-def read_rotation(source: OpenModel, region: Region, sightings: list[tuple[Values, Values]]) -> Rotation:
-    """`sightings` hold the region's operands and x's shape, from runs of the whole model."""
-    random, dtype = np.random.default_rng(0), sightings[0][0][region.tables[0]].dtype
+def read_rotation(source: OpenModel, region: Region, probes: list[tuple[Values, Values]]) -> RotationPattern:
+    """`probes` hold the region's operands and x's shape, from runs of the whole model."""
+    random, dtype = np.random.default_rng(0), probes[0][0][region.tables[0]].dtype
     trials = [
         {value: values[value] for value in region.operands}
         | region.fed(random.standard_normal(shapes[region.x], np.float32).astype(dtype))
-        for values, shapes in sightings
+        for values, shapes in probes
     ]
     cut = Cut(source, trials[0], [region.y])
     layout, cos, sin = _pairs(_terms(cut, region, trials[0]), trials[0], region.x)
@@ -109,7 +109,7 @@ def read_rotation(source: OpenModel, region: Region, sightings: list[tuple[Value
     for axes in ARRANGEMENTS.get(x.ndim, ()):
         token_axis = _long_axes(table)[-2] if x.shape[axes[2]] > 1 and len(_long_axes(table)) > 1 else None
         has_prefix = token_axis is not None and table.shape[token_axis] < x.shape[axes[2]]
-        rotation = Rotation(layout, axes, dtype, cos, sin, token_axis, has_prefix)
+        rotation = RotationPattern(layout, axes, dtype, cos, sin, token_axis, has_prefix)
         if any(
             trial[each.table].shape != trial[cos[0].table].shape for trial in trials for each in (*cos, *sin)
         ):
@@ -145,7 +145,7 @@ def _terms(cut: Cut, region: Region, trial: Values) -> Terms:
         sources = last_token(channels, {table: np.ones_like(trial[table])})
         for output in np.flatnonzero(columns).tolist():
             if not 1 <= abs(columns[output]) <= width or not np.isfinite(sources[output]):
-                raise NotRopeError("it does not turn pairs of channels")
+                raise NotRopeError("it does not rotate pairs of channels")
             term = table, int(abs(columns[output])) - 1, int(np.sign(columns[output]))
             terms[output, int(abs(sources[output])) - 1] = term
     return terms
@@ -153,13 +153,13 @@ def _terms(cut: Cut, region: Region, trial: Values) -> Terms:
 
 def _pairs(
     terms: Terms, trial: Values, x: ir.Value
-) -> tuple[Layout, tuple[Columns, Columns], tuple[Columns, Columns]]:
-    def columns(outputs: np.ndarray, inputs: np.ndarray, sign: int = 1) -> Columns | None:
+) -> tuple[Layout, tuple[TableColumns, TableColumns], tuple[TableColumns, TableColumns]]:
+    def columns(outputs: np.ndarray, inputs: np.ndarray, sign: int = 1) -> TableColumns | None:
         found = [terms[key] for key in zip(outputs.tolist(), inputs.tolist(), strict=True) if key in terms]
         if len(found) < len(outputs) or len({table for table, _, _ in found}) > 1:
             return None
         (table, *_), indices, signs = zip(*found, strict=True)
-        return Columns(table, _width(trial[table]), indices, tuple(sign * each for each in signs))
+        return TableColumns(table, _width(trial[table]), indices, tuple(sign * each for each in signs))
 
     pairs, head_dim = len(terms) // 4, trial[x].shape[-1]
     for pairing in get_args(Pairing) if 0 < 2 * pairs <= head_dim else ():
@@ -171,4 +171,4 @@ def _pairs(
         sin, other_sin = columns(second, a), columns(first, b, -1)
         if cos and other_cos and sin and other_sin:
             return layout, (cos, other_cos), (sin, other_sin)
-    raise NotRopeError("it does not turn pairs of channels")
+    raise NotRopeError("it does not rotate pairs of channels")

@@ -8,16 +8,18 @@ from onnx_ir.passes import common
 from rope_export.core.dtypes import Dims
 from rope_export.core.targets import Target
 from rope_export.graphs.opsets import lower_opset
+from rope_export.onnx_files.nodes import operator
 
 
 def anonymise(model: ir.Model) -> None:
     """Drop the exporter's annotations, which hold stack traces with this machine's paths."""
     model.producer_name, model.producer_version = "rope-export", None
+    common.ClearMetadataAndDocStringPass()(model)
+    # That pass leaves those of values.
     for graph in model.graphs():
-        values = [*graph.inputs, *graph.initializers.values(), *(v for node in graph for v in node.outputs)]
-        for item in (graph, *graph, *values):
-            item.metadata_props.clear()
-            item.doc_string = None
+        for value in (*graph.inputs, *graph.initializers.values(), *(v for n in graph for v in n.outputs)):
+            value.metadata_props.clear()
+            value.doc_string = None
 
 
 def renumber(graph: ir.Graph) -> None:
@@ -46,15 +48,15 @@ def name_axes(graph: ir.Graph, dims: Mapping[str, Dims]) -> None:
 
 def drop_allowzero(model: ir.Model) -> int:
     """It only matters for empty tensors, and SNPE refuses it. Returns how many nodes had it."""
-    reshapes = [node for node in model.graph.all_nodes() if node.op_type == "Reshape"]
+    reshapes = [node for node in model.graph.all_nodes() if operator(node) == "Reshape"]
     return sum(node.attributes.pop("allowzero", None) is not None for node in reshapes)
 
 
 def drop_scalar_round_trips(model: ir.Model) -> None:
     """`.item()` is exported as Gather(Reshape(x, [-1]), 0), even where x is a scalar already."""
     for node in model.graph:
-        vector = node.inputs[0].producer() if node.op_type == "Gather" and node.inputs[0] else None
-        source = vector.inputs[0] if vector and vector.op_type == "Reshape" else None
+        vector = node.inputs[0].producer() if operator(node) == "Gather" and node.inputs[0] else None
+        source = vector.inputs[0] if vector and operator(vector) == "Reshape" else None
         index = ir.convenience.get_const_tensor(node.inputs[1]) if source and node.inputs[1] else None
         first = index is not None and not index.numpy().any() and not node.outputs[0].is_graph_output()
         if source and first and source.shape == node.outputs[0].shape == ir.Shape([]):

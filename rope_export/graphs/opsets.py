@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from rope_export.onnx_files.editing import Editor, substitute
+from rope_export.onnx_files.nodes import operator
 
 
 def lower_opset(model: ir.Model, opset: int) -> None:
@@ -17,11 +18,11 @@ def lower_opset(model: ir.Model, opset: int) -> None:
         return
     for node in list(model.graph.all_nodes()):
         node.version = None
-        if node.op_type == "Split":
+        if operator(node) == "Split":
             _spell_out_split(node)
-        elif node.op_type.startswith("Reduce") and node.op_type != "ReduceSum":
+        elif operator(node).startswith("Reduce") and operator(node) != "ReduceSum":
             _move_axes_to_attribute(node)
-        elif node.op_type == "LayerNormalization" and opset < 17:
+        elif operator(node) == "LayerNormalization" and opset < 17:
             _spell_out_layer_norm(node)
     model.opset_imports[""] = opset
     common.RemoveUnusedNodesPass()(model)

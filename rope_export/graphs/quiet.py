@@ -9,10 +9,11 @@ from contextlib import contextmanager
 @contextmanager
 def quiet_exporter() -> Iterator[None]:
     """Its notes concern its own internals. What matters about the graph is checked afterwards."""
-    loggers = [logging.getLogger(name) for name in ("torch.onnx", "torch.export", "onnxscript", "onnx_ir")]
+    names = "torch.onnx", "torch.export", "torch._subclasses.fake_tensor", "onnxscript", "onnx_ir"
+    loggers = [logging.getLogger(name) for name in names]
     levels = [logger.level for logger in loggers]
     for logger in loggers:
-        logger.setLevel(logging.ERROR)
+        logger.setLevel(logging.CRITICAL)
     try:
         with warnings.catch_warnings(action="ignore"):
             yield

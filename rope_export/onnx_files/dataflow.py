@@ -1,11 +1,11 @@
 """What each value of a graph depends on."""
 
-import re
 from collections.abc import Callable, Collection, Iterable
 
 import onnx_ir as ir
 
-from rope_export.onnx_files.nodes import RANDOM_OPERATORS, fed_inputs, read_by
+from rope_export.onnx_files.nodes import RANDOM_OPERATORS, operator, read_by
+from rope_export.onnx_files.signature import CONTENT, Role, Signature
 
 SHAPE_READERS = ("Shape", "Size")
 TRIGONOMETRY = ("Sin", "Cos")
@@ -15,14 +15,13 @@ SIZING_INPUTS = dict.fromkeys(
 ) | dict.fromkeys(
     ("Range", "ConstantOfShape", "NonZero", "Unique", "NonMaxSuppression", "If", "Loop"), slice(None)
 )
-PLACEMENT_INPUT = re.compile(r"pos|grid|mask|size")
 
 
 def value_inputs(node: ir.Node) -> list[ir.Value]:
     """The inputs whose elements matter to the result, not only their shape or type."""
-    if node.op_type in SHAPE_READERS:
+    if operator(node) in SHAPE_READERS:
         return []
-    return list(read_by(node))[: 1 if node.op_type == "CastLike" else None]
+    return list(read_by(node))[: 1 if operator(node) == "CastLike" else None]
 
 
 def downstream(graph: ir.Graph, sources: Iterable[ir.Value]) -> set[ir.Value]:
@@ -55,20 +54,21 @@ def upstream(
 
 
 class Flow:
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, signature: Signature) -> None:
         graph = model.graph
         self.order = {node: index for index, node in enumerate(graph)}
         self.same = _repeated_casts(graph)
         # Whatever depends on the elements of tokens, pixels or activations.
-        self.content = downstream(graph, (value for value in fed_inputs(model) if not _says_where(value)))
+        names = {info.name for info in signature.having(*CONTENT, Role.PAST) if not info.says_where}
+        self.content = downstream(graph, (value for value in graph.inputs if value.name in names))
         # Whatever depends on the elements of any input, even one with a default, or only through a shape.
         self.varying, self.sized_by_data = set(graph.inputs), set[ir.Value]()
         for node in graph:
-            deciding = node.inputs[SIZING_INPUTS.get(node.op_type, slice(0))]
+            deciding = node.inputs[SIZING_INPUTS.get(operator(node), slice(0))]
             if not self.varying.isdisjoint(deciding) or not self.sized_by_data.isdisjoint(read_by(node)):
                 self.sized_by_data.update(node.outputs)
                 self.varying.update(node.outputs)
-            elif node.op_type in RANDOM_OPERATORS or not self.varying.isdisjoint(value_inputs(node)):
+            elif operator(node) in RANDOM_OPERATORS or not self.varying.isdisjoint(value_inputs(node)):
                 self.varying.update(node.outputs)
 
 
@@ -77,13 +77,8 @@ def _repeated_casts(graph: ir.Graph) -> dict[ir.Value, ir.Value]:
     firsts: dict[tuple[ir.Value, int], ir.Value] = {}
     same: dict[ir.Value, ir.Value] = {}
     for node in graph:
-        if node.op_type == "Cast" and node.inputs and (source := node.inputs[0]):
+        if operator(node) == "Cast" and node.inputs and (source := node.inputs[0]):
             to, result = node.attributes.get_int("to", 0), node.outputs[0]
             same[result] = firsts.setdefault((same.get(source, source), to), result)
             firsts[same[result], to] = same[result]
     return same
-
-
-def _says_where(value: ir.Value) -> bool:
-    whole_numbers = value.dtype is not None and not value.dtype.is_floating_point()
-    return whole_numbers and bool(PLACEMENT_INPUT.search(str(value.name).lower()))

@@ -8,15 +8,15 @@ import onnx
 import onnx_ir as ir
 
 from rope_export.onnx_files.dataflow import upstream
-from rope_export.onnx_files.nodes import read_by
+from rope_export.onnx_files.nodes import read_by, subgraphs
 
 
 class Editor:
-    """New nodes go just before `place`, so the graph stays in order."""
+    """New nodes go just before `place`, or just after it, so the graph stays in order."""
 
-    def __init__(self, place: ir.Node) -> None:
+    def __init__(self, place: ir.Node, after: bool = False) -> None:
         assert place.graph is not None
-        self._place, self._graph = place, place.graph
+        self._place, self._graph, self._after = place, place.graph, after
 
     def op(
         self, operator: str, *inputs: ir.Value | np.ndarray | list[int] | int, **attributes: Any
@@ -32,7 +32,11 @@ class Editor:
         return self.op("Gather", self.op("Shape", value), [axis])
 
     def insert(self, node: ir.Node) -> ir.Node:
-        self._graph.insert_before(self._place, node)
+        if self._after:
+            self._graph.insert_after(self._place, node)
+            self._place = node
+        else:
+            self._graph.insert_before(self._place, node)
         return node
 
     def splice(self, piece: bytes, inputs: Sequence[ir.Value]) -> list[ir.Value]:
@@ -61,19 +65,14 @@ def needed_values(graph: ir.Graph) -> set[ir.Value]:
     return {*graph.outputs, *(value for node in upstream(graph.outputs) for value in read_by(node))}
 
 
-def sweep_up(graph: ir.Graph, needed_before: set[ir.Value]) -> None:
+def remove_unused(graph: ir.Graph, needed_before: set[ir.Value]) -> None:
     """Remove the nodes that no output needs, and those initializers that only they read."""
     live, needed = set(upstream(graph.outputs)), needed_values(graph)
     for node in reversed(list(graph)):
         if node not in live:
-            for inner in (node, *ir.traversal.RecursiveGraphIterator(_subgraphs_as_nodes(node))):
+            for inner in (node, *(each for body in subgraphs(node) for each in body.all_nodes())):
                 inner.resize_inputs(0)
             graph.remove(node)
     for name, value in list(graph.initializers.items()):
         if value in needed_before and value not in needed and not value.is_graph_input():
             del graph.initializers[name]
-
-
-def _subgraphs_as_nodes(node: ir.Node) -> ir.GraphView:
-    bodies = [each.as_graph() for each in node.attributes.values() if each.type == ir.AttributeType.GRAPH]
-    return ir.GraphView([], [], nodes=[inner for body in bodies for inner in body])

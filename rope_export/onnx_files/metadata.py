@@ -1,7 +1,10 @@
 """What a file records about itself in `metadata_props`. docs/formats.md describes the keys."""
 
 import json
+import re
 from collections.abc import Mapping
+
+import onnx_ir as ir
 
 FORMAT = 1
 VALID_RANGE = "rope_export.valid_range"
@@ -19,3 +22,8 @@ def graph_metadata(target: str, graph: str, dtype: str, valid: Mapping[str, obje
         "rope_export.dtype": dtype,
         VALID_RANGE: json.dumps(valid),
     }
+
+
+def recorded_last_position(model: ir.Model) -> int | None:
+    found = re.search(r'"max_position": (\d{1,12})\b', model.metadata_props.get(VALID_RANGE, ""))
+    return int(found[1]) if found else None

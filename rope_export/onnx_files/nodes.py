@@ -7,6 +7,18 @@ import onnx_ir as ir
 RANDOM_OPERATORS = (
     "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial",
 )  # fmt: skip
+GROUP_QUERY_ATTENTION = "com.microsoft:GroupQueryAttention"
+
+
+def operator(node: ir.Node | None) -> str:
+    """With its domain unless that is the standard one: another domain's Tile is not Tile."""
+    if node is None:
+        return ""
+    return f"{node.domain}:{node.op_type}" if node.domain else node.op_type
+
+
+def input_at(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
 
 
 def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
@@ -14,6 +26,13 @@ def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
     yield from model.graph.all_nodes()
     for function in model.functions.values():
         yield from function.all_nodes()
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    attributes = node.attributes.values()
+    return [
+        each.as_graph() for each in attributes if each.type == ir.AttributeType.GRAPH and not each.is_ref()
+    ]
 
 
 def fed_inputs(model: ir.Model) -> list[ir.Value]:
@@ -24,7 +43,18 @@ def fed_inputs(model: ir.Model) -> list[ir.Value]:
 def read_by(node: ir.Node) -> Iterator[ir.Value]:
     """A node's inputs, and whatever its subgraphs read."""
     yield from (value for value in node.inputs if value is not None)
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
-            for inner in attribute.as_graph():
-                yield from read_by(inner)
+    for graph in subgraphs(node):
+        for inner in graph:
+            yield from read_by(inner)
+
+
+def readers(value: ir.Value, through: tuple[str, ...]) -> Iterator[tuple[ir.Node, int]]:
+    """The nodes that read a value, and at which input, past any of the operators in `through`."""
+    pending, seen = [value], {value}
+    while pending:
+        for node, index in pending.pop().uses():
+            if operator(node) not in through:
+                yield node, index
+            elif node.outputs and node.outputs[0] not in seen:
+                seen.add(node.outputs[0])
+                pending.append(node.outputs[0])

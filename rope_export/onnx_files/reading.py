@@ -8,8 +8,10 @@ from pathlib import Path
 
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
+from onnx_ir.passes.common import TopologicalSortPass
 
 from rope_export.core.errors import RequestError, brief, summary
+from rope_export.core.protection import will_read
 from rope_export.onnx_files.nodes import all_nodes
 
 MAX_FILE_BYTES = 2**31 - 1
@@ -26,11 +28,14 @@ class OpenModel:
 
     model: ir.Model
     folder: Path
+    was_unsorted: bool = False
 
 
 def read_model(path: Path) -> ir.Model:
+    will_read([path])
     try:
         model = _parse(path)
+        will_read(data_files(model))
         for tensor in external_tensors(model):
             _require_data(tensor, path.parent)
     except RequestError as error:
@@ -108,20 +113,19 @@ def data_files(model: ir.Model) -> set[Path]:
 
 def opened(model: ir.Model, scratch: Path) -> OpenModel:
     """Embedded weights move to `scratch`. Their memory is free once the caller drops `model`."""
+    unsorted = _is_unsorted(model.graph)
+    try:
+        if unsorted:
+            TopologicalSortPass()(model)
+    except ValueError as error:
+        raise RequestError("The graph has a cycle.", AGAIN) from error
     if external := next(external_tensors(model), None):
-        return OpenModel(model, Path(external.base_dir).resolve())
+        return OpenModel(model, Path(external.base_dir).resolve(), unsorted)
     ir.save(model, scratch / "model", "protobuf", "weights", SMALLEST_WEIGHT_BYTES)
-    return OpenModel(ir.load(scratch / "model", "protobuf"), scratch)
+    return OpenModel(ir.load(scratch / "model", "protobuf"), scratch, unsorted)
 
 
-def copy_of(model: ir.Model) -> ir.Model:
-    return ir.from_proto(ir.to_proto(model))
-
-
-def compute_type(model: ir.Model) -> ir.DataType:
-    """The float type that most of the weights have."""
-    sizes = dict.fromkeys((ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16), 0)
-    for value in model.graph.initializers.values():
-        if value.const_value is not None and value.const_value.dtype in sizes:
-            sizes[value.const_value.dtype] += value.const_value.size
-    return max(sizes, key=sizes.__getitem__)
+def _is_unsorted(graph: ir.Graph) -> bool:
+    """As some converters leave it."""
+    order = {node: index for index, node in enumerate(graph)}
+    return any(order.get(earlier, -1) >= order[node] for node in graph for earlier in node.predecessors())

@@ -40,7 +40,7 @@ class Draft:
 
 def write_draft(source: OpenModel, path: Path, external: bool = False) -> Draft:
     model = source.model
-    _load_nested_tensors(model)
+    load_nested_tensors(model)
     weights = sum(
         value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value
     )
@@ -50,7 +50,7 @@ def write_draft(source: OpenModel, path: Path, external: bool = False) -> Draft:
     data = path.with_name(f"{path.name}.data")
     ir.save(model, path, "protobuf", data.name, SMALLEST_WEIGHT_BYTES)
     written = ir.load(path, "protobuf")
-    _load_nested_tensors(written)
+    load_nested_tensors(written)
     with data.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     data, proto = data.rename(path.with_name(f"{path.name}.{digest[:12]}.data")), ir.to_proto(written)
@@ -60,7 +60,7 @@ def write_draft(source: OpenModel, path: Path, external: bool = False) -> Draft:
     return Draft(path, data)
 
 
-def _load_nested_tensors(model: ir.Model) -> None:
+def load_nested_tensors(model: ir.Model) -> None:
     """Only the main graph's initializers stay external."""
     for node in all_nodes(model):
         for attribute in list(node.attributes.values()):

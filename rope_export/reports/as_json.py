@@ -16,6 +16,9 @@ def to_json(report: Report) -> str:
     document = {
         "schema": SCHEMA,
         "passed": report.passed,
+        "checked": report.checked,
+        "coverage": [asdict(each) for each in report.coverage],
+        "signatures": [asdict(each) for each in report.signatures],
         "findings": [asdict(found) for found in report.findings],
         "cases": [_case(case) for case in report.cases],
         "graphs": [asdict(graph) for graph in report.graphs],

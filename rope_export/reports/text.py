@@ -1,11 +1,13 @@
 """Wording that the terminal and every report share."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from rope_export.core.coverage import Coverage
 from rope_export.core.findings import Finding
-from rope_export.core.results import CaseResult, FoundRope, GraphResult, Report, Subject
+from rope_export.core.results import CaseResult, FileSignature, FoundRope, GraphResult, Report, Subject
 
 
 def number(value: float | None) -> str:
@@ -45,14 +47,54 @@ def groups(report: Report) -> Iterator[Group]:
 
 
 def verdict(report: Report) -> str:
+    """The last line: what the verdict is, and on what evidence."""
     statuses = [case.status for case in report.cases]
     counts = ", ".join(f"{statuses.count(s)} {s.replace('_', ' ')}" for s in ("passed", "failed", "not_run"))
-    return f"{'PASSED' if report.passed else 'FAILED'}. Cases: {counts}. Findings: {len(report.findings)}."
+    reaches = {each: _reach([c for c in report.coverage if c.evidence == each]) for each in report.checked}
+    parts = [
+        f"{', '.join(kinds)} ({reach})" if reach else ", ".join(kinds)
+        for reach, kinds in itertools.groupby(reaches, reaches.__getitem__)
+    ]
+    outcome, checked = "PASSED" if report.passed else "FAILED", "; ".join(parts) or "nothing"
+    return f"{outcome}. Checked: {checked}. Cases: {counts}. Findings: {len(report.findings)}."
+
+
+def _reach(coverage: list[Coverage]) -> str:
+    """Of several graphs, the least that each reaches."""
+
+    def least(field: str) -> str:
+        values = {getattr(each, field) for each in coverage} - {None}
+        return "" if not values else f"{min(values):,}" if len(values) == 1 else f"{min(values):,} or more"
+
+    parts = []
+    if last := least("max_position"):
+        parts.append(f"positions 0 to {last}")
+        if any(
+            each.max_position and each.max_tokens and each.max_tokens <= each.max_position
+            for each in coverage
+        ):
+            parts.append(f"up to {least('max_tokens')} tokens")
+    if height := least("max_height"):
+        parts.append(f"grids up to {height} high and {least('max_width')} wide")
+    if any(each.cached_steps for each in coverage):
+        parts.append("cached steps")
+    return ", ".join(parts)
+
+
+def _signature_lines(signature: FileSignature) -> Iterator[str]:
+    """Tensors that differ only in a layer's number share a line."""
+    tensors = {
+        re.sub(r"\d+", "N", name) if "past" in role else name: role for name, role in signature.inputs.items()
+    }
+    yield "; ".join(f"{name} as {role}" for name, role in tensors.items())
+    if signature.cache:
+        yield f"the cache is {signature.cache}"
 
 
 def remarks(report: Report, limit: int | None = None) -> Iterator[str]:
     """Everything but the cases and the findings, a line each. `limit` shortens the long lists."""
     for heading, lines in (
+        ("Fed", [line for each in report.signatures for line in _signature_lines(each)]),
         ("Found", [_rope_line(rope) for rope in report.ropes]),
         ("Changed", report.changed),
         ("Left alone", report.left_alone),
@@ -67,17 +109,22 @@ def remarks(report: Report, limit: int | None = None) -> Iterator[str]:
 
 
 def finding_line(found: Finding) -> str:
-    place = f" Node {found.node}." * bool(found.node) + f" From {found.location}." * bool(found.location)
-    return f"{found.subject}: {found.message}{place}"
+    parts = [f"{found.subject}: {found.message}"]
+    if found.node:
+        parts.append(f"Node {found.node}.")
+    if found.location:
+        parts.append(f"From {found.location}.")
+    return " ".join(parts)
 
 
 def _rope_line(rope: FoundRope) -> str:
     facts = [f"{rope.pairing} pairing", f"{rope.rotated_channels} of {rope.head_dim} channels"]
-    facts += ["prefix tokens passed through"] * rope.prefix_tokens
+    if rope.prefix_tokens:
+        facts.append("prefix tokens passed through")
     if rope.frequencies is None or rope.axes is None:
         facts.append("tables that are constants or whose frequencies are not fixed")
     else:
-        facts += [f"{max(rope.axes) + 1} position axes"] * any(rope.axes)
+        facts += [f"{max(rope.axes) + 1} position axes"] if any(rope.axes) else []
         facts += [f"theta {rope.theta:g}"] if rope.theta else []
         facts += [
             f"frequencies {rope.frequencies[0]:.4g} to {rope.frequencies[-1]:.4g}",

@@ -2,29 +2,35 @@
 
 import onnx_ir as ir
 
-from rope_export.core.dtypes import Arrays
 from rope_export.core.findings import node_name
 from rope_export.onnx_files.editing import Editor, substitute
-from rope_export.onnx_files.reading import OpenModel
+from rope_export.onnx_files.nodes import operator
+from rope_export.rewrite.base import Rewrite
 from rope_export.rewrite.certainty import certain_values
-from rope_export.rewrite.log import Log
 from rope_export.runtimes.cutting import watch
 
 
-def fold_branches(source: OpenModel, runs: list[Arrays], log: Log) -> None:
-    graph, folded = source.model.graph, set[ir.Node]()
-    # A branch may hold another If, or decide the rank that a later one tests.
-    while open_ones := [node for node in graph if node.op_type == "If" and node not in folded]:
-        certain = certain_values(source.model)
-        known = {node: node.inputs[0] for node in open_ones if node.inputs[0] and node.inputs[0] in certain}
-        if not known:
-            break
-        [(conditions, _)] = watch(source, runs[:1], known.values())
-        for node, condition in known.items():
-            _inline(node, "then_branch" if conditions[condition].all() else "else_branch")
-            log.changed.append(f"{node_name(node)}: an If whose condition is known was folded")
-            folded.add(node)
-    log.left_alone += [f"{node_name(node)}: this If's condition depends on the inputs" for node in open_ones]
+class FoldBranches(Rewrite):
+    work = "Folding If nodes"
+
+    def rewrite(self, model: ir.Model) -> None:
+        folded = set[ir.Node]()
+        # A branch may hold another If, or decide the rank that a later one tests.
+        while remaining := [node for node in model.graph if operator(node) == "If" and node not in folded]:
+            certain = certain_values(model)
+            known = {
+                node: node.inputs[0] for node in remaining if node.inputs[0] and node.inputs[0] in certain
+            }
+            if not known:
+                break
+            [(conditions, _)] = watch(self.source, self.workspace.feeds[:1], known.values())
+            for node, condition in known.items():
+                _inline(node, "then_branch" if conditions[condition].all() else "else_branch")
+                self.report.changed.append(f"{node_name(node)}: an If whose condition is known was folded")
+                folded.add(node)
+        self.report.left_alone += [
+            f"{node_name(n)}: this If's condition depends on the inputs" for n in remaining
+        ]
 
 
 def _inline(node: ir.Node, taken: str) -> None:

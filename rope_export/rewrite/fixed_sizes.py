@@ -1,47 +1,58 @@
 """What follows from fixed sizes alone becomes a constant: shapes, masks, and a grid's tables."""
 
+from dataclasses import replace
+
 import onnx_ir as ir
 
-from rope_export.core.sizes import Size
+from rope_export.core.scenarios import Step
 from rope_export.onnx_files.dataflow import SHAPE_READERS, TRIGONOMETRY, Flow, upstream, value_inputs
 from rope_export.onnx_files.editing import Editor, substitute
-from rope_export.onnx_files.feeding import Feeder, Probe
-from rope_export.onnx_files.reading import OpenModel
-from rope_export.rewrite.log import Log
+from rope_export.onnx_files.nodes import fed_inputs, operator
+from rope_export.rewrite.base import Rewrite, Workspace
 from rope_export.runtimes.cutting import watch
 
 FOLDED = (*SHAPE_READERS, *TRIGONOMETRY, "Range", "ConstantOfShape", "If")
 MAX_CONSTANT_ELEMENTS = 2**24
 
 
-def fix_sizes(source: OpenModel, size: Size, log: Log) -> None:
-    for value, shape in Feeder(source.model).shapes(size).items():
-        if value.shape != ir.Shape(shape):
-            value.shape = ir.Shape(shape)
-            log.changed.append(f"{value.name}: its shape was fixed at {shape}")
+class FixSizes(Rewrite):
+    work = "Fixing the sizes"
+
+    def __init__(self, workspace: Workspace, step: Step) -> None:
+        super().__init__(workspace)
+        self._step = step
+
+    def rewrite(self, model: ir.Model) -> None:
+        feeder = self.workspace.feeder
+        feeds = feeder.feeds(self._step)
+        for value in fed_inputs(model):
+            if value.shape != ir.Shape(shape := list(feeds[str(value.name)].shape)):
+                value.shape = ir.Shape(shape)
+                self.report.changed.append(f"{value.name}: its shape was fixed at {shape}")
+        self.workspace.feeder = replace(feeder, signature=feeder.signature.fixed_at(self._step.size, feeds))
 
 
-def fold_constants(source: OpenModel, log: Log) -> None:
-    graph, feeder = source.model.graph, Feeder(source.model)
-    flow = Flow(source.model)
-    foldable = _foldable(source.model, flow.varying)
-    live = upstream(graph.outputs, foldable)
-    frontier = {
-        value: None for node in live for value in node.inputs if value is not None and value in foldable
-    }
-    sized = [value for value in graph.outputs if value not in flow.sized_by_data]
-    if not frontier and not sized:
-        return
-    [(seen, shapes)] = watch(source, [feeder.feeds(Probe(feeder.sizes()[0]))], frontier, sized)
-    folded = [value for value in frontier if seen[value].size <= MAX_CONSTANT_ELEMENTS]
-    for value in folded:
-        producer = value.producer()
-        assert producer is not None
-        substitute(value, Editor(producer).constant(seen[value]))
-    for output, shape in shapes.items():
-        output.shape = ir.Shape(shape.tolist())
-    if folded:
-        log.changed.append(f"{len(folded)} values that follow from the sizes became constants")
+class FoldConstants(Rewrite):
+    work = "Folding constants"
+
+    def rewrite(self, model: ir.Model) -> None:
+        graph, flow = model.graph, Flow(model, self.workspace.feeder.signature)
+        foldable = _foldable(model, flow.varying)
+        live = upstream(graph.outputs, foldable)
+        frontier = {value: None for node in live for value in node.inputs if value and value in foldable}
+        sized = [value for value in graph.outputs if value not in flow.sized_by_data]
+        if not frontier and not sized:
+            return
+        [(seen, shapes)] = watch(self.source, self.workspace.feeds[:1], frontier, sized)
+        folded = [value for value in frontier if seen[value].size <= MAX_CONSTANT_ELEMENTS]
+        for value in folded:
+            producer = value.producer()
+            assert producer is not None
+            substitute(value, Editor(producer).constant(seen[value]))
+        for output, shape in shapes.items():
+            output.shape = ir.Shape(shape.tolist())
+        if folded:
+            self.report.changed.append(f"{len(folded)} values that follow from the sizes became constants")
 
 
 def _foldable(model: ir.Model, varying: set[ir.Value]) -> set[ir.Value]:
@@ -52,9 +63,9 @@ def _foldable(model: ir.Model, varying: set[ir.Value]) -> set[ir.Value]:
         inputs = value_inputs(node)
         if not varying.isdisjoint(node.outputs):
             continue
-        if node.op_type not in TRIGONOMETRY and not weights.isdisjoint(inputs):
+        if operator(node) not in TRIGONOMETRY and not weights.isdisjoint(inputs):
             weights.update(node.outputs)
-        elif node.op_type in FOLDED or not foldable.isdisjoint(inputs):
+        elif operator(node) in FOLDED or not foldable.isdisjoint(inputs):
             foldable.update(value for value in node.outputs if not value.is_graph_output())
     return foldable
 

@@ -3,40 +3,49 @@
 import numpy as np
 import onnx_ir as ir
 
-from rope_export.core.dtypes import Arrays
 from rope_export.core.findings import node_name
 from rope_export.onnx_files.dataflow import Flow
 from rope_export.onnx_files.editing import Editor, substitute
-from rope_export.onnx_files.reading import OpenModel
+from rope_export.onnx_files.nodes import operator
+from rope_export.rewrite.base import Rewrite
 from rope_export.rewrite.certainty import certain_values
-from rope_export.rewrite.log import Log
 from rope_export.runtimes.cutting import watch
 
 MAX_COPIES = 16
 
 
-def replace_tiles(source: OpenModel, runs: list[Arrays], log: Log) -> None:
-    graph, varying = source.model.graph, Flow(source.model).varying
-    tiles = {}
-    for node in (node for node in graph if node.op_type == "Tile"):
-        x, repeats = node.inputs
-        assert x is not None and repeats is not None
-        if repeats in varying:
-            log.left_alone.append(f"{node_name(node)}: this Tile's repeats are data")
-        else:
-            tiles[node] = x, repeats
-    if not tiles:
-        return
-    certain = certain_values(source.model)
-    [(seen, _)] = watch(source, runs[:1], (repeats for _, repeats in tiles.values()))
-    for node, (_, repeats) in tiles.items():
-        # An earlier Tile's replacement may have become this one's input.
-        editor, counts, (x, current) = Editor(node), seen[repeats], node.inputs
-        assert x is not None and current is not None
-        joined = repeats in certain and ((counts >= 1) & (counts <= MAX_COPIES)).all()
-        result = _concatenated(editor, x, counts) if joined else _expanded(editor, x, current, len(counts))
-        substitute(node.outputs[0], result)
-        log.changed.append(f"{node_name(node)}: a Tile became {'Concat' if joined else 'Expand'}")
+class ReplaceTiles(Rewrite):
+    work = "Replacing Tile nodes"
+
+    def rewrite(self, model: ir.Model) -> None:
+        tiles = {
+            node: node.inputs[1]
+            for node in model.graph.all_nodes()
+            if operator(node) == "Tile" and node.inputs[1]
+        }
+        if not tiles:
+            return
+        varying, certain = Flow(model, self.workspace.feeder.signature).varying, certain_values(model)
+        watched = [each for each in tiles.values() if each.graph is model.graph and each not in varying]
+        seen = watch(self.source, self.workspace.feeds[:1], watched)[0][0] if watched else {}
+        for node, repeats in tiles.items():
+            constant = None if repeats in varying else ir.convenience.get_const_tensor(repeats)
+            if repeats not in seen and constant is None:
+                reason = "are data" if repeats in varying else "are computed inside a subgraph"
+                self.report.left_alone.append(f"{node_name(node)}: this Tile's repeats {reason}")
+                continue
+            counts = seen[repeats] if constant is None else constant.numpy()
+            # An earlier Tile's replacement may have become this one's input.
+            editor, (x, current) = Editor(node), node.inputs
+            assert x is not None and current is not None
+            few = (repeats in certain or constant is not None) and (
+                (counts >= 1) & (counts <= MAX_COPIES)
+            ).all()
+            result = _concatenated(editor, x, counts) if few else _expanded(editor, x, current, len(counts))
+            self.report.changed.append(f"{node_name(node)}: a Tile became {'Concat' if few else 'Expand'}")
+            substitute(node.outputs[0], result)
+            assert node.graph is not None
+            node.graph.remove(node, safe=True)
 
 
 def _concatenated(editor: Editor, x: ir.Value, counts: np.ndarray) -> ir.Value:

@@ -1,15 +1,12 @@
 """Rules for every graph, whatever its target: operators and types that have no place in it."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
-import onnx
 import onnx_ir as ir
 
 from rope_export.core import codes
-from rope_export.core.errors import summary
 from rope_export.core.findings import Finding, finding
-from rope_export.onnx_files.nodes import RANDOM_OPERATORS, all_nodes
+from rope_export.onnx_files.nodes import RANDOM_OPERATORS, all_nodes, operator
 
 FORBIDDEN = {
     "Tile": codes.TILE,
@@ -19,22 +16,14 @@ FORBIDDEN = {
 WIDE_TYPES = (ir.DataType.DOUBLE, ir.DataType.COMPLEX64, ir.DataType.COMPLEX128)
 
 
-def checker_findings(content: bytes | Path) -> list[Finding]:
-    try:
-        onnx.checker.check_model(content, full_check=True)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
-        return [finding(codes.INVALID, f"The full ONNX checker rejects the graph. {summary(error)}")]
-    return []
-
-
 def structure_findings(model: ir.Model) -> Iterator[Finding]:
     for value in model.graph.inputs:
         if value.dtype in WIDE_TYPES:
             yield finding(codes.WIDE_TYPE, f"Input {value.name} is {value.dtype}.")
     for node in all_nodes(model):
-        if node.op_type in FORBIDDEN:
-            yield finding(FORBIDDEN[node.op_type], f"The graph holds a {node.op_type} node.", node)
-        elif node.op_type == "Dropout" and _drops(node):
+        if operator(node) in FORBIDDEN:
+            yield finding(FORBIDDEN[operator(node)], f"The graph holds a {node.op_type} node.", node)
+        elif operator(node) == "Dropout" and _drops(node):
             yield finding(codes.RANDOM, "A Dropout node may run in training mode.", node)
         if wide := next((dtype for dtype in _introduced_types(node) if dtype in WIDE_TYPES), None):
             yield finding(codes.WIDE_TYPE, f"A {node.op_type} node brings in a {wide} tensor.", node)

@@ -7,10 +7,8 @@ import onnx_ir as ir
 from rope_export.core import codes
 from rope_export.core.findings import Finding, finding
 from rope_export.core.targets import Target
-from rope_export.onnx_files.nodes import all_nodes, fed_inputs, read_by
+from rope_export.onnx_files.nodes import all_nodes, fed_inputs, operator, read_by
 from rope_export.rules.structure import FORBIDDEN
-
-STANDARD_DOMAINS = ("", "ai.onnx")
 
 
 def target_findings(model: ir.Model, target: Target) -> Iterator[Finding]:
@@ -30,7 +28,7 @@ def target_findings(model: ir.Model, target: Target) -> Iterator[Finding]:
         if _is_folded(node, constants, target):
             constants.update(node.outputs)
             continue
-        name = node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}:{node.op_type}"
+        name = operator(node)
         if name not in listed and name not in FORBIDDEN and node.op_identifier() not in model.functions:
             yield finding(codes.TARGET_OPERATOR, f"{name} is not among the operators of {target.name}.", node)
         if problem := _form_problem(node, constants, target):
@@ -54,15 +52,15 @@ def _input_findings(value: ir.Value, target: Target) -> Iterator[Finding]:
 
 def _is_folded(node: ir.Node, constants: set[ir.Value], target: Target) -> bool:
     """Converters evaluate what depends on no input, so such a node never reaches the device."""
-    if node.op_type == "Shape" and target.static:
+    if operator(node) == "Shape" and target.static:
         return True
     return all(value in constants or value.is_initializer() for value in read_by(node))
 
 
 def _form_problem(node: ir.Node, constants: set[ir.Value], target: Target) -> str | None:
-    if node.op_type == "Reshape" and not target.allowzero and node.attributes.get_int("allowzero"):
+    if operator(node) == "Reshape" and not target.allowzero and node.attributes.get_int("allowzero"):
         return "A Reshape has allowzero=1"
-    if node.op_type != "Slice":
+    if operator(node) != "Slice":
         return None
     bounds = [value for value in node.inputs[1:] if value is not None]
     if not target.computed_slice and not all(v in constants or v.is_initializer() for v in bounds):

@@ -12,6 +12,7 @@ from rope_export.onnx_files.dataflow import upstream
 from rope_export.onnx_files.nodes import fed_inputs, read_by
 from rope_export.onnx_files.reading import OpenModel
 from rope_export.runtimes.ort import FrugalSession
+from rope_export.runtimes.session import Session
 
 Values = dict[ir.Value, np.ndarray]
 
@@ -35,7 +36,9 @@ class Cut:
         graph = onnx.GraphProto(name="cut", node=map(ir.serde.serialize_node, nodes))
         for value in self._inputs:
             number_type = helper.np_dtype_to_tensor_dtype(examples[value].dtype)
-            graph.input.append(helper.make_tensor_value_info(str(value.name), number_type, None))
+            # With no rank, onnxruntime infers a Shape of no elements, and refuses a Resize that reads it.
+            shape = [None] * examples[value].ndim
+            graph.input.append(helper.make_tensor_value_info(str(value.name), number_type, shape))
         for value in read:
             if value.is_initializer() and value.graph is model.graph and value not in examples:
                 assert value.const_value is not None
@@ -62,9 +65,13 @@ class Cut:
 
 
 def watch(
-    source: OpenModel, runs: list[Arrays], outputs: Iterable[ir.Value], measured: Iterable[ir.Value] = ()
+    source: OpenModel, feeds: list[Arrays], outputs: Iterable[ir.Value], measured: Iterable[ir.Value] = ()
 ) -> list[tuple[Values, Values]]:
     """Inner values and shapes, for each set of the model's own inputs."""
-    given = [{value: feeds[str(value.name)] for value in fed_inputs(source.model)} for feeds in runs]
+    given = [{value: each[str(value.name)] for value in fed_inputs(source.model)} for each in feeds]
     cut = Cut(source, given[0], outputs, measured)
     return [cut.run(values) for values in given]
+
+
+def whole_session(source: OpenModel) -> Session:
+    return FrugalSession(ir.to_proto(source.model).SerializeToString(), source.folder)

@@ -20,18 +20,21 @@ CPU, CUDA, QNN = "CPUExecutionProvider", "CUDAExecutionProvider", "QNNExecutionP
 FATAL_ONLY = 4
 
 
-def session_options() -> ort.SessionOptions:
+def session_options(folder: Path | None = None) -> ort.SessionOptions:
+    """`folder` holds the external data of a model that is given as bytes."""
     options = ort.SessionOptions()
     options.log_severity_level = FATAL_ONLY
     # The arena keeps the peak of every size that was run; spinning starves the other processes.
     options.enable_cpu_mem_arena = False
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if folder:
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
     return options
 
 
 class CpuSession:
-    def __init__(self, content: Content) -> None:
-        self._load(content, session_options(), [CPU])
+    def __init__(self, content: Content, folder: Path | None = None) -> None:
+        self._load(content, session_options(folder), [CPU])
 
     def _load(self, content: Content, options: ort.SessionOptions, providers: list[Any] | None) -> None:
         try:
@@ -52,13 +55,9 @@ class FrugalSession(CpuSession):
     """Runs the graph as written, reading its weights from `folder` in place."""
 
     def __init__(self, content: Content, folder: Path | None = None) -> None:
-        options = session_options()
+        options = session_options(folder)
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.add_session_config_entry("session.disable_prepacking", "1")
-        if folder:
-            options.add_session_config_entry(
-                "session.model_external_initializers_file_folder_path", str(folder)
-            )
         self._load(content, options, [CPU])
 
 

@@ -1,5 +1,6 @@
 """A config.json as a transformers config. Nothing in the file can make code run or be fetched."""
 
+import inspect
 import json
 import re
 import tempfile
@@ -9,6 +10,7 @@ from typing import Any, get_args
 
 from rope_export.core.errors import RequestError, UnsupportedError, brief, summary
 from rope_export.sources.families import START_FROM_SPEC, unknown_model_type
+from rope_export.sources.suggestion import suggesting_spec
 from rope_export.sources.upstream.quiet import quiet_transformers
 from rope_export.sources.validation import require_shallow, too_deep, whole_if_integral
 
@@ -31,10 +33,12 @@ def parse_json(text: str) -> dict[str, Any]:
     except RecursionError as error:
         raise too_deep() from error
     require_shallow(document)
-    if not isinstance(document, dict) or not isinstance(document.get("model_type"), str):
-        raise UnsupportedError(
-            "The JSON has no model_type, so it is not the config of a transformers model.", START_FROM_SPEC
-        )
+    with suggesting_spec(document):
+        if not isinstance(document, dict) or not isinstance(document.get("model_type"), str):
+            raise UnsupportedError(
+                "The JSON has no model_type, so it is not the config of a transformers model.",
+                START_FROM_SPEC,
+            )
     for key, value in entries(document):
         limit = MAX_LAYERS if LAYER_COUNT.fullmatch(key) else MAX_COUNT if COUNT.fullmatch(key) else None
         if limit and isinstance(value, int) and value > limit:
@@ -79,12 +83,23 @@ def _cleaned(table: Mapping[str, Any], declared: Any, remote: bool) -> dict[str,
     for key, value in table.items():
         types = _leaf_types(fields[key].type) if key in fields else set()
         if isinstance(value, dict) and key in parts:
-            cleaned[key] = _cleaned(value, parts[key], remote)
+            cleaned[key] = _cleaned(value, _part_class(config_class, key, value), remote)
         elif float in types and int not in types:
             cleaned[key] = _as_floats(value)
         elif not LOADER_KEYS.fullmatch(key):
             cleaned[key] = value
     return cleaned
+
+
+def _part_class(parent: Any, key: str, table: Mapping[str, Any]) -> Any:
+    """A parent's code may know a part's remote type as another name of its own default."""
+    from transformers import CONFIG_MAPPING
+
+    model_type = table.get("model_type")
+    is_unknown = isinstance(model_type, str) and model_type not in CONFIG_MAPPING
+    if is_unknown and f'"{model_type}"' in inspect.getsource(parent):
+        return type(getattr(parent(), key))
+    return parent.sub_configs[key]
 
 
 def _leaf_types(annotation: Any) -> set[Any]:

@@ -55,6 +55,19 @@ def spec_of(
     return {key: value for key, value in spec.items() if value is not None}, notes
 
 
+def read_keys(family: Family, rope_type: object, nested: bool) -> set[str]:
+    """The parameters that upstream's code for this family reads."""
+    required, optional = TYPE_KEYS.get(str(rope_type), ((), ()))
+    read = {*COMMON_KEYS, *required, *optional}
+    if family.latent or (rope_type in ("default", "axial") and not family.partial):
+        read.remove("partial_rotary_factor")
+    if nested:
+        read.discard("truncate")
+    if not family.bands:
+        read.remove("mrope_section")
+    return read
+
+
 def _read_parameters(
     given: Mapping[str, Any], family: Family, nested: bool, head_dim: int
 ) -> tuple[dict[str, Any], list[str]]:
@@ -71,21 +84,13 @@ def _read_parameters(
         notes.append(
             f"dynamic with alpha = {alpha} is static in this family: a default RoPE of larger theta."
         )
-    rope_type = values.get("rope_type", "default")
-    required, optional = TYPE_KEYS.get(rope_type, ((), tuple(values)))
-    read = {*COMMON_KEYS, *required, *optional}
-    if family.latent or (rope_type in ("default", "axial") and not family.partial):
-        read.remove("partial_rotary_factor")
-    if nested:
-        read.discard("truncate")
-    if not family.bands:
-        read.remove("mrope_section")
+    read = read_keys(family, values["rope_type"], nested)
     for key in [key for key in values if key not in read]:
         value = values.pop(key)
         if key.endswith("_mscale"):
             raise UnsupportedError(
                 f"rope_parameters.{key} = {brief(value)} makes the amplitude depend on the length, "
-                "which is outside the algebra.",
+                "which no graph here can express.",
                 START_FROM_SPEC,
             )
         if key not in Parameters.model_fields and key not in OUTSIDE_ROPE:

@@ -1,4 +1,4 @@
-"""RoPE settings that a config.json holds and that transformers would lose without a word."""
+"""Every RoPE setting of a config.json must be what transformers' model does, or the file is refused."""
 
 import inspect
 import re
@@ -6,33 +6,28 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rope_export.core.errors import UnsupportedError, brief
-from rope_export.core.rope import Rope
-from rope_export.sources.config_file import entries
-from rope_export.sources.families import Family, families
-from rope_export.sources.parameters import Parameters
+from rope_export.sources.config_spec import layer_parameters, read_keys
+from rope_export.sources.families import START_FROM_SPEC, families
+from rope_export.sources.parameters import ORIGINAL, TYPE_KEYS, Parameters
+from rope_export.sources.rope_keys import Setting, inner_tables, settings_in
 from rope_export.sources.upstream.skeleton import modeling_module
 
-ROPE_KEY = re.compile(r"(^|_)(m?rope|rotary)(_|$)")
-BLOCKS = ("rope_scaling", "rope_parameters")
-OLD_NAMES = {"rotary_pct": "partial_rotary_factor"} | dict.fromkeys(
-    ("global_rope_theta", "local_rope_theta", "rope_local_base_freq", "rotary_emb_base"), "rope_theta"
-)
-# Values that ask for nothing beyond a plain RoPE.
-NEUTRAL = {"type": "default", "rope_type": "default", "partial_rotary_factor": 1, "rotary": True}
+# What a RoPE has where its parameters do not say.
+IMPLIED = {"rope_type": "default", "partial_rotary_factor": 1, "factor": 1, "truncate": True, "rotates": True}
+IMPLIED |= {"beta_fast": 32, "beta_slow": 1}
+# Labels that transformers renames.
+RENAMED = {"su": "longrope", "yarn": "longrope", "mrope": "default", "default": "axial"}
+MAX_NAMED = 8
 
 
-def require_nothing_dropped(
-    document: Mapping[str, Any], config: Any, prefix: str = "", outer: tuple[Any, ...] = ()
-) -> None:
-    if dropped := [f"{prefix}{key} = {brief(value)}" for key, value in _dropped(document, config, outer)]:
+def require_nothing_dropped(document: Mapping[str, Any], config: Any) -> None:
+    if dropped := [f"{key} = {brief(value)}" for key, value in _dropped(document, config, (), True)]:
+        named = " and ".join(dropped[:MAX_NAMED])
         raise UnsupportedError(
-            f"transformers loads this file without {' and '.join(dropped)}, so the RoPE would be another.",
-            "Move each into the rope_parameters of the part that it is for, remove it if it has no "
-            "meaning, or describe the RoPE in a spec file.",
+            f"transformers loads this file without {named}, so the RoPE would be another.",
+            "Move each into the rope_parameters of the part that it is for, or remove it if transformers' "
+            f"model is what you mean. {START_FROM_SPEC}",
         )
-    for key in config.sub_configs:
-        if isinstance(document.get(key), dict) and getattr(config, key, None) is not None:
-            require_nothing_dropped(document[key], getattr(config, key), f"{prefix}{key}.", (*outer, config))
 
 
 def declares_rope(config: Any) -> bool:
@@ -42,46 +37,108 @@ def declares_rope(config: Any) -> bool:
     return bool(declared and config.rope_parameters)
 
 
-def given_settings(document: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    for key, value in document.items():
-        if key in BLOCKS and isinstance(value, dict):
-            yield from ((f"{key}.{inner}", setting) for inner, setting in entries(value))
-        elif ROPE_KEY.search(key):
-            yield key, value
+def _dropped(
+    table: Mapping[str, Any], config: Any, outer: tuple[Any, ...], loaded: bool
+) -> Iterator[tuple[str, Any]]:
+    """`loaded` says whether `config` was made from this table, or only from one that holds it."""
+    configs = [*outer, *_with_parts(config)]
+    # A setting is for the config that it stands in; failing that, for the text part, or the enclosing model.
+    nearest = filter(None, (config, getattr(config, "text_config", None), *configs))
+    owner = next(
+        (each for each in nearest if declares_rope(each) or type(each).model_type in families()), None
+    )
+    in_effect = _in_effect(owner) if owner else {}
+    for setting in settings_in(table):
+        if not _is_honoured(setting, in_effect, configs if loaded else []):
+            yield setting.key, setting.value
+    for key, inner in inner_tables(table):
+        part = getattr(config, key, None) if key in config.sub_configs else None
+        if part is None:
+            found = _dropped(inner, config, outer, False)
+        else:
+            found = _dropped(inner, part, (*outer, config), loaded)
+        yield from ((f"{key}.{name}", value) for name, value in found)
 
 
-def _family_tree(config: Any) -> Iterator[Any]:
+def _with_parts(config: Any) -> Iterator[Any]:
     yield config
     for key in config.sub_configs:
         if getattr(config, key, None) is not None:
-            yield from _family_tree(getattr(config, key))
+            yield from _with_parts(getattr(config, key))
 
 
-def _dropped(document: Mapping[str, Any], config: Any, outer: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
-    configs = [*outer, *_family_tree(config)]
-    # A setting is for the config that it stands in; failing that, for the text part, or the enclosing model.
-    nearest = (config, getattr(config, "text_config", None), *configs)
-    parameters: Mapping[str, Any] = next(
-        (each.rope_parameters for each in filter(None, nearest) if declares_rope(each)), {}
-    )
-    for key, value in given_settings(document):
-        name = key.rpartition(".")[2]
-        if (
-            not value
-            or value == NEUTRAL.get(name)
-            or any(key in each.__dataclass_fields__ for each in configs)
-        ):
-            continue
-        if key.startswith(BLOCKS) and isinstance(value, str):
-            # A label may be renamed, as Phi-3's su is to longrope, as long as something reads it.
-            lost = not parameters
-        elif key.startswith(BLOCKS) or name in Parameters.model_fields or name in OLD_NAMES:
-            scope = parameters.get("full_attention") or parameters if key == "rope_theta" else parameters
-            lost = (OLD_NAMES.get(name, name), value) not in list(entries(scope))
-        else:
-            lost = key != "rotary_dim" and not any(_reads(type(each), key) for each in configs)
-        if lost:
-            yield key, value
+def _in_effect(config: Any) -> dict[str | None, dict[str, Any]]:
+    """For each layer type: the parameters as the model uses them, and the facts about its layout."""
+    family, nested = families().get(type(config).model_type), layer_parameters(config)
+    loaded = getattr(config, "rope_parameters", None) if declares_rope(config) else {}
+    tables: Mapping[Any, Any] = nested if nested else dict[Any, Any]({None: loaded})
+    effects = {}
+    for layer_type, given in ((name, values) for name, values in tables.items() if values is not None):
+        values = IMPLIED | {key: value for key, value in given.items() if value is not None}
+        if family is not None and family.reader == "dinov3":
+            values["rope_theta"] = config.rope_theta
+        if family is not None:
+            read = read_keys(family, values["rope_type"], bool(nested))
+            if "partial_rotary_factor" not in read and not family.latent:
+                values["partial_rotary_factor"] = 1
+            values |= {key: IMPLIED.get(key) for key in ("truncate", "mrope_section") if key not in read}
+            values["mrope_section"] = values.get("mrope_section") or family.sections
+            pairing = "half" if family.switch and not getattr(config, family.switch) else family.pairing
+            values["adjacent"] = pairing in ("adjacent", "deinterleave")
+            values["half"] = not values["adjacent"]
+            values["mrope_interleaved"] = family.bands in ("interleaved", "ernie")
+            values["width"] = _width(config, values["partial_rotary_factor"], family.latent)
+        effects[layer_type] = values
+    return effects
+
+
+def _width(config: Any, fraction: Any, latent: bool) -> int | None:
+    try:
+        if latent:
+            return config.qk_rope_head_dim
+        return int(
+            (getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads) * fraction
+        )
+    except (AttributeError, TypeError, ValueError, OverflowError, RuntimeError, ZeroDivisionError):
+        return None
+
+
+def _is_honoured(
+    setting: Setting, in_effect: Mapping[str | None, Mapping[str, Any]], configs: list[Any]
+) -> bool:
+    """`configs` are those that were given the setting."""
+    meaning, value = setting.meaning, setting.value
+    if value is None or (
+        not setting.in_block and any(setting.key in c.__dataclass_fields__ for c in configs)
+    ):
+        return True
+    layer_type = setting.layer_type or ("full_attention" if meaning == "rope_theta" else None)
+    scopes = [in_effect[layer_type]] if layer_type in in_effect else list(in_effect.values())
+    if any(_agrees(setting, values, bool(configs)) for values in scopes):
+        return True
+    if setting.in_block or meaning in Parameters.model_fields:
+        return not scopes and value == IMPLIED.get(meaning, False)
+    if any(_reads(type(each), setting.key) for each in configs):
+        return True
+    # An unknown switch that is off asks for nothing.
+    return not value and not any(meaning in values for values in scopes)
+
+
+def _agrees(setting: Setting, values: Mapping[str, Any], loaded: bool) -> bool:
+    meaning, value = setting.meaning, setting.value
+    if meaning == "rope_type" and isinstance(value, str):
+        # A label that is unknown here was renamed by the config that read it, or is refused later.
+        return values[meaning] in (value, RENAMED.get(value)) or (
+            loaded and setting.in_block and value not in TYPE_KEYS
+        )
+    if meaning == "adjacent" and values.get("mrope_section") and value == values["mrope_interleaved"]:
+        return True  # for MRoPE, "interleaved" also names the order of the bands
+    if meaning == ORIGINAL and values["rope_type"] not in ("yarn", "longrope", "llama3"):
+        return True
+    if meaning not in values and setting.in_block and not value:
+        return True
+    # NaN is no agreement, and gets a message of its own once the values are checked.
+    return meaning in values and (values[meaning] == value or values[meaning] != values[meaning])
 
 
 def _reads(config_class: type, key: str) -> bool:
@@ -92,18 +149,3 @@ def _reads(config_class: type, key: str) -> bool:
         for module, owner in modules.items()
         if module
     )
-
-
-def contradictions(document: Mapping[str, Any], rope: Rope, family: Family) -> Iterator[str]:
-    """Notes on settings that say something else than the model does, and that it never reads."""
-    facts = {
-        "mrope_interleaved": family.bands in ("interleaved", "ernie"),
-        "rotary_dim": rope.layout.width,
-        **dict.fromkeys(
-            ("interleaved", "rope_interleave", "rope_interleaved"), rope.layout.pairing != "half"
-        ),
-        **dict.fromkeys(("rope", "rotary", "use_rope"), True),
-    }
-    for key, value in given_settings(document):
-        if value is not None and value != facts.get(key.rpartition(".")[2], value):
-            yield f"{key} = {brief(value)} is not what transformers' model does. The graph follows the model."

@@ -9,16 +9,8 @@ from typing import Any, Literal
 from rope_export.core.errors import UnsupportedError, brief, nearest
 from rope_export.core.layouts import AxialOrder, Bands, Pairing
 
-START_FROM_SPEC = """To describe the RoPE yourself, start from this spec file:
-
-    kind = "transformers"
-    model_type = "llama"  # a type with the same channel layout
-    head_dim = 128
-    max_position_embeddings = 4096
-
-    [rope_parameters]
-    rope_type = "default"
-    rope_theta = 10000.0"""
+# `suggestion.py` adds the file itself, where there is a config to take its values from.
+START_FROM_SPEC = "You can also describe the RoPE yourself, in a spec file."
 
 
 @dataclass(frozen=True)
@@ -91,5 +83,5 @@ def _unknown(model_type: str, problem: str) -> UnsupportedError:
     match = nearest(model_type, families())
     return UnsupportedError(
         f"model_type = {brief(model_type)} {problem}.",
-        f"The nearest known is {match!r}. " * bool(match) + START_FROM_SPEC,
+        f"The nearest known is {match!r}. {START_FROM_SPEC}" if match else START_FROM_SPEC,
     )

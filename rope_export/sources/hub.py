@@ -1,7 +1,8 @@
-"""Hugging Face ids: the config alone, and a plain account of why it could not be had."""
+"""Hugging Face ids: the downloads and nothing else, and a plain account of why one could not be had."""
 
 import re
 from pathlib import Path
+from unittest import mock
 
 from rope_export.core.errors import RequestError, missing_extra, summary
 
@@ -16,12 +17,21 @@ def is_hub_id(name: str) -> bool:
 
 
 def fetch_config(repository: str) -> Path:
+    if (path := fetch(repository, "config.json")) is None:
+        raise RequestError("The model has no config.json.", "Describe its RoPE in a spec file.")
+    return path
+
+
+def fetch(repository: str, name: str, revision: str | None = None) -> Path | None:
+    """None if the repository has no such file."""
     try:
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
     except ImportError as error:
         raise missing_extra("A Hugging Face id", "transformers", "hf") from error
     try:
-        return Path(hf_hub_download(repository, "config.json"))
+        # Otherwise the client reports on its environment. Its variable is only read when it is imported.
+        with mock.patch.object(constants, "HF_HUB_DISABLE_TELEMETRY", True):
+            return Path(hf_hub_download(repository, name, revision=revision))
     except errors.GatedRepoError as error:
         raise RequestError(
             "The model is gated.", "Accept its licence on Hugging Face, then run `hf auth login`."
@@ -31,14 +41,19 @@ def fetch_config(repository: str) -> Path:
             "There is no such file or folder, and Hugging Face has no public model with this id.",
             "Check the spelling. For a private model, run `hf auth login`.",
         ) from error
-    except errors.RemoteEntryNotFoundError as error:
-        raise RequestError("The model has no config.json.", "Describe its RoPE in a spec file.") from error
+    except errors.RemoteEntryNotFoundError:
+        return None
     except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
+        # Offline, the cache still knows which files the repository lacks: it gives a marker for those.
+        if revision and not isinstance(
+            try_to_load_from_cache(repository, name, revision=revision), str | None
+        ):
+            return None
         cause = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__ or error
         answered = isinstance(cause, errors.HfHubHTTPError)
         problem = "refused the request" if answered else "cannot be reached (no network, or offline mode)"
         raise RequestError(
-            f"Hugging Face {problem}, and the config is not cached. {summary(cause)}",
+            f"Hugging Face {problem}, and {name} is not cached. {summary(cause)}",
             "Check the id's spelling, and your access."
             if answered
             else "Connect, or give the path of a config.json.",

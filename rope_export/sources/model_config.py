@@ -7,14 +7,10 @@ from typing import Any
 from rope_export.core.errors import RequestError, UnsupportedError, choose, summary
 from rope_export.sources.config_file import entries
 from rope_export.sources.config_spec import layer_parameters, spec_of
-from rope_export.sources.dropped_keys import (
-    contradictions,
-    declares_rope,
-    given_settings,
-    require_nothing_dropped,
-)
+from rope_export.sources.dropped_keys import declares_rope
 from rope_export.sources.families import START_FROM_SPEC, Family, families, part_family, refusals
 from rope_export.sources.parameters import complete
+from rope_export.sources.rope_keys import settings_in
 from rope_export.sources.spec_file import spec_variants
 from rope_export.sources.upstream.oracle import Layer, Oracle
 from rope_export.sources.upstream.skeleton import NoRotaryError
@@ -61,7 +57,6 @@ def config_variants(config: Any, document: Mapping[str, Any], part: str | None =
     parts = [each for each in parts_of(config, document) if each.has_rope]
     if not parts:
         raise UnsupportedError(f"model_type = {config.model_type!r} declares no RoPE.", START_FROM_SPEC)
-    require_nothing_dropped(document, config)
     if part is not None:
         part = choose("--part", part, [each.name for each in parts])
         parts = [each for each in parts if each.name == part]
@@ -141,7 +136,7 @@ def _variant(part: Part, family: Family, layer_type: str | None, layers: list[La
         part=part.name,
         layer_type=layer_type,
         defaults=tuple(_defaults(variant, part.document)),
-        notes=(*variant.notes, *notes, *contradictions(part.document, variant.rope, family)),
+        notes=(*variant.notes, *notes),
         layers=_indices(layers),
         upstream=Upstream(part.config, family, tuple(distinct.values())),
     )
@@ -153,9 +148,8 @@ def _indices(layers: list[Layer]) -> tuple[int, ...]:
 
 def _defaults(variant: Variant, document: Mapping[str, Any]) -> Iterator[str]:
     """A value counts as given if the file holds it under its own name, or under an older one."""
-    given = {key.rpartition(".")[2]: value for key, value in given_settings(document)}
-    keys = {*document, *given} | ({"rope_type"} if "type" in given else set())
-    values = [value for _, value in given_settings(document)]
+    settings = list(settings_in(document))
+    keys, values = {*document, *(each.meaning for each in settings)}, [each.value for each in settings]
     renamed = ("rope_theta", "partial_rotary_factor", "base")
     for key, value in entries(variant.spec.get("rope_parameters", variant.spec)):
         if value not in values if key in renamed else key not in keys:

@@ -1,14 +1,19 @@
 """What a SOURCE names, and which of its RoPEs the request wants."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from rope_export.core.errors import RequestError, brief, choose, nearest, suggest
-from rope_export.core.files import read_text
+from rope_export.sources.checkpoint import will_read_checkpoint
 from rope_export.sources.config_file import auto_config, parse_json
 from rope_export.sources.hub import fetch_config, is_hub_id
 from rope_export.sources.spec_file import builtin_texts, parse_spec
+from rope_export.sources.suggestion import suggesting_spec
+from rope_export.sources.text_file import read_text
 from rope_export.sources.variant import Variant
 
 Source = str | os.PathLike[str]
@@ -44,11 +49,22 @@ def _variants(name: str, part: str | None) -> list[Variant]:
     text = read_text(path)
     if path.suffix.lower() != ".json" and not text.lstrip().startswith("{"):
         return parse_spec(text)
-    document = parse_json(text)
-    config = auto_config(document)
-    from rope_export.sources.model_config import config_variants  # it imports torch
+    with reading_config(path, part) as (document, config):
+        from rope_export.sources.model_config import config_variants  # it imports torch
 
-    return config_variants(config, document, part)
+        return config_variants(config, document, part)
+
+
+@contextmanager
+def reading_config(path: Path, part: str | None) -> Iterator[tuple[dict[str, Any], Any]]:
+    """The JSON, and transformers' config from it, which has lost no RoPE setting."""
+    document = parse_json(read_text(path))
+    with suggesting_spec(document, part):
+        config = auto_config(document)
+        from rope_export.sources.dropped_keys import require_nothing_dropped  # it imports torch
+
+        require_nothing_dropped(document, config)
+        yield document, config
 
 
 def config_path(name: str) -> Path:
@@ -57,6 +73,7 @@ def config_path(name: str) -> Path:
         return Path(name) if os.path.exists(name) else fetch_config(name)
     if not (path := Path(name, "config.json")).exists():
         raise RequestError("The folder holds no config.json.", "Name a model's folder, or the file itself.")
+    will_read_checkpoint(path.parent)
     return path
 
 
@@ -76,12 +93,9 @@ def select(variants: list[Variant], part: str | None, layer_type: str | None) ->
 def only_one(variants: list[Variant]) -> Variant:
     if len(variants) > 1:
         several_parts = len({variant.part for variant in variants}) > 1
-        choices = [
-            " ".join(
-                [f"--part {v.part}"] * several_parts + [f"--layer-type {v.layer_type}"] * bool(v.layer_type)
-            )
-            for v in variants
-        ]
+        parts = [f"--part {each.part}" if several_parts else "" for each in variants]
+        types = [f"--layer-type {each.layer_type}" if each.layer_type else "" for each in variants]
+        choices = [f"{part} {layer_type}".strip() for part, layer_type in zip(parts, types, strict=True)]
         raise RequestError(
             f"{variants[0].source} has {len(variants)} RoPEs, and a file holds one.",
             f"Choose with one of: {'; '.join(choices)}.",

@@ -8,6 +8,7 @@ from typing import Any
 import tomli_w
 
 from rope_export.core.errors import RequestError, choose
+from rope_export.core.protection import will_read
 from rope_export.sources.grid_specs import dinov3_variants, tarflow_variants
 from rope_export.sources.transformers_spec import transformers_variants
 from rope_export.sources.validation import require_shallow, too_deep
@@ -47,5 +48,6 @@ def spec_text(spec: Mapping[str, Any]) -> str:
 
 def builtin_texts() -> dict[str, str]:
     folder = files("rope_export.models").joinpath("builtin")
+    will_read(map(str, folder.iterdir()))
     texts = {file.name.removesuffix(".toml"): file.read_text("utf-8") for file in folder.iterdir()}
     return dict(sorted(texts.items()))

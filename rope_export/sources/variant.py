@@ -39,7 +39,7 @@ class Variant:
 
     @property
     def label(self) -> str:
-        details = [self.part] * (self.part != "text" and self.rope.kind != "grid")
+        details = [self.part] if self.part != "text" and self.rope.kind != "grid" else []
         details += [self.layer_type] if self.layer_type else []
         return f"{self.source} ({', '.join(details)})" if details else self.source
 

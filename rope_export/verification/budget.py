@@ -72,11 +72,13 @@ class Arithmetic:
 
 def _angle_roundings(rope: Rope, angles: Angles) -> Floats:
     """The absolute error of an angle that is formed in floats, in roundings."""
-    speed = np.abs(angles.frequencies)
+    frequency = np.abs(angles.frequencies)
     # A power magnifies the rounding of its exponent by the logarithm of its result.
-    frequency_error = speed * (ANGLE_ROUNDINGS + 2 * np.abs(np.log(np.where(speed > 0, speed, 1))))
+    frequency_error = frequency * (
+        ANGLE_ROUNDINGS + 2 * np.abs(np.log(np.where(frequency > 0, frequency, 1)))
+    )
     if (blend := getattr(rope.schedule, "blend_factor", 1)) > 1:
-        frequency_error += ANGLE_ROUNDINGS * np.minimum(speed * blend, 1)
+        frequency_error += ANGLE_ROUNDINGS * np.minimum(frequency * blend, 1)
     # A centred coordinate is 2c - 1, so it has the error of c even where it is near 0.
     centred = rope.grid_scale.mode in ("separate", "min", "max")
     return (np.abs(angles.positions) + centred) * frequency_error

@@ -1,4 +1,4 @@
-"""One case's outputs against float64 and eager PyTorch, a run of tokens at a time to bound the memory."""
+"""One step's outputs against float64 and eager PyTorch, a run of tokens at a time to bound the memory."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -10,13 +10,13 @@ import torch
 from rope_export.core.dtypes import Arrays
 from rope_export.core.float64 import Angles, angles_of
 from rope_export.core.margins import Margin, shares, worst_element
+from rope_export.core.scenarios import Step
 from rope_export.core.schedules import Floats
 from rope_export.graphs.module import RopeModule, to_torch
 from rope_export.graphs.plan import Plan
 from rope_export.runtimes.session import Session
 from rope_export.verification.budget import Arithmetic, per_channel
-from rope_export.verification.cases import Case, position_ids
-from rope_export.verification.reference import as_table, coordinates, expected_outputs
+from rope_export.verification.expected import as_table, coordinates, expected_outputs
 
 CHUNK_ELEMENTS = 2**17
 EMULATED_TOKENS = 4096
@@ -52,16 +52,16 @@ class Run:
 
 
 @dataclass
-class CaseComparer:
+class StepComparer:
     plan: Plan
     module: RopeModule
-    case: Case
+    step: Step
     feeds: Arrays
     _whole_eager: dict[str, torch.Tensor] = field(default_factory=dict)
 
     def shape_problem(self, outputs: Arrays) -> str | None:
         """Checked first, because numpy would broadcast a wrong shape."""
-        size = self.case.size
+        size = self.step.size
         sizes = {"batch": size.batch, "heads": size.heads, "kv_heads": size.kv_heads, "tokens": size.tokens}
         for name, (_, dims) in self.plan.outputs.items():
             wanted = tuple(sizes[dim] if isinstance(dim, str) else dim for dim in dims)
@@ -71,11 +71,11 @@ class CaseComparer:
 
     def compare(self, runs: Mapping[str, Run]) -> dict[str, Comparison]:
         """Every run against float64, and the one named FLOAT64 against eager PyTorch too."""
-        rope, size = self.plan.rope, self.case.size
+        rope, size = self.plan.rope, self.step.size
         results = {
             name: Comparison(Margin(name), *np.zeros((3, size.batch, size.tokens))) for name in (*runs, EAGER)
         }
-        places, length = coordinates(rope, self.case), self.case.length
+        places, length = coordinates(rope, self.step), self.step.length
         eager_arithmetic = Arithmetic.of(self.plan, length)
         for tokens in self._chunks():
             angles = angles_of(rope, places[..., tokens], length)
@@ -93,7 +93,7 @@ class CaseComparer:
         return results
 
     def _chunks(self) -> Iterator[slice]:
-        size = self.case.size
+        size = self.step.size
         step = max(CHUNK_ELEMENTS // (size.batch * size.heads * self.plan.rope.layout.head_dim), 16)
         return (slice(start, min(start + step, size.tokens)) for start in range(0, size.tokens, step))
 
@@ -105,11 +105,11 @@ class CaseComparer:
         rotated = arithmetic.rotation_error(rope, angles)
         budget = per_channel(rope, x, rotated, arithmetic.input_error, arithmetic.floor)
         if not arithmetic.rounds_inputs:
-            budget[:, :, : max(self.case.size.prefix - tokens.start, 0)] = 0
+            budget[:, :, : max(self.step.size.prefix - tokens.start, 0)] = 0
         return budget
 
     def _eager(self, tokens: slice) -> dict[str, Floats]:
-        if self.case.positions is None:
+        if self.step.positions is None:
             self._whole_eager = self._whole_eager or self._run_eager(self.feeds)
             return {name: whole[..., tokens, :].double().numpy() for name, whole in self._whole_eager.items()}
         outputs = self._run_eager(self._feeds_at(tokens))
@@ -117,21 +117,21 @@ class CaseComparer:
 
     def _feeds_at(self, tokens: slice) -> Arrays:
         """The token with the largest position rides along at the end, since it decides the frequencies."""
-        assert self.case.positions is not None
+        assert self.step.positions is not None
         kept = np.r_[tokens, self._farthest_token]
         feeds = {name: self.feeds[name][:, :, kept] for name in "qk" if name in self.feeds}
-        positions = position_ids(self.plan.rope.kind, self.case.positions[..., kept])
-        return feeds | {"position_ids": positions.astype(self.plan.target.index_type)}
+        ids = self.feeds["position_ids"]
+        return feeds | {"position_ids": ids.take(kept, axis=0 if self.plan.rope.kind == "axial" else -1)}
 
     @cached_property
     def _farthest_token(self) -> int:
-        assert self.case.positions is not None
-        return int(self.case.positions.max(axis=(0, 1)).argmax())
+        assert self.step.positions is not None
+        return int(self.step.positions.max(axis=(0, 1)).argmax())
 
     def emulated(self, session: Session) -> Arrays:
         """In runs of tokens where the graph allows, since the emulator keeps every intermediate value."""
-        tokens = self.case.size.tokens
-        if self.plan.fixed or self.case.positions is None or tokens <= EMULATED_TOKENS:
+        tokens = self.step.size.tokens
+        if self.plan.fixed or self.step.positions is None or tokens <= EMULATED_TOKENS:
             return session.run(self.feeds)
         runs = [
             session.run(self._feeds_at(slice(start, min(start + EMULATED_TOKENS, tokens))))

@@ -8,8 +8,8 @@ from rope_export.core.errors import RequestError
 from rope_export.core.files import scratch_beside
 from rope_export.core.float64 import angles_of
 from rope_export.graphs.plan import Plan
-from rope_export.verification.cases import feeds_for, sweep
-from rope_export.verification.reference import coordinates, expected_outputs
+from rope_export.verification.expected import coordinates, expected_outputs
+from rope_export.verification.rope_scenarios import feeder_of, sweep
 
 
 def require_test_data_folder(folder: Path, graph: Path) -> None:
@@ -22,11 +22,11 @@ def require_test_data_folder(folder: Path, graph: Path) -> None:
 
 def write_test_data(folder: Path, plan: Plan) -> None:
     """One set for each case of the sweep. The outputs come from float64, not from the graph."""
-    cases = {case.label: case for case in sweep(plan) if not case.invalid}
     with scratch_beside(folder) as scratch:
-        for number, case in enumerate(cases.values()):
-            feeds = feeds_for(plan, case)
-            angles = angles_of(plan.rope, coordinates(plan.rope, case), case.length)
+        for number, scenario in enumerate(each for each in sweep(plan) if not each.invalid):
+            step = scenario.steps[-1]
+            feeds = feeder_of(plan).feeds(step)
+            angles = angles_of(plan.rope, coordinates(plan.rope, step), step.length)
             exact = expected_outputs(plan, feeds, angles, slice(None))
             outputs = {name: values.astype(plan.dtype.numpy) for name, values in exact.items()}
             data_set = scratch / f"test_data_set_{number}"
@@ -34,7 +34,7 @@ def write_test_data(folder: Path, plan: Plan) -> None:
             for role, arrays in (("input", feeds), ("output", outputs)):
                 for index, (name, array) in enumerate(arrays.items()):
                     tensor = numpy_helper.from_array(array, name)
-                    tensor.doc_string = case.label
+                    tensor.doc_string = scenario.label
                     (data_set / f"{role}_{index}.pb").write_bytes(tensor.SerializeToString())
         folder.mkdir(exist_ok=True)
         for data_set in list(scratch.iterdir()):

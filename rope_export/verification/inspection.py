@@ -1,63 +1,59 @@
-"""What `check` does to a file without a model: the rules, real runs, and a look for its RoPE."""
+"""What is learnt from a whole file without a reference: the rules, its signature, and the RoPE inside it."""
 
-from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
-import numpy as np
 import onnx_ir as ir
 
-from rope_export.core import codes
 from rope_export.core.errors import RunError
-from rope_export.core.findings import finding
-from rope_export.core.results import Report, Subject
-from rope_export.core.sizes import Size
+from rope_export.core.findings import analysis_finding
+from rope_export.core.results import FileSignature, Report, Subject
 from rope_export.core.targets import Target
 from rope_export.detect.angles import angle_findings
-from rope_export.detect.sites import describe, probe_runs, survey
-from rope_export.onnx_files.feeding import Feeder, Probe
-from rope_export.onnx_files.reading import OpenModel, compute_type
-from rope_export.verification.running import FileRunner
+from rope_export.detect.probes import probe_feeds
+from rope_export.detect.sites import describe, detect_rope
+from rope_export.onnx_files.feeding import Feeder
+from rope_export.onnx_files.reading import OpenModel
+from rope_export.onnx_files.signature import Signature
+from rope_export.rules.everything import rule_findings
 
-TYPE_NAMES = {ir.DataType.FLOAT: "fp32", ir.DataType.FLOAT16: "fp16", ir.DataType.BFLOAT16: "bf16"}
-NOT_COMPARED = (
-    "No numbers were compared. The file was only inspected and run; add --against MODEL to compare."
-)
+TYPE_NAMES = {ir.DataType.FLOAT16: "fp16", ir.DataType.BFLOAT16: "bf16"}
 
 
 def file_subject(name: str, model: ir.Model, provider: str, target: Target) -> Subject:
-    dtype = TYPE_NAMES.get(model.graph.outputs[0].dtype or compute_type(model), "fp32")
+    dtype = TYPE_NAMES.get(model.graph.outputs[0].dtype or ir.DataType.FLOAT, "fp32")
     return Subject(source=name, label=name, dtype=dtype, provider=provider, target=target.name, graph="model")
 
 
-def run_sizes(runner: FileRunner, feeder: Feeder, sizes: Sequence[Size]) -> None:
-    for size in sizes:
-        outputs = runner.run(size, feeder.feeds(Probe(size)))
-        floats = {name: array for name, array in (outputs or {}).items() if array.dtype.kind in "fV"}
-        if spoilt := [name for name, array in floats.items() if np.isnan(array.astype(np.float32)).any()]:
-            runner.ledger.failed(size, finding(codes.MISMATCH, f"At {size}, {spoilt[0]} holds NaN."))
-        elif outputs is not None:
-            runner.ledger.ran(size, "ran; no numbers were compared")
+def apply_rules(
+    content: bytes | Path, model: ir.Model, target: Target, subject: Subject, report: Report
+) -> None:
+    report.cover(subject, "rules")
+    for found in rule_findings(content, model, target):
+        report.add_finding(subject, found)
 
 
-def add_ruined_angles(source: OpenModel, subject: Subject, fp16_device: bool, report: Report) -> None:
-    feeder = Feeder(source.model)
-    single = [size for size in feeder.sizes() if size.batch == feeder.sizes()[0].batch]
-    for found in angle_findings(source, feeder, single):
-        report.add_finding(subject, replace(found, severity="error") if fp16_device else found)
+def show_signature(signature: Signature, subject: Subject, report: Report) -> None:
+    cache: str | None = signature.cache_layout if signature.decodes else None
+    if cache and any(entry.only_new for entry in signature.cache):
+        cache = f"{cache}, only new keys returned"
+    report.signatures.append(FileSignature(subject.title, **signature.described(), cache=cache))
+    if signature.last_position is not None:
+        report.notes.append(f"The file takes positions up to {signature.last_position}.")
 
 
-def look_inside(source: OpenModel, subject: Subject, fp16_device: bool, report: Report) -> None:
-    """Adds the RoPEs that the file holds, and the angles that fp16 would ruin."""
-    feeder = Feeder(source.model)
+def look_inside(
+    source: OpenModel, feeder: Feeder, subject: Subject, fp16_device: bool, report: Report, ropes: bool = True
+) -> None:
+    """Adds the angles that fp16 would ruin, and the RoPEs that the file holds."""
+    work, needed = "The search for large angles", fp16_device
     try:
-        add_ruined_angles(source, subject, fp16_device, report)
-        try:
-            rotations = survey(source, probe_runs(feeder))
-        except RunError:  # perhaps only at a batch above 1
-            rotations = survey(source, probe_runs(feeder)[:1])
+        feeds = probe_feeds(source, feeder)
+        for found in angle_findings(source, feeder, feeds[0]):
+            report.add_finding(subject, replace(found, severity="error") if fp16_device else found)
+        work, needed = "The search for RoPE", False
+        if ropes:
+            report.ropes = [describe(site) for site in detect_rope(source, feeder.signature, feeds).sites]
+            report.notes += [] if report.ropes else ["No RoPE was found in the file."]
     except RunError as error:
-        report.notes.append(f"The search for RoPE and for large angles was not run. {error}")
-        return
-    report.ropes = [describe(site) for site in rotations.sites]
-    if not rotations.sites:
-        report.notes.append("No RoPE was found in the file.")
+        report.add_finding(subject, analysis_finding(error, work, needed))

@@ -1,127 +1,193 @@
-"""The file before and after its repair, over the same inputs."""
+"""The file as it was before its repair, as a reference."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import onnx_ir as ir
 
+from rope_export.core import codes
 from rope_export.core.dtypes import FP32, Arrays
-from rope_export.core.errors import RunError
+from rope_export.core.errors import ModelLimitError, RunError
+from rope_export.core.findings import Finding, finding
 from rope_export.core.float64 import ANGLE_NOISE
+from rope_export.core.margins import Margin
+from rope_export.core.scenarios import Scenario, Step
+from rope_export.onnx_files.cache import Cache
 from rope_export.onnx_files.dataflow import TRIGONOMETRY, Flow
 from rope_export.onnx_files.editing import Editor
-from rope_export.onnx_files.feeding import Feeder, Probe, irregular_probes
-from rope_export.onnx_files.reading import OpenModel, copy_of
+from rope_export.onnx_files.feeding import Feeder
+from rope_export.onnx_files.nodes import operator
+from rope_export.onnx_files.reading import OpenModel
+from rope_export.onnx_files.signature import Role
 from rope_export.rewrite.opset import raise_opset
-from rope_export.runtimes.ort import FrugalSession
+from rope_export.runtimes.cutting import whole_session
+from rope_export.runtimes.ort import CpuSession
 from rope_export.runtimes.session import Session
-from rope_export.verification.running import FileRunner
-from rope_export.verification.whole_model import Expected
+from rope_export.verification.reference import Reference, WrongOutputError
+from rope_export.verification.spread import DRAWS, Expected
 
-BEFORE = "the original file"
-PRODUCTS = ("MatMul", "Gemm", "Conv", "Attention", "RotaryEmbedding")
+ORIGINAL = "the original file"
+# In either domain.
+PRODUCTS = ("MatMul", "Gemm", "Conv", "Attention", "RotaryEmbedding", "GroupQueryAttention", "MatMulNBits")
+# A last bit decides which way these go, so their input is moved by this much of itself.
+STEPS = {"DynamicQuantizeLinear": 2**-8, "QuantizeLinear": 2**-8, "DynamicQuantizeMatMul": 2**-8}
+ROUTERS = ("TopK", "MoE", "QMoE")
 # The error of a sum of about a thousand terms in fp32, in roundings.
 SUM_ROUNDINGS = 16
 CAST_LIKE_OPSET = 15
-FAR_POSITIONS = (1000, 8000, 130_000)
-# For each probe: the expected outputs, or why there are none.
-Baseline = dict[Probe, dict[str, Expected] | str]
+DRAW = "rope_export.draw"
+NOT_PROVEN = "Nothing was written. Export the model with `rope-export backbone`, or use --target portable."
+FIXED_PAST = (
+    "Nothing was written. The file takes its positions from the length of its past, which no longer says "
+    "how many tokens came before. Export it with a position_ids input."
+)
 
 
-def probes_for(feeder: Feeder) -> list[Probe]:
-    sizes = feeder.sizes()
-    middle = sizes[min(1, len(sizes) - 1)]
-    starts = FAR_POSITIONS[: 2 if feeder.two_dimensional else None] if feeder.takes_positions else ()
-    more = irregular_probes(middle, bool(feeder.masks), feeder.takes_positions)
-    return [*map(Probe, sizes), *filter(feeder.reaches, [*more, *(Probe(middle, start) for start in starts)])]
+class OriginalFile(Reference):
+    """It decodes in its own way, so a file whose past was fixed is held to one whose past grows."""
 
+    name = ORIGINAL
 
-def frugal_session(source: OpenModel) -> Session:
-    return FrugalSession(ir.to_proto(source.model).SerializeToString(), source.folder)
+    def __init__(
+        self,
+        source: OpenModel,
+        feeder: Feeder,
+        units: Mapping[str, float],
+        same_angles: bool,
+        model_sets_limits: bool,
+    ) -> None:
+        """Angles that both files compute alike get no allowance. Where a model is compared too, that says
+        at which sizes the file must run.
+        """
+        self._model_sets_limits = model_sets_limits
+        self._source, self._feeder, self._units, self._same_angles = source, feeder, units, same_angles
+        self._expected: dict[Scenario, list[Arrays] | str] = {}
 
-
-def wave_count(model: ir.Model) -> int:
-    return sum(node.op_type in TRIGONOMETRY for node in model.graph)
-
-
-def baseline(
-    original: OpenModel, feeder: Feeder, probes: Sequence[Probe], unit: float, same_angles: bool
-) -> Baseline:
-    """One session at a time, to bound the memory. Angles that both files compute alike get no allowance."""
-    clean = _outputs(frugal_session(original), feeder, probes)
-    noisy = frugal_session(OpenModel(_with_noise(original.model, unit, same_angles), original.folder))
-    result: Baseline = {}
-    for probe, outputs in clean.items():
-        spread = outputs if isinstance(outputs, str) else _outputs(noisy, feeder, [probe])[probe]
-        if isinstance(outputs, str) or isinstance(spread, str):
-            result[probe] = str(spread)
-        else:
-            result[probe] = {
-                name: Expected.of(values, spread[name], probe.mask) for name, values in outputs.items()
-            }
-    return result
-
-
-def compare(runner: FileRunner, feeder: Feeder, before: Baseline, unit: float) -> None:
-    for probe, expected in before.items():
-        if isinstance(expected, str):
-            # The result must still run wherever `check` would run it.
-            if probe != Probe(probe.size) or runner.run(probe, feeder.feeds(probe)) is not None:
-                runner.ledger.not_run(probe, f"the original file does not run there. {expected[:200]}")
-        elif (actual := runner.run(probe, feeder.feeds(probe))) is not None:
-            margins = {name: each.margin(BEFORE, name, actual[name], unit) for name, each in expected.items()}
-            runner.ledger.compared(probe, margins, "Nothing was written. Export with `rope-export backbone`.")
-
-
-def _outputs(session: Session, feeder: Feeder, probes: Sequence[Probe]) -> dict[Probe, Arrays | str]:
-    results: dict[Probe, Arrays | str] = {}
-    for probe in probes:
-        feeds = feeder.feeds(probe)
-        try:
+    def prepare(self, scenarios: Sequence[Scenario], fixes_past: bool) -> None:
+        """Ahead of the repaired file, to bound the memory, and with the session options that it will get."""
+        session = CpuSession(ir.to_proto(self._source.model).SerializeToString(), self._source.folder)
+        self._fixes_past = fixes_past
+        for scenario in scenarios:
             try:
-                results[probe] = session.run(feeds)
+                self._expected[scenario] = list(self._play(session, scenario, {}))
+            except RunError as error:
+                self._expected[scenario] = str(error)
+
+    def _play(self, session: Session, scenario: Scenario, more: Arrays) -> Iterator[Arrays]:
+        signature, cache = self._feeder.signature, Cache(self._feeder.signature)
+        for step in scenario.steps:
+            if step.skipped:
+                cache.tensors.clear()
+                yield {}
+                continue
+            feeds = self._feeder.feeds(step, cache) | more
+            try:
+                outputs = session.run(feeds)
             except RunError:
-                if probe.size.batch == 1:
+                if step.size.batch == 1:
                     raise
-                results[probe] = _one_sample_at_a_time(session, feeder, feeds, probe.size.batch)
-        except RunError as error:
-            results[probe] = str(error)
-    return results
+                outputs = self._one_sample_at_a_time(session, feeds, step.size.batch)
+            cache.update(step, outputs)
+            # A present that is read back is judged by the steps that read it.
+            read = {entry.present for entry in signature.cache if entry.past and self._fixes_past}
+            yield {name: array for name, array in outputs.items() if name not in read}
+
+    def _one_sample_at_a_time(self, session: Session, feeds: Arrays, batch: int) -> Arrays:
+        inputs = self._feeder.signature.inputs
+        axes = {info.name: info.axes.index("batch") for info in inputs if "batch" in info.axes}
+        samples = [
+            session.run(feeds | {name: feeds[name].take([row], axis) for name, axis in axes.items()})
+            for row in range(batch)
+        ]
+        return {
+            name: np.concatenate([np.atleast_1d(sample[name]) for sample in samples]) for name in samples[0]
+        }
+
+    def begin(self, scenario: Scenario) -> Sequence[Step]:
+        self._scenario, self._draws = scenario, dict[int, list[Arrays]]()
+        # The result must still run wherever `check` would run it.
+        if isinstance(self._expected[scenario], str) and not scenario.plain:
+            raise self._limit()
+        return scenario.steps
+
+    def _limit(self) -> ModelLimitError:
+        return ModelLimitError(
+            f"the original file does not run there. {self._expected[self._scenario][:200]}"
+        )
+
+    def confirm_runs(self, step: Step, feeds: Arrays) -> None:
+        if isinstance(self._expected[self._scenario], str) and self._model_sets_limits:
+            raise self._limit()
+
+    def margins(self, step: Step, feeds: Arrays, outputs: Arrays) -> list[Margin]:
+        expected, index = self._expected[self._scenario], self._scenario.steps.index(step)
+        if isinstance(expected, str):
+            raise self._limit()
+        margins = []
+        for name, values in expected[index].items():
+            if values.shape != outputs[name].shape:
+                shapes = f"{list(outputs[name].shape)}, and was {list(values.shape)}"
+                message = f"At {self._scenario.label}, {name} is {shapes}."
+                raise WrongOutputError(finding(codes.MISMATCH, message, remedy=NOT_PROVEN))
+            counted = None if step.mask is None else step.mask[:, step.past :]
+            noise = (self._noise(draw, index, name) for draw in range(1, DRAWS + 1))
+            # The same bits need no estimate of the noise.
+            changes = [np.zeros(1)] if np.array_equal(values, outputs[name]) else noise
+            margins.append(
+                Expected(ORIGINAL, name, values, self._units[name], counted).margin(outputs[name], changes)
+            )
+        return margins
+
+    def _noise(self, draw: int, index: int, name: str) -> np.ndarray:
+        """Draw 0 is no noise. The session's options, which move a quantized file's outputs, cancel out."""
+        for each in {0, draw} - self._draws.keys():
+            self._draws[each] = list(
+                self._play(self._noisy, self._scenario, {DRAW: np.array(each, np.float32)})
+            )
+        noisy, clean = (self._draws[each][index][name].astype(np.float32) for each in (draw, 0))
+        return noisy - clean if noisy.shape == clean.shape else np.zeros(1, np.float32)
+
+    @cached_property
+    def _noisy(self) -> Session:
+        """Each product gets the error of its rounding, and each angle that of fp32."""
+        model, unit = self._source.model.clone(), max(self._units.values()) + SUM_ROUNDINGS * FP32.roundoff
+        if model.opset_imports[""] < CAST_LIKE_OPSET:
+            raise_opset(model, CAST_LIKE_OPSET)
+        content = Flow(model, self._feeder.signature).content
+        draw = ir.val(DRAW, ir.DataType.FLOAT, [])
+        model.graph.inputs.append(draw)
+        products = {node.outputs[0] for node in model.graph if node.op_type in PRODUCTS} & content
+        noisy: dict[tuple[ir.Value, float], ir.Value] = {}
+        for node in list(model.graph):
+            for index, value in enumerate(node.inputs):
+                scale = unit if value in products else 0.0
+                if operator(node) in TRIGONOMETRY and not self._same_angles:
+                    scale = ANGLE_NOISE
+                elif value in content and index == ("MoE" in node.op_type):
+                    scale = STEPS.get(
+                        node.op_type, SUM_ROUNDINGS * unit if node.op_type in ROUTERS else scale
+                    )
+                if value is not None and scale:
+                    if (value, scale) not in noisy:
+                        noisy[value, scale] = _jittered(Editor(node), value, scale, draw)
+                    node.replace_input_with(index, noisy[value, scale])
+        return whole_session(replace(self._source, model=model))
+
+    def mismatch(self, scenario: Scenario, step: Step, margin: Margin) -> Finding:
+        stuck = self._fixes_past and not self._feeder.signature.having(Role.POSITIONS, Role.COS)
+        message = f"The smallest size that fails is {scenario.label}: {margin}."
+        return finding(codes.MISMATCH, message, remedy=FIXED_PAST if stuck else NOT_PROVEN)
 
 
-def _one_sample_at_a_time(session: Session, feeder: Feeder, feeds: Arrays, batch: int) -> Arrays:
-    axes = {
-        str(value.name): roles.index("batch") for value, roles in feeder.roles.items() if "batch" in roles
-    }
-    samples = [
-        session.run(feeds | {name: feeds[name].take([row], axis) for name, axis in axes.items()})
-        for row in range(batch)
-    ]
-    return {name: np.concatenate([np.atleast_1d(sample[name]) for sample in samples]) for name in samples[0]}
+def sin_cos_count(model: ir.Model) -> int:
+    return sum(operator(node) in TRIGONOMETRY for node in model.graph)
 
 
-def _with_noise(original: ir.Model, unit: float, same_angles: bool) -> ir.Model:
-    """Each product gets the error of its rounding, and each angle that of fp32."""
-    model = copy_of(original)
-    if model.opset_imports[""] < CAST_LIKE_OPSET:
-        raise_opset(model, CAST_LIKE_OPSET)
-    content = Flow(model).content
-    products = {node.outputs[0] for node in model.graph if node.op_type in PRODUCTS} & content
-    noisy: dict[ir.Value, ir.Value] = {}
-    for node in list(model.graph):
-        for index, value in enumerate(node.inputs):
-            if value is not None and (
-                value in products or (node.op_type in TRIGONOMETRY and not same_angles)
-            ):
-                scale = unit + SUM_ROUNDINGS * FP32.roundoff if value in products else ANGLE_NOISE
-                noisy[value] = noisy.get(value) or _jittered(Editor(node), value, scale)
-                node.replace_input_with(index, noisy[value])
-    return model
-
-
-def _jittered(editor: Editor, value: ir.Value, scale: float) -> ir.Value:
+def _jittered(editor: Editor, value: ir.Value, scale: float, draw: ir.Value) -> ir.Value:
     """A fast sine of the value stands in for RandomNormalLike, which onnxruntime lacks from opset 22."""
     wide = editor.op("Cast", value, to=ir.DataType.FLOAT)
-    noise = editor.op("Sin", editor.op("Mul", wide, np.array(12345.678, np.float32)))
+    noise = editor.op("Sin", editor.op("Mul", wide, editor.op("Mul", draw, np.array(12345.678, np.float32))))
     error = editor.op("Mul", editor.op("Mul", noise, np.array(scale * np.sqrt(2), np.float32)), wide)
     return editor.op("CastLike", editor.op("Add", wide, error), value)

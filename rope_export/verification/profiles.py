@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from rope_export.core.results import ProfilePoint
-from rope_export.verification.cases import Case
+from rope_export.core.scenarios import Step
 from rope_export.verification.comparison import Comparison
 
 HEATMAP_SIDE = 32
@@ -18,11 +18,11 @@ class PositionProfile:
         self._threshold = threshold
         self._rows: list[np.ndarray] = []
 
-    def add(self, case: Case, comparison: Comparison) -> None:
-        if case.positions is None:
+    def add(self, step: Step, comparison: Comparison) -> None:
+        if step.positions is None:
             return
-        reach = np.broadcast_to(case.positions.max(axis=0), comparison.shares.shape)
-        if self._threshold and case.length > self._threshold:
+        reach = np.broadcast_to(step.positions.max(axis=0), comparison.shares.shape)
+        if self._threshold and step.length > self._threshold:
             # Early tokens only meet the second set of frequencies in an input that is this long.
             reach = np.maximum(reach, self._threshold)
         columns = (reach, comparison.errors, comparison.budgets, comparison.shares)
@@ -48,10 +48,10 @@ class PositionProfile:
         ]
 
 
-def heatmap(case: Case, comparison: Comparison) -> list[list[float]]:
+def heatmap(step: Step, comparison: Comparison) -> list[list[float]]:
     """The share of the budget used in each patch, pooled to at most HEATMAP_SIDE cells a side."""
-    assert case.size.grid is not None
-    used = comparison.shares.max(axis=0)[case.size.prefix :].reshape(case.size.grid)
-    for axis, side in enumerate(case.size.grid):
+    assert step.size.grid is not None
+    used = comparison.shares.max(axis=0)[step.size.prefix :].reshape(step.size.grid)
+    for axis, side in enumerate(step.size.grid):
         used = np.maximum.reduceat(used, np.arange(0, side, math.ceil(side / HEATMAP_SIDE)), axis)
     return used.round(3).tolist()

@@ -1,43 +1,57 @@
-"""The algebra in float64, with complex numbers. It shares no arithmetic with the torch modules."""
+"""What a graph's outputs are held to."""
 
-import numpy as np
+from collections.abc import Sequence
 
+from rope_export.core import codes
+from rope_export.core.coverage import Evidence
 from rope_export.core.dtypes import Arrays
-from rope_export.core.float64 import Angles, phasors_of, rotate
-from rope_export.core.rope import Rope
-from rope_export.core.schedules import Floats
-from rope_export.graphs.plan import Plan
-from rope_export.verification.cases import Case, grid_indices
+from rope_export.core.findings import Finding, finding
+from rope_export.core.margins import Margin
+from rope_export.core.scenarios import Scenario, Step
+from rope_export.onnx_files.cache import Cache
 
 
-def coordinates(rope: Rope, case: Case) -> Floats:
-    """`[axes, batch or 1, tokens]`. Prefix tokens are at 0, where nothing rotates."""
-    if case.positions is not None:
-        return case.positions.astype(np.float64)
-    assert case.size.grid is not None
-    indices, sides = grid_indices(case.size.grid), np.reshape(case.size.grid, (2, 1, 1))
-    match rope.grid_scale.mode:
-        case "index":
-            values = indices * 1.0
-        case "area":
-            values = indices * rope.grid_scale.side / np.sqrt(sides.prod())
-        case mode:
-            values = (
-                2 * (indices + 0.5) / {"separate": sides, "min": sides.min(), "max": sides.max()}[mode] - 1
-            )
-    return np.pad(values, ((0, 0), (0, 0), (case.size.prefix, 0)))
+class Reference:
+    """Follows the graph through one scenario at a time. This base compares nothing.
+
+    Any method may raise NotRunError, or ModelLimitError where the reference itself does not run.
+    """
+
+    # What `Margin.against` says, and the evidence that a comparison is.
+    name = ""
+    evidence: tuple[Evidence, ...] = ()
+
+    def begin(self, scenario: Scenario) -> Sequence[Step]:
+        """The steps to run."""
+        return scenario.steps
+
+    def inputs(self, step: Step, feeds: Arrays) -> Arrays:
+        """The graph's inputs, with any that only the reference can give."""
+        return feeds
+
+    def margins(self, step: Step, feeds: Arrays, outputs: Arrays) -> list[Margin]:
+        """May raise WrongOutputError."""
+        return []
+
+    def fill(self, cache: Cache, step: Step, feeds: Arrays) -> None:
+        """After a step: gives the cache what the graph did not return, which is all if it was skipped."""
+        if step.skipped:
+            cache.tensors.clear()
+
+    def confirm_runs(self, step: Step, feeds: Arrays) -> None:
+        """The graph failed at this step. Raises ModelLimitError if the reference does too."""
+
+    def excuses_infinity(self, name: str) -> bool:
+        """Whether the reference, too, returned an infinity in this output at the last step."""
+        return False
+
+    def mismatch(self, scenario: Scenario, step: Step, margin: Margin) -> Finding:
+        return finding(codes.MISMATCH, f"At {scenario.label}, {margin}.")
 
 
-def as_table(rope: Rope, per_pair: np.ndarray) -> np.ndarray:
-    """From a value for each pair to the shape of the `cos` and `sin` outputs."""
-    columns = per_pair[..., rope.layout.column_pairs]
-    return columns[0] if rope.two_dimensional else columns
+class WrongOutputError(Exception):
+    """An output is wrong in a way that has no margin, such as in its shape."""
 
-
-def expected_outputs(plan: Plan, feeds: Arrays, angles: Angles, tokens: slice) -> dict[str, Floats]:
-    """What the graph should return for `tokens`, whose angles are given."""
-    phasors = phasors_of(plan.rope, angles)
-    if plan.kind == "apply":
-        return {f"{name}_rot": rotate(plan.rope.layout, feeds[name][:, :, tokens], phasors) for name in "qk"}
-    columns = as_table(plan.rope, phasors)
-    return {"cos": columns.real, "sin": columns.imag}
+    def __init__(self, found: Finding) -> None:
+        super().__init__(found.message)
+        self.finding = found

@@ -9,7 +9,7 @@ from support import codes_of, graph_of, parse_graph, without
 
 from rope_export import Custom, RequestError, check, patch
 from rope_export.core.sizes import Size
-from rope_export.verification.whole_model import Expected
+from rope_export.verification.spread import Expected
 
 
 def message_of(report, code):
@@ -128,7 +128,7 @@ def test_an_export_with_a_cache_as_optimum_writes_it(tmp_path):
     )
     report = check(tmp_path / "m.onnx", against=tmp_path / "llama")
     report.raise_for_failure()
-    assert "Outputs that were not compared: present.0.key." in report.notes
+    assert report.coverage[-1].cached_steps
 
 
 @pytest.mark.parametrize(
@@ -194,9 +194,9 @@ def test_a_report_never_replaces_weights(tmp_path):
 
 def test_a_masks_fill_does_not_widen_the_budget():
     values = np.array([1, np.finfo(np.float32).min], np.float32)
-    expected = Expected.of(values, values)
-    assert expected.margin("", "y", values, 2**-24).passed
-    assert not expected.margin("", "y", values + np.float32([1e-3, 0]), 2**-24).passed
+    expected, no_noise = Expected("", "y", values, 2**-24), [np.zeros(2)]
+    assert expected.margin(values, no_noise).passed
+    assert not expected.margin(values + np.float32([1e-3, 0]), no_noise).passed
 
 
 class Altered(torch.nn.Module):

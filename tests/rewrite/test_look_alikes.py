@@ -35,9 +35,9 @@ def test_the_real_thing_is_fused(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"body": "waves = Add(cos, sin) y = Add(x, waves)"}, "wave: its result turns no q or k"),
-        ({"body": ROTATION, "last": "0.00101"}, "turn by different angles"),
-        ({"body": ROTATION.replace("Neg", "Identity")}, "turn by different angles"),
+        ({"body": "waves = Add(cos, sin) y = Add(x, waves)"}, "wave: it does not rotate q or k"),
+        ({"body": ROTATION, "last": "0.00101"}, "rotate by different angles"),
+        ({"body": ROTATION.replace("Neg", "Identity")}, "rotate by different angles"),
         ({"body": ROTATION + "[spy] z = Relu(swapped)", "more_outputs": f", {SHAPE} z"}, "also read by spy"),
     ],
     ids=["added sinusoid", "halves differ", "no sign", "shared intermediate"],

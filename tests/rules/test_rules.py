@@ -4,8 +4,9 @@ from support import parse_graph
 
 from rope_export.core.targets import parse_target
 from rope_export.rules.interface import unused_input_findings
-from rope_export.rules.structure import checker_findings, structure_findings
+from rope_export.rules.structure import structure_findings
 from rope_export.rules.target import target_findings
+from rope_export.rules.validity import validity_findings
 
 SIGNATURE = "g (float[2, 4] x) => (float[2, 4] y)"
 
@@ -24,7 +25,9 @@ def test_rules_see_into_functions():
 
 def test_the_full_checker_sees_an_ill_typed_node():
     model = parse_graph(f"{SIGNATURE} {{ one = Constant<value_int=1>() y = Add(x, one) }}")
-    assert codes(checker_findings(model.SerializeToString())) == ["invalid"]
+    assert codes(
+        validity_findings(model.SerializeToString(), ir.from_proto(model), parse_target("portable"))
+    ) == ["invalid"]
 
 
 def test_an_input_that_only_a_dead_node_reads_is_dropped():

@@ -1,24 +1,20 @@
 """`verify`: build, export, inspect, run and diff."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from rope_export.api.jobs import Job, max_position_for, parse_graph
-from rope_export.api.shapes import asked_sizes, several
-from rope_export.core.codes import parse_ignored
+from rope_export.api.options import Progress, VerifyOptions
+from rope_export.api.requests import Gate, asked_sizes, several
 from rope_export.core.dtypes import DTYPES, parse_dtype
 from rope_export.core.errors import RequestError, UnsupportedError
 from rope_export.core.results import CaseResult, Report
 from rope_export.core.sizes import Grid, Size
-from rope_export.core.targets import parse_target
 from rope_export.core.workers import core_count, run_all
 from rope_export.graphs.plan import GraphKind, Plan
-from rope_export.runtimes.providers import available_provider
 from rope_export.sources.resolve import Source, load, load_builtin, select
 from rope_export.sources.spec_file import builtin_texts
 from rope_export.sources.variant import Variant
-
-Progress = Callable[[int, int], None]
 
 # Where sizes must be fixed, each one is an export of its own.
 FIXED_GRIDS = ((3, 5), (14, 14))
@@ -27,57 +23,45 @@ FIXED_LENGTH = 128
 GRAPHS_PER_PROCESS = 3
 
 
-def verify(
-    *sources: Source | Sequence[Source],
-    dtype: str | Iterable[str] | None = None,
-    provider: str = "cpu",
-    target: str = "portable",
-    graph: str = "apply",
-    grid: str | Grid | Iterable[str | Grid] | None = None,
-    length: int | Iterable[int] | None = None,
-    part: str | None = None,
-    layer_type: str | None = None,
-    max_position: int | None = None,
-    ignore: str | Iterable[str] = (),
-    progress: Progress | None = None,
-) -> Report:
-    """Verify the graphs of every RoPE in `sources`, or of every built-in.
+def verify(*sources: Source | Sequence[Source], **keywords: Any) -> Report:
+    """Verify the graphs of every RoPE in `sources`, or of every built-in. The keywords are `VerifyOptions`.
 
     A source or dtype that was named and that the target cannot take is a `RequestError`. One that
-    was only implied is listed as `not_run`. `progress` gets the graphs done and their total.
+    was only implied is listed as `not_run`.
     """
     names: list[Any] = [
-        name for source in sources for name in (source if isinstance(source, list | tuple) else [source])
+        name for each in sources for name in (each if isinstance(each, list | tuple) else [each])
     ]
-    dtypes = list(dict.fromkeys(parse_dtype(name) for name in several(dtype)))
-    asked, ignored = asked_sizes(grid, length), parse_ignored(ignore)
+    options = VerifyOptions(names, **keywords)
+    dtypes = list(dict.fromkeys(parse_dtype(name) for name in several(options.dtype)))
+    asked, gate, kind = asked_sizes(options), Gate.of(options), parse_graph(options.graph)
+    target, provider = gate.target, gate.provider
     grids, lengths = (
         [size.grid for size in asked if size.grid],
         [size.tokens for size in asked if not size.grid],
     )
-    kind, aim, runtime = parse_graph(graph), parse_target(target), available_provider(provider)
-    variants = _variants(names, part, layer_type)
+    variants = _variants(names, options.part, options.layer_type)
     _require_sizes_apply(variants, grids, lengths)
 
     report, jobs = Report(), []
     for variant in variants:
-        sizes = _sizes(variant, kind, grids, lengths, aim.static or runtime.static)
-        last = max_position_for(variant, max_position, sizes)
-        for each in dtypes or DTYPES:
+        sizes = _sizes(variant, kind, grids, lengths, gate.static)
+        last = max_position_for(variant, gate.max_position, sizes)
+        for dtype in dtypes or DTYPES:
             try:
-                if aim.static or runtime.static:
-                    jobs += [Job(Plan(variant, aim, kind, each, last, size), runtime) for size in sizes]
+                if gate.static:
+                    jobs += [Job(Plan(variant, target, kind, dtype, last, size), provider) for size in sizes]
                 else:
-                    jobs.append(Job(Plan(variant, aim, kind, each, last), runtime, sizes))
+                    jobs.append(Job(Plan(variant, target, kind, dtype, last), provider, sizes))
             except UnsupportedError as error:
-                lacks_dtype = each.name not in set(aim.dtypes) & set(runtime.dtypes)
+                lacks_dtype = dtype.name not in set(target.dtypes) & set(provider.dtypes)
                 if dtypes if lacks_dtype else names:
                     raise error.within(variant.label) from error
-                subject = variant.subject(each.name, runtime.name, aim.name, kind)
+                subject = variant.subject(dtype.name, provider.name, target.name, kind)
                 report.cases.append(CaseResult(subject, "any", "not_run", reason=str(error)))
-    for result in _run(jobs, progress or (lambda done, total: None)):
+    for result in _run(jobs, options.progress or (lambda done, total: None)):
         report.extend(result)
-    return report.ignore(ignored)
+    return report.ignore(gate.ignored)
 
 
 def _variants(names: Sequence[Source], part: str | None, layer_type: str | None) -> list[Variant]:
@@ -102,9 +86,9 @@ def _sizes(
     extents: list[tuple[int, Grid | None]]
     if rope.two_dimensional:
         prefix = max(variant.prefix_tokens, 1) if rope.kind == "grid" and kind == "apply" else 0
-        extents = [(prefix + h * w, (h, w)) for h, w in grids or FIXED_GRIDS[: 2 * fixed]]
+        extents = [(prefix + h * w, (h, w)) for h, w in grids or (FIXED_GRIDS if fixed else ())]
     else:
-        extents = [(tokens, None) for tokens in lengths or [FIXED_LENGTH] * fixed]
+        extents = [(tokens, None) for tokens in lengths or ([FIXED_LENGTH] if fixed else [])]
     return tuple(
         Size(tokens, grid, batch=2, heads=2) if tokens <= 4096 else Size(tokens, grid)
         for tokens, grid in extents

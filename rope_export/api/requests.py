@@ -1,23 +1,54 @@
-"""The options that give sizes."""
+"""Options as checked values. Bad ones are refused here, before any work is done."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Self
 
+from rope_export.api.options import GateOptions, OneSizeOptions, SweepOptions
+from rope_export.core.codes import parse_ignored
 from rope_export.core.errors import RequestError
-from rope_export.core.sizes import MAX_HEADS, Grid, Size, in_range, parse_grid
+from rope_export.core.sizes import MAX_HEADS, Grid, Size, in_range, parse_grid, parse_max_position
+from rope_export.core.targets import Target, parse_target
 from rope_export.graphs.plan import GraphKind
+from rope_export.onnx_files.signature import Signature
+from rope_export.runtimes.providers import Provider, available_provider
 from rope_export.sources.variant import Variant
 
 
 @dataclass(frozen=True)
+class Gate:
+    """What a graph is held to, and where it runs."""
+
+    target: Target
+    provider: Provider
+    max_position: int | None
+    ignored: list[str]
+
+    @classmethod
+    def of(cls, options: GateOptions) -> Self:
+        target, provider = parse_target(options.target), available_provider(options.provider)
+        return cls(target, provider, parse_max_position(options.max_position), parse_ignored(options.ignore))
+
+    @property
+    def static(self) -> bool:
+        return self.target.static or self.provider.static
+
+    @property
+    def fp16_device(self) -> bool:
+        return self.target.fp16_only or self.provider.fp16_only
+
+
+@dataclass(frozen=True)
 class Shape:
+    """The sizes to fix a graph at."""
+
     grid: Grid | None = None
     length: int | None = None
     batch: int | None = None
     heads: int | None = None
     kv_heads: int | None = None
     prefix_tokens: int | None = None
+    past: int | None = None
 
     def __post_init__(self) -> None:
         limits = {"heads": (1, MAX_HEADS), "kv_heads": (1, MAX_HEADS), "prefix_tokens": (0, 4096)}
@@ -33,8 +64,9 @@ class Shape:
             raise RequestError("--grid and --length both set the size.", "Give one of them.")
 
     @classmethod
-    def of(cls, grid: str | Grid | None, length: int | None, *more: int | None) -> Self:
-        return cls(None if grid is None else parse_grid(grid), length, *more)
+    def of(cls, options: OneSizeOptions) -> Self:
+        given = {each.name: getattr(options, each.name, None) for each in fields(cls) if each.name != "grid"}
+        return cls(None if options.grid is None else parse_grid(options.grid), **given)
 
     def model_size(self) -> Size | None:
         tokens = self.grid[0] * self.grid[1] if self.grid else self.length
@@ -50,7 +82,7 @@ class Shape:
         if self.prefix_tokens and not has_prefix:
             raise RequestError("--prefix-tokens is for DINOv3 and TarFlow apply graphs.", "Leave it out.")
         prefix = variant.prefix_tokens if self.prefix_tokens is None else self.prefix_tokens
-        tokens = self.grid[0] * self.grid[1] + prefix * has_prefix if self.grid else self.length
+        tokens = self.grid[0] * self.grid[1] + (prefix if has_prefix else 0) if self.grid else self.length
         if tokens is None:
             return None
         if kind == "tables":
@@ -66,10 +98,9 @@ def several(value: object) -> list:
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
 
 
-def asked_sizes(
-    grid: str | Grid | Iterable[str | Grid] | None, length: int | Iterable[int] | None
-) -> list[Size]:
+def asked_sizes(options: SweepOptions) -> list[Size]:
     """Ascending. Each is tried at a batch above 1 where that is cheap."""
+    grid, length = options.grid, options.length
     one_pair = isinstance(grid, tuple) and all(isinstance(side, int) for side in grid)
     extents: set[tuple[int, Grid | None]] = {(in_range("--length", each), None) for each in several(length)}
     extents |= {(h * w, (h, w)) for h, w in map(parse_grid, several([grid] if one_pair else grid))}
@@ -77,3 +108,27 @@ def asked_sizes(
         Size(tokens, each, 2 if tokens <= 1024 else 1)
         for tokens, each in sorted(extents, key=lambda e: (e[0], e[1] or ()))
     ]
+
+
+def require_runnable(signature: Signature, provider: Provider) -> None:
+    if provider.static and not signature.static:
+        raise RequestError(
+            f"Provider {provider.name} runs fixed sizes only, and the file's are dynamic.",
+            "Fix them with `rope-export fix` and --grid or --length.",
+        )
+
+
+def require_sizes_suit(
+    sizes: list[Size], two_dimensional: bool, signature: Signature | None = None, in_one_step: bool = False
+) -> None:
+    """A decoder with a fixed number of tokens takes any multiple of that, in as many steps."""
+    for size in sizes:
+        if bool(size.grid) != two_dimensional:
+            wanted = "--grid HxW" if two_dimensional else "--length N"
+            raise RequestError(f"The model does not take {size}.", f"Use {wanted}.")
+        fitted = signature.fitted(size) if signature else size
+        in_steps = signature and signature.decodes and not in_one_step and not size.tokens % fitted.tokens
+        if (fitted.tokens, fitted.grid) != (size.tokens, size.grid) and not in_steps:
+            raise RequestError(
+                f"The file is fixed at {fitted}, so it cannot take {size}.", "Leave the size out."
+            )

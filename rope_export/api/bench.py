@@ -3,22 +3,21 @@
 import importlib.util
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-
-import numpy as np
+from typing import Any
 
 from rope_export.api.jobs import Job, max_position_for
-from rope_export.api.shapes import Shape
-from rope_export.api.verifying import Progress
+from rope_export.api.options import BenchOptions
+from rope_export.api.requests import Shape
 from rope_export.core.dtypes import BF16, parse_dtype
 from rope_export.core.errors import RequestError, missing_extra
 from rope_export.core.results import Report, Timing
+from rope_export.core.scenarios import Step
 from rope_export.core.sizes import Grid, Size, parse_grid
 from rope_export.core.targets import parse_target
 from rope_export.graphs.plan import Plan
 from rope_export.runtimes.providers import available_provider
 from rope_export.sources.resolve import Source, load, load_builtin
 from rope_export.sources.variant import Variant
-from rope_export.verification.cases import Case, grid_indices
 
 STANDARD_WORK = (
     ("dinov3-vits16", Shape(grid=(14, 14))),
@@ -28,25 +27,16 @@ STANDARD_WORK = (
 )
 DEFAULT_GRID, DEFAULT_LENGTH = (32, 32), 512
 TARGETS = ("portable", "fused")
-SECONDS_EACH = 3.0
 
 
-def bench(
-    *sources: Source,
-    dtype: str = "fp32",
-    provider: str = "cpu",
-    grid: str | Grid | None = None,
-    length: int | None = None,
-    part: str | None = None,
-    layer_type: str | None = None,
-    seconds: float = SECONDS_EACH,
-    progress: Progress = lambda done, total: None,
-) -> Report:
-    """Verify and time each RoPE's portable and fused graphs. With no source: four standard pieces of work."""
-    interface, runtime = parse_dtype(dtype), available_provider(provider)
-    if runtime.name not in ("cpu", "cuda") or interface == BF16:
+def bench(*sources: Source, **keywords: Any) -> Report:
+    """Verify and time each RoPE's portable and fused graphs. The keywords are `BenchOptions`."""
+    options = BenchOptions(sources, **keywords)
+    dtype, provider = parse_dtype(options.dtype), available_provider(options.provider)
+    grid, length, part, layer_type = options.grid, options.length, options.part, options.layer_type
+    if provider.name not in ("cpu", "cuda") or dtype == BF16:
         raise RequestError(
-            f"bench cannot time {interface.name} on {runtime.name}.", "Use fp32 or fp16, on cpu or cuda."
+            f"bench cannot time {dtype.name} on {provider.name}.", "Use fp32 or fp16, on cpu or cuda."
         )
     for package in ("transformers", "onnxslim"):
         if importlib.util.find_spec(package) is None:
@@ -57,10 +47,11 @@ def bench(
     work = list(_work(variants, None if grid is None else parse_grid(grid), length))
     report = Report()
     for done, (variant, size) in enumerate(work):
-        progress(done, len(work))
+        if options.progress:
+            options.progress(done, len(work))
         last = max_position_for(variant, None, [size])
-        plans = [Plan(variant, parse_target(target), "apply", interface, last) for target in TARGETS]
-        report.extend(_race([Job(plan, runtime, (size,)) for plan in plans], seconds))
+        plans = [Plan(variant, parse_target(target), "apply", dtype, last) for target in TARGETS]
+        report.extend(_race([Job(plan, provider, (size,)) for plan in plans], options.seconds))
     return report
 
 
@@ -75,12 +66,10 @@ def _work(
         yield variant, size
 
 
-def _case(plan: Plan, size: Size) -> Case:
+def _step(plan: Plan, size: Size) -> Step:
     if plan.rope.kind == "grid":
-        return Case(size)
-    if size.grid:
-        return Case(size, grid_indices(size.grid))
-    return Case(size, np.tile(np.arange(size.tokens), (plan.rope.axis_count, 1, 1)))
+        return Step(size)
+    return Step(size, Step(size).positions_on(plan.rope.axis_count)[:, :1])
 
 
 def _race(jobs: Sequence[Job], seconds: float) -> Report:
@@ -88,7 +77,7 @@ def _race(jobs: Sequence[Job], seconds: float) -> Report:
     from rope_export.benchmark.timing import median_seconds, runner
 
     plan, provider, (size,) = jobs[0].plan, jobs[0].provider, jobs[0].sizes
-    rivals, report = Rivals(plan, _case(plan, size)), Report()
+    rivals, report = Rivals(plan, _step(plan, size)), Report()
     contenders = list(rivals.stock_exports())
     for job in jobs:
         content, result = job.build_and_verify()

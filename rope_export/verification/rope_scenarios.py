@@ -1,17 +1,16 @@
 """The sweep: sizes and positions chosen so that each known way of being wrong shows."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
-from rope_export.core.dtypes import Arrays
+from rope_export.core.scenarios import Positions, Scenario, Step
 from rope_export.core.sizes import Grid, Size
 from rope_export.graphs.plan import Plan, lookup_radices
-
-Positions = NDArray[np.int64]
+from rope_export.onnx_files.feeding import Feeder
+from rope_export.onnx_files.signature import Role, Signature, TensorInfo
 
 GRIDS = (
     Size(1, (1, 1)),
@@ -26,66 +25,53 @@ SHORT = Size(16, batch=2, heads=4, kv_heads=2)
 LONG = Size(2048, heads=2)
 
 
-@dataclass(frozen=True, eq=False)
-class Case:
-    size: Size
-    # `[axes, batch, tokens]`, with a batch of 1 for axial. None on a grid.
-    positions: Positions | None = None
-    purpose: str = ""
-    # An input that the graph must refuse.
-    invalid: bool = False
-
-    @property
-    def label(self) -> str:
-        return f"{self.size}, {self.purpose}" if self.purpose else str(self.size)
-
-    @property
-    def length(self) -> int:
-        """What dynamic and longrope call the length: the largest position in the batch, plus one."""
-        return 1 if self.positions is None else int(self.positions.max()) + 1
+def _scenario(steps: Sequence[Step], purpose: str = "", invalid: bool = False) -> Scenario:
+    """Several steps are draws of one check, which has too many positions for a single run."""
+    size = steps[0].size
+    label = f"{size}, {purpose}" if purpose else str(size)
+    return Scenario(label, tuple(steps), invalid, asked=not invalid)
 
 
-def sweep(plan: Plan, sizes: Sequence[Size] = ()) -> list[Case]:
-    """The cases for the sizes given, else for the plan's fixed size, else the default sweep.
-
-    Cases with one label are draws of one check, too many positions for a single run.
-    """
+def sweep(plan: Plan, sizes: Sequence[Size] = ()) -> list[Scenario]:
+    """For the sizes given, else for the plan's fixed size, else the default sweep."""
     sizes = [plan.fixed] if plan.fixed else sizes
     if plan.rope.kind == "grid":
-        cases = list(_grid_cases(plan, sizes))
-    else:
-        cases = list(_PositionCases(plan).all(sizes))
+        return list(_grid_scenarios(plan, sizes))
+    return list(_PositionScenarios(plan).all(sizes))
+
+
+def _as_taken(plan: Plan, size: Size) -> Size:
+    """The tables of a grid have no batch, and no rows for prefix tokens."""
     if plan.kind == "tables" and plan.rope.two_dimensional:
-        cases = [
-            replace(case, size=replace(case.size, tokens=case.size.tokens - case.size.prefix, batch=1))
-            for case in cases
-        ]
-    return cases
+        return replace(size, tokens=size.tokens - size.prefix, batch=1)
+    return size
 
 
-def _grid_cases(plan: Plan, sizes: Sequence[Size]) -> Iterator[Case]:
+def _grid_scenarios(plan: Plan, sizes: Sequence[Size]) -> Iterator[Scenario]:
     side = plan.max_position + 1 if plan.has_range else math.inf
-    yield from (Case(size) for size in sizes or GRIDS if size.grid and max(size.grid) <= side)
+    for size in sizes or GRIDS:
+        if size.grid and max(size.grid) <= side:
+            yield _scenario([Step(_as_taken(plan, size))])
     if plan.fixed:
         return
     if isinstance(side, int) and side <= 2**16:
-        if not sizes:
-            yield from (Case(Size(side, grid), purpose="every lookup row") for grid in ((side, 1), (1, side)))
-        yield Case(Size(side + 1, (1, side + 1)), purpose="past the range", invalid=True)
+        for grid in () if sizes else ((side, 1), (1, side)):
+            yield _scenario([Step(Size(side, grid))], "every lookup row")
+        yield _scenario([Step(Size(side + 1, (1, side + 1)))], "past the range", invalid=True)
     if plan.kind == "apply":
-        yield Case(Size(5, (2, 3)), purpose="too few tokens", invalid=True)
+        yield _scenario([Step(Size(5, (2, 3)))], "too few tokens", invalid=True)
 
 
 def grid_indices(grid: Grid) -> Positions:
     return np.indices(grid).reshape(2, 1, -1)
 
 
-class _PositionCases:
+class _PositionScenarios:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.rope, self.last = plan, plan.rope, plan.max_position
         self.random = np.random.default_rng(0)
 
-    def all(self, sizes: Sequence[Size]) -> Iterator[Case]:
+    def all(self, sizes: Sequence[Size]) -> Iterator[Scenario]:
         if sizes:
             yield from (self._from_start(size) for size in sizes)
         else:
@@ -102,13 +88,20 @@ class _PositionCases:
             for length in range(threshold - 1, min(threshold + 1, self.last + 1) + 1):
                 yield self._ending_at(short, length - 1, f"length {length} at threshold {threshold}")
         if threshold and threshold <= self.last:
-            yield from self._lone_crossings(short, threshold)
-            yield from self._spread(threshold - 1)
-        yield from self._spread(self.last)
+            yield self._lone_crossings(short, threshold)
+            yield self._spread(threshold - 1)
+        yield self._spread(self.last)
         for position, purpose in ((self.last + 1, "past the range"), (-1, "negative position")):
             positions = self._zeros(short)
             positions[-1, -1, -1] = position
-            yield Case(short, positions, purpose, invalid=True)
+            yield self._of(short, [positions], purpose, invalid=True)
+
+    def _of(
+        self, size: Size, draws: Iterable[Positions], purpose: str = "", invalid: bool = False
+    ) -> Scenario:
+        size = _as_taken(self.plan, size)
+        steps = [Step(size, positions, seed=int(positions.max()) % 2**32) for positions in draws]
+        return _scenario(steps, purpose, invalid)
 
     def _default_sizes(self) -> list[Size]:
         if self.rope.kind == "axial":
@@ -119,27 +112,27 @@ class _PositionCases:
         batch = 1 if self.rope.kind == "axial" else size.batch
         return np.zeros((self.rope.axis_count, batch, size.tokens), np.int64)
 
-    def _from_start(self, size: Size) -> Case:
+    def _from_start(self, size: Size) -> Scenario:
         if size.grid:
-            return Case(size, grid_indices(size.grid) % (self.last + 1))
+            return self._of(size, [grid_indices(size.grid) % (self.last + 1)])
         return self._ending_at(size, min(size.tokens - 1, self.last), "")
 
-    def _ending_at(self, size: Size, last: int, purpose: str) -> Case:
+    def _ending_at(self, size: Size, last: int, purpose: str) -> Scenario:
         """A run of positions up to `last`. Each row and each axis is rolled, so that no two are alike."""
         positions = self._zeros(size)
         for axis, row in np.ndindex(positions.shape[:2]):
             run = np.maximum(np.arange(last - size.tokens + 1, last + 1) - axis, 0)
             positions[axis, row] = np.roll(run, row + 2 * axis)
-        return Case(size, positions, purpose)
+        return self._of(size, [positions], purpose)
 
-    def _lone_crossings(self, size: Size, threshold: int) -> Iterator[Case]:
+    def _lone_crossings(self, size: Size, threshold: int) -> Scenario:
         """The length comes from the largest position anywhere: in any token, row or axis."""
-        for axis in range(self.rope.axis_count):
-            positions = self.random.integers(0, threshold, self._zeros(size).shape)
+        draws = self.random.integers(0, threshold, (self.rope.axis_count, *self._zeros(size).shape))
+        for axis, positions in enumerate(draws):
             positions[axis, -1, 0] = min(threshold + threshold // 2, self.last)
-            yield Case(size, positions, "one position past the threshold")
+        return self._of(size, draws, "one position past the threshold")
 
-    def _spread(self, last: int) -> Iterator[Case]:
+    def _spread(self, last: int) -> Scenario:
         """Positions all over 0..last that read every row of every lookup table, on every axis."""
         wanted = [np.geomspace(1, last + 1, 96).astype(np.int64) - 1]
         for count in {last + 1, self.last + 1}:
@@ -150,32 +143,23 @@ class _PositionCases:
         shape = self._zeros(size).shape
         draws = math.ceil(len(values) / (shape[1] * shape[2]))
         per_axis = [np.resize(self.random.permutation(values), (draws, *shape[1:])) for _ in range(shape[0])]
-        for positions in np.stack(per_axis, axis=1):
-            yield Case(size, positions, f"spread over 0..{last}")
+        return self._of(size, np.stack(per_axis, axis=1), f"spread over 0..{last}")
 
 
-def feeds_for(plan: Plan, case: Case) -> Arrays:
-    size, feeds = case.size, {}
-    random = np.random.default_rng([size.tokens, case.length % 2**32])
-    for name, (dtype, _) in plan.inputs.items():
-        if name == "grid":
-            feeds[name] = np.array(size.grid, dtype)
-        elif name == "position_ids":
-            assert case.positions is not None
-            feeds[name] = position_ids(plan.rope.kind, case.positions).astype(dtype, order="C")
-        else:
-            shape = (
-                size.batch,
-                size.heads if name == "q" else size.kv_heads,
-                size.tokens,
-                plan.rope.layout.head_dim,
-            )
-            feeds[name] = random.standard_normal(shape, np.float32).astype(dtype, copy=False)
-    return feeds
-
-
-def position_ids(kind: str, positions: Positions) -> Positions:
-    """From `[axes, batch, tokens]` to the shape of the graph's input."""
-    if kind == "axial":
-        return positions[:, 0].T
-    return positions if kind == "mrope" else positions[0]
+def feeder_of(plan: Plan) -> Feeder:
+    """From the plan and not from the file, so that a graph with another interface fails."""
+    roles = {"q": Role.DATA, "k": Role.DATA, "grid": Role.GRID, "position_ids": Role.POSITIONS}
+    positions = {"mrope": ("axes", "batch", "tokens"), "axial": ("tokens", "axes")}
+    axes = {
+        "q": ("batch", "heads", "tokens", ""),
+        "k": ("batch", "kv_heads", "tokens", ""),
+        "grid": ("",),
+        "position_ids": positions.get(plan.rope.kind, ("batch", "tokens")),
+    }
+    inputs = tuple(
+        TensorInfo(
+            name, roles[name], dtype, axes[name], tuple(d if isinstance(d, int) else None for d in dims)
+        )
+        for name, (dtype, dims) in plan.inputs.items()
+    )
+    return Feeder(Signature(inputs))

@@ -1,0 +1,81 @@
+"""Makes a command out of a class of options."""
+
+import importlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import MISSING, fields
+from pathlib import Path
+from typing import Annotated, Any, get_args, get_origin
+
+import typer
+
+from rope_export.api.options import REPORTS, Option
+
+REPORT_HELP = {
+    "json": "Write a JSON report; - prints it.",
+    "junit": "Write JUnit XML.",
+    "markdown": "Write a summary for CI.",
+    "html": "Write one page.",
+}
+VERBOSE = typer.Option("--verbose", "-v", help="List every case, not only each graph's worst.")
+
+
+def command(name: str, options: type, reports: Sequence[str] = tuple(REPORT_HELP)) -> Callable[..., None]:
+    """It imports the function of that name only when it runs, so that `--help` starts at once."""
+    names = {each.name for each in fields(options)}
+
+    def run(verbose: bool = False, **given: Any) -> None:
+        from rope_export.cli.results import judge
+
+        function = getattr(importlib.import_module(f"rope_export.api.{name}"), name)
+        destinations = {kind: given.pop(kind) for kind in reports}
+        sources = given.pop("sources", None) or []
+        keywords = {key: _split(value) for key, value in given.items() if value not in (None, [])}
+
+        def call(progress: Callable[[int, int], None]) -> Any:
+            return function(*sources, **keywords, **({"progress": progress} if "progress" in names else {}))
+
+        judge(call, destinations, keywords.get("output"), verbose)
+
+    parameters = list(_parameters(options))
+    for kind in reports:
+        option = typer.Option(f"--{kind}", metavar="FILE", help=REPORT_HELP[kind], rich_help_panel=REPORTS)
+        parameters.append(_parameter(kind, Path | None, option, None))
+    if name == "verify":
+        parameters.append(_parameter("verbose", bool, VERBOSE, False))
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    run.__name__, run.__doc__ = name, options.__doc__
+    return run
+
+
+def _parameters(options: type) -> Iterator[inspect.Parameter]:
+    for each in sorted(fields(options), key=lambda each: bool(each.kw_only)):
+        if get_origin(each.type) is not Annotated:
+            continue
+        option: Option = get_args(each.type)[1]
+        if option.positional:
+            info = typer.Argument(metavar=option.metavar, help=option.help, show_default=False)
+        else:
+            info = typer.Option(
+                *option.flags, metavar=option.metavar, help=option.help, rich_help_panel=option.panel
+            )
+        if each.default is MISSING:
+            yield _parameter(each.name, option.type, info, inspect.Parameter.empty)
+        else:
+            yield _parameter(
+                each.name, option.type | None, info, None if each.default == () else each.default
+            )
+
+
+def _parameter(name: str, kind: Any, info: Any, default: Any) -> inspect.Parameter:
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, info]
+    )
+
+
+def _split(value: Any) -> Any:
+    """`--dtype fp16 --dtype bf16` and `--dtype fp16,bf16` mean the same."""
+    if isinstance(value, list) and isinstance(value[0], str):
+        return [word for each in value for word in each.split(",")]
+    return value

@@ -1,0 +1,196 @@
+"""Every option, declared once. A command's class gives both its Python keywords and its command line."""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypeVar
+
+from rope_export.core.sizes import Grid
+
+if TYPE_CHECKING:
+    from rope_export.backbones.loading import Model
+else:
+    Model = Any
+
+Keywords = ParamSpec("Keywords")
+Options = TypeVar("Options")
+Result = TypeVar("Result")
+File = str | os.PathLike[str]
+Progress = Callable[[int, int], None]
+
+SOURCE_HELP = "A built-in's name, a spec file, a config.json or its folder, or a Hugging Face id."
+MODEL_HELP = "A Hugging Face folder or id, or file.py:function."
+GRAPH, SIZES, REPORTS = "Graph", "Sizes", "Reports"
+
+
+@dataclass(frozen=True)
+class Option:
+    """How the command line takes it."""
+
+    metavar: str
+    help: str
+    panel: str | None = None
+    type: Any = str
+    flags: tuple[str, ...] = ()
+    positional: bool = False
+
+
+def taking(
+    options: Callable[Keywords, Options],
+) -> Callable[[Callable[[Options], Result]], Callable[Keywords, Result]]:
+    """Makes a function of one options object into a function of that object's fields."""
+
+    def decorate(function: Callable[[Options], Result]) -> Callable[Keywords, Result]:
+        @functools.wraps(function)
+        def with_keywords(*args: Keywords.args, **kwargs: Keywords.kwargs) -> Result:
+            return function(options(*args, **kwargs))
+
+        returned = inspect.signature(function).return_annotation
+        with_keywords.__signature__ = inspect.signature(options).replace(return_annotation=returned)  # type: ignore[attr-defined]
+        return with_keywords
+
+    return decorate
+
+
+def _size(help: str) -> Option:
+    return Option("N", help, SIZES, int)
+
+
+Source = Annotated[File, Option("SOURCE", SOURCE_HELP, positional=True)]
+Sources = Annotated[Sequence[File], Option("[SOURCE]...", SOURCE_HELP, type=list[str], positional=True)]
+OnnxFile = Annotated[File, Option("FILE", "An ONNX file.", type=Path, positional=True)]
+Output = Annotated[File, Option("FILE", "The ONNX file to write.", type=Path, flags=("--output", "-o"))]
+Against = Annotated[Model | None, Option("MODEL", f"Compare with this model. {MODEL_HELP}")]
+DType = Annotated[str, Option("TYPE", "fp32, fp16 or bf16.", GRAPH)]
+GraphKind = Annotated[str, Option("KIND", "apply rotates q and k; tables gives cos and sin.", GRAPH)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    provider: Annotated[str, Option("NAME", "Where the graph runs: cpu, cuda, qnn or openvino.")] = "cpu"
+    part: Annotated[str | None, Option("NAME", "text or vision.", GRAPH)] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class GateOptions(RunOptions):
+    target: Annotated[str, Option("NAME", "What the graph may contain. `show` lists them.", GRAPH)] = (
+        "portable"
+    )
+    max_position: Annotated[
+        int | None,
+        Option(
+            "N",
+            "The last position that you need. Default: the context; for lookups, 131071 at least.",
+            GRAPH,
+            int,
+        ),
+    ] = None
+    ignore: Annotated[
+        str | Iterable[str],
+        Option("CODE", "List findings of this code, but do not fail on them.", REPORTS, list[str]),
+    ] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerOptions:
+    layer_type: Annotated[str | None, Option("NAME", "Such as full_attention.", GRAPH)] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepOptions:
+    grid: Annotated[
+        str | Grid | Iterable[str | Grid] | None, Option("HxW", "Grids to try.", SIZES, list[str])
+    ] = None
+    length: Annotated[int | Iterable[int] | None, Option("N", "Token counts to try.", SIZES, list[int])] = (
+        None
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class OneSizeOptions:
+    grid: Annotated[str | Grid | None, Option("HxW", "Fix every size, at this grid.", SIZES)] = None
+    length: Annotated[int | None, _size("Fix every size, at this many tokens.")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class FixedSizeOptions(OneSizeOptions):
+    batch: Annotated[int | None, _size("The fixed batch. Default: 1.")] = None
+
+
+@dataclass(frozen=True)
+class VerifyOptions(SweepOptions, LayerOptions, GateOptions):
+    """Build, export, inspect, run and diff. With no source: every built-in."""
+
+    sources: Sources = ()
+    _: KW_ONLY
+    dtype: Annotated[
+        str | Iterable[str] | None,
+        Option("TYPE", "fp32, fp16 or bf16; several allowed. Default: all.", GRAPH, list[str]),
+    ] = None
+    graph: GraphKind = "apply"
+    # Gets the graphs done, and their total.
+    progress: Progress | None = None
+
+
+@dataclass(frozen=True)
+class ExportOptions(FixedSizeOptions, LayerOptions, GateOptions):
+    """Write one graph, once it has passed that same verification."""
+
+    source: Source
+    output: Output
+    _: KW_ONLY
+    dtype: DType = "fp32"
+    graph: GraphKind = "apply"
+    heads: Annotated[int | None, _size("The fixed query heads. Default: the source's, or 1.")] = None
+    kv_heads: Annotated[int | None, _size("The fixed key heads. Default: the source's.")] = None
+    prefix_tokens: Annotated[
+        int | None, _size("The fixed class and register tokens. Default: the source's, or 0.")
+    ] = None
+    test_data: Annotated[
+        File | None, Option("DIR", "Also write inputs and expected outputs, for the device.")
+    ] = None
+
+
+@dataclass(frozen=True)
+class BackboneOptions(FixedSizeOptions, GateOptions):
+    """Make a whole model's RoPE exportable, export the model, and verify it."""
+
+    model: Annotated[Model, Option("MODEL", MODEL_HELP, positional=True)]
+    output: Annotated[
+        File | None, Option("FILE", "Keep the ONNX file, if it passes.", type=Path, flags=("--output", "-o"))
+    ] = None
+    _: KW_ONLY
+    dtype: DType = "fp32"
+
+
+@dataclass(frozen=True)
+class CheckOptions(SweepOptions, GateOptions):
+    """Gate an ONNX file that something else wrote. Only --against compares numbers."""
+
+    file: OnnxFile
+    against: Against = None
+
+
+@dataclass(frozen=True)
+class FixOptions(FixedSizeOptions, GateOptions):
+    """Repair the RoPE inside an ONNX file, and write it once the repair is proven."""
+
+    file: OnnxFile
+    output: Output
+    _: KW_ONLY
+    against: Against = None
+    past: Annotated[int | None, _size("The fixed length of a decoder's cache.")] = None
+
+
+@dataclass(frozen=True)
+class BenchOptions(OneSizeOptions, LayerOptions, RunOptions):
+    """Time our graphs beside the stock export. With no source: four standard pieces of work."""
+
+    sources: Sources = ()
+    _: KW_ONLY
+    dtype: DType = "fp32"
+    seconds: float = 3.0
+    progress: Progress | None = None

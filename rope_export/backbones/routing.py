@@ -1,0 +1,70 @@
+"""Makes an eager mixture of experts break its routing ties as the file did.
+
+Where two experts score within rounding of each other, either choice is right, and the outputs differ by far
+more than rounding. So the model takes the file's choice, and what that cost in score is judged instead.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+# As a share of the range of a token's scores. A choice that loses more is no tie, and is not taken.
+MAX_SHORTFALL = 0.1
+
+
+@dataclass(frozen=True)
+class Route:
+    """One call of topk."""
+
+    scores: Tensor
+    experts: Tensor
+    # The most by which an expert that was taken scores below one that was left.
+    shortfall: float = 0.0
+
+
+class Routing(TorchFunctionMode):
+    def __init__(self, offered: Sequence[np.ndarray] = (), pinned: Sequence[Route] = ()) -> None:
+        """`offered` holds the file's choices, in order. `pinned` routes are taken whatever they score."""
+        super().__init__()
+        self._offered, self._pinned, self.routes = list(offered), pinned, list[Route]()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, kwargs = func(*args, **kwargs or {}), kwargs or {}
+        if getattr(func, "__name__", "") != "topk" or not args:
+            return result
+        scores, own = args[0], result.indices
+        axis = kwargs.get("dim", args[2] if len(args) > 2 else -1)
+        if axis not in (-1, scores.dim() - 1) or not kwargs.get("largest", True):
+            return result
+        if len(self.routes) < len(self._pinned) and self._pinned[len(self.routes)].experts.shape == own.shape:
+            route = Route(scores.clone(), self._pinned[len(self.routes)].experts)
+        else:
+            route = self._followed(scores.clone(), own)
+        self.routes.append(route)
+        return torch.return_types.topk((scores.gather(-1, route.experts), route.experts))
+
+    def _followed(self, scores: Tensor, own: Tensor) -> Route:
+        alike = (
+            i
+            for i, each in enumerate(self._offered)
+            if each.size == own.numel() and each.shape[-1] == own.shape[-1]
+        )
+        if (
+            (index := next(alike, None)) is None
+            or not own.numel()
+            or self._offered[index].max() >= scores.shape[-1]
+        ):
+            return Route(scores, own)
+        theirs = torch.tensor(self._offered[index]).long().reshape(own.shape)
+        shortfall = scores.gather(-1, own).amin(-1) - scores.gather(-1, theirs).amin(-1)
+        finite = scores.nan_to_num(neginf=0)
+        if (shortfall > MAX_SHORTFALL * (finite.amax(-1) - finite.amin(-1))).any():
+            return Route(scores, own)
+        del self._offered[index]
+        same = (theirs.sort(-1).values == own.sort(-1).values).all(-1, keepdim=True)
+        return Route(scores, torch.where(same, own, theirs), float(shortfall.max()))

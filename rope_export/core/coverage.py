@@ -1,0 +1,30 @@
+"""The kinds of evidence behind a verdict, and how far each one reaches."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from rope_export.core.scenarios import Step
+
+Evidence = Literal["rules", "runs", "rope", "outputs"]
+
+
+@dataclass
+class Coverage:
+    """One kind of evidence on one graph. The fields are the largest values reached, where they apply."""
+
+    subject: str
+    evidence: Evidence
+    max_position: int | None = None
+    max_tokens: int | None = None
+    max_height: int | None = None
+    max_width: int | None = None
+    cached_steps: bool = False
+
+    def include(self, step: Step) -> None:
+        if step.size.grid:
+            self.max_height = max(self.max_height or 0, step.size.grid[0])
+            self.max_width = max(self.max_width or 0, step.size.grid[1])
+        if step.positions is not None or not step.size.grid:
+            self.max_position = max(self.max_position or 0, step.length - 1)
+            self.max_tokens = max(self.max_tokens or 0, step.total)
+        self.cached_steps |= step.past > 0

@@ -1,0 +1,82 @@
+"""What a graph is asked to do: a list of steps, in which one step's present is the next one's past."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rope_export.core.sizes import Size
+
+Positions = NDArray[np.int64]
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One run of a graph."""
+
+    size: Size
+    # `[axes, batch, tokens]`. None: a grid's, or those that follow on from the past.
+    positions: Positions | None = None
+    # The tokens that came before it. At 0 the cache starts empty.
+    past: int = 0
+    # `[batch, past + tokens]`, false for padding. None where there is none.
+    mask: NDArray[np.bool_] | None = None
+    # The graph does not run it, and gets the reference's cache in its place.
+    skipped: bool = False
+    seed: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.past + self.size.tokens
+
+    @property
+    def length(self) -> int:
+        """What dynamic and longrope call the length: the largest position in the batch, plus one."""
+        if self.positions is not None:
+            return int(self.positions.max()) + 1
+        return max(self.size.grid) if self.size.grid else self.total
+
+    def positions_on(self, axes: int) -> Positions:
+        """`[axes, batch, tokens]`."""
+        if self.positions is not None:
+            return self.positions[:axes]
+        if self.size.grid and axes == 2 and not self.size.prefix:
+            return np.indices(self.size.grid).reshape(2, 1, -1).repeat(self.size.batch, axis=1)
+        return np.tile(np.arange(self.past, self.total), (axes, self.size.batch, 1))
+
+    @property
+    def real_tokens(self) -> NDArray[np.bool_]:
+        """`[batch, past + tokens]`."""
+        return np.ones((self.size.batch, self.total), bool) if self.mask is None else self.mask
+
+    def random(self, stream: int = 0) -> np.random.Generator:
+        return np.random.default_rng([self.size.tokens, self.size.batch, self.past, self.seed, stream])
+
+
+@dataclass(frozen=True, eq=False)
+class Scenario:
+    """One case of a report."""
+
+    label: str
+    steps: tuple[Step, ...]
+    # An input that the graph must refuse.
+    invalid: bool = False
+    # The user named its size, so it must run, even where the model itself does not.
+    asked: bool = False
+    # Why it must run wherever the model does: "the threshold of 4,096".
+    covers: str = ""
+    # What is likely to be wrong, if this is the first scenario to fail.
+    suspect: str = ""
+
+    @classmethod
+    def of(cls, size: Size, asked: bool = False) -> "Scenario":
+        return cls(str(size), (Step(size),), asked=asked)
+
+    @property
+    def length(self) -> int:
+        return max(step.length for step in self.steps)
+
+    @property
+    def plain(self) -> bool:
+        """Whether it is a whole number of patches, or a sequence from position 0, with no padding."""
+        return all(s.positions is None and s.mask is None and not any(s.size.remainder) for s in self.steps)

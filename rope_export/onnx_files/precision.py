@@ -1,0 +1,116 @@
+"""How finely a file computes each output, from the types along the paths that lead to it."""
+
+import re
+from dataclasses import astuple, dataclass
+
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+
+from rope_export.core.dtypes import FP32, roundoff
+from rope_export.onnx_files.dataflow import value_inputs
+from rope_export.onnx_files.nodes import operator, subgraphs
+from rope_export.onnx_files.signature import CONTENT, Role, Signature
+
+NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+CASTS = ("Cast", "CastLike", "Identity")
+MOVES = (*CASTS, "Transpose", "Reshape", "Unsqueeze", "Squeeze", "Slice", "Concat", "Gather", "Expand")
+# A constant that is only added, such as a mask, says nothing about the arithmetic.
+SUMS = ("Add", "Sub", "Where")
+# In either domain.
+QUANTIZED = re.compile(r"[Qq]uantize|Integer|NBits|^Q(Linear|MoE|Gemm|Attention)")
+
+
+@dataclass(frozen=True)
+class Precision:
+    """Unit roundoffs: of the narrowest type that activations pass through, and that constants are kept in."""
+
+    arithmetic: float = FP32.roundoff
+    weights: float = FP32.roundoff
+    # Constants that are picked by position or computed, which RoPE's tables are.
+    tables: float = FP32.roundoff
+
+    def __or__(self, other: "Precision") -> "Precision":
+        return Precision(*map(max, astuple(self), astuple(other)))
+
+
+def is_quantized(model: ir.Model) -> bool:
+    return any(QUANTIZED.search(node.op_type) for node in model.graph.all_nodes())
+
+
+def output_precisions(model: ir.Model, signature: Signature) -> dict[str, Precision]:
+    """An output's own last rounding is not counted: the budget adds that once."""
+    if model.functions:
+        model = InlinePass()(model.clone()).model
+    walk = _Walk()
+    roles = {info.name: info.role for info in signature.inputs if not info.says_where}
+    for value in model.graph.inputs:
+        if (role := roles.get(str(value.name))) in (*CONTENT, Role.PAST):
+            # Both sides get the same rounded content. A past was rounded by the file alone.
+            walk.activations[value] = Precision(_unit(value.dtype)) if role == Role.PAST else Precision()
+    walk.visit(model.graph)
+    return {str(value.name): walk.activations.get(value, Precision()) for value in model.graph.outputs}
+
+
+def _unit(dtype: ir.DataType | None) -> float:
+    return roundoff(dtype.numpy()) if dtype is not None and dtype in NARROW else FP32.roundoff
+
+
+def _is_vector(value: ir.Value) -> bool:
+    node = value.producer()
+    source = node.inputs[0] if node and operator(node) in CASTS else None
+    return _is_vector(source) if source else value.shape is not None and len(value.shape) <= 1
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.activations: dict[ir.Value, Precision] = {}
+        self._types: dict[ir.Value, ir.DataType | None] = {}
+        # For values that no content decides: the roundoff of the type that they were held in.
+        self._stored: dict[ir.Value, float] = {}
+
+    def visit(self, graph: ir.Graph) -> None:
+        for node in graph:
+            for body in subgraphs(node):
+                self.visit(body)
+            inputs = [*value_inputs(node), *(value for body in subgraphs(node) for value in body.outputs)]
+            dtype = self._result_type(node, inputs)
+            self._types |= {value: value.dtype or dtype for value in node.outputs}
+            if any(value in self.activations for value in inputs):
+                self.activations |= dict.fromkeys(node.outputs, self._precision(node, inputs))
+            elif operator(node) in (*MOVES, "Mul", "Neg"):
+                # Not through Sin and Cos: the rounding of an angle is never excused.
+                self._stored |= dict.fromkeys(node.outputs, max(map(self._storage, inputs), default=0))
+
+    def _type(self, value: ir.Value) -> ir.DataType | None:
+        return self._types.get(value) or value.dtype
+
+    def _storage(self, value: ir.Value) -> float:
+        return max(self._stored.get(value, 0), _unit(self._type(value)))
+
+    def _result_type(self, node: ir.Node, inputs: list[ir.Value]) -> ir.DataType | None:
+        if operator(node) == "Cast":
+            return ir.DataType(node.attributes.get_int("to", 1))
+        if operator(node) == "Constant":
+            tensor = ir.convenience.get_const_tensor(node.outputs[0])
+            return tensor.dtype if tensor else None
+        operands = [node.inputs[-1]] if operator(node) == "CastLike" else inputs
+        types = (self._type(value) for value in operands if value is not None)
+        return next((each for each in types if each and each.is_floating_point()), None)
+
+    def _precision(self, node: ir.Node, inputs: list[ir.Value]) -> Precision:
+        name, precision = operator(node), Precision()
+        for value in inputs:
+            if value in self.activations:
+                precision |= self.activations[value]
+                if value.producer():
+                    precision |= Precision(_unit(self._type(value)))
+            elif name not in SUMS:
+                # A weight is a matrix of a product or a lookup, or a vector that scales the channels.
+                is_table = (
+                    name.endswith(("Mul", "RotaryEmbedding")) and "Mat" not in name and not _is_vector(value)
+                )
+                unit = self._storage(value)
+                precision |= Precision(tables=unit) if is_table else Precision(weights=unit)
+        if name not in MOVES and not subgraphs(node):
+            precision |= Precision(_unit(self._types[node.outputs[0]]))
+        return precision

@@ -1,0 +1,217 @@
+"""Infers a file's signature: from the model's description of its inputs, from names, and from the graph."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from rope_export.core.errors import RequestError
+from rope_export.onnx_files.cache_roles import cache_entries, is_past, past_info, scatters
+from rope_export.onnx_files.metadata import recorded_last_position
+from rope_export.onnx_files.nodes import (
+    GROUP_QUERY_ATTENTION,
+    all_nodes,
+    fed_inputs,
+    input_at,
+    operator,
+    readers,
+)
+from rope_export.onnx_files.signature import CONTENT, Role, Signature, TensorInfo
+
+# The first that matches decides.
+NAMES = {
+    r"(^|[^a-z])cos([^a-z]|$)": Role.COS,
+    r"(^|[^a-z])sin([^a-z]|$)": Role.SIN,
+    r"mask|^att(entio)?n_bias": Role.MASK,
+    r"cache_pos|input_pos": Role.CACHE_POSITIONS,
+    r"use_cache": Role.USE_CACHE,
+    r"seqlens_k": Role.LAST_INDEX,
+    r"total_seq|nonpad": Role.TOTAL_LENGTH,
+    r"past_(seq\w*_)?len|start_pos|write_ind": Role.PAST_LENGTH,
+    r"position|(^|_)pos(_ids?)?$": Role.POSITIONS,
+    r"grid": Role.GRID,
+    r"image_sizes": Role.IMAGE_SIZES,
+    r"token_type|segment_ids|logits_to_keep": Role.ZEROS,
+    r"(input|token)s?_embed": Role.EMBEDDINGS,
+    r"input_ids": Role.IDS,
+}
+LOOKUPS = ("Gather", "com.microsoft:GatherBlockQuantized")
+# A multiple of both usual patch sizes, for a file that does not show its own.
+ANY_PATCH = 112
+NONPAD_INPUT = 6
+DESCRIBE_THEM = "Describe the inputs with rope_export.Custom in file.py:function."
+
+
+@dataclass(frozen=True)
+class Description:
+    """A model's own account of its inputs, by its own names and in its own order."""
+
+    inputs: Mapping[str, TensorInfo]
+    patch_size: int | None = None
+
+
+def infer_signature(model: ir.Model, description: Description | None = None) -> Signature:
+    """Raises RequestError if an input cannot be fed, or is none that `description` or a caller would give."""
+    values = fed_inputs(model)
+    roles = {value: _role(value) for value in values}
+    matches = _matches(roles, description) if description else {}
+    roles |= {value: each.role for value, each in matches.items() if roles[value] != Role.EMBEDDINGS}
+    flat = _has_no_batch(roles)
+    inputs = [_input_info(value, role, flat, matches.get(value)) for value, role in roles.items()]
+    pasts = [value for value, role in roles.items() if role == Role.PAST]
+    cache = cache_entries(model, {value: inputs[values.index(value)] for value in pasts})
+    presents = {entry.present for entry in cache}
+    image = next((value for value, role in roles.items() if role == Role.PIXELS), None)
+    return Signature(
+        tuple(inputs),
+        tuple(_output_info(value, value.name in presents) for value in model.graph.outputs),
+        cache,
+        patch_size=(description and description.patch_size) or (_patch_size(image) if image else 1),
+        vocab_size=min((rows for value in values if (rows := _table_rows(value, roles[value]))), default=2),
+        last_position=recorded_last_position(model),
+        attends_by_length=any(map(_attends_by_length, all_nodes(model))),
+        scatters_cache=any(map(scatters, pasts)),
+    )
+
+
+def role_by_name(name: str) -> Role | None:
+    return next((role for pattern, role in NAMES.items() if re.search(pattern, name.lower())), None)
+
+
+def dimensions(value: ir.Value) -> tuple[int | None, ...]:
+    if value.shape is None or not isinstance(value.type, ir.TensorType):
+        raise RequestError(
+            f"The input {value.name} is not a tensor of known rank, so it cannot be fed.",
+            "Export the model with a shape for each input.",
+        )
+    return tuple(dim if isinstance(dim, int) and dim >= 0 else None for dim in value.shape)
+
+
+def _role(value: ir.Value) -> Role:
+    name, rank = str(value.name), len(dimensions(value))
+    floating = value.dtype is not None and value.dtype.is_floating_point()
+    named = role_by_name(name)
+    if floating and named not in (Role.COS, Role.SIN, Role.MASK) and is_past(value):
+        return Role.PAST
+    if named and not (named == Role.POSITIONS and floating and "embed" in name.lower()):
+        return named
+    if rank == 4 and (_first_convolution(value) or re.search("pixel|image", name.lower())):
+        return Role.PIXELS
+    return Role.IDS if not floating and _table_rows(value, Role.IDS) else Role.DATA
+
+
+def _matches(roles: Mapping[ir.Value, Role], description: Description) -> dict[ir.Value, TensorInfo]:
+    """The model's input behind each of the file's: by name, then by role, then by order."""
+    matches = {
+        value: description.inputs[str(value.name)] for value in roles if value.name in description.inputs
+    }
+    for by_role in (True, False):
+        for wanted in (each for each in description.inputs.values() if each not in matches.values()):
+            alike = (Role.IDS, Role.EMBEDDINGS) if wanted.role == Role.IDS else (wanted.role,)
+            free = (
+                v for v, role in roles.items() if v not in matches and role in (alike if by_role else CONTENT)
+            )
+            if value := next(free, None):
+                matches[value] = wanted
+    for value, role in roles.items():
+        if value not in matches and role in CONTENT:
+            raise RequestError(
+                f"The file has an input {value.name} that is none of {', '.join(description.inputs)}.",
+                DESCRIBE_THEM,
+            )
+    for value, wanted in matches.items():
+        rank = len(wanted.axes) + (roles[value] == Role.EMBEDDINGS and wanted.role == Role.IDS)
+        if wanted.role in CONTENT and len(dimensions(value)) != rank:
+            raise RequestError(
+                f"The file's input {value.name} is {value.shape}, and the model's {wanted.name} has "
+                f"{len(wanted.axes)} axes.",
+                "Name the model that the file was exported from.",
+            )
+    return matches
+
+
+def _has_no_batch(roles: Mapping[ir.Value, Role]) -> bool:
+    """Patches of all images in one sequence: with grid_thw, or with positions of `[tokens, 2]`."""
+    if Role.IDS in roles.values():
+        return False
+    axial = any(role == Role.POSITIONS and dimensions(value)[1:] == (2,) for value, role in roles.items())
+    return axial or any("grid_thw" in str(value.name) for value in roles)
+
+
+def _input_info(value: ir.Value, role: Role, flat: bool, described: TensorInfo | None) -> TensorInfo:
+    assert value.dtype is not None
+    shape = dimensions(value)
+    if described and described.role == Role.DATA:
+        role, axes = Role.DATA, described.axes
+    else:
+        axes = (*_axes(role, shape, flat), *[""] * len(shape))[: len(shape)]
+    info = TensorInfo(str(value.name), role, value.dtype.numpy(), axes, shape)
+    info = past_info(value, info) if role == Role.PAST else info
+    if described is None:
+        return info
+    says_where = role == Role.DATA and role_by_name(info.name) not in (None, *CONTENT)
+    return replace(info, model_name=described.name, says_where=says_where)
+
+
+def _axes(role: Role, shape: tuple[int | None, ...], flat: bool) -> tuple[str, ...]:
+    rank = len(shape)
+    if role == Role.PIXELS:
+        return "batch", "channels", "height", "width"
+    if role == Role.MASK:
+        return {1: ("total",), 2: ("batch", "total"), 3: ("batch", "tokens", "total")}.get(
+            rank, ("batch", "", "tokens", "total")
+        )
+    if role in (Role.COS, Role.SIN):
+        # The tokens are the last axis before the columns, unless that one is only there to broadcast.
+        middle = ("tokens", "") if rank == 4 and shape[2] == 1 != shape[1] else ("", "tokens")
+        return {2: ("tokens",), 3: ("batch", "tokens")}.get(rank, ("batch", *middle))
+    if role == Role.POSITIONS and rank == 3:
+        return ("batch", "tokens", "axes") if shape[2] == 2 and shape[0] != 3 else ("axes", "batch", "tokens")
+    if role == Role.POSITIONS and flat:
+        return "tokens", "axes"
+    if role in (Role.PAST_LENGTH, Role.TOTAL_LENGTH, Role.LAST_INDEX, Role.IMAGE_SIZES):
+        return ("",) if shape[:1] == (1,) else ("batch",)
+    if role in (Role.GRID, Role.USE_CACHE, Role.PAST):
+        return ()
+    if role == Role.DATA and rank == 4:
+        return "batch", "", "tokens"
+    return ("tokens",) if rank == 1 or flat else ("batch", "tokens")
+
+
+def _output_info(value: ir.Value, is_present: bool) -> TensorInfo:
+    dtype = value.dtype.numpy() if value.dtype else np.dtype(np.float32)
+    shape = tuple(dim if isinstance(dim, int) and dim >= 0 else None for dim in value.shape or ())
+    return TensorInfo(str(value.name), Role.PRESENT if is_present else Role.OUTPUT, dtype, shape=shape)
+
+
+def _attends_by_length(node: ir.Node) -> bool:
+    name = operator(node)
+    return name == GROUP_QUERY_ATTENTION or (name == "Attention" and input_at(node, NONPAD_INPUT) is not None)
+
+
+def _first_convolution(value: ir.Value) -> ir.Node | None:
+    """Through the few steps that normalise an image."""
+    steps = ("Cast", "Sub", "Div", "Mul", "QuantizeLinear", "DequantizeLinear")
+    return next((node for node, _ in readers(value, steps) if operator(node) == "Conv"), None)
+
+
+def _patch_size(image: ir.Value) -> int:
+    convolution = _first_convolution(image)
+    if convolution is None:
+        return ANY_PATCH
+    stride = max(convolution.attributes.get_ints("strides") or [1])
+    kernel = convolution.inputs[1].shape if convolution.inputs[1] else None
+    # Overlapping windows mean a stem that goes on shrinking the image.
+    return stride if kernel is None or kernel[-1] == stride else math.lcm(stride, 32)
+
+
+def _table_rows(value: ir.Value, role: Role) -> int | None:
+    """Those of the embedding table that `value` indexes."""
+    uses = readers(value, ("Cast", "Reshape", "Identity")) if role == Role.IDS else ()
+    shapes = [
+        node.inputs[0].shape for node, at in uses if operator(node) in LOOKUPS and at and node.inputs[0]
+    ]
+    return min((s[0] for s in shapes if s and len(s) == 2 and isinstance(s[0], int)), default=None)

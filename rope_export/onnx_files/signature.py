@@ -1,0 +1,192 @@
+"""The role of each input and output of a file, and of each of their axes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from typing import Literal, Self
+
+import numpy as np
+
+from rope_export.core.dtypes import Arrays
+from rope_export.core.sizes import Size
+
+
+class Role(StrEnum):
+    IDS = "ids"
+    EMBEDDINGS = "embeddings"
+    PIXELS = "pixels"
+    # Any other content: q and k, or what a user's function makes.
+    DATA = "data"
+    MASK = "mask"
+    POSITIONS = "positions"
+    COS = "cos"
+    SIN = "sin"
+    GRID = "grid"
+    IMAGE_SIZES = "image sizes"
+    PAST = "past"
+    # Where in the cache each new token goes.
+    CACHE_POSITIONS = "cache positions"
+    PAST_LENGTH = "past length"
+    TOTAL_LENGTH = "total length"
+    # GroupQueryAttention's seqlens_k: the total length, less one.
+    LAST_INDEX = "last index"
+    USE_CACHE = "cache switch"
+    # Token types and the like, for which 0 is the plain choice.
+    ZEROS = "zeros"
+    PRESENT = "present"
+    OUTPUT = "output"
+
+
+CONTENT = (Role.IDS, Role.EMBEDDINGS, Role.PIXELS, Role.DATA)
+# growing: the past is as long as what came before. left-padded and in place: it has a fixed size, and
+# new tokens follow its end, or are written into it after those that came before.
+CacheLayout = Literal["growing", "left-padded", "in place"]
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    role: Role
+    dtype: np.dtype
+    # The role of each axis: batch, tokens, past, total, height, width, axes, heads, kv_heads, or "".
+    axes: tuple[str, ...] = ()
+    # None where an axis is dynamic.
+    shape: tuple[int | None, ...] = ()
+    # The model's name for this input.
+    model_name: str | None = None
+    # For a user's own input: whether it tells where tokens are, such as a grid, and not what they hold.
+    says_where: bool = False
+
+    def length(self, axis: str) -> int | None:
+        return self.shape[self.axes.index(axis)] if axis in self.axes else None
+
+    def __str__(self) -> str:
+        dims = (axis or "?" if dim is None else dim for axis, dim in zip(self.axes, self.shape, strict=True))
+        return f"{self.role} [{', '.join(map(str, dims))}]" if self.axes else str(self.role)
+
+
+@dataclass(frozen=True)
+class CacheEntry:
+    """One tensor of the cache: the input that takes it, and the output that returns it."""
+
+    past: str | None
+    present: str | None
+    layer: int
+    # "key", "value", or the name of a recurrent state.
+    kind: str
+    # The axis of the tokens. A recurrent state has none.
+    axis: int | None
+    only_new: bool = False
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...] = ()
+    cache: tuple[CacheEntry, ...] = ()
+    patch_size: int = 1
+    vocab_size: int = 2
+    # The last position that the file says it takes.
+    last_position: int | None = None
+    # Attention is told a length for each row in place of a mask, so real tokens must come first.
+    attends_by_length: bool = False
+    scatters_cache: bool = False
+    # Sizes that no single axis shows, as the user's own inputs or a request settled them.
+    settled: Mapping[str, int] = field(default_factory=dict)
+
+    def having(self, *roles: Role) -> list[TensorInfo]:
+        return [each for each in self.inputs if each.role in roles]
+
+    def has_axis(self, role: str) -> bool:
+        return any(role in axis.split("_x_") for each in self.inputs for axis in each.axes)
+
+    def fixed(self, axis: str) -> int | None:
+        """The length at which the file fixes an axis."""
+        if axis in self.settled:
+            return self.settled[axis]
+        lengths = [
+            length
+            for each in self.inputs
+            # A mask of one row of queries serves any number of tokens.
+            if (length := each.length(axis))
+            and not (each.role == Role.MASK and axis == "tokens" and length == 1)
+            if not _is_described(each)
+        ]
+        if axis == "tokens" and not lengths and not self.decodes:
+            return self.fixed("total")
+        return max(lengths, default=None)
+
+    @property
+    def takes_grid(self) -> bool:
+        return bool(self.having(Role.GRID))
+
+    @property
+    def two_dimensional(self) -> bool:
+        return self.takes_grid or self.has_axis("height")
+
+    @property
+    def static(self) -> bool:
+        return not self.takes_grid and all(None not in each.shape for each in self.inputs)
+
+    @property
+    def decodes(self) -> bool:
+        return bool(self.having(Role.PAST))
+
+    @property
+    def cache_layout(self) -> CacheLayout:
+        past = self.fixed("past")
+        if self.scatters_cache or (past and (self.attends_by_length or self.fixed("total") == past)):
+            return "in place"
+        return "left-padded" if past else "growing"
+
+    @property
+    def capacity(self) -> int | None:
+        """The most tokens that a sequence can have."""
+        past = self.fixed("past")
+        if not self.decodes or past is None:
+            return self.fixed("total") if self.decodes else self.fixed("tokens")
+        if self.cache_layout == "in place":
+            return self.fixed("total") or past
+        return past + (self.fixed("tokens") or 1)
+
+    @property
+    def needs_full_past(self) -> bool:
+        """With a past of fixed size and no mask, no slot can be empty."""
+        return self.cache_layout == "left-padded" and not self.having(Role.MASK)
+
+    @property
+    def takes_positions(self) -> bool:
+        """Whether any position can be given to any token. Not where positions also index the cache."""
+        if self.scatters_cache and not self.having(Role.CACHE_POSITIONS, Role.PAST_LENGTH):
+            return False
+        return bool(self.having(Role.POSITIONS, Role.COS))
+
+    def fitted(self, size: Size) -> Size:
+        """The nearest size that the file's fixed axes allow."""
+        size = replace(size, batch=self.fixed("batch") or (size.batch if self.has_axis("batch") else 1))
+        if size.grid is None:
+            return replace(size, tokens=self.fixed("tokens") or size.tokens)
+        (height, below), (width, beside) = (
+            divmod(pixels, self.patch_size) if (pixels := self.fixed(axis)) else (side, remainder)
+            for axis, side, remainder in zip(("height", "width"), size.grid, size.remainder, strict=True)
+        )
+        return replace(size, tokens=height * width, grid=(height, width), remainder=(below, beside))
+
+    def fixed_at(self, size: Size, feeds: Arrays) -> Self:
+        """With the shapes of `feeds`, which were made for `size`."""
+        settled = {"batch": size.batch, "tokens": size.tokens}
+        if size.grid:
+            settled |= {"height": size.grid[0] * self.patch_size, "width": size.grid[1] * self.patch_size}
+        inputs = tuple(replace(each, shape=feeds[each.name].shape) for each in self.inputs)
+        return replace(self, inputs=inputs, settled=settled)
+
+    def described(self) -> dict[str, dict[str, str]]:
+        return {
+            "inputs": {each.name: str(each) for each in self.inputs},
+            "outputs": {each.name: str(each) for each in self.outputs},
+        }
+
+
+def _is_described(info: TensorInfo) -> bool:
+    """The axes of a user's own input follow the size in ways that only their function knows."""
+    return info.role == Role.DATA and info.model_name is not None

@@ -1,0 +1,47 @@
+"""What every rewrite shares: the file, how to feed it, and an account of what was and was not changed."""
+
+from abc import abstractmethod
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import onnx_ir as ir
+
+from rope_export.core.dtypes import Arrays
+from rope_export.core.results import Report, Subject
+from rope_export.detect.probes import probe_feeds
+from rope_export.onnx_files.editing import needed_values, remove_unused
+from rope_export.onnx_files.feeding import Feeder
+from rope_export.onnx_files.reading import OpenModel
+
+
+@dataclass
+class Workspace:
+    source: OpenModel
+    # A rewrite that changes the file's inputs puts another in its place.
+    feeder: Feeder
+    subject: Subject
+    report: Report = field(default_factory=Report)
+
+    @cached_property
+    def feeds(self) -> list[Arrays]:
+        return probe_feeds(self.source, self.feeder)
+
+
+class Rewrite(ir.passes.InPlacePass):
+    """Raises RunError, before it changes anything, if the part of the graph that it watches does not run."""
+
+    # For the finding that says so: "Replacing Tile".
+    work: str
+
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__()
+        self.workspace, self.source, self.report = workspace, workspace.source, workspace.report
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        needed, changes = needed_values(model.graph), len(self.report.changed)
+        self.rewrite(model)
+        remove_unused(model.graph, needed)
+        return ir.passes.PassResult(model, len(self.report.changed) > changes)
+
+    @abstractmethod
+    def rewrite(self, model: ir.Model) -> None: ...

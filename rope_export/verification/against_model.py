@@ -1,0 +1,88 @@
+"""A whole file against its eager model: the scenarios, every output, and the control."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from rope_export.backbones.eager import Backbone
+from rope_export.backbones.inputs import Image
+from rope_export.core import codes
+from rope_export.core.dtypes import BF16, FP16
+from rope_export.core.findings import finding
+from rope_export.core.results import Report, Subject
+from rope_export.core.sizes import Size
+from rope_export.onnx_files.precision import is_quantized, output_precisions
+from rope_export.onnx_files.reading import OpenModel
+from rope_export.runtimes.providers import Provider
+from rope_export.verification.control import run_control
+from rope_export.verification.eager import EagerReference
+from rope_export.verification.loop import running
+from rope_export.verification.model_inputs import ModelInputs
+from rope_export.verification.model_scenarios import Reach, model_scenarios
+from rope_export.verification.routers import with_routes_shown
+
+
+@dataclass(frozen=True)
+class ModelComparison:
+    backbone: Backbone
+    source: OpenModel
+    # The file that `source` describes, and a folder for a copy of it.
+    path: Path
+    scratch: Path
+    provider: Provider
+    subject: Subject
+
+    def run(
+        self,
+        report: Report,
+        asked: Sequence[Size],
+        max_position: int | None,
+        branches: Sequence[Size] = (),
+        must_reach_last: bool = False,
+    ) -> None:
+        backbone, model, subject = self.backbone, self.source.model, self.subject
+        inputs = ModelInputs(backbone, model, list(asked))
+        signature = inputs.feeder.signature
+        report.notes += backbone.notes
+        for name in inputs.dropped:
+            report.add_finding(subject, finding(codes.DROPPED_INPUT, f"The file has no input {name}."))
+        last = backbone.context - 1 if max_position is None and backbone.context else max_position
+        reach = Reach(
+            last,
+            must_reach_last,
+            backbone.thresholds,
+            backbone.windows,
+            branches,
+            backbone.inputs.batched,
+            inputs.takes_positions,
+            inputs.takes_padding,
+            odd_images=isinstance(backbone.inputs, Image),
+        )
+        scenarios = model_scenarios(signature, backbone.inputs.grid, asked, reach)
+        reference = EagerReference(backbone, inputs, self._units(inputs), is_quantized(model))
+        content = with_routes_shown(self.source, signature, self.scratch / "routed.onnx") or self.path
+        with running(content, model, self.provider, inputs.feeder, subject, report) as runner:
+            passed = runner.run(scenarios, [reference])
+            if passed and runner.session and all(case.status != "failed" for case in report.cases):
+                run_control(runner, reference, passed)
+        for name in reference.unmatched:
+            report.add_finding(
+                subject, finding(codes.UNMATCHED_OUTPUT, f"{name} is none of the model's outputs.")
+            )
+
+    def _units(self, inputs: ModelInputs) -> dict[str, float]:
+        """Weights lose nothing in a narrow type that holds them exactly, as it does most checkpoints'."""
+        precisions = output_precisions(self.source.model, inputs.feeder.signature)
+        least = FP16.roundoff if self.provider.fp16_only else 0.0
+        exact = {
+            dtype.roundoff
+            for dtype, narrow in ((FP16, torch.float16), (BF16, torch.bfloat16))
+            if any(each.weights == dtype.roundoff > each.arithmetic for each in precisions.values())
+            and all(torch.equal(p, p.to(narrow).to(p.dtype)) for p in self.backbone.module.parameters())
+        }
+        return {
+            name: max(least, each.arithmetic, each.tables, 0 if each.weights in exact else each.weights)
+            for name, each in precisions.items()
+        }

@@ -1,0 +1,192 @@
+"""The scenarios for a whole model, from its file's signature and from where the model changes behaviour."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from rope_export.core.scenarios import Scenario, Step
+from rope_export.core.sizes import Size
+from rope_export.graphs.plan import FP32_POSITIONS, MIN_SEQUENCE_POSITIONS
+from rope_export.onnx_files.signature import Role, Signature
+from rope_export.verification import suspects
+from rope_export.verification.sequences import TokenSequence, chunks, uneven_positions
+
+LENGTHS = (Size(1), Size(7, batch=2), Size(11, batch=3), Size(37), Size(130, batch=2))
+GRIDS = (Size(1, (1, 1)), Size(15, (3, 5), 2), Size(15, (5, 3), 3), Size(32, (4, 8)), Size(196, (14, 14)))
+LONG = Size(600)
+LARGE_GRIDS = (Size(640, (16, 40)), Size(640, (40, 16)))
+# Where any position can be given, this many tokens stand for a sequence of any length.
+FEW_TOKENS = 16
+A_BRANCH = "A Python branch of the model"
+
+
+@dataclass(frozen=True)
+class Reach:
+    """What is known of a model's range, and of the sizes at which it changes."""
+
+    last_position: int | None = None
+    # Whether the user asked for that position, so that it must be reached however many tokens that takes.
+    must_reach_last: bool = False
+    thresholds: Sequence[int] = ()
+    windows: Sequence[int] = ()
+    # Sizes at which the trace's own assumptions fail.
+    branches: Sequence[Size] = ()
+    batched: bool = True
+    takes_positions: bool = True
+    takes_padding: bool = True
+    # Whether there is a reference. Without one, long and irregular inputs would show nothing.
+    compared: bool = True
+    long_inputs: bool = True
+    # Whether the reference says where the model does not run, so that odd images can be tried.
+    odd_images: bool = False
+
+
+def model_scenarios(signature: Signature, grid: bool, asked: Sequence[Size], reach: Reach) -> list[Scenario]:
+    """Plain sizes come first and ascend, so that the first scenario to fail points to the cause."""
+    maker = _Grids(signature, reach) if grid else _Sequences(signature, reach)
+    scenarios: dict[str, Scenario] = {}
+    for each in filter(None, maker.scenarios(asked)):
+        first = scenarios.setdefault(each.label, each)
+        scenarios[each.label] = replace(
+            first, asked=first.asked or each.asked, covers=first.covers or each.covers
+        )
+    return list(scenarios.values())
+
+
+class _Maker:
+    def __init__(self, signature: Signature, reach: Reach) -> None:
+        self.signature, self.reach = signature, reach
+        lasts = [each for each in (reach.last_position, signature.last_position) if each is not None]
+        # The positions in range, and the most tokens that a sequence can have.
+        self.count = min(lasts) + 1 if lasts else math.inf
+        self.room = min(self.count, signature.capacity or math.inf)
+        self.any_position = signature.takes_positions and reach.takes_positions
+        self.long = reach.compared and reach.long_inputs
+
+
+class _Grids(_Maker):
+    def scenarios(self, asked: Sequence[Size]) -> Iterator[Scenario | None]:
+        sizes = asked or [*GRIDS, *(LARGE_GRIDS if self.long else ())]
+        plain = [self._of(size, suspects.SETTINGS, asked=bool(asked)) for size in sizes]
+        plain += [self._of(size, suspects.BRANCH, A_BRANCH) for size in self.reach.branches]
+        yield from sorted(filter(None, plain), key=lambda each: each.steps[0].size.tokens)
+        if self.reach.odd_images and not asked and (patch := self.signature.patch_size) > 1:
+            yield self._of(Size(32, (4, 8), 2, remainder=(patch - 1, patch // 2)), suspects.REMAINDER)
+        if self.reach.compared and self.any_position:
+            size = self.signature.fitted(GRIDS[1])
+            step = Step(
+                size, uneven_positions(size.batch, size.tokens) % int(min(self.count, FP32_POSITIONS))
+            )
+            yield Scenario(f"{size}, uneven positions", (step,), suspect=suspects.POSITIONS)
+
+    def _of(self, size: Size, suspect: str, covers: str = "", asked: bool = False) -> Scenario | None:
+        size = self.signature.fitted(size if self.reach.batched else replace(size, batch=1))
+        if size.longest_side > self.count and not asked and not self.signature.static:
+            return None
+        return Scenario(str(size), (Step(size),), asked=asked, covers=covers, suspect=suspect)
+
+
+class _Sequences(_Maker):
+    def scenarios(self, asked: Sequence[Size]) -> Iterator[Scenario | None]:
+        sizes = asked or [*LENGTHS, *([LONG] if self.long else [])]
+        plain = [self._prompt(size, suspects.SETTINGS, asked=bool(asked)) for size in sizes]
+        plain += [self._prompt(size, suspects.BRANCH, A_BRANCH) for size in self.reach.branches]
+        yield from sorted(filter(None, [*plain, *self._at_thresholds()]), key=lambda each: each.length)
+        yield self._to_the_end()
+        yield from self._decoding()
+        yield from self._past_windows()
+        yield from self._irregular() if self.reach.compared else ()
+
+    def _prompt(self, size: Size, suspect: str, covers: str = "", asked: bool = False) -> Scenario | None:
+        """For a decoder one more step follows, which reads the present."""
+        tokens = size.tokens if asked or covers else int(min(size.tokens, self.room))
+        counts = [tokens, 1] if self.signature.decodes and 1 < tokens < self.room else [tokens]
+        return self._of(TokenSequence(counts, size.batch), suspect, covers, asked)
+
+    def _at_thresholds(self) -> Iterator[Scenario | None]:
+        decodes = self.signature.decodes
+        for threshold in self.reach.thresholds:
+            beyond = int(min(2 * threshold, self.count if self.any_position else self.room))
+            # The length that each reaches, and the steps that follow its prompt.
+            ends: list[tuple[int, list[int]]] = (
+                [(beyond, [1] if decodes else [])] if beyond > threshold else []
+            )
+            if decodes:
+                ends += [(threshold + 2, [1, 1, 1, 1]), (threshold + 4, [6, 1])]
+            # A decoder's single steps find the threshold as exactly as three more long prompts would.
+            if self.any_position or not decodes:
+                ends += [(length, []) for length in (threshold - 1, threshold, threshold + 1)]
+            for length, steps in ends:
+                prompt = length - sum(steps)
+                if self.any_position and prompt > FEW_TOKENS:
+                    sequence = TokenSequence([FEW_TOKENS, *steps], 2, end=length)
+                else:
+                    sequence = TokenSequence([*(chunks(prompt) if decodes else [prompt]), *steps])
+                if prompt > 0:
+                    yield self._of(sequence, suspects.THRESHOLD, f"The threshold of {threshold:,}")
+
+    def _to_the_end(self) -> Scenario | None:
+        """With positions as an input, `_irregular` goes there in a few tokens."""
+        if (
+            not self.reach.must_reach_last
+            or (self.any_position and self.reach.compared)
+            or self.room == math.inf
+        ):
+            return None
+        tokens = int(self.room)
+        counts = chunks(tokens) if self.signature.decodes else [tokens]
+        return self._of(TokenSequence(counts), suspects.FAR, f"Position {tokens - 1:,}")
+
+    def _decoding(self) -> Iterator[Scenario | None]:
+        if self.signature.decodes:
+            yield self._of(TokenSequence([5, 1, 1, 1], 2), suspects.CACHE)
+            yield self._of(TokenSequence([5, 1, 4, 1, 1], 2), suspects.CACHE)
+            yield self._of(TokenSequence([16, 16, 5, 1]), suspects.CACHE)
+        if self.signature.decodes and self.signature.capacity:
+            yield self._of(TokenSequence(chunks(int(self.room))), suspects.CACHE)
+
+    def _past_windows(self) -> Iterator[Scenario | None]:
+        for window in self.reach.windows:
+            if (tokens := int(min(2 * window + FEW_TOKENS, self.room))) > window:
+                counts = [*chunks(tokens - 5), 4, 1] if self.signature.decodes and tokens > 5 else [tokens]
+                yield self._of(TokenSequence(counts), suspects.WINDOW, f"The attention window of {window:,}")
+
+    def _irregular(self) -> Iterator[Scenario | None]:
+        signature = self.signature
+        counts = [int(min(11, self.room - 2)), 1, 1] if signature.decodes else [int(min(11, self.room))]
+        if signature.having(Role.MASK) and self.reach.takes_padding and not signature.needs_full_past:
+            if not signature.attends_by_length:
+                yield self._of(TokenSequence(counts, 3, "left"), suspects.MASK)
+            yield self._of(TokenSequence(counts[:1], 3, "right"), suspects.MASK)
+        if self.any_position:
+            yield self._of(TokenSequence(counts, 3, spacing="uneven positions"), suspects.POSITIONS)
+            count = int(min(self.count, FP32_POSITIONS) if self.count < math.inf else MIN_SEQUENCE_POSITIONS)
+            for end in sorted({min(1000, count), count}):
+                yield self._of(TokenSequence(counts, 2, end=end), suspects.FAR)
+                yield self._of(
+                    TokenSequence(counts, 2, spacing="near and far positions", end=end), suspects.FAR
+                )
+
+    def _of(
+        self, sequence: TokenSequence, suspect: str, covers: str = "", asked: bool = False
+    ) -> Scenario | None:
+        """None if it lies outside the range, or the file's fixed sizes leave nothing of it."""
+        signature = self.signature
+        if min(sequence.counts) < 1:
+            return None
+        sequence = sequence if self.reach.batched else replace(sequence, batch=1)
+        steps = sequence.steps(signature, math.inf if asked else self.room)
+        scenario, total = (
+            Scenario(sequence.label(steps), steps, False, asked, covers, suspect),
+            steps[-1].total,
+        )
+        if asked or (scenario.plain and not signature.decodes and signature.capacity):
+            # A file of one fixed length runs at that length, which then covers nothing in particular.
+            return None if covers else scenario
+        in_range = scenario.length <= self.count and total <= (signature.capacity or total)
+        is_empty = (total < 2 and (sequence.padding or sequence.spacing)) or (
+            sequence.end or math.inf
+        ) <= total
+        # One token a step that is padding has nothing to attend to, and a caller would not run it.
+        is_empty = is_empty or (sequence.padding == "right" and len(steps) > 1)
+        return scenario if in_range and not is_empty else None

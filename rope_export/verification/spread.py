@@ -1,0 +1,71 @@
+"""Judges a whole model's outputs against the spread that rounding alone gives them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from rope_export.core.dtypes import roundoff
+from rope_export.core.margins import Margin, shares, worst_element
+
+# Two runs differ by the noise of both.
+NOISE_MULTIPLE = 6
+# One draw of noise may be a small one, so the spread is the largest of these.
+DRAWS = 4
+FINAL_ROUNDINGS = 4
+# From here on a value is taken for a mask's fill, which must not widen the budget of the others.
+SENTINEL = 1e4
+
+
+@dataclass(frozen=True)
+class Expected:
+    """One output, and the unit roundoff of the arithmetic behind it."""
+
+    against: str
+    name: str
+    values: np.ndarray
+    unit: float
+    # `[batch, tokens]`: which tokens count, if not all. What a model returns for padding is its own affair.
+    counted: np.ndarray | None = None
+
+    def margin(self, actual: np.ndarray, noise: Iterable[np.ndarray]) -> Margin:
+        """`noise` gives what each draw changes in the output. It is read only until the margin passes."""
+        errors, spread = self._counted(self._difference(actual)), 0.0
+        margin = Margin(self.against, share=0.0, where=self.name)
+        if not errors.size:
+            return margin
+        if actual.dtype.kind in "iub":
+            return self._worst(errors, np.zeros((), np.float32))
+        sizes = np.nan_to_num(np.abs(self.values.astype(np.float32)), posinf=0)
+        sizes = np.maximum(sizes, sizes.max(initial=0, where=sizes < SENTINEL))
+        sizes *= FINAL_ROUNDINGS * max(self.unit, roundoff(actual.dtype))
+        for change in noise:
+            change = self._counted(np.abs(change))
+            spread = max(spread, float(change.max(initial=0, where=np.isfinite(change))))
+            if (margin := self._worst(errors, sizes + NOISE_MULTIPLE * spread)).passed:
+                break
+        return margin
+
+    def _worst(self, errors: np.ndarray, budgets: np.ndarray) -> Margin:
+        errors, budgets = np.atleast_1d(errors, np.broadcast_to(budgets, errors.shape))
+        return worst_element(self.against, self.name, errors, budgets, shares(errors, budgets))
+
+    def _difference(self, actual: np.ndarray) -> np.ndarray:
+        """NaN is infinitely wrong."""
+        wide = np.float64 if actual.dtype.kind in "iu" else np.float32
+        with np.errstate(invalid="ignore"):
+            errors = np.asarray(
+                np.abs(actual.astype(wide, copy=False) - self.values.astype(wide, copy=False))
+            )
+        if not np.isfinite(errors).all():
+            errors[actual == self.values] = 0
+            errors[np.isnan(errors)] = np.inf
+        return errors
+
+    def _counted(self, errors: np.ndarray) -> np.ndarray:
+        counted = self.counted
+        if counted is not None and errors.ndim == 2 and counted.shape == (len(errors), 1):
+            errors[~counted[:, 0]] = 0
+        elif counted is not None and errors.ndim > 2 and errors.shape[:2] == counted.shape:
+            errors[~counted] = 0
+        return errors

@@ -1,0 +1,39 @@
+"""What a mismatch points to, given the first scenario that shows it."""
+
+from rope_export.core.scenarios import Scenario, Step
+from rope_export.onnx_files.signature import Signature
+
+SETTINGS = "RoPE's settings or pairing differ from the model's, or a size was baked in at export."
+CACHE = (
+    "The prompt is right and a cached step is not. Positions must follow on from the past, and each present "
+    "must hold its keys in the form in which the past is read."
+)
+MASK = "The file does not heed its attention mask as the model does."
+POSITIONS = "The file does not heed each row and axis of its positions."
+FAR = "Its positions wrap, stop or are rounded, or its slow frequencies differ from the model's."
+THRESHOLD = "The RoPE's threshold was frozen at export, or lies elsewhere."
+WINDOW = "The file does not limit attention to the model's window."
+REMAINDER = "The grid must count whole patches, and the file counts the pixels past the last one too."
+BRANCH = "The model branches in Python on a size, and a trace holds one branch. Select with torch.where."
+NOT_ROPE = (
+    "One token has no other to be rotated against, so the fault lies outside RoPE. Check that the file has "
+    "this model's weights and settings."
+)
+QUANTIZED = (
+    "The file is quantized, so it differs from the model by more than rounding. Compare its float version."
+)
+OTHER_OUTPUT = "Check that this is the file's model. For another output, wrap it in file.py:function."
+EXPORT_AGAIN = "The file alone cannot mend this: export the model again with `rope-export backbone`."
+# What a patched export gets right.
+MENDED_BY_BACKBONE = (SETTINGS, FAR, THRESHOLD, REMAINDER)
+
+
+def remedy(scenario: Scenario, step: Step, signature: Signature) -> str:
+    if step.total == 1 and not step.size.grid:
+        return NOT_ROPE
+    if step.past and scenario.suspect == SETTINGS:
+        # With one token a step, no prompt can have shown the settings to be right.
+        return f"{SETTINGS} Or else the cache is not carried rightly." if step.past == 1 else CACHE
+    if scenario.suspect in MENDED_BY_BACKBONE and not signature.decodes:
+        return f"{scenario.suspect} {EXPORT_AGAIN}"
+    return scenario.suspect
