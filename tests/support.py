@@ -94,3 +94,21 @@ def without(package, *arguments):
     return subprocess.run(
         [sys.executable, "-P", "-c", code, *map(str, arguments)], capture_output=True, text=True
     )
+
+
+def finding_of(report, code):
+    return next(found for found in report.findings if found.code == code)
+
+
+def edited(path, nodes, outputs=(), initializers=(), rename=None):
+    """The file with more nodes. `rename` frees the name of an output, so that those nodes can write it."""
+    model = onnx.load(path)
+    for node in model.graph.node if rename else ():
+        for names in (node.input, node.output):
+            names[:] = ["before" if name == rename else name for name in names]
+    added = parse_graph(f"g () => ({', '.join(outputs)}) {{ {nodes} }}").graph
+    model.graph.node.extend(added.node)
+    model.graph.output.extend(added.output)
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in initializers)
+    onnx.save(model, path.with_stem("edited"))
+    return path.with_stem("edited")

@@ -40,18 +40,28 @@ class Decoder:
             self._from_the_start(given.step) if given.step.past else self._backbone.run(given.inputs, more)[0]
         )
 
+    @property
+    def window(self) -> np.ndarray | None:
+        return np.array(min(windows)) if (windows := self._backbone.windows) else None
+
     def cached(self, layer: int, kind: str) -> np.ndarray | None:
-        """`[batch, heads, tokens, head_dim]`, if the model has such keys or values."""
+        """Keys or values as `[batch, heads, tokens, head_dim]`, or another state, if the model keeps it."""
         layers = getattr(self._cache, "layers", ())
-        tensor = getattr(layers[layer], f"{kind}s", None) if layer < len(layers) else None
-        return tensor.numpy() if isinstance(tensor, torch.Tensor) else None
+        names = (kind, f"{kind}s", f"_{kind}", f"{kind}_states") if layer < len(layers) else ()
+        state = next((getattr(layers[layer], name) for name in names if hasattr(layers[layer], name)), None)
+        state = state.get(0) if isinstance(state, Mapping) else state
+        return np.asarray(state) if isinstance(state, torch.Tensor | int) else None
 
     def _new_cache(self) -> Any:
         """One that keeps every token, as most files do. A recurrent model makes its own."""
         from transformers import DynamicCache
 
-        kinds = set(self._backbone.layer_types or ["recurrent"])
-        return DynamicCache() if kinds <= {"full_attention", *WINDOWS} else None
+        only_attends = set(self._backbone.layer_types or ()) <= {"full_attention", *WINDOWS}
+        return (
+            DynamicCache()
+            if only_attends and not getattr(self._backbone.module, "_is_stateful", False)
+            else None
+        )
 
     def _from_the_start(self, step: Step) -> Arrays:
         """A model with no cache of its own runs the whole sequence so far."""

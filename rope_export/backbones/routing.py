@@ -28,8 +28,14 @@ class Route:
 
 
 class Routing(TorchFunctionMode):
-    def __init__(self, offered: Sequence[np.ndarray] = (), pinned: Sequence[Route] = ()) -> None:
-        """`offered` holds the file's choices, in order. `pinned` routes are taken whatever they score."""
+    def __init__(
+        self, offered: Sequence[np.ndarray] = (), real: np.ndarray | None = None, pinned: Sequence[Route] = ()
+    ) -> None:
+        """`offered` holds the file's choices in order, which count for `real` tokens and not for padding.
+
+        `pinned` routes are taken whatever they score.
+        """
+        self._real = real
         super().__init__()
         self._offered, self._pinned, self.routes = list(offered), pinned, list[Route]()
 
@@ -61,6 +67,8 @@ class Routing(TorchFunctionMode):
         ):
             return Route(scores, own)
         theirs = torch.tensor(self._offered[index]).long().reshape(own.shape)
+        if self._real is not None and self._real.size == own[..., 0].numel():
+            theirs = torch.where(torch.tensor(self._real.copy()).reshape(own[..., :1].shape), theirs, own)
         shortfall = scores.gather(-1, own).amin(-1) - scores.gather(-1, theirs).amin(-1)
         finite = scores.nan_to_num(neginf=0)
         if (shortfall > MAX_SHORTFALL * (finite.amax(-1) - finite.amin(-1))).any():

@@ -42,7 +42,7 @@ class ModelRuns:
     def advance(self, step: ModelStep, file_routes: Sequence[np.ndarray] = ()) -> None:
         """Raises ModelLimitError if the model does not run."""
         try:
-            self.clean.advance(step, Routing(file_routes))
+            self.clean.advance(step, Routing(file_routes, step.step.real_tokens[:, step.step.past :]))
         except RequestError:
             raise
         except Exception as error:  # a model raises whatever its code does

@@ -29,7 +29,9 @@ class Cache:
         if layout == "growing":
             return present
         return along(
-            present, entry.axis, slice(step.total) if layout == "in place" else slice(-step.total, None)
+            present,
+            entry.axis,
+            slice(step.total) if layout == "written in place" else slice(-step.total, None),
         )
 
 

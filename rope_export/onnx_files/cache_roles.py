@@ -11,7 +11,7 @@ from rope_export.onnx_files.nodes import GROUP_QUERY_ATTENTION, input_at, operat
 from rope_export.onnx_files.signature import CacheEntry, TensorInfo
 
 CACHE_NAME = re.compile(r"past|present|cache|key_values|(^|_)kv(_|$)")
-RECURRENT = re.compile(r"conv|ssm|recurrent|state")
+RECURRENT = re.compile(r"conv|ssm|recurrent|state|length|window")
 # Words that only say whether a tensor goes in or comes out.
 FILLERS = {"past", "present", "cache", "input", "output", "in", "out", "new", "updated", "layer", "layers"}
 SPELLINGS = {"k": "key", "keys": "key", "v": "value", "values": "value"}
@@ -27,11 +27,17 @@ def is_cache_name(name: object) -> bool:
 
 
 def is_past(value: ir.Value) -> bool:
-    return is_cache_name(value.name) or _extended_by_graph(value) is not None
+    """A counter or a flag is one only if the file also returns it."""
+    if _extended_by_graph(value) is not None:
+        return True
+    outputs = value.graph.outputs if value.graph else ()
+    is_returned = any(is_cache_name(each.name) and _words(each) == _words(value) for each in outputs)
+    return is_cache_name(value.name) and (is_returned or len(value.shape or ()) > 2)
 
 
-def scatters(past: ir.Value) -> bool:
-    return any(operator(node) in SCATTERS and not index for node, index in readers(past, UNCHANGED))
+def is_written_in_place(past: ir.Value) -> bool:
+    uses = readers(past, (*UNCHANGED, "Transpose", "Reshape"))
+    return any(operator(node) in SCATTERS and not index for node, index in uses)
 
 
 def past_info(value: ir.Value, info: TensorInfo) -> TensorInfo:
@@ -40,6 +46,8 @@ def past_info(value: ir.Value, info: TensorInfo) -> TensorInfo:
     axes, tokens = [""] * rank, _token_axis(value, info)
     if tokens is not None:
         axes[tokens] = "past"
+    if window := _own_window(value):
+        shape[2] = shape[2] or window
     if (batch := next((a for a in range(rank - 1) if shape[a] is None and a != tokens), None)) is not None:
         axes[batch] = "batch"
     if rank and shape[-1] is None and not axes[-1]:
@@ -69,7 +77,8 @@ def _words(value: ir.Value) -> tuple[str, ...]:
     words = re.findall(
         r"[a-z]+|\d+", re.sub(r"key_values|(?<![a-z])kv(?![a-z])", "", str(value.name).lower())
     )
-    return tuple(sorted(SPELLINGS.get(word, word) for word in words if word not in FILLERS))
+    words = [SPELLINGS.get(word, word) for word in words if word not in FILLERS]
+    return (*filter(str.isdigit, words), *(word for word in words if not word.isdigit()))
 
 
 def _place(value: ir.Value, order: int) -> tuple[int, str]:
@@ -102,9 +111,15 @@ def _is_attended(value: ir.Value) -> bool:
     )
 
 
+def _own_window(past: ir.Value) -> int | None:
+    """GroupQueryAttention can keep a buffer of its window's size, which the caller only hands back."""
+    nodes = (node for node in past.consumers() if node.attributes.get_int("sliding_window_cache"))
+    return next((node.attributes.get_int("local_window_size") for node in nodes), None)
+
+
 def _token_axis(past: ir.Value, info: TensorInfo) -> int | None:
     rank = len(info.shape)
-    if RECURRENT.search(info.name.lower()) or rank < 2:
+    if RECURRENT.search(info.name.lower()) or rank < 2 or _own_window(past):
         return None
     for node, _ in readers(past, UNCHANGED):
         if operator(node) in ATTENTION_PAST:

@@ -18,6 +18,8 @@ from rope_export.onnx_files.signature import Role, Signature, TensorInfo
 MERGED = 2
 # Finite in fp16, and far enough down that softmax gives exactly 0.
 MASKED = -1e4
+# A cache that is written in place, and whose size is the caller's choice, gets a multiple of this.
+BUFFER = 64
 WINDOWED_MASK = ("sliding", "swa", "local")
 
 
@@ -57,12 +59,14 @@ class Feeder:
             side * signature.patch_size + remainder
             for side, remainder in zip(size.grid or (1, 1), size.remainder, strict=True)
         )
-        past = past or (step.total if layout == "in place" else step.past)
+        past = past or (
+            BUFFER * math.ceil(step.total / BUFFER) if layout == "written in place" else step.past
+        )
         lengths = {
             "batch": size.batch,
             "tokens": size.tokens * (MERGED**2 if self._merges else 1),
             "past": past,
-            "total": max(past, step.total) if layout == "in place" else past + size.tokens,
+            "total": max(past, step.total) if layout == "written in place" else past + size.tokens,
             "height": height,
             "width": width,
             "heads": size.heads,
@@ -127,7 +131,7 @@ class Feeder:
             allowed &= np.abs(back) < (self.window if windowed and self.window else math.inf)
             # A padding token attends to itself, since a row with no key at all may give NaN.
             allowed |= (back == 0) & ~allowed.any(-1, keepdims=True)
-        allowed = padded(allowed, -1, shape[-1], on_left=self.signature.cache_layout != "in place")
+        allowed = padded(allowed, -1, shape[-1], on_left=self.signature.cache_layout != "written in place")
         allowed = arranged(allowed, ("batch", "tokens", "total"), info, shape)
         is_added = "tokens" in info.axes and info.dtype.kind not in "iub"
         return np.where(allowed, 0, MASKED) if is_added else allowed
@@ -140,9 +144,12 @@ class Feeder:
         cache: Cache | None,
         random: np.random.Generator,
     ) -> np.ndarray:
+        kept = cache.tensors.get(info.name) if cache and step.past else None
+        if kept is None and not shape:
+            # transformers keeps a layer's window, and the number of its tokens, in the cache.
+            return np.array((self.window or 0) if "window" in info.name else step.past)
         if not step.past:
             return np.zeros(shape, info.dtype)
-        kept = cache.tensors.get(info.name) if cache else None
         if kept is None:
             return random.standard_normal(shape, np.float32)
         layout = self.signature.cache_layout

@@ -58,3 +58,8 @@ def readers(value: ir.Value, through: tuple[str, ...]) -> Iterator[tuple[ir.Node
             elif node.outputs and node.outputs[0] not in seen:
                 seen.add(node.outputs[0])
                 pending.append(node.outputs[0])
+
+
+def fixed_lengths(value: ir.Value) -> tuple[int | None, ...]:
+    """None for a dynamic axis. The exporter writes some fixed lengths as names, such as "2"."""
+    return tuple(int(str(dim)) if str(dim).isdecimal() else None for dim in value.shape or ())

@@ -9,12 +9,13 @@ import numpy as np
 import onnx_ir as ir
 
 from rope_export.core.errors import RequestError
-from rope_export.onnx_files.cache_roles import cache_entries, is_past, past_info, scatters
+from rope_export.onnx_files.cache_roles import cache_entries, is_past, is_written_in_place, past_info
 from rope_export.onnx_files.metadata import recorded_last_position
 from rope_export.onnx_files.nodes import (
     GROUP_QUERY_ATTENTION,
     all_nodes,
     fed_inputs,
+    fixed_lengths,
     input_at,
     operator,
     readers,
@@ -73,7 +74,7 @@ def infer_signature(model: ir.Model, description: Description | None = None) -> 
         vocab_size=min((rows for value in values if (rows := _table_rows(value, roles[value]))), default=2),
         last_position=recorded_last_position(model),
         attends_by_length=any(map(_attends_by_length, all_nodes(model))),
-        scatters_cache=any(map(scatters, pasts)),
+        scatters_cache=any(map(is_written_in_place, pasts)),
     )
 
 
@@ -87,14 +88,14 @@ def dimensions(value: ir.Value) -> tuple[int | None, ...]:
             f"The input {value.name} is not a tensor of known rank, so it cannot be fed.",
             "Export the model with a shape for each input.",
         )
-    return tuple(dim if isinstance(dim, int) and dim >= 0 else None for dim in value.shape)
+    return fixed_lengths(value)
 
 
 def _role(value: ir.Value) -> Role:
     name, rank = str(value.name), len(dimensions(value))
     floating = value.dtype is not None and value.dtype.is_floating_point()
     named = role_by_name(name)
-    if floating and named not in (Role.COS, Role.SIN, Role.MASK) and is_past(value):
+    if named in (None, Role.POSITIONS) and is_past(value):
         return Role.PAST
     if named and not (named == Role.POSITIONS and floating and "embed" in name.lower()):
         return named
@@ -183,7 +184,7 @@ def _axes(role: Role, shape: tuple[int | None, ...], flat: bool) -> tuple[str, .
 
 def _output_info(value: ir.Value, is_present: bool) -> TensorInfo:
     dtype = value.dtype.numpy() if value.dtype else np.dtype(np.float32)
-    shape = tuple(dim if isinstance(dim, int) and dim >= 0 else None for dim in value.shape or ())
+    shape = fixed_lengths(value)
     return TensorInfo(str(value.name), Role.PRESENT if is_present else Role.OUTPUT, dtype, shape=shape)
 
 

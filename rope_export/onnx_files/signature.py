@@ -38,9 +38,9 @@ class Role(StrEnum):
 
 
 CONTENT = (Role.IDS, Role.EMBEDDINGS, Role.PIXELS, Role.DATA)
-# growing: the past is as long as what came before. left-padded and in place: it has a fixed size, and
+# growing: the past is as long as what came before. left-padded and written in place: it has a fixed size, and
 # new tokens follow its end, or are written into it after those that came before.
-CacheLayout = Literal["growing", "left-padded", "in place"]
+CacheLayout = Literal["growing", "left-padded", "written in place"]
 
 
 @dataclass(frozen=True)
@@ -130,13 +130,13 @@ class Signature:
 
     @property
     def decodes(self) -> bool:
-        return bool(self.having(Role.PAST))
+        return any(each.shape for each in self.having(Role.PAST))
 
     @property
     def cache_layout(self) -> CacheLayout:
         past = self.fixed("past")
         if self.scatters_cache or (past and (self.attends_by_length or self.fixed("total") == past)):
-            return "in place"
+            return "written in place"
         return "left-padded" if past else "growing"
 
     @property
@@ -145,9 +145,24 @@ class Signature:
         past = self.fixed("past")
         if not self.decodes or past is None:
             return self.fixed("total") if self.decodes else self.fixed("tokens")
-        if self.cache_layout == "in place":
+        if self.cache_layout == "written in place":
             return self.fixed("total") or past
         return past + (self.fixed("tokens") or 1)
+
+    @property
+    def pads(self) -> tuple[str, ...]:
+        """The sides on which a sequence can be padded."""
+        if not self.having(Role.MASK) or self.needs_full_past:
+            return ()
+        if not self.attends_by_length:
+            return "left", "right"
+        keeps_own_window = any(entry.kind == "key" and entry.axis is None for entry in self.cache)
+        return () if keeps_own_window else ("right",)
+
+    @property
+    def unspecified_presents(self) -> set[str | None]:
+        """The operator leaves their unused rows as it finds them. The steps that read them judge the rest."""
+        return {entry.present for entry in self.cache if entry.past and self.attends_by_length}
 
     @property
     def needs_full_past(self) -> bool:
@@ -157,7 +172,10 @@ class Signature:
     @property
     def takes_positions(self) -> bool:
         """Whether any position can be given to any token. Not where positions also index the cache."""
-        if self.scatters_cache and not self.having(Role.CACHE_POSITIONS, Role.PAST_LENGTH):
+        counts = any("length" in entry.kind for entry in self.cache) or self.having(
+            Role.CACHE_POSITIONS, Role.PAST_LENGTH
+        )
+        if self.scatters_cache and not counts:
             return False
         return bool(self.having(Role.POSITIONS, Role.COS))
 

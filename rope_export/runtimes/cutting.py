@@ -9,7 +9,7 @@ from onnx import helper
 
 from rope_export.core.dtypes import Arrays
 from rope_export.onnx_files.dataflow import upstream
-from rope_export.onnx_files.nodes import fed_inputs, read_by
+from rope_export.onnx_files.nodes import fed_inputs, fixed_lengths, read_by
 from rope_export.onnx_files.reading import OpenModel
 from rope_export.runtimes.ort import FrugalSession
 from rope_export.runtimes.session import Session
@@ -37,7 +37,9 @@ class Cut:
         for value in self._inputs:
             number_type = helper.np_dtype_to_tensor_dtype(examples[value].dtype)
             # With no rank, onnxruntime infers a Shape of no elements, and refuses a Resize that reads it.
-            shape = [None] * examples[value].ndim
+            shape: list[int | None] = [None] * examples[value].ndim
+            if value.is_graph_input() and value.shape is not None:
+                shape = list(fixed_lengths(value))
             graph.input.append(helper.make_tensor_value_info(str(value.name), number_type, shape))
         for value in read:
             if value.is_initializer() and value.graph is model.graph and value not in examples:

@@ -24,6 +24,10 @@ from rope_export.verification.reference import Reference, WrongOutputError
 OUT_OF_MEMORY = re.compile(r"bad_alloc|bad allocation|Failed to allocate memory")
 NAMED_NODE = re.compile(r"Name:'([^']+)'|[Nn]ode(?: name:)? ?[(']([^)']+)[)']|with name '([^']+)'")
 OUT_OF_BOUNDS = re.compile(r"out of (data )?(bounds|range)|cache dimension|exceeds", re.IGNORECASE)
+OTHER_PROVIDER = re.compile(r"NOT_IMPLEMENTED|\(CPU\)|not supported (on|by) (the )?CPU")
+MADE_FOR_ANOTHER = (
+    "This provider lacks what the node needs. Choose the --provider that the file was made for."
+)
 BATCH_1_TABLES = "RotaryEmbedding does not broadcast tables of batch 1. `rope-export fix` expands them."
 SHORT_TABLE = (
     "A table ends before that position. Export with longer tables, or say where you stop with --max-position."
@@ -123,8 +127,9 @@ class Runner:
     def _failure(
         self, scenario: Scenario, step: Step, reference: Reference, outputs: Arrays, margins: list[Margin]
     ) -> Finding | None:
+        unspecified = self.feeder.signature.unspecified_presents
         for name, array in outputs.items():
-            if array.dtype.kind in "fV" and not np.isfinite(array).all():
+            if array.dtype.kind in "fV" and name not in unspecified and not np.isfinite(array).all():
                 kind = "NaN" if np.isnan(array).any() else "Inf"
                 if kind == "NaN" or not reference.excuses_infinity(name):
                     return finding(
@@ -153,6 +158,8 @@ class Runner:
     def located(self, error: RunError, when: str) -> Finding:
         """With the node that the runtime's message names, and the remedy for what it says."""
         found = run_finding(error, when)
+        if OTHER_PROVIDER.search(str(error)):
+            found = replace(found, remedy=MADE_FOR_ANOTHER)
         names = (name for groups in NAMED_NODE.findall(str(error)) for name in groups)
         if (node := next((self._nodes[name] for name in names if name in self._nodes), None)) is None:
             return found

@@ -22,14 +22,20 @@ def unread_presents(signature: Signature) -> dict[str, CacheEntry]:
 def expected_present(
     decoder: Decoder, entry: CacheEntry, step: Step, actual: np.ndarray
 ) -> np.ndarray | None:
+    if not actual.ndim and "length" in entry.kind:
+        return np.array(step.total)
+    if not actual.ndim and "window" in entry.kind:
+        return decoder.window
     if (kept := _in_files_form(decoder, entry, actual.shape)) is None:
         return None
-    axis = entry.axis or -2
-    new = (
-        step.size.tokens
-        if entry.only_new
-        else min(kept.shape[axis], max(actual.shape[axis], step.size.tokens))
-    )
+    if entry.axis is None:
+        return kept
+    # A sliding layer may keep its window alone, less the token that comes next.
+    axis, least = entry.axis, step.total if decoder.window is None else int(decoder.window) - 1
+    if actual.shape[axis] > step.total and not step.past:
+        # A buffer of fixed size, whose unused end is the file's own affair.
+        return np.concatenate([kept, along(actual, axis, slice(step.total, None)).astype(np.float32)], axis)
+    new = step.size.tokens if entry.only_new else min(kept.shape[axis], max(actual.shape[axis], least))
     kept = along(kept, axis, slice(-new, None))
     if step.mask is None or kept.shape != actual.shape:
         return kept
@@ -42,19 +48,27 @@ def hand_over(decoder: Decoder, signature: Signature, cache: Cache, step: Step, 
     for entry in signature.cache:
         if entry.past is None or (entry.present and not step.skipped):
             continue
+        if not feeds[entry.past].ndim:
+            cache.tensors.pop(entry.past, None)  # the feeder knows a counter's value
+            continue
         if (kept := _in_files_form(decoder, entry, feeds[entry.past].shape)) is None:
             raise NotRunError(f"the file needs {entry.past} from the model's cache, which has no such entry")
         own = cache.tensors.get(entry.past) if step.skipped and step.past else None
-        if own is not None and not _starts_with(kept, own, entry.axis or -2):
+        if own is not None and entry.axis and not _starts_with(kept, own, entry.axis):
             raise NotRunError("it needs the model's cache, and the file keeps its own in another form")
         cache.tensors[entry.past] = kept
 
 
 def _in_files_form(decoder: Decoder, entry: CacheEntry, shape: tuple[int, ...]) -> np.ndarray | None:
     kept = decoder.cached(entry.layer, entry.kind)
+    if kept is not None and kept.ndim == len(shape) + 1 == 4 and entry.axis == 1:
+        return kept.swapaxes(1, 2).reshape(len(kept), kept.shape[2], -1)
     if kept is None or len(shape) != kept.ndim:
         return None
-    kept = np.moveaxis(kept, 2, entry.axis or -2)
+    if entry.axis is None:
+        # Keys in a buffer that the operator manages have no counterpart.
+        return None if entry.kind in ("key", "value") else kept
+    kept = np.moveaxis(kept, 2, entry.axis)
     heads_first = kept.shape[:2] == shape[1::-1] != shape[:2]
     return kept.swapaxes(0, 1) if heads_first else kept
 

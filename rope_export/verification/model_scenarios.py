@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from rope_export.core.scenarios import Scenario, Step
 from rope_export.core.sizes import Size
 from rope_export.graphs.plan import FP32_POSITIONS, MIN_SEQUENCE_POSITIONS
-from rope_export.onnx_files.signature import Role, Signature
+from rope_export.onnx_files.signature import Signature
 from rope_export.verification import suspects
 from rope_export.verification.sequences import TokenSequence, chunks, uneven_positions
 
@@ -154,9 +154,9 @@ class _Sequences(_Maker):
     def _irregular(self) -> Iterator[Scenario | None]:
         signature = self.signature
         counts = [int(min(11, self.room - 2)), 1, 1] if signature.decodes else [int(min(11, self.room))]
-        if signature.having(Role.MASK) and self.reach.takes_padding and not signature.needs_full_past:
-            if not signature.attends_by_length:
-                yield self._of(TokenSequence(counts, 3, "left"), suspects.MASK)
+        if self.reach.takes_padding and "left" in signature.pads:
+            yield self._of(TokenSequence(counts, 3, "left"), suspects.MASK)
+        if self.reach.takes_padding and "right" in signature.pads:
             yield self._of(TokenSequence(counts[:1], 3, "right"), suspects.MASK)
         if self.any_position:
             yield self._of(TokenSequence(counts, 3, spacing="uneven positions"), suspects.POSITIONS)

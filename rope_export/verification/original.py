@@ -91,7 +91,9 @@ class OriginalFile(Reference):
                 outputs = self._one_sample_at_a_time(session, feeds, step.size.batch)
             cache.update(step, outputs)
             # A present that is read back is judged by the steps that read it.
-            read = {entry.present for entry in signature.cache if entry.past and self._fixes_past}
+            read = {
+                entry.present for entry in signature.cache if entry.past and self._fixes_past
+            } | signature.unspecified_presents
             yield {name: array for name, array in outputs.items() if name not in read}
 
     def _one_sample_at_a_time(self, session: Session, feeds: Arrays, batch: int) -> Arrays:

@@ -9,6 +9,7 @@ from rope_export.core.dtypes import Arrays
 from rope_export.onnx_files.dataflow import Flow
 from rope_export.onnx_files.editing import Editor
 from rope_export.onnx_files.nodes import operator
+from rope_export.onnx_files.precision import MOVES
 from rope_export.onnx_files.reading import OpenModel
 from rope_export.onnx_files.signature import Signature
 from rope_export.onnx_files.writing import write_draft
@@ -24,7 +25,7 @@ def with_routes_shown(source: OpenModel, signature: Signature, path: Path) -> Pa
     model = source.model.clone()
     content = Flow(model, signature).content
     for index, node in enumerate(list(model.graph)):
-        if operator(node) == "TopK" and node.outputs[1] in content:
+        if operator(node) == "TopK" and node.outputs[1] in content and not _sorts_choices(node):
             shown = Editor(node, after=True).op("Identity", node.outputs[1])
         elif operator(node) in FUSED_EXPERTS and node.inputs[1]:
             editor = Editor(node)
@@ -35,6 +36,14 @@ def with_routes_shown(source: OpenModel, signature: Signature, path: Path) -> Pa
         shown.name, shown.dtype = f"{PREFIX}{index}", ir.DataType.INT64
         model.graph.outputs.append(shown)
     return write_draft(OpenModel(model, source.folder), path).path
+
+
+def _sorts_choices(node: ir.Node) -> bool:
+    """Experts that are run in groups have their tokens sorted, which is a TopK of all that it is given."""
+    source = node.inputs[0]
+    while source and (earlier := source.producer()) and operator(earlier) in MOVES:
+        source = earlier.inputs[0]
+    return source is not None and operator(source.producer()) == "TopK" and source.index() == 1
 
 
 def routes_in(outputs: Arrays) -> list[np.ndarray]:

@@ -11,7 +11,7 @@ from rope_export.sources.spec_file import spec_text
 REFUSED = {
     "deepseek-v4-flash": "trailing channels",
     "glm-4-9b-chatglm": "remote code",
-    "glm-4v": r"partial_rotary_factor = 0.5 and rope_scaling.mrope_section",
+    "glm-4v": "without partial_rotary_factor = 0.5",
     "internvl2-2b-internlm2": "remote code",
     "phi-3-vision-su": "remote code",
     "phi-3.5-moe": "long_mscale",
@@ -85,13 +85,13 @@ def test_defaults_layers_and_ignored_keys_are_told(tmp_path):
     document = LLAMA | {"model_type": "smollm3", "num_hidden_layers": 4, "no_rope_layers": [1, 1, 0, 1]}
     del document["rope_theta"]
     [variant] = load(
-        write_json(tmp_path / "c.json", document | {"pad_token_id": 0, "partial_rotary_factor": 0.5})
+        write_json(tmp_path / "c.json", document | {"pad_token_id": 0, "rope_scaling": {"beta_fast": 32}})
     )
     assert (variant.layers, variant.plain_layers) == ((0, 1, 3), (2,))
     assert variant.spec["rope_parameters"]["rope_theta"] == 2e6
     assert "rope_theta" in variant.defaults
     assert variant.rope.layout.width == 16
-    assert "partial_rotary_factor = 0.5 is not read" in variant.notes[0]
+    assert "beta_fast = 32 is not read" in variant.notes[0]
 
 
 def test_show_writes_a_spec_that_gives_the_same_graph(tmp_path):
@@ -123,7 +123,78 @@ def test_a_setting_in_the_wrong_place_is_named(tmp_path, document):
         load(write_json(tmp_path / "c.json", document))
 
 
-@pytest.mark.parametrize("setting", [{"rotary_dim": 6}, {"use_rope": False}])
-def test_a_setting_that_contradicts_the_model_gets_a_note(tmp_path, setting):
-    [variant] = load(write_json(tmp_path / "c.json", LLAMA | setting))
-    assert variant.notes[0].startswith(*setting)
+COHERE = LLAMA | {"model_type": "cohere", "pad_token_id": 0}
+# A setting, and its value where it changes nothing and where it is lost.
+SETTINGS = [
+    (LLAMA, "rotary_dim", 16, 6),
+    (LLAMA, "use_rope", True, False),
+    (LLAMA, "rotary_pct", 1, 0.25),
+    (LLAMA, "partial_rotary_factor", 1.0, 0.5),
+    (LLAMA, "rope_ratio", 1, 50),
+    (LLAMA, "ropeTheta", 10000, 500000),
+    (LLAMA, "rope_is_neox_style", True, False),
+    (LLAMA, "use_dynamic_ntk", False, True),
+    (COHERE, "rope_interleaved", True, False),
+    (LLAMA | {"model_type": "phi"}, "rotary_pct", 0.5, 1),
+    ({"model_type": "mimo_v2_flash"}, "swa_rope_theta", 10000, 5000000),
+]
+
+
+@pytest.mark.parametrize(("base", "key", "agreeing", "lost"), SETTINGS, ids=[row[1] for row in SETTINGS])
+def test_a_setting_is_refused_just_where_its_loss_changes_the_rope(tmp_path, base, key, agreeing, lost):
+    def ropes(document):
+        return [variant.rope for variant in load(write_json(tmp_path / "c.json", document))]
+
+    assert ropes(base | {key: agreeing}) == ropes(base)
+    with pytest.raises(RequestError, match=f"without {key} = {lost}"):
+        ropes(base | {key: lost})
+
+
+@pytest.mark.parametrize(
+    ("wrap", "path"),
+    [
+        (lambda block: {"thinker": {"text_config": block}}, r"thinker\.text_config\."),
+        (lambda block: {"stages": [{}, block]}, r"stages\[1\]\."),
+    ],
+    ids=["in a table", "in a list"],
+)
+@pytest.mark.parametrize(
+    ("agreeing", "lost"),
+    [
+        ({"rope_theta": 10000}, {"rope_theta": 1e6}),
+        ({"rope_scaling": {"type": "default"}}, {"rope_scaling": {"type": "linear", "factor": 1}}),
+    ],
+    ids=["theta", "type"],
+)
+def test_a_setting_in_a_block_that_transformers_does_not_read(tmp_path, wrap, path, agreeing, lost):
+    assert load(write_json(tmp_path / "c.json", LLAMA | wrap(agreeing)))
+    with pytest.raises(RequestError, match=f"without {path}rope_"):
+        load(write_json(tmp_path / "c.json", LLAMA | wrap(lost)))
+
+
+def test_a_parts_remote_type_that_transformers_knows_by_another_name(tmp_path):
+    text = {"model_type": "kimi_k2", "rope_theta": 50000.0, "attention_dropout": 0.0}
+    document = {"model_type": "kimi_k25", "auto_map": {"AutoConfig": "a.B"}, "text_config": text}
+    [variant] = load(write_json(tmp_path / "c.json", document), part="text")
+    assert variant.spec["rope_parameters"]["rope_theta"] == 50000
+    with pytest.raises(RequestError, match="remote code"):
+        load(write_json(tmp_path / "c.json", document | {"text_config": text | {"model_type": "other"}}))
+
+
+def test_the_suggested_spec_file_starts_from_the_configs_own_values(tmp_path):
+    scaling = {"rope_theta": 5e5, "rope_scaling": {"type": "yarn", "factor": 4.0}, "rotary_pct": 0.5}
+    theirs = {"model_type": "theirs", "auto_map": {}, "llm_config": LLAMA | scaling | {"rope_twist": 3}}
+    with pytest.raises(RequestError) as refusal:
+        load(write_json(tmp_path / "c.json", theirs))
+    (tmp_path / "spec.toml").write_text(refusal.value.remedy.partition(":\n\n")[2])
+    twin = LLAMA | scaling | {"model_type": "gpt_neox", "rotary_emb_base": 5e5}
+    assert load(tmp_path / "spec.toml")[0].rope == load(write_json(tmp_path / "c.json", twin))[0].rope
+    assert "'rope_twist' = 3" in refusal.value.remedy
+
+
+@needs_configs
+def test_real_configs_that_put_their_settings_elsewhere():
+    with pytest.raises(RequestError, match=r"thinker_config\.text_config\.rope_theta = 1000000"):
+        load(CONFIGS / "mishandled" / "qwen3-asr.json")
+    for name in ("mimo-v2-flash", "kimi-k2.5"):
+        assert all(map(algebra_agrees, load(CONFIGS / "mishandled" / f"{name}.json")))
