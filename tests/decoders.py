@@ -49,6 +49,8 @@ class Decoder(nn.Module):
         length = positions.max() + 1
         if layout.fault == "threshold by the step's own tokens":
             length = length * 0 + tokens
+        if layout.fault == "always long":
+            length = length + 10**6
         if layout.fault == "positions restart":
             positions = positions - positions[:, :1]
         if layout.fault == "positions wrap":
@@ -64,13 +66,15 @@ class Decoder(nn.Module):
     def bias(self, mask, tokens):
         if self.layout.mask_axes == 4:
             return mask
+        if self.layout.fault == "holes are filled":
+            mask = (mask.cumsum(1) > 0) & (mask.sum(1, keepdim=True) - mask.cumsum(1) + mask > 0)
         keys = torch.arange(mask.shape[1])
         offset = mask.shape[1] - tokens
         if self.layout.fault == "chunks are not offset":
             offset = offset * (torch.ones(()) * tokens == 1)
         back = (torch.arange(tokens) + offset)[:, None] - keys
         window = getattr(self.model.config, "sliding_window", None)
-        allowed = (back >= 0) & (mask[:, None, None] > 0)
+        allowed = (back >= 0) & (mask[:, None, None].long() > 0)
         if window:
             allowed = allowed & (back < window * (2 if self.layout.fault == "twice the window" else 1))
         return torch.where(allowed, 0.0, -1e4)

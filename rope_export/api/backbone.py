@@ -21,7 +21,7 @@ from rope_export.onnx_files.writing import write_draft
 from rope_export.rewrite.base import Workspace
 from rope_export.rewrite.pipeline import rewrite_for
 from rope_export.rules.interface import input_findings, opset_findings
-from rope_export.verification.inspection import apply_rules, look_inside, show_signature
+from rope_export.verification.inspection import apply_rules, look_inside, require_reach, show_signature
 
 if TYPE_CHECKING:
     from rope_export.backbones.eager import Backbone
@@ -108,6 +108,7 @@ class _Export:
         comparison.run(report, self._sizes, gate.max_position, branches)
         if gate.fp16_device:
             look_inside(source, feeder, subject, True, report, ropes=False)
+        require_reach(gate.max_position, subject, report.ignore(gate.ignored))
         if report.ignore(gate.ignored).passed and output:
             report.written += draft.publish(output)
         return report

@@ -7,16 +7,20 @@ from typing import TYPE_CHECKING
 
 from rope_export.api.options import CheckOptions, taking
 from rope_export.api.requests import Gate, asked_sizes, require_runnable, require_sizes_suit
-from rope_export.core import codes
 from rope_export.core.errors import RequestError
-from rope_export.core.findings import finding
 from rope_export.core.results import Report
 from rope_export.core.sizes import Size
 from rope_export.onnx_files.cache_roles import is_cache_name
 from rope_export.onnx_files.feeding import Feeder
 from rope_export.onnx_files.reading import OpenModel, opened, read_model
 from rope_export.onnx_files.roles import infer_signature
-from rope_export.verification.inspection import apply_rules, file_subject, look_inside, show_signature
+from rope_export.verification.inspection import (
+    apply_rules,
+    file_subject,
+    look_inside,
+    require_reach,
+    show_signature,
+)
 from rope_export.verification.loop import running
 from rope_export.verification.model_scenarios import Reach, model_scenarios
 from rope_export.verification.reference import Reference
@@ -28,7 +32,6 @@ if TYPE_CHECKING:
 NOT_COMPARED = (
     "No numbers were compared. The file was only inspected and run; add --against MODEL to compare."
 )
-RAISE_THE_RANGE = "Export it again with that --max-position."
 
 
 @taking(CheckOptions)
@@ -48,22 +51,25 @@ def check(options: CheckOptions) -> Report:
         require_sizes_suit(sizes, grid, signature)
         apply_rules(path, source.model, gate.target, subject, report)
         show_signature(signature, subject, report)
-        if (recorded := signature.last_position) is not None and recorded < (gate.max_position or 0):
-            message = f"Position {gate.max_position:,} was asked for, and the file takes up to {recorded:,}."
-            report.add_finding(subject, finding(codes.UNTESTED_RANGE, message, remedy=RAISE_THE_RANGE))
         if model:
             from rope_export.verification.against_model import ModelComparison
 
             ModelComparison(model, source, path, Path(scratch), gate.provider, subject).run(
-                report, sizes, gate.max_position, must_reach_last=gate.max_position is not None
+                report, sizes, gate.max_position
             )
         else:
-            scenarios = model_scenarios(signature, grid, sizes, Reach(gate.max_position, compared=False))
+            scenarios = model_scenarios(
+                signature,
+                grid,
+                sizes,
+                Reach(gate.max_position, gate.max_position is not None, compared=False),
+            )
             with running(path, source.model, gate.provider, feeder, subject, report) as runner:
                 runner.run(scenarios, [Reference()])
             report.notes.append(NOT_COMPARED)
         if "runs" in report.checked:
             look_inside(source, feeder, subject, gate.fp16_device, report)
+    require_reach(gate.max_position, subject, report.ignore(gate.ignored))
     return report.ignore(gate.ignored)
 
 

@@ -28,7 +28,13 @@ from rope_export.rewrite.base import Workspace
 from rope_export.rewrite.pipeline import rewrite_for
 from rope_export.rewrite.rebuilding import tracer_elsewhere
 from rope_export.runtimes.cutting import whole_session
-from rope_export.verification.inspection import apply_rules, file_subject, look_inside, show_signature
+from rope_export.verification.inspection import (
+    apply_rules,
+    file_subject,
+    look_inside,
+    require_reach,
+    show_signature,
+)
 from rope_export.verification.loop import running
 from rope_export.verification.model_scenarios import Reach, model_scenarios
 from rope_export.verification.original import OriginalFile, sin_cos_count
@@ -86,7 +92,7 @@ def _repair(options: FixOptions, gate: Gate, shape: Shape, scratch: Path) -> tup
     show_signature(signature, subject, report)
 
     grid = model.inputs.grid if model else signature.two_dimensional
-    reach = Reach(gate.max_position, long_inputs=False)
+    reach = Reach(gate.max_position, gate.max_position is not None and not model, long_inputs=False)
     scenarios = model_scenarios(signature, grid, [], reach)
     reference = _original_as_reference(original, feeder, source, gate, model_sets_limits=model is not None)
     reference.prepare(scenarios, fixes_past=signature.fixed("past") != feeder.signature.fixed("past"))
@@ -101,6 +107,7 @@ def _repair(options: FixOptions, gate: Gate, shape: Shape, scratch: Path) -> tup
     elif any(rope.frequencies for rope in report.ropes) and not grid:
         report.notes.append(FROZEN_THRESHOLD)
     look_inside(source, new_feeder, subject, gate.fp16_device, report, ropes=False)
+    require_reach(gate.max_position, subject, report.ignore(gate.ignored))
     if not report.changed:
         report.notes.append("There was nothing to change.")
     return report, draft

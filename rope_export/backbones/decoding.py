@@ -9,6 +9,7 @@ import torch
 
 from rope_export.backbones.eager import WINDOWS, Backbone
 from rope_export.core.dtypes import Arrays
+from rope_export.core.errors import ModelLimitError
 from rope_export.core.scenarios import Step
 
 
@@ -70,6 +71,8 @@ class Decoder:
             return arrays[-1] if arrays[-1].shape[axis] == step.total else np.concatenate(arrays, axis)
 
         last = self._history[-1]
+        if not self._backbone.keeps_frequencies(self._history[0].step.length, step.length):
+            raise ModelLimitError("the eager model keeps no cache, and would rotate its earlier keys anew")
         inputs = {name: joined([each.inputs[name] for each in self._history], 1) for name in last.inputs}
         more = dict(last.more)
         if "position_ids" in more:

@@ -15,6 +15,7 @@ from rope_export.backbones.inputs import Inputs, Tokens
 from rope_export.backbones.patching import is_from_transformers, rope_modules, variants_of
 from rope_export.core.dtypes import Arrays
 from rope_export.core.errors import RequestError
+from rope_export.core.protection import watching_reads
 from rope_export.core.schedules import Dynamic
 from rope_export.core.sizes import Size
 from rope_export.sources.upstream.quiet import quiet_transformers
@@ -83,7 +84,9 @@ class Backbone:
 
     @property
     def windows(self) -> list[int]:
-        kinds = self.layer_types or WINDOWS
+        # A config keeps any key that it is given, whether or not its model reads it.
+        known = getattr(self._config, "__dataclass_fields__", WINDOWS.values())
+        kinds = self.layer_types or [kind for kind, key in WINDOWS.items() if key in known]
         return sorted({size for kind in kinds if kind in WINDOWS and (size := self.setting(WINDOWS[kind]))})
 
     @property
@@ -101,9 +104,13 @@ class Backbone:
         a, b = (next(iter(self.run(inputs)[0].values())) for inputs in (first, second))
         return a.shape[1:2] != (8,) or bool(np.allclose(a[:, :4], b[:, :4], 1e-4, 1e-5))
 
-    @property
+    @cached_property
     def _config(self) -> Any:
+        """The model's own, or that of the one transformers model inside a user's wrapper."""
         config: Any = getattr(self.module, "config", None)
+        inner = {id(m.config): m.config for m in self._pristine.values() if hasattr(m, "config")}
+        if not hasattr(config, "get_text_config") and len(inner) == 1:
+            [config] = inner.values()
         return config.get_text_config() if hasattr(config, "get_text_config") else config
 
     def setting(self, name: str) -> int | None:
@@ -112,6 +119,10 @@ class Backbone:
         except RuntimeError:  # it differs from layer to layer
             return None
         return value if isinstance(value, int) and value > 0 else None
+
+    def keeps_frequencies(self, shorter: int, longer: int) -> bool:
+        schedules = (variant.rope.schedule for variant in self.variants)
+        return all(np.array_equal(each.at(shorter), each.at(longer)) for each in schedules)
 
     def takes(self, name: str) -> bool:
         return takes(self.module, name)
@@ -131,7 +142,7 @@ class Backbone:
     ) -> tuple[Arrays, Any]:
         """Every output, and the cache. A head's own outputs come first, then those of the model under it."""
         inner: dict[str, Tensor] = {}
-        with self._as_new(), ExitStack() as stack, torch.no_grad():
+        with self._as_new(), ExitStack() as stack, torch.no_grad(), watching_reads():
             if not own_outputs_only and (base := getattr(self.module, "base_model", None)) not in (
                 None,
                 self.module,

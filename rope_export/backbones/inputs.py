@@ -8,6 +8,7 @@ import numpy as np
 
 from rope_export.core.dtypes import Arrays
 from rope_export.core.errors import RequestError, summary
+from rope_export.core.protection import watching_reads
 from rope_export.core.sizes import Size
 
 
@@ -56,14 +57,14 @@ class Custom:
     def make(self, size: Size, seed: int = 0) -> Arrays:
         import torch
 
-        try:
-            with torch.random.fork_rng([]), torch.no_grad():
-                torch.manual_seed(_random(size, seed).integers(2**31))
+        with watching_reads(), torch.random.fork_rng([]), torch.no_grad():
+            torch.manual_seed(_random(size, seed).integers(2**31))
+            try:
                 return {name: np.asarray(value) for name, value in self.function(size).items()}
-        except Exception as error:  # a user's function raises whatever its code does
-            raise InputsError(
-                f"At {size}, the inputs' function raised {summary(error)}", "Mend it."
-            ) from error
+            except Exception as error:  # a user's function raises whatever its code does
+                raise InputsError(
+                    f"At {size}, the inputs' function raised {summary(error)}", "Mend it."
+                ) from error
 
 
 class InputsError(RequestError):

@@ -20,6 +20,7 @@ PRODUCTS = ("linear", "matmul", "__matmul__", "bmm", "baddbmm", "addmm", "conv1d
 ATTENTION = "scaled_dot_product_attention"
 # A prime, so that no row of a tensor meets the same noise as the next.
 POOL_SIZE = 1_000_003
+MAX_AXES = 4
 
 
 @cache
@@ -52,8 +53,10 @@ class _RoundingNoise(TorchFunctionMode):
             return result
         summed = args[1] if name in ("baddbmm", "addmm") else args[0]
         terms = args[1][0].numel() if name.startswith("conv") else summed.shape[-1]
-        # One term: positions times frequencies, which must never be excused for being in fp16.
-        return self._rounded(result, terms) if terms > 1 and result.numel() and result.dim() else result
+        # A term for each axis: positions times frequencies, which must never be excused for being in fp16.
+        return (
+            self._rounded(result, terms) if terms > MAX_AXES and result.numel() and result.dim() else result
+        )
 
     def _rounded(self, result: Tensor, terms: int) -> Tensor:
         typical = torch.linalg.vector_norm(result, dim=-1, keepdim=True) / math.sqrt(result.shape[-1])

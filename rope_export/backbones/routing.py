@@ -15,11 +15,13 @@ from torch.overrides import TorchFunctionMode
 
 # As a share of the range of a token's scores. A choice that loses more is no tie, and is not taken.
 MAX_SHORTFALL = 0.1
+# The functions that choose, and their arguments after the scores.
+ARGUMENTS = {"topk": ("k", "dim", "largest"), "argmax": ("dim",), "max": ("dim",)}
 
 
 @dataclass(frozen=True)
 class Route:
-    """One call of topk."""
+    """One choice among scores."""
 
     scores: Tensor
     experts: Tensor
@@ -35,24 +37,29 @@ class Routing(TorchFunctionMode):
 
         `pinned` routes are taken whatever they score.
         """
-        self._real = real
         super().__init__()
+        self._real = real
         self._offered, self._pinned, self.routes = list(offered), pinned, list[Route]()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, kwargs = func(*args, **kwargs or {}), kwargs or {}
-        if getattr(func, "__name__", "") != "topk" or not args:
+        result, name = func(*args, **kwargs or {}), getattr(func, "__name__", "")
+        if name not in ARGUMENTS or not args or not args[0].is_floating_point():
             return result
-        scores, own = args[0], result.indices
-        axis = kwargs.get("dim", args[2] if len(args) > 2 else -1)
-        if axis not in (-1, scores.dim() - 1) or not kwargs.get("largest", True):
+        given = dict(zip(ARGUMENTS[name], args[1:], strict=False)) | (kwargs or {})
+        scores, axis = args[0], given.get("dim", -1 if name == "topk" else None)
+        if not isinstance(axis, int) or axis not in (-1, scores.dim() - 1) or not given.get("largest", True):
             return result
+        chosen = result if name == "argmax" else result.indices
+        own = chosen if chosen.dim() == scores.dim() else chosen[..., None]
         if len(self.routes) < len(self._pinned) and self._pinned[len(self.routes)].experts.shape == own.shape:
             route = Route(scores.clone(), self._pinned[len(self.routes)].experts)
         else:
             route = self._followed(scores.clone(), own)
         self.routes.append(route)
-        return torch.return_types.topk((scores.gather(-1, route.experts), route.experts))
+        values, indices = (
+            each.reshape(chosen.shape) for each in (scores.gather(-1, route.experts), route.experts)
+        )
+        return indices.clone() if name == "argmax" else type(result)((values, indices.clone()))
 
     def _followed(self, scores: Tensor, own: Tensor) -> Route:
         alike = (

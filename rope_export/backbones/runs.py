@@ -43,7 +43,7 @@ class ModelRuns:
         """Raises ModelLimitError if the model does not run."""
         try:
             self.clean.advance(step, Routing(file_routes, step.step.real_tokens[:, step.step.past :]))
-        except RequestError:
+        except (RequestError, NotRunError):
             raise
         except Exception as error:  # a model raises whatever its code does
             if isinstance(error, MemoryError) or "allocate memory" in str(error):

@@ -176,8 +176,7 @@ UNTESTED_RANGE = _define(
     "untested-range",
     "A size that was asked for, or one at which the model changes its behaviour, could not be checked.",
     "A pass covers all that was asked for. A threshold that was frozen at export shows only past it.",
-    "Use a larger machine. If you never run such sizes, say where you stop with --max-position, or pass "
-    "--ignore untested-range.",
+    "If you never run such sizes, say where you stop with --max-position, or pass --ignore untested-range.",
 )
 UNMATCHED_OUTPUT = _define(
     "unmatched-output",

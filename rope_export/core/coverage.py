@@ -20,6 +20,12 @@ class Coverage:
     max_width: int | None = None
     cached_steps: bool = False
 
+    @property
+    def last_position(self) -> int:
+        """On a grid, that of the shorter reach among rows and columns."""
+        sides = min(self.max_height or 0, self.max_width or 0)
+        return sides - 1 if self.max_position is None else self.max_position
+
     def include(self, step: Step) -> None:
         if step.size.grid:
             self.max_height = max(self.max_height or 0, step.size.grid[0])

@@ -67,13 +67,14 @@ def watching_reads() -> Iterator[None]:
         return
     _start_listening()
     _watchers.append(opened := set[str]())
+    imported = set(sys.modules)
     try:
         yield
     finally:
         _watchers.pop()
     # A module whose bytecode is cached is imported without opening its source.
     sources = (
-        vars(module).get("__file__") for module in list(sys.modules.values()) if hasattr(module, "__dict__")
+        getattr(sys.modules[name], "__dict__", {}).get("__file__") for name in sys.modules.keys() - imported
     )
     will_read([*opened, *(path for path in sources if isinstance(path, str))])
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -34,23 +35,43 @@ class Feeder:
     every_layer_slides: bool = False
 
     def feeds(self, step: Step, cache: Cache | None = None) -> Arrays:
-        shapes = {info.name: self._shape(info, step) for info in self.signature.inputs}
-        fresh = (shapes[info.name] for info in self.signature.inputs if info.role != Role.PAST)
-        if (elements := sum(map(math.prod, fresh))) > MAX_ELEMENTS + 4 * step.size.batch * step.size.tokens:
+        self._require_room(step, [info for info in self.signature.inputs if info.role != Role.PAST])
+        given = self.given(step)
+        return {info.name: self._array(info, step, given, cache) for info in self.signature.inputs}
+
+    def input(self, name: str, step: Step) -> np.ndarray:
+        """One input that is not content, at a size at which the content might not fit in memory."""
+        info = self._by_name[name]
+        self._require_room(step, [info])
+        return self._array(info, step, self.given(step) if info.is_described else {}, None)
+
+    def shape(self, name: str, step: Step) -> tuple[int, ...]:
+        info = self._by_name[name]
+        return self.given(step)[name].shape if info.is_described else self._shape(info, step)
+
+    @cached_property
+    def _by_name(self) -> dict[str, TensorInfo]:
+        return {info.name: info for info in self.signature.inputs}
+
+    def _require_room(self, step: Step, inputs: list[TensorInfo]) -> None:
+        elements = sum(math.prod(self._shape(info, step)) for info in inputs)
+        if elements > MAX_ELEMENTS + 4 * step.size.batch * step.size.tokens:
             raise RequestError(
                 f"At {step.size}, the inputs hold {elements:,} values. The limit is {MAX_ELEMENTS:,}.",
                 "Use a smaller size.",
             )
-        given, feeds = self.given(step), {}
-        for index, info in enumerate(self.signature.inputs):
-            if info.name in given:
-                array = given[info.name]
-            elif info.role == Role.PAST:
-                array = self._past(info, shapes[info.name], step, cache, step.random(index))
-            else:
-                array = self._made(info, shapes[info.name], step, step.random(index))
-            feeds[info.name] = np.asarray(array).astype(info.dtype, order="C", copy=False)
-        return feeds
+
+    def _array(self, info: TensorInfo, step: Step, given: Arrays, cache: Cache | None) -> np.ndarray:
+        if info.name in given:
+            array = given[info.name]
+        elif info.role == Role.PAST:
+            array = self._past(info, self._shape(info, step), step, cache)
+        else:
+            array = self._made(info, self._shape(info, step), step)
+        return np.asarray(array).astype(info.dtype, order="C", copy=False)
+
+    def _random(self, info: TensorInfo, step: Step) -> np.random.Generator:
+        return step.random(list(self._by_name).index(info.name))
 
     def _shape(self, info: TensorInfo, step: Step) -> tuple[int, ...]:
         signature, size = self.signature, step.size
@@ -81,9 +102,7 @@ class Feeder:
     def _merges(self) -> bool:
         return any("thw" in info.name for info in self.signature.having(Role.GRID))
 
-    def _made(
-        self, info: TensorInfo, shape: tuple[int, ...], step: Step, random: np.random.Generator
-    ) -> np.ndarray:
+    def _made(self, info: TensorInfo, shape: tuple[int, ...], step: Step) -> np.ndarray:
         height, width = step.size.grid or (1, 1)
         match info.role:
             case Role.MASK:
@@ -106,7 +125,7 @@ class Feeder:
                     [height * self.signature.patch_size, width * self.signature.patch_size], shape
                 )
             case Role.IDS:
-                return random.integers(0, self.signature.vocab_size, shape)
+                return self._random(info, step).integers(0, self.signature.vocab_size, shape)
         counts = {
             Role.PAST_LENGTH: step.past,
             Role.TOTAL_LENGTH: step.total,
@@ -116,6 +135,7 @@ class Feeder:
         }
         if info.role in counts:
             return np.full(shape, counts[info.role])
+        random = self._random(info, step)
         if info.dtype.kind in "iub":
             return random.integers(0, 1 if info.dtype.kind == "b" else 2, shape)
         return random.standard_normal(shape, np.float32)
@@ -128,7 +148,9 @@ class Feeder:
             back = np.arange(step.past, step.total)[:, None] - np.arange(step.total)
             windowed = self.every_layer_slides or any(word in info.name.lower() for word in WINDOWED_MASK)
             allowed = allowed & ((back >= 0) | (not self.causal))
-            allowed &= np.abs(back) < (self.window if windowed and self.window else math.inf)
+            if windowed and self.window:
+                # In transformers, a window that looks both ways includes its edges.
+                allowed &= np.abs(back) < self.window + (not self.causal)
             # A padding token attends to itself, since a row with no key at all may give NaN.
             allowed |= (back == 0) & ~allowed.any(-1, keepdims=True)
         allowed = padded(allowed, -1, shape[-1], on_left=self.signature.cache_layout != "written in place")
@@ -136,14 +158,7 @@ class Feeder:
         is_added = "tokens" in info.axes and info.dtype.kind not in "iub"
         return np.where(allowed, 0, MASKED) if is_added else allowed
 
-    def _past(
-        self,
-        info: TensorInfo,
-        shape: tuple[int, ...],
-        step: Step,
-        cache: Cache | None,
-        random: np.random.Generator,
-    ) -> np.ndarray:
+    def _past(self, info: TensorInfo, shape: tuple[int, ...], step: Step, cache: Cache | None) -> np.ndarray:
         kept = cache.tensors.get(info.name) if cache and step.past else None
         if kept is None and not shape:
             # transformers keeps a layer's window, and the number of its tokens, in the cache.
@@ -151,7 +166,9 @@ class Feeder:
         if not step.past:
             return np.zeros(shape, info.dtype)
         if kept is None:
-            return random.standard_normal(shape, np.float32)
+            # The same tokens whatever the layout, so that two files can be given one past.
+            lengths = [step.past if axis == "past" else n for axis, n in zip(info.axes, shape, strict=True)]
+            kept = self._random(info, step).standard_normal(lengths, np.float32)
         layout = self.signature.cache_layout
         if layout == "growing" or "past" not in info.axes:
             return kept

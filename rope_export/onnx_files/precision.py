@@ -13,7 +13,10 @@ from rope_export.onnx_files.signature import CONTENT, Role, Signature
 
 NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 CASTS = ("Cast", "CastLike", "Identity")
-MOVES = (*CASTS, "Transpose", "Reshape", "Unsqueeze", "Squeeze", "Slice", "Concat", "Gather", "Expand")
+MOVES = (
+    *CASTS, "Transpose", "Reshape", "Flatten", "Unsqueeze", "Squeeze", "Slice", "Split", "Concat", "Gather",
+    "GatherElements", "GatherND", "Expand", "Tile", "Pad",
+)  # fmt: skip
 # A constant that is only added, such as a mask, says nothing about the arithmetic.
 SUMS = ("Add", "Sub", "Where")
 # In either domain.
@@ -77,7 +80,7 @@ class _Walk:
             self._types |= {value: value.dtype or dtype for value in node.outputs}
             if any(value in self.activations for value in inputs):
                 self.activations |= dict.fromkeys(node.outputs, self._precision(node, inputs))
-            elif operator(node) in (*MOVES, "Mul", "Neg"):
+            elif operator(node) in (*MOVES, "Mul", "Neg", "Where", "If"):
                 # Not through Sin and Cos: the rounding of an angle is never excused.
                 self._stored |= dict.fromkeys(node.outputs, max(map(self._storage, inputs), default=0))
 

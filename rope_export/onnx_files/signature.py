@@ -57,6 +57,11 @@ class TensorInfo:
     # For a user's own input: whether it tells where tokens are, such as a grid, and not what they hold.
     says_where: bool = False
 
+    @property
+    def is_described(self) -> bool:
+        """The axes of a user's own input follow the size in ways that only their function knows."""
+        return self.role == Role.DATA and self.model_name is not None
+
     def length(self, axis: str) -> int | None:
         return self.shape[self.axes.index(axis)] if axis in self.axes else None
 
@@ -110,7 +115,7 @@ class Signature:
             # A mask of one row of queries serves any number of tokens.
             if (length := each.length(axis))
             and not (each.role == Role.MASK and axis == "tokens" and length == 1)
-            if not _is_described(each)
+            if not each.is_described
         ]
         if axis == "tokens" and not lengths and not self.decodes:
             return self.fixed("total")
@@ -203,8 +208,3 @@ class Signature:
             "inputs": {each.name: str(each) for each in self.inputs},
             "outputs": {each.name: str(each) for each in self.outputs},
         }
-
-
-def _is_described(info: TensorInfo) -> bool:
-    """The axes of a user's own input follow the size in ways that only their function knows."""
-    return info.role == Role.DATA and info.model_name is not None

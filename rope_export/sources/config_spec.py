@@ -22,8 +22,9 @@ class _Alpha(Document):
 def layer_parameters(config: Any) -> dict[str, Mapping[str, Any] | None] | None:
     """The parameters of each layer type, or None if all layers share theirs."""
     parameters = getattr(config, "rope_parameters", None) or {}
-    nested = any(isinstance(value, Mapping) for value in parameters.values())
-    return {key: value for key, value in parameters.items() if key not in UNREAD} if nested else None
+    tables = {key: value for key, value in parameters.items() if key not in UNREAD}
+    nested = any(tables.values()) and all(isinstance(value, Mapping | None) for value in tables.values())
+    return tables if nested else None
 
 
 def spec_of(

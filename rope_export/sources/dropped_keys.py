@@ -73,8 +73,12 @@ def _in_effect(config: Any) -> dict[str | None, dict[str, Any]]:
     loaded = getattr(config, "rope_parameters", None) if declares_rope(config) else {}
     tables: Mapping[Any, Any] = nested if nested else dict[Any, Any]({None: loaded})
     effects = {}
-    for layer_type, given in ((name, values) for name, values in tables.items() if values is not None):
+    for layer_type, given in (
+        (name, values) for name, values in tables.items() if isinstance(values, Mapping)
+    ):
         values = IMPLIED | {key: value for key, value in given.items() if value is not None}
+        if values["rope_type"] == "default":
+            values["factor"] = 1
         if family is not None and family.reader == "dinov3":
             values["rope_theta"] = config.rope_theta
         if family is not None:
@@ -120,17 +124,16 @@ def _is_honoured(
         return not scopes and value == IMPLIED.get(meaning, False)
     if any(_reads(type(each), setting.key) for each in configs):
         return True
-    # An unknown switch that is off asks for nothing.
-    return not value and not any(meaning in values for values in scopes)
+    # An unknown switch that is off asks for nothing. A count or a list of layers that is empty does.
+    return not value and "layers" not in meaning and not any(meaning in values for values in scopes)
 
 
 def _agrees(setting: Setting, values: Mapping[str, Any], loaded: bool) -> bool:
     meaning, value = setting.meaning, setting.value
     if meaning == "rope_type" and isinstance(value, str):
         # A label that is unknown here was renamed by the config that read it, or is refused later.
-        return values[meaning] in (value, RENAMED.get(value)) or (
-            loaded and setting.in_block and value not in TYPE_KEYS
-        )
+        is_renamed = loaded and setting.in_block and value not in TYPE_KEYS and values[meaning] != "default"
+        return is_renamed or values[meaning] in (value, RENAMED.get(value))
     if meaning == "adjacent" and values.get("mrope_section") and value == values["mrope_interleaved"]:
         return True  # for MRoPE, "interleaved" also names the order of the bands
     if meaning == ORIGINAL and values["rope_type"] not in ("yarn", "longrope", "llama3"):

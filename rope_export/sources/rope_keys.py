@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 ROPE_KEY = re.compile(
-    r"(?<!p)(?<!eu)rope|rotary|(^|_)(ntk|yarn|theta)(_|$)|^(original_max_position_embeddings|(short|long)_factor)$"
+    r"(?<!p)(?<!eu)rope|rotary|(^|_)(ntk|yarn|theta)(_|$)|neox_style"
+    r"|^(original_max_position_embeddings|(short|long)_factor|interleaved|beta_(fast|slow))$"
+    r"|^(mscale|inv_freq|compress_pos_emb|nope_layer\w*)$"
 )
 BLOCKS = ("rope_scaling", "rope_parameters")
 # Their keys are names of modules, labels or files.
@@ -24,10 +26,10 @@ MEANINGS = {
     r"(\w+_)?(rope|rotary)(_emb|_embedding)?(_local)?(_freq)?_(theta|base)(_freq)?|theta": "rope_theta",
     r"(rope|rotary)(_emb)?_(pct|percent|percentage|fraction)": "partial_rotary_factor",
     r"rope_(ratio|scale|scaling_factor)": "factor",
-    r"(rope|rotary)(_emb|_head)?_dim": "width",
+    r"(rope|rotary)(_emb|_head)?_dims?": "width",
     r"(rope_|rotary_(emb_)?)?interleaved?|rope_traditional": "adjacent",
-    r"(rope_|rotary_)?is_neox_style|rope_neox": "half",
-    r"(use_)?(rope|rotary)(_(pos_)?emb(eddings?)?)?": "rotates",
+    r"\w*neox(_rotary)?(_style)?|(rope|rotary)(_split)?_half": "half",
+    r"((use|apply|enable)_)?(rope|rotary)(_(pos(ition)?_)?emb(eddings?)?)?(_enabled)?": "rotates",
 }
 LAYER_WORDS = {"swa|local|sliding": "sliding_attention", "global|full": "full_attention"}
 
@@ -46,14 +48,15 @@ class Setting:
 def settings_in(table: Mapping[str, Any]) -> Iterator[Setting]:
     """Those of the table itself and of its RoPE blocks, and not of other tables inside it."""
     for key, value in table.items():
-        if key in BLOCKS and isinstance(value, dict):
+        if _is_block(key, value):
             for inner, item in value.items():
                 layer_type, items = (inner, item) if isinstance(item, dict) else (None, {inner: item})
                 prefix = f"{key}.{layer_type}" if layer_type else key
                 yield from (
-                    Setting(f"{prefix}.{k}", v, _meaning(k), layer_type, True) for k, v in items.items()
+                    Setting(f"{prefix}.{k}", v, _meaning(k), layer_type, key in BLOCKS)
+                    for k, v in items.items()
                 )
-        elif ROPE_KEY.search(_snake_case(key)) and not key.endswith("_config"):
+        elif ROPE_KEY.search(_snake_case(key)) and not isinstance(value, dict):
             layer_types = (name for words, name in LAYER_WORDS.items() if re.search(rf"(^|_)({words})_", key))
             yield Setting(key, value, _meaning(key), next(layer_types, None))
 
@@ -61,12 +64,19 @@ def settings_in(table: Mapping[str, Any]) -> Iterator[Setting]:
 def inner_tables(table: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:
     """One level down, also in lists."""
     for key, value in table.items():
-        if key in (*BLOCKS, *NOT_SETTINGS):
-            continue
-        if isinstance(value, dict):
-            yield key, value
-        elif isinstance(value, list):
-            yield from ((f"{key}[{i}]", item) for i, item in enumerate(value) if isinstance(item, dict))
+        if key not in NOT_SETTINGS and not _is_block(key, value):
+            yield from _tables_in(key, value)
+
+
+def _tables_in(key: str, value: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    if isinstance(value, dict):
+        yield key, value
+    for index, item in enumerate(value) if isinstance(value, list) else ():
+        yield from _tables_in(f"{key}[{index}]", item)
+
+
+def _is_block(key: str, value: Any) -> bool:
+    return isinstance(value, dict) and "model_type" not in value and bool(ROPE_KEY.search(_snake_case(key)))
 
 
 def _snake_case(key: str) -> str:

@@ -40,7 +40,6 @@ class ModelComparison:
         asked: Sequence[Size],
         max_position: int | None,
         branches: Sequence[Size] = (),
-        must_reach_last: bool = False,
     ) -> None:
         backbone, model, subject = self.backbone, self.source.model, self.subject
         inputs = ModelInputs(backbone, model, list(asked))
@@ -51,7 +50,7 @@ class ModelComparison:
         last = backbone.context - 1 if max_position is None and backbone.context else max_position
         reach = Reach(
             last,
-            must_reach_last,
+            max_position is not None,
             backbone.thresholds,
             backbone.windows,
             branches,

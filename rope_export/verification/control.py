@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from functools import partial
 
-from rope_export.backbones.perturbation import TableFinder, Weakened
+from rope_export.backbones.perturbation import Table, TableFinder, Weakened
+from rope_export.backbones.runs import Change
 from rope_export.core import codes
-from rope_export.core.findings import finding
+from rope_export.core.findings import Finding, finding
 from rope_export.core.scenarios import Scenario
 from rope_export.verification.eager import EagerReference
 from rope_export.verification.loop import Runner
@@ -13,6 +14,7 @@ from rope_export.verification.loop import Runner
 # How far the tables are moved towards no rotation at all, mildest first.
 SHARES = (0.001, 0.01, 0.1, 1.0)
 SMALL, LARGE = 40, 700
+SUSPICIOUSLY_WIDER = 16
 NO_ROTATION = "Check that this is the right model, and that its angles are not all zero."
 
 
@@ -24,27 +26,56 @@ def run_control(runner: Runner, reference: EagerReference, passed: Sequence[Scen
         fitting = [each for each in scenarios if each.steps[-1].total <= tokens] or scenarios[:1]
         return max(fitting, key=lambda each: (each.steps[-1].total, each.plain))
 
+    budgets = {case.size: case.budget or 0 for case in runner.report.cases}
     found = None
-    try:
-        for scenario in dict.fromkeys([largest(SMALL), largest(LARGE)]):
-            finder = TableFinder()
-            reference.change = lambda finder=finder: finder
-            runner.trial(scenario, reference)
-            for share in SHARES if finder.tables else ():
-                reference.change = partial(Weakened, finder.tables, share)
-                if not runner.trial(scenario, reference):
-                    change = (
-                        f"{share * max(table.reach for table in finder.tables):.1g} in RoPE's cos and sin"
-                    )
-                    runner.report.notes.append(
-                        f"Control: at {scenario.label}, the comparison notices a change of {change}."
-                    )
-                    return
-            if finder.tables:
-                found = finding(
-                    codes.BLIND, f"At {scenario.label}, the file also matches the model without its RoPE."
-                )
-    finally:
-        reference.change = None
+    for scenario in dict.fromkeys([largest(SMALL), largest(LARGE)]):
+        tables = _tables(runner, reference, scenario)
+        if share := _noticed(runner, reference, scenario, tables, SHARES):
+            change = f"{share * max(table.reach for table in tables):.1g} in RoPE's cos and sin"
+            runner.report.notes.append(
+                f"Control: at {scenario.label}, the comparison notices a change of {change}."
+            )
+            # A step in the model, such as a threshold on a score, can widen the budget of some cases only.
+            widest = max(
+                (each for each in scenarios if each.plain),
+                key=lambda each: budgets[each.label],
+                default=scenario,
+            )
+            if budgets[widest.label] > SUSPICIOUSLY_WIDER * budgets[scenario.label] and widest.length > 1:
+                tables = _tables(runner, reference, widest)
+                if tables and not _noticed(runner, reference, widest, tables, SHARES[-1:]):
+                    runner.report.add_finding(runner.subject, _blind(widest))
+            return
+        found = _blind(scenario) if tables else found
     message = f"At {scenario.label}, the eager model rotates nothing by angles that differ between tokens."
     runner.report.add_finding(runner.subject, found or finding(codes.BLIND, message, remedy=NO_ROTATION))
+
+
+def _blind(scenario: Scenario) -> Finding:
+    return finding(codes.BLIND, f"At {scenario.label}, the file also matches the model without its RoPE.")
+
+
+def _passes(runner: Runner, reference: EagerReference, scenario: Scenario, change: Change) -> bool:
+    reference.change = change
+    try:
+        return runner.trial(scenario, reference)
+    finally:
+        reference.change = None
+
+
+def _tables(runner: Runner, reference: EagerReference, scenario: Scenario) -> list[Table]:
+    finder = TableFinder()
+    _passes(runner, reference, scenario, lambda: finder)
+    return finder.tables
+
+
+def _noticed(
+    runner: Runner,
+    reference: EagerReference,
+    scenario: Scenario,
+    tables: list[Table],
+    shares: Sequence[float],
+) -> float | None:
+    """The first of the shares that fails the comparison."""
+    failing = (s for s in shares if not _passes(runner, reference, scenario, partial(Weakened, tables, s)))
+    return next(failing, None) if tables else None

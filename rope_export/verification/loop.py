@@ -69,6 +69,9 @@ class Runner:
         try:
             if self.session is None:
                 raise NotRunError("the runtime could not load the file, or was lost")
+            signature = self.feeder.signature
+            if signature.decodes and signature.capacity and scenario.steps[-1].total > signature.capacity:
+                raise NotRunError(f"the file's cache holds {signature.capacity:,} tokens")
             reason = self._refusal(scenario) if scenario.invalid else ""
             for reference in () if scenario.invalid else references:
                 self._run_and_compare(scenario, reference, margins)
@@ -178,7 +181,8 @@ def _untested(scenario: Scenario, error: NotRunError) -> Finding:
         message = f"{scenario.label} was asked for, and was not run: {str(error).rstrip('.')}."
         remedy = "Ask for a size that the model and the file take, and that fits in this machine's memory."
         return finding(codes.UNTESTED_RANGE, message, remedy=remedy)
-    return finding(codes.UNTESTED_RANGE, f"{scenario.covers} was not compared at {scenario.label}: {error}.")
+    found = finding(codes.UNTESTED_RANGE, f"{scenario.covers} was not compared at {scenario.label}: {error}.")
+    return replace(found, remedy=f"Use a larger machine. {found.remedy}") if "memory" in str(error) else found
 
 
 @contextmanager

@@ -26,6 +26,7 @@ def match_outputs(infos: list[TensorInfo], actual: Arrays, model: Arrays) -> dic
     """Those that match nothing are left out."""
     by_spelling = {_spelling(name): name for name in model}
     names = {info.name: by_spelling.get(_spelling(info.name.removeprefix("output."))) for info in infos}
+    names |= {name: name for name in names if name in model}
     unnamed = [info.name for info in infos if names[info.name] is None and info.role == Role.OUTPUT]
     in_order = dict(zip((info.name for info in infos), model, strict=False))
     for name in unnamed if len(unnamed) > 1 else ():

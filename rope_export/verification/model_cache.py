@@ -67,7 +67,7 @@ def _in_files_form(decoder: Decoder, entry: CacheEntry, shape: tuple[int, ...]) 
         return None
     if entry.axis is None:
         # Keys in a buffer that the operator manages have no counterpart.
-        return None if entry.kind in ("key", "value") else kept
+        return None if entry.kind in ("key", "value") or kept.shape != shape else kept
     kept = np.moveaxis(kept, 2, entry.axis)
     heads_first = kept.shape[:2] == shape[1::-1] != shape[:2]
     return kept.swapaxes(0, 1) if heads_first else kept

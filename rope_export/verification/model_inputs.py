@@ -129,7 +129,7 @@ class ModelInputs:
         given_positions = signature.having(Role.POSITIONS, Role.COS) or signature.decodes
         if given_positions and self._positions_name is None and self._backbone.takes("position_ids"):
             more["position_ids"] = self._positions(step)
-        if hasattr(self._backbone.module, "config"):
+        if hasattr(self._backbone.module, "base_model_prefix"):  # a model of transformers' own
             names = " ".join(info.name for info in signature.outputs)
             more |= {f"output_{kind}": True for kind in ("hidden_states", "attentions") if kind in names}
         return ModelStep(step, inputs, more)

@@ -69,14 +69,19 @@ class _Grids(_Maker):
         sizes = asked or [*GRIDS, *(LARGE_GRIDS if self.long else ())]
         plain = [self._of(size, suspects.SETTINGS, asked=bool(asked)) for size in sizes]
         plain += [self._of(size, suspects.BRANCH, A_BRANCH) for size in self.reach.branches]
+        if self.reach.must_reach_last and self.count < math.inf and not self.any_position:
+            side = int(self.count)
+            for grid in ((side, 2), (2, side)):
+                plain.append(self._of(Size(2 * side, grid), suspects.FAR, f"A side of {side:,} patches"))
         yield from sorted(filter(None, plain), key=lambda each: each.steps[0].size.tokens)
         if self.reach.odd_images and not asked and (patch := self.signature.patch_size) > 1:
             yield self._of(Size(32, (4, 8), 2, remainder=(patch - 1, patch // 2)), suspects.REMAINDER)
         if self.reach.compared and self.any_position:
             size = self.signature.fitted(GRIDS[1])
-            step = Step(
-                size, uneven_positions(size.batch, size.tokens) % int(min(self.count, FP32_POSITIONS))
-            )
+            count = int(min(self.count, FP32_POSITIONS))
+            step = Step(size, uneven_positions(size.batch, size.tokens) % count)
+            if self.reach.must_reach_last and step.positions is not None:
+                step.positions[..., -1] = count - 1
             yield Scenario(f"{size}, uneven positions", (step,), suspect=suspects.POSITIONS)
 
     def _of(self, size: Size, suspect: str, covers: str = "", asked: bool = False) -> Scenario | None:
@@ -118,7 +123,7 @@ class _Sequences(_Maker):
                 ends += [(length, []) for length in (threshold - 1, threshold, threshold + 1)]
             for length, steps in ends:
                 prompt = length - sum(steps)
-                if self.any_position and prompt > FEW_TOKENS:
+                if self.any_position and (prompt > FEW_TOKENS or self.signature.fixed("tokens")):
                     sequence = TokenSequence([FEW_TOKENS, *steps], 2, end=length)
                 else:
                     sequence = TokenSequence([*(chunks(prompt) if decodes else [prompt]), *steps])
@@ -126,13 +131,11 @@ class _Sequences(_Maker):
                     yield self._of(sequence, suspects.THRESHOLD, f"The threshold of {threshold:,}")
 
     def _to_the_end(self) -> Scenario | None:
-        """With positions as an input, `_irregular` goes there in a few tokens."""
-        if (
-            not self.reach.must_reach_last
-            or (self.any_position and self.reach.compared)
-            or self.room == math.inf
-        ):
+        if not self.reach.must_reach_last or self.count == math.inf:
             return None
+        if self.any_position and self.count > FEW_TOKENS:
+            sequence = TokenSequence([FEW_TOKENS], end=int(self.count))
+            return self._of(sequence, suspects.FAR, f"Position {self.count - 1:,}")
         tokens = int(self.room)
         counts = chunks(tokens) if self.signature.decodes else [tokens]
         return self._of(TokenSequence(counts), suspects.FAR, f"Position {tokens - 1:,}")
@@ -156,6 +159,8 @@ class _Sequences(_Maker):
         counts = [int(min(11, self.room - 2)), 1, 1] if signature.decodes else [int(min(11, self.room))]
         if self.reach.takes_padding and "left" in signature.pads:
             yield self._of(TokenSequence(counts, 3, "left"), suspects.MASK)
+        if self.reach.takes_padding and "left" in signature.pads and self.any_position:
+            yield self._of(TokenSequence(counts, 3, "inside"), suspects.MASK)
         if self.reach.takes_padding and "right" in signature.pads:
             yield self._of(TokenSequence(counts[:1], 3, "right"), suspects.MASK)
         if self.any_position:
@@ -184,9 +189,9 @@ class _Sequences(_Maker):
             # A file of one fixed length runs at that length, which then covers nothing in particular.
             return None if covers else scenario
         in_range = scenario.length <= self.count and total <= (signature.capacity or total)
-        is_empty = (total < 2 and (sequence.padding or sequence.spacing)) or (
-            sequence.end or math.inf
-        ) <= total
+        # Such positions start with repeated zeros, as after padding. Only a threshold needs that.
+        ends_early = sequence.end is not None and sequence.end <= total and not covers
+        is_empty = ends_early or (total < 2 and (sequence.padding or sequence.spacing))
         # One token a step that is padding has nothing to attend to, and a caller would not run it.
         is_empty = is_empty or (sequence.padding == "right" and len(steps) > 1)
         return scenario if in_range and not is_empty else None

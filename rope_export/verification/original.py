@@ -38,7 +38,9 @@ ROUTERS = ("TopK", "MoE", "QMoE")
 SUM_ROUNDINGS = 16
 CAST_LIKE_OPSET = 15
 DRAW = "rope_export.draw"
-NOT_PROVEN = "Nothing was written. Export the model with `rope-export backbone`, or use --target portable."
+NOT_PROVEN = (
+    "Nothing was written. Export the model with `rope-export backbone`, and report this with the file."
+)
 FIXED_PAST = (
     "Nothing was written. The file takes its positions from the length of its past, which no longer says "
     "how many tokens came before. Export it with a position_ids input."
@@ -178,7 +180,10 @@ class OriginalFile(Reference):
         return whole_session(replace(self._source, model=model))
 
     def mismatch(self, scenario: Scenario, step: Step, margin: Margin) -> Finding:
-        stuck = self._fixes_past and not self._feeder.signature.having(Role.POSITIONS, Role.COS)
+        signature = self._feeder.signature
+        stuck = self._fixes_past and not (
+            signature.having(Role.POSITIONS, Role.COS) or signature.attends_by_length
+        )
         message = f"The smallest size that fails is {scenario.label}: {margin}."
         return finding(codes.MISMATCH, message, remedy=FIXED_PAST if stuck else NOT_PROVEN)
 

@@ -20,13 +20,15 @@ PREFIX = "rope_export.route"
 
 def with_routes_shown(source: OpenModel, signature: Signature, path: Path) -> Path | None:
     """A copy at `path` that differs only in those outputs, or None if the file routes nothing."""
-    if not any(operator(node) in ("TopK", *FUSED_EXPERTS) for node in source.model.graph):
+    if not any(operator(node) in ("TopK", "ArgMax", *FUSED_EXPERTS) for node in source.model.graph):
         return None
     model = source.model.clone()
     content = Flow(model, signature).content
     for index, node in enumerate(list(model.graph)):
         if operator(node) == "TopK" and node.outputs[1] in content and not _sorts_choices(node):
             shown = Editor(node, after=True).op("Identity", node.outputs[1])
+        elif operator(node) == "ArgMax" and node.outputs[0] in content:
+            shown = Editor(node, after=True).op("Reshape", node.outputs[0], [-1, 1])
         elif operator(node) in FUSED_EXPERTS and node.inputs[1]:
             editor = Editor(node)
             count = editor.constant(np.array([node.attributes.get_int("k", 1)]))

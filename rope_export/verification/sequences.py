@@ -10,12 +10,13 @@ import numpy as np
 
 from rope_export.core.scenarios import Positions, Step
 from rope_export.core.sizes import Size, counted
-from rope_export.onnx_files.signature import Signature
+from rope_export.onnx_files.signature import Role, Signature
 
 # A decoder takes a longer prompt in chunks, to bound the memory.
 MAX_CHUNK = 2048
 # A decoder that takes few tokens a step gets the middle of a longer sequence as the reference's cache.
 MAX_STEPS, FIRST_STEPS, LAST_STEPS = 16, 2, 6
+MAX_UNSKIPPED_STEPS = 512
 MAX_GAP = 3
 
 
@@ -24,7 +25,7 @@ class TokenSequence:
     # The tokens of each step.
     counts: Sequence[int]
     batch: int = 1
-    padding: Literal["left", "right", None] = None
+    padding: Literal["left", "right", "inside", None] = None
     spacing: Literal["uneven positions", "near and far positions", None] = None
     # One more than the last token's position, if that is not its index.
     end: int | None = None
@@ -90,6 +91,8 @@ class TokenSequence:
         if batch > 1:
             amounts[-1] = 0
         mask = np.arange(total) >= amounts[:, None]
+        if self.padding == "inside":
+            return np.roll(mask, 1, axis=1) if prompt > 2 else mask
         return mask[:, ::-1] if self.padding == "right" else mask
 
 
@@ -112,7 +115,9 @@ def _allowed(counts: list[int], signature: Signature, room: float) -> tuple[list
     if each is None:
         return counts, range(0)
     steps = max(int(min(math.ceil(sum(counts) / each) * each, room)) // each, 1)
-    if steps <= MAX_STEPS:
+    # A state or a buffer in the file's own form cannot come from the reference.
+    has_own_state = any(info.shape and "past" not in info.axes for info in signature.having(Role.PAST))
+    if steps <= (MAX_UNSKIPPED_STEPS if has_own_state else MAX_STEPS):
         return [each] * steps, range(0)
     middle = chunks((steps - FIRST_STEPS - LAST_STEPS) * each)
     return [each] * FIRST_STEPS + middle + [each] * LAST_STEPS, range(FIRST_STEPS, FIRST_STEPS + len(middle))

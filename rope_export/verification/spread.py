@@ -15,6 +15,8 @@ DRAWS = 4
 FINAL_ROUNDINGS = 4
 # From here on a value is taken for a mask's fill, which must not widen the budget of the others.
 SENTINEL = 1e4
+# Boxes in pixels must not hide the scores beside them. One channel's noise is a rougher estimate.
+CHANNEL_SLACK, MIN_ROWS, MAX_CHANNEL_RATIO = 4, 8, 1024
 
 
 @dataclass(frozen=True)
@@ -30,19 +32,27 @@ class Expected:
 
     def margin(self, actual: np.ndarray, noise: Iterable[np.ndarray]) -> Margin:
         """`noise` gives what each draw changes in the output. It is read only until the margin passes."""
-        errors, spread = self._counted(self._difference(actual)), 0.0
+        errors, spread = self._counted(self._difference(actual)), np.zeros((), np.float32)
         margin = Margin(self.against, share=0.0, where=self.name)
         if not errors.size:
             return margin
         if actual.dtype.kind in "iub":
             return self._worst(errors, np.zeros((), np.float32))
         sizes = np.nan_to_num(np.abs(self.values.astype(np.float32)), posinf=0)
-        sizes = np.maximum(sizes, sizes.max(initial=0, where=sizes < SENTINEL))
-        sizes *= FINAL_ROUNDINGS * max(self.unit, roundoff(actual.dtype))
+        rounding, rows = (
+            FINAL_ROUNDINGS * max(self.unit, roundoff(actual.dtype)),
+            tuple(range(errors.ndim - 1)),
+        )
+        largest = sizes.max(rows, initial=0, where=sizes < SENTINEL)
+        # A channel that is cut off at 0 can show no noise where the file has some.
+        has_own_budget = sizes.all(rows) & (sizes.size >= MIN_ROWS * largest.size) if rows else False
         for change in noise:
-            change = self._counted(np.abs(change))
-            spread = max(spread, float(change.max(initial=0, where=np.isfinite(change))))
-            if (margin := self._worst(errors, sizes + NOISE_MULTIPLE * spread)).passed:
+            change = self._counted(np.abs(np.broadcast_to(change, errors.shape)))
+            spread = np.maximum(spread, change.max(rows, initial=0, where=np.isfinite(change)))
+            shared = rounding * largest.max() + NOISE_MULTIPLE * spread.max()
+            own = CHANNEL_SLACK * (rounding * largest + NOISE_MULTIPLE * spread)
+            budgets = np.where(has_own_budget, np.clip(own, shared / MAX_CHANNEL_RATIO, shared), shared)
+            if (margin := self._worst(errors, np.maximum(budgets, rounding * sizes))).passed:
                 break
         return margin
 

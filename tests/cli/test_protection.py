@@ -7,6 +7,7 @@ import pytest
 import torch
 from small_models import model_of
 from support import ROOT, cli
+from vits import ViT
 
 import rope_export
 from rope_export import RequestError
@@ -63,3 +64,14 @@ def test_nothing_that_a_users_function_reads_is_replaced(option, output, tmp_pat
     before = contents(tmp_path)
     assert cli("backbone", "net.py:build", option, output, cwd=tmp_path).returncode == 2
     assert contents(tmp_path) == before
+
+
+def test_nor_is_what_the_inputs_function_reads(tmp_path):
+    (tmp_path / "scale.txt").write_text("1")
+
+    def pixels(size):
+        scale = float((tmp_path / "scale.txt").read_text())
+        return {"pixel_values": scale * torch.ones(size.batch, 3, 4 * size.grid[0], 4 * size.grid[1])}
+
+    with pytest.raises(RequestError, match="also an input"):
+        rope_export.backbone((ViT(), rope_export.Custom(pixels, grid=True)), tmp_path / "scale.txt")

@@ -126,6 +126,12 @@ def test_a_setting_in_the_wrong_place_is_named(tmp_path, document):
 COHERE = LLAMA | {"model_type": "cohere", "pad_token_id": 0}
 # A setting, and its value where it changes nothing and where it is lost.
 SETTINGS = [
+    (LLAMA, "rope_config", {"base": 10000}, {"base": 500000}),
+    (LLAMA, "apply_rope", True, False),
+    (LLAMA, "is_neox_style", True, False),
+    (LLAMA, "rope_scaling", {"factor": 1}, {"factor": 4}),
+    (LLAMA, "rope_scaling", None, {"full_attention": {"rope_type": "linear", "factor": 4}}),
+    (LLAMA, "blocks", [[{"rope_theta": 10000}]], [[{"rope_theta": 500000}]]),
     (LLAMA, "rotary_dim", 16, 6),
     (LLAMA, "use_rope", True, False),
     (LLAMA, "rotary_pct", 1, 0.25),
@@ -146,7 +152,7 @@ def test_a_setting_is_refused_just_where_its_loss_changes_the_rope(tmp_path, bas
         return [variant.rope for variant in load(write_json(tmp_path / "c.json", document))]
 
     assert ropes(base | {key: agreeing}) == ropes(base)
-    with pytest.raises(RequestError, match=f"without {key} = {lost}"):
+    with pytest.raises(RequestError, match=f"without {key}\\S* = "):
         ropes(base | {key: lost})
 
 

@@ -16,6 +16,7 @@ from vits import IMAGE, ViT, vit_export
 
 from rope_export import backbone, check
 from rope_export.backbones.routing import Routing
+from rope_export.verification.spread import Expected
 
 UNUSED = [("spare", np.ones(10**6, ml_dtypes.bfloat16))]
 IDLE_BF16 = {
@@ -84,6 +85,24 @@ def test_the_model_follows_a_near_choice_and_not_a_far_one():
     for offered, taken in (([3, 1], [3, 1]), ([3, 0], [3, 2])):
         with Routing([np.array([offered])]):
             assert scores.topk(2).indices.tolist() == [taken]
+    with Routing([np.array([[1]]), np.array([[1]])]):
+        assert (scores[:, :3].argmax(-1).tolist(), scores[:, :3].max(-1).indices.tolist()) == ([1], [1])
+
+
+def test_large_channels_do_not_hide_the_small_ones_beside_them():
+    random = np.random.default_rng(0)
+    values = (random.uniform(0.5, 1, (1, 50, 6)) * [1024, 1024, 1024, 1024, 1, 1]).astype(np.float32)
+    noise = [values * 2**-11 * random.standard_normal(values.shape) for _ in range(5)]
+    expected = Expected("the model", "boxes", values, 2**-11)
+    assert expected.margin(values + noise[4], noise[:4]).passed
+    assert not expected.margin(values + np.array([0, 0, 0, 0, 0, 0.2]), noise[:4]).passed
+
+
+def test_tables_in_fp16_that_are_split(tmp_path):
+    def split(x, cos, sin):
+        return vits.halves(x, *torch.cat([cos, sin], -1).half().split(cos.shape[-1], -1))
+
+    check(vit_export(ViT(rotate=split), tmp_path / "m.onnx"), against=(ViT(), IMAGE)).raise_for_failure()
 
 
 SPELLINGS = {

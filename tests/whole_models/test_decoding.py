@@ -29,6 +29,7 @@ LAYOUTS = {
         "left-padded, only new keys returned",
     ),
     "in place": (FIXED | {"in_place": True}, "positions restart", "written in place"),
+    "padding inside": ({}, "holes are filled", "growing"),
     "far positions": ({}, "positions wrap", "growing"),
 }
 
@@ -77,6 +78,39 @@ def test_steps_go_well_past_a_sliding_window(tokens, tmp_path):
     assert "window" in finding_of(report, "mismatch").remedy
 
 
+def test_a_step_longer_than_the_threshold_is_also_tried_below_it(tmp_path):
+    model = model_of("longrope", tmp_path, logits=True)
+    for fault in ("", "always long"):
+        file = decoder_export(model, tmp_path / "m.onnx", tokens=64, past=64, fault=fault)
+        assert ("mismatch" in codes_of(check(file, against=model, target="onnxruntime"))) == bool(fault)
+
+
+def test_a_past_that_nothing_continues(llama, tmp_path):
+    proto = onnx.load(decoder_export(llama, tmp_path / "m.onnx"))
+    del proto.graph.output[3]
+    onnx.save(proto, tmp_path / "m.onnx")
+    assert "past_key_values.1.key" in finding_of(check(tmp_path / "m.onnx"), "interface").message
+
+
+def test_what_lies_past_a_fixed_cache_or_a_table_is_not_passed(llama, tmp_path):
+    fixed = decoder_export(llama, tmp_path / "fixed.onnx", positions="past", tokens=1, past=31)
+    for asked in ({"length": 100}, {"max_position": 99}):
+        assert codes_of(check(fixed, target="onnxruntime", **asked)) == {"untested-range"}
+    short = grouped_query_export(llama, tmp_path / "m.onnx", rows=256)
+    for last, passes in ((255, True), (256, False)):
+        assert check(short, max_position=last).passed == passes
+        assert fix(short, tmp_path / "out.onnx", max_position=last).passed == passes
+
+
+def test_a_wrapper_keeps_its_models_window_and_context(tmp_path):
+    settings = {"model_type": "mistral", "sliding_window": 700, "max_position_embeddings": 2048}
+    model = model_of("llama", tmp_path, logits=True, **settings)
+    wrapped = Outputs(model, ["input_ids", "attention_mask"], "logits"), Tokens(101)
+    for fault in ("", "twice the window"):
+        file = decoder_export(model, tmp_path / "m.onnx", positions="past", fault=fault)
+        assert check(file, against=wrapped, target="onnxruntime").passed == (not fault)
+
+
 def test_a_model_without_a_cache_of_its_own(llama, tmp_path):
     class Plain(torch.nn.Module):
         def __init__(self):
@@ -108,6 +142,12 @@ def test_fix_never_fixes_a_past_at_0(llama, tmp_path):
         logits, *present = run(out, **feeds, **dict(zip(list(shapes)[3:], cache, strict=True)))
         cache = [each[:, :, 1:] for each in present]
     np.testing.assert_allclose(logits[0, 0], llama(ids).logits[0, -1].detach(), atol=1e-4)
+
+
+def test_fix_fixes_a_past_of_more_steps_than_it_runs(llama, tmp_path):
+    fix(
+        decoder_export(llama, tmp_path / "m.onnx"), tmp_path / "out.onnx", length=1, past=127
+    ).raise_for_failure()
 
 
 def test_fix_refuses_a_fixed_past_that_would_stop_the_positions(llama, tmp_path):
