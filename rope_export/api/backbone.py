@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rope_export.api.against import against_backbone
 from rope_export.api.options import BackboneOptions, taking
 from rope_export.api.requests import Gate, Shape, require_sizes_suit
 from rope_export.core import codes
@@ -21,7 +22,8 @@ from rope_export.onnx_files.writing import write_draft
 from rope_export.rewrite.base import Workspace
 from rope_export.rewrite.pipeline import rewrite_for
 from rope_export.rules.interface import input_findings, opset_findings
-from rope_export.verification.inspection import apply_rules, look_inside, require_reach, show_signature
+from rope_export.verification.inspection import apply_rules, require_reach, show_signature
+from rope_export.verification.whole_file import Runnable, WholeFile
 
 if TYPE_CHECKING:
     from rope_export.backbones.eager import Backbone
@@ -81,7 +83,6 @@ class _Export:
         import torch
 
         from rope_export.backbones.tracing import interface_of
-        from rope_export.verification.against_model import ModelComparison
         from rope_export.verification.model_inputs import ModelInputs
 
         gate, report, subject = self._gate, self._report, self._subject
@@ -104,10 +105,18 @@ class _Export:
         ):
             report.add_finding(subject, found)
         show_signature(feeder.signature, subject, report)
-        comparison = ModelComparison(self._model, source, draft.path, work, gate.provider, subject)
-        comparison.run(report, self._sizes, gate.max_position, branches)
+        file = WholeFile(
+            source.model,
+            feeder,
+            against_backbone(self._model),
+            subject,
+            report,
+            gate.max_position,
+            self._sizes,
+        )
+        file.judge(Runnable(source, draft.path, work, gate.provider), branches)
         if gate.fp16_device:
-            look_inside(source, feeder, subject, True, report, ropes=False)
+            file.tell_angles(fp16_device=True)
         require_reach(gate.max_position, subject, report.ignore(gate.ignored))
         if report.ignore(gate.ignored).passed and output:
             report.written += draft.publish(output)

@@ -63,7 +63,12 @@ Source = Annotated[File, Option("SOURCE", SOURCE_HELP, positional=True)]
 Sources = Annotated[Sequence[File], Option("[SOURCE]...", SOURCE_HELP, type=list[str], positional=True)]
 OnnxFile = Annotated[File, Option("FILE", "An ONNX file.", type=Path, positional=True)]
 Output = Annotated[File, Option("FILE", "The ONNX file to write.", type=Path, flags=("--output", "-o"))]
-Against = Annotated[Model | None, Option("MODEL", f"Compare with this model. {MODEL_HELP}")]
+AGAINST_HELP = (
+    "Compare the RoPE with that of a config.json, spec file or built-in; the outputs too, "
+    "with a Hugging Face "
+    "folder or id that has weights, or with file.py:function."
+)
+Against = Annotated[Model | None, Option("SOURCE", AGAINST_HELP)]
 DType = Annotated[str, Option("TYPE", "fp32, fp16 or bf16.", GRAPH)]
 GraphKind = Annotated[str, Option("KIND", "apply rotates q and k; tables gives cos and sin.", GRAPH)]
 
@@ -167,15 +172,25 @@ class BackboneOptions(FixedSizeOptions, GateOptions):
 
 
 @dataclass(frozen=True)
-class CheckOptions(SweepOptions, GateOptions):
+class CheckOptions(SweepOptions, LayerOptions, GateOptions):
     """Gate an ONNX file that something else wrote. Only --against compares numbers."""
 
     file: OnnxFile
     against: Against = None
+    _: KW_ONLY
+    rope_only: Annotated[
+        bool,
+        Option(
+            "",
+            "Compare the RoPE alone. No weights are read, and they may be absent.",
+            type=bool,
+            flags=("--rope-only",),
+        ),
+    ] = False
 
 
 @dataclass(frozen=True)
-class FixOptions(FixedSizeOptions, GateOptions):
+class FixOptions(FixedSizeOptions, LayerOptions, GateOptions):
     """Repair the RoPE inside an ONNX file, and write it once the repair is proven."""
 
     file: OnnxFile
@@ -183,6 +198,9 @@ class FixOptions(FixedSizeOptions, GateOptions):
     _: KW_ONLY
     against: Against = None
     past: Annotated[int | None, _size("The fixed length of a decoder's cache.")] = None
+
+
+AgainstOptions = CheckOptions | FixOptions
 
 
 @dataclass(frozen=True)

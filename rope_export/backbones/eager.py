@@ -1,6 +1,6 @@
 """A model in eager PyTorch, with how it is fed and what its own settings say about sizes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from rope_export.backbones.calling import MAIN_OUTPUT, call, named_tensors, takes
-from rope_export.backbones.inputs import Inputs, Tokens
-from rope_export.backbones.patching import is_from_transformers, rope_modules, variants_of
+from rope_export.backbones.inputs import Custom, Inputs, Tokens
+from rope_export.backbones.patching import is_as_configured, is_from_transformers, rope_modules, variants_of
 from rope_export.core.dtypes import Arrays
 from rope_export.core.errors import RequestError
 from rope_export.core.protection import watching_reads
@@ -35,6 +35,8 @@ class Backbone:
     notes: list[str] = field(default_factory=list)
     # The one output that a transformers folder or id is exported with. A user's model keeps them all.
     exported_output: str | None = None
+    # The RoPEs of the config that the model was loaded from.
+    from_config: Callable[[], list[Variant]] | None = None
 
     def __post_init__(self) -> None:
         self.module.eval()
@@ -48,6 +50,16 @@ class Backbone:
                 if id(module.config) not in found:
                     found[id(module.config)] = variants_of(module)
         return [variant for variants in found.values() for variant in variants]
+
+    def declared_variants(self) -> list[Variant]:
+        """The RoPEs that the model's config vouches for. Raises RequestError for a family that is refused."""
+        if self.from_config:
+            return self.variants if len(self._pristine) == 1 and self.variants else self.from_config()
+        # A user's own inputs, or a changed buffer, may make the RoPE another than the config says.
+        if isinstance(self.inputs, Custom) or not all(map(is_as_configured, self._pristine.values())):
+            return []
+        own = [each for each in self.variants if each.rope.two_dimensional == self.inputs.grid]
+        return own if len({each.layer_type for each in own}) == len(own) else []
 
     @cached_property
     def _scalings(self) -> list[Mapping[str, Any]]:

@@ -38,7 +38,14 @@ def load_backbone(model: Model, part: str | None = None, file_outputs: FileOutpu
                 "That is not a model.", "Give a Hugging Face folder or id, or file.py:function."
             )
         loaded = load_pretrained(name, part, file_outputs or {})
-        return Backbone(name, loaded.module, _inputs_of(loaded.module), loaded.notes, loaded.exported_output)
+        return Backbone(
+            name,
+            loaded.module,
+            _inputs_of(loaded.module),
+            loaded.notes,
+            loaded.exported_output,
+            loaded.variants,
+        )
     except RequestError as error:
         raise error.within(name) from error
 

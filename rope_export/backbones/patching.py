@@ -90,6 +90,25 @@ def is_from_transformers(module: nn.Module) -> bool:
     return type(module).__module__.startswith("transformers.") and hasattr(module, "config")
 
 
+def is_as_configured(module: nn.Module) -> bool:
+    """Whether it is transformers' own, with the frequencies and the factor that its config gives."""
+    if not is_from_transformers(module):
+        return False
+    try:
+        new = type(module)(module.config)
+    except (TypeError, ValueError):
+        return False
+    buffers = dict(module.named_buffers())
+    # Dynamic scaling changes inv_freq as it runs, and keeps the original beside it.
+    grows = "dynamic" in str(getattr(module, "rope_type", "")) or "longrope" in str(
+        getattr(module, "rope_type", "")
+    )
+    return getattr(new, "attention_scaling", 1) == getattr(module, "attention_scaling", 1) and all(
+        (name in buffers and torch.equal(buffer, buffers[name])) or (grows and "original" not in name)
+        for name, buffer in new.named_buffers()
+    )
+
+
 def _replacement(module: nn.Module, target: Target, max_position: int | None) -> nn.Module:
     if isinstance(module, OURS):
         raise _LeaveError("it is exportable already")

@@ -1,9 +1,10 @@
 """A MODEL that is a Hugging Face folder or id. Remote code never runs."""
 
+import copy
 import functools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,12 @@ from torch import nn
 
 from rope_export.backbones.calling import MAIN_OUTPUT
 from rope_export.core.errors import RequestError, UnsupportedError, brief, choose, summary
-from rope_export.sources.checkpoint import WEIGHT_FILES, fetch_weights, weight_files, will_read_checkpoint
-from rope_export.sources.model_config import Part, parts_of
+from rope_export.sources.checkpoint import WEIGHT_FILES, fetch_weights, has_weights, will_read_checkpoint
+from rope_export.sources.model_config import Part, config_variants, parts_of
 from rope_export.sources.resolve import config_path, reading_config
 from rope_export.sources.upstream.quiet import quiet_transformers
 from rope_export.sources.upstream.skeleton import model_classes
+from rope_export.sources.variant import Variant
 
 RANDOM_WEIGHTS = (
     "The model has no weights, so it was given seeded random ones, scaled so that RoPE matters. "
@@ -37,6 +39,7 @@ class Pretrained:
     notes: list[str]
     # The output that `backbone` writes. None for a model with a head, which is loaded for `check` alone.
     exported_output: str | None
+    variants: Callable[[], list[Variant]]
 
 
 def load_pretrained(name: str, part: str | None, file_outputs: FileOutputs) -> Pretrained:
@@ -46,21 +49,21 @@ def load_pretrained(name: str, part: str | None, file_outputs: FileOutputs) -> P
     with reading_config(path, part) as (document, config):
         chosen = _chosen_part([each for each in parts_of(config, document) if each.has_rope], part, config)
     on_hub = not Path(name).exists()
-    has_weights = on_hub or (path.name == "config.json" and bool(weight_files(path.parent)))
-    if has_weights and document.get("quantization_config"):
-        raise UnsupportedError("The checkpoint is quantized.", "Give the model with its float weights.")
+    is_trained = has_weights(name)
+    if is_trained and document.get("quantization_config"):
+        raise UnsupportedError(
+            "The checkpoint is quantized.", "Give its float weights. `check --rope-only` needs none."
+        )
     with quiet_transformers():
         model_class, exported = _model_class(config, chosen, file_outputs)
         try:
             _require_room(model_class, config)
             if on_hub:
                 fetch_weights(name, path, document)
-            if has_weights:
+            if is_trained:
                 will_read_checkpoint(path.parent)
             model = (
-                _loaded(model_class, path.parent, config)
-                if has_weights
-                else _initialised(model_class, config)
+                _loaded(model_class, path.parent, config) if is_trained else _initialised(model_class, config)
             )
         except RequestError:
             raise
@@ -70,7 +73,12 @@ def load_pretrained(name: str, part: str | None, file_outputs: FileOutputs) -> P
                 "Check that its weights are whole and not Git LFS pointers, and that they match its config.",
             ) from error
     module = _submodel(model, chosen) if exported == MAIN_OUTPUT else model
-    return Pretrained(module, [] if has_weights else [RANDOM_WEIGHTS], exported)
+    return Pretrained(
+        module,
+        [] if is_trained else [RANDOM_WEIGHTS],
+        exported,
+        lambda: config_variants(copy.deepcopy(config), document, chosen.name),
+    )
 
 
 def _chosen_part(parts: list[Part], wanted: str | None, config: Any) -> Part:
@@ -129,7 +137,7 @@ def _require_room(model_class: Any, config: Any) -> None:
         raise RequestError(
             f"Its fp32 weights take {size / 1e9:.1f} GB, and comparing needs {COPIES_IN_MEMORY} times that. "
             f"This machine has {memory / 1e9:.0f} GB.",
-            "Use a larger machine, or `rope-export verify` for its RoPE alone.",
+            "Use a larger machine. For the RoPE alone, `check --rope-only` and `verify` need no weights.",
         )
 
 

@@ -118,7 +118,8 @@ WIDE_INDEX = _define(
 )
 FP16_ANGLES = _define(
     "fp16-angles",
-    "The graph takes Sin or Cos of large angles. This is an error for an fp16-only target or provider.",
+    "The graph takes Sin or Cos of large angles. An error if they are fp16 in the file, "
+    "the target or the provider.",
     "NPUs compute in fp16 whatever the graph says. An angle near 2,000 is then off by about a radian.",
     "`rope-export fix` with an NPU target, such as qnn, puts lookups or constants in their place. Angles "
     "that it cannot replace must be taken from a stored table.",
@@ -198,6 +199,62 @@ ANALYSIS_FAILED = _define(
     "Describe the inputs with --against file.py:function, or report this to rope-export with the file.",
     "warning",
 )
+MEND_IT = "`rope-export fix --against` replaces it by the model's."
+ROPE_FREQUENCIES = _define(
+    "rope-frequencies",
+    "The file's frequencies differ from the model's: in theta, in the scaling, or in their rounding.",
+    "Exporters drop scalings that they do not know. Short prompts still read well, and long ones do not.",
+    MEND_IT,
+)
+ROPE_PAIRING = _define(
+    "rope-pairing",
+    "The file pairs other channels than the model, rotates other channels, or turns them the other way.",
+    "Attention is then wrong from the second token on, unless the weights were reordered to suit.",
+    f"{MEND_IT} If the weights were reordered to suit, "
+    "show that with the model's weights and a float file, or "
+    "pass --ignore rope-pairing.",
+)
+ROPE_AMPLITUDE = _define(
+    "rope-amplitude",
+    "The factor on the file's cos and sin is not the model's.",
+    "YaRN and LongRoPE sharpen attention by this factor, at every position.",
+    f"{MEND_IT} If the file applies the factor elsewhere, "
+    "show that with the model's weights and a float file, "
+    "or pass --ignore rope-amplitude.",
+)
+ROPE_THRESHOLD = _define(
+    "rope-threshold",
+    "The file's frequencies switch or grow at another length than the model's, or never.",
+    "A trace holds one side of a Python branch, so the other side's lengths get the wrong frequencies.",
+    f"{MEND_IT} If you stay below both thresholds, say so with --max-position.",
+)
+ROPE_POSITIONS = _define(
+    "rope-positions",
+    "A token gets another position than in the model: wrapped, clamped, rounded, not offset, "
+    "or on too few axes.",
+    "The file runs without an error, and attends to the wrong tokens.",
+    MEND_IT,
+)
+ROPE_RANGE = _define(
+    "rope-range",
+    "The file's tables end before the range does.",
+    "A longer sequence fails at run time, or reads past the table.",
+    "`rope-export fix --against` lengthens them. If you never go so far, "
+    "say where you stop with --max-position.",
+)
+ROPE_LAYERS = _define(
+    "rope-layers",
+    "Other layers rotate than in the model, or only one of q and k does.",
+    "Attention then depends on absolute positions, or on none.",
+    "Export it again from code that rotates q and k in those layers. If the model has layers without RoPE, "
+    "compare with its config.json, since a spec file does not say which.",
+)
+ROPE_UNREADABLE = _define(
+    "rope-unreadable",
+    "The file's RoPE could not be read, and no outputs stood in for it.",
+    "Nothing is known about it, and a pass must mean that it is right.",
+    "Compare a float file with the model's weights, over a range that fits in memory: see --max-position.",
+)
 # A pass with one of these would say nothing about the graph.
 NEVER_IGNORED = (
     MISMATCH,
@@ -208,6 +265,12 @@ NEVER_IGNORED = (
     RUN_FAILED,
     RUNTIME_CRASH,
     CPU_FALLBACK,
+    ROPE_FREQUENCIES,
+    ROPE_THRESHOLD,
+    ROPE_POSITIONS,
+    ROPE_RANGE,
+    ROPE_LAYERS,
+    ROPE_UNREADABLE,
 )
 
 

@@ -12,6 +12,7 @@ from rope_export.core.schedules import Floats
 
 # Of an angle that is formed in floats: those of its frequency, and of the product with the position.
 ANGLE_ROUNDINGS = 8
+SIN_COS_ROUNDINGS = 4
 # The typical relative error of such an angle in fp32, as opposed to that worst case.
 ANGLE_NOISE = 3 * FP32.roundoff
 
@@ -30,6 +31,20 @@ class Angles:
 
 def angles_of(rope: Rope, coordinates: Floats, length: int) -> Angles:
     return Angles(np.moveaxis(coordinates, 0, -1)[..., rope.axes], rope.schedule.at(length))
+
+
+def angle_roundings(angles: Angles, rope: Rope | None = None) -> Floats:
+    """The absolute error of an angle that is formed in floats, in roundings."""
+    frequency = np.abs(angles.frequencies)
+    # A power magnifies the rounding of its exponent by the logarithm of its result.
+    frequency_error = frequency * (
+        ANGLE_ROUNDINGS + 2 * np.abs(np.log(np.where(frequency > 0, frequency, 1)))
+    )
+    if rope and (blend := getattr(rope.schedule, "blend_factor", 1)) > 1:
+        frequency_error += ANGLE_ROUNDINGS * np.minimum(frequency * blend, 1)
+    # A centred coordinate is 2c - 1, so it has the error of c even where it is near 0.
+    centred = rope is not None and rope.grid_scale.mode in ("separate", "min", "max")
+    return (np.abs(angles.positions) + centred) * frequency_error
 
 
 def phasors_of(rope: Rope, angles: Angles) -> NDArray[np.complex128]:

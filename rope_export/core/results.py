@@ -84,17 +84,28 @@ class Timing:
 
 @dataclass(frozen=True)
 class FoundRope:
-    """A RoPE that was found in a file. The last four are None if no positions lead to fixed frequencies."""
+    """A RoPE that was found in a file."""
 
     outputs: list[str]
     pairing: str
     head_dim: int
     rotated_channels: int
     prefix_tokens: bool
-    axes: list[int] | None
-    frequencies: list[float] | None
-    amplitude: float | None
-    theta: float | None
+    # These four are None if no positions lead to fixed frequencies.
+    axes: list[int] | None = None
+    frequencies: list[float] | None = None
+    amplitude: float | None = None
+    theta: float | None = None
+    # The attention layers that it serves, counted from 0.
+    layers: list[int] = field(default_factory=list)
+    tables_are_inputs: bool = False
+    # Where its tables end, the length after which its frequencies change, and where its positions go astray.
+    max_position: int | None = None
+    threshold: int | None = None
+    irregular_from: int | None = None
+    # From the comparison with a model.
+    model_frequencies: list[float] | None = None
+    profile: list[ProfilePoint] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -126,6 +137,8 @@ class Report:
     ignored: list[str] = field(default_factory=list)
     coverage: list[Coverage] = field(default_factory=list)
     signatures: list[FileSignature] = field(default_factory=list)
+    # In decibels, for each output of a quantized file.
+    signal_to_noise: dict[str, float] = field(default_factory=dict)
 
     @property
     def checked(self) -> list[Evidence]:

@@ -1,7 +1,9 @@
 """Sizes as users type them, and their limits."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import groupby
 
 from rope_export.core.errors import RequestError, brief
 
@@ -32,6 +34,9 @@ class Size:
     @property
     def longest_side(self) -> int:
         return max(self.grid) if self.grid else self.tokens
+
+    def with_tokens(self, tokens: int) -> "Size":
+        return replace(self, tokens=tokens)
 
     def __str__(self) -> str:
         text = f"{self.grid[0]}x{self.grid[1]}" if self.grid else counted(self.tokens, "token")
@@ -70,6 +75,21 @@ def in_range(option: str, value: int, low: int = 1, high: int = MAX_TOKENS) -> i
 
 def parse_max_position(asked: int | None) -> int | None:
     return None if asked is None else in_range("--max-position", asked, 0, MAX_POSITIONS - 1)
+
+
+def spans(numbers: Iterable[int]) -> str:
+    """Such as "0 to 4, 6 and 7"."""
+    ordered = sorted(set(numbers))
+    runs = [[number for _, number in run] for _, run in groupby(enumerate(ordered), lambda at: at[1] - at[0])]
+    *most, last = (
+        text for run in runs for text in ([f"{run[0]} to {run[-1]}"] if len(run) > 2 else map(str, run))
+    )
+    return f"{', '.join(most)} and {last}" if most else last
+
+
+def named_layers(numbers: Iterable[int]) -> str:
+    distinct = set(numbers)
+    return f"{'layer' if len(distinct) == 1 else 'layers'} {spans(distinct)}"
 
 
 def counted(number: int, noun: str) -> str:

@@ -1,52 +1,68 @@
-"""Angles that a device which computes in fp16 would ruin."""
+"""Angles that are ruined in half precision: by the file itself, or by a device that computes in fp16."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
+import onnx_ir as ir
 
 from rope_export.core import codes
-from rope_export.core.dtypes import Arrays
 from rope_export.core.errors import RequestError, RunError
 from rope_export.core.findings import Finding, finding
 from rope_export.core.sizes import Size
 from rope_export.detect.probes import probe_step
-from rope_export.onnx_files.dataflow import TRIGONOMETRY, Flow
-from rope_export.onnx_files.feeding import Feeder
+from rope_export.detect.sites import Detection
+from rope_export.detect.tables import narrow_angles
+from rope_export.onnx_files.dataflow import TRIGONOMETRY
 from rope_export.onnx_files.nodes import operator
-from rope_export.onnx_files.reading import OpenModel
-from rope_export.runtimes.cutting import watch
+from rope_export.runtimes.partial import Evaluation
 
 # From here on, one rounding to fp16 moves an angle by more than 0.015.
 RUINED_FROM = 32
 FAR_POSITION = 100
 LARGER = {False: Size(48), True: Size(384, (16, 24))}
+KEEP_THEM_WIDE = (
+    "Keep the positions, the frequencies and their product in fp32, and convert only cos and sin. "
+    "`rope-export fix --against` puts the model's tables in their place."
+)
 
 
-def angle_findings(source: OpenModel, feeder: Feeder, feeds: Arrays) -> Iterator[Finding]:
-    """`feeds` are small inputs on which the file runs."""
-    signature = feeder.signature
-    flow = Flow(source.model, signature)
+def angle_findings(found: Detection, fp16_device: bool) -> Iterator[Finding]:
+    """Errors where the file or the device has them in half precision, and otherwise warnings."""
+    evaluator, flow, signature = found.evaluator, found.evaluator.flow, found.evaluator.feeder.signature
     nodes = {
         angles: node
-        for node in source.model.graph
+        for node in flow.order
         if operator(node) in TRIGONOMETRY and (angles := node.inputs[0]) and angles not in flow.content
         # In a graph of fixed sizes, a converter computes ahead of time whatever no input decides.
         if angles in flow.varying or not signature.static
     }
-    if not nodes:
-        return
-    step = probe_step(feeder, LARGER[signature.two_dimensional], FAR_POSITION)
-    where = f"{step.size}, from position {FAR_POSITION}" if signature.takes_positions else str(step.size)
-    try:
-        (near, _), (far, _) = watch(source, [feeds, feeder.feeds(step)], nodes)
-    except (RunError, RequestError):  # the model ends before that size
-        [(near, _)] = watch(source, [feeds], nodes)
-        far, where = near, "a small size"
+    far = evaluator.at(probe_step(signature, LARGER[signature.two_dimensional], FAR_POSITION))
     for angles, node in nodes.items():
-        small, large = (float(np.abs(seen[angles].astype(np.float64)).max(initial=0)) for seen in (near, far))
-        if large > 2 * small > 0:
+        if (near := next((each for each in found.probes if each.runs(node)), None)) is None:
+            continue
+        small = _largest(near, angles)
+        where = (
+            f"{far.step.size}, from position {FAR_POSITION}" if signature.takes_positions else far.step.size
+        )
+        try:
+            large = _largest(far, angles)
+        except (RunError, RequestError):  # the model ends before that size
+            large, where = small, "a small size"
+        grows = large > 2 * small > 0
+        if not grows and large < RUINED_FROM:
+            continue
+        told = f"An angle reaches {large:.0f} at {where}{', and grows with the size' if grows else ''}."
+        if (narrow := narrow_angles([node], near)) and narrow[0] != "quantized":
+            message = f"{told} The file holds it in {narrow[0]}, so it is wrong on any device."
+            yield replace(finding(codes.FP16_ANGLES, message, narrow[1], KEEP_THEM_WIDE), severity="error")
+        elif fp16_device:
+            yield replace(finding(codes.FP16_ANGLES, told, node), severity="error")
+        else:
             yield finding(
-                codes.FP16_ANGLES, f"An angle reaches {large:.0f} at {where}, and grows with the size.", node
+                codes.FP16_ANGLES, f"{told} That is wrong only on a device that computes in fp16.", node
             )
-        elif large >= RUINED_FROM:
-            yield finding(codes.FP16_ANGLES, f"An angle reaches {large:.0f} at {where}.", node)
+
+
+def _largest(evaluation: Evaluation, angles: ir.Value) -> float:
+    return float(np.abs(evaluation.value(angles).astype(np.float64)).max(initial=0))

@@ -2,43 +2,45 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate
 
 import numpy as np
 import onnx_ir as ir
 
-from rope_export.onnx_files.dataflow import SHAPE_READERS, Flow
+from rope_export.detect.fused import ROTARY_OPERATORS
+from rope_export.onnx_files.dataflow import SHAPE_READERS, Flow, value_inputs
 from rope_export.onnx_files.nodes import operator
+from rope_export.onnx_files.reading import is_absent
 
-VIEWS = ("Reshape", "Flatten", "Unsqueeze", "Squeeze", "Identity")
-MOVES = (*VIEWS, "Slice", "Split", "Gather", "Concat", "Transpose", "Neg", "MatMul")
-SUMS = ("Add", "Sub")
-FUSED = "RotaryEmbedding"
-MAX_NODES = 48
-MAX_STEPS_DOWN = 5
+QUANTIZERS = tuple(
+    f"{domain}{kind}uantizeLinear" for domain in ("", "com.microsoft:") for kind in ("Q", "Deq")
+)
+# These keep each element at its place in memory.
+VIEWS = ("Reshape", "Flatten", "Unsqueeze", "Squeeze", "Identity", "Cast", "CastLike", *QUANTIZERS)
+# For each operator that only moves elements, the inputs that hold them.
+MOVES = {
+    **dict.fromkeys(("Slice", "Split", "Gather", "GatherElements", "GatherND", "Transpose"), slice(1)),
+    **dict.fromkeys(("ScatterND", "ScatterElements"), slice(0, 3, 2)),
+    "Concat": slice(None),
+    "Where": slice(1, 3),
+}
+JOINS = ("Concat", "ScatterND", "ScatterElements", "Where")
+SUMS = ("Add", "Sub", "Sum")
+CONTRACTIONS = ("MatMul", "Einsum")
+# What is contracted with a table has the two channels of a pair; with a signed permutation, a head.
+PAIR, MAX_PERMUTED = 2, 512
+MAX_NODES, MAX_STARTS, MAX_STEPS_DOWN = 96, 6, 12
 
 
 @dataclass(frozen=True)
 class Region:
     x: ir.Value
     y: ir.Value
-    nodes: frozenset[ir.Node]
-    # What scales x's elements; and everything that the region reads beside x, those included.
-    tables: tuple[ir.Value, ...]
-    operands: tuple[ir.Value, ...]
-    # The values that the nodes read as x.
-    copies: tuple[ir.Value, ...]
-
-    @property
-    def is_fused(self) -> bool:
-        return [operator(node) for node in self.nodes] == [FUSED]
-
-    def fed(self, x: np.ndarray) -> dict[ir.Value, np.ndarray]:
-        return dict.fromkeys((self.x, *self.copies), x)
+    # From y back to x.
+    nodes: tuple[ir.Node, ...]
 
     def outside_reader(self) -> str | None:
         inner = (value for node in self.nodes for value in node.outputs if value is not self.y)
-        for value in sorted(inner, key=lambda value: str(value.name)):
+        for value in inner:
             readers = [
                 n for n in value.consumers() if n not in self.nodes and operator(n) not in SHAPE_READERS
             ]
@@ -47,86 +49,107 @@ class Region:
         return None
 
 
-def candidates(graph: ir.Graph, flow: Flow) -> Iterator[tuple[ir.Node, list[Region]]]:
-    """For each sum of two scaled tensors, the regions around it, largest first."""
-    for node in graph:
-        if operator(node) == FUSED and not any(node.inputs[3:]):
-            yield node, _regions_ending_at(node.outputs[0], flow)
-        elif operator(node) in SUMS and all(_is_scaled(value, flow) for value in node.inputs):
-            yield node, [region for end in _ends(node.outputs[0]) for region in _regions_ending_at(end, flow)]
+def is_seed(node: ir.Node, flow: Flow) -> bool:
+    """Whether the node may add up the two terms of a rotation."""
+    name, content = operator(node), _content(node, flow)
+    if name in ROTARY_OPERATORS:
+        return content == [node.inputs[0]]
+    if name in CONTRACTIONS:
+        others = (value for value in node.inputs if value and value not in flow.content)
+        return len(content) == 1 and any(_may_be_matrices(value, flow) for value in others)
+    is_sum = (name in SUMS and len(content) == 2) or (name == "ReduceSum" and len(content) == 1)
+    return is_sum and all(_is_scaled(value, flow) for value in content)
 
 
-def _ends(total: ir.Value) -> list[ir.Value]:
-    """Those after the most joins come first. A view only serves to flatten pairs, so it comes after."""
-    ends = [total]
-    while len(ends) <= MAX_STEPS_DOWN and (step := _next_step(ends[-1])):
-        ends.append(step)
-    joins = dict(zip(ends, accumulate(int(_operator(end) == "Concat") for end in ends), strict=True))
-    return sorted(ends, key=lambda end: -joins[end])
+def regions_around(seed: ir.Node, flow: Flow) -> list[Region]:
+    """Smallest first."""
+    return [region for end in _ends(seed.outputs[0]) for region in _regions_ending_at(end, seed, flow)]
 
 
-def _operator(value: ir.Value) -> str | None:
-    node = value.producer()
-    return operator(node) if node else None
+def _content(node: ir.Node, flow: Flow) -> list[ir.Value]:
+    return [value for value in value_inputs(node) if value in flow.content]
 
 
-def _is_scaled(value: ir.Value | None, flow: Flow) -> bool:
-    node = value.producer() if value else None
-    if node and operator(node) == "Neg":
-        node = node.inputs[0].producer() if node.inputs[0] else None
-    return node is not None and operator(node) == "Mul" and sum(v in flow.content for v in node.inputs) == 1
+def _may_be_matrices(value: ir.Value, flow: Flow) -> bool:
+    return value in flow.dependent or (value.shape is not None and tuple(value.shape)[-2:] == (PAIR, PAIR))
 
 
-def _next_step(value: ir.Value) -> ir.Value | None:
-    readers = [node for node in value.consumers() if operator(node) not in SHAPE_READERS]
-    return readers[0].outputs[0] if len(readers) == 1 and operator(readers[0]) in (*VIEWS, "Concat") else None
+def _is_scaled(value: ir.Value, flow: Flow) -> bool:
+    """Whether it is a product with something other than content, perhaps moved about since."""
+    for _ in range(MAX_STEPS_DOWN):
+        node = value.producer()
+        if node is None or not (content := _content(node, flow)):
+            return False
+        if operator(node) == "Mul":
+            return len(content) == 1
+        if operator(node) not in (*VIEWS, *MOVES, "Neg", *CONTRACTIONS) or not _is_linear(node, flow):
+            return False
+        value = content[0]
+    return False
 
 
-def _regions_ending_at(y: ir.Value, flow: Flow) -> list[Region]:
-    """Back from y until all paths meet in one tensor, and then through a view of that tensor."""
+def _ends(total: ir.Value) -> Iterator[ir.Value]:
+    """The sum, and what follows it for as long as one node alone reads the result."""
+    for _ in range(MAX_STEPS_DOWN):
+        yield total
+        readers = [
+            node
+            for node in total.consumers()
+            if operator(node) not in SHAPE_READERS
+            and node.graph is total.graph
+            and total in value_inputs(node)
+        ]
+        if len(readers) != 1 or operator(readers[0]) not in (*VIEWS, *JOINS, "Transpose"):
+            return
+        total = readers[0].outputs[0]
+
+
+def _regions_ending_at(y: ir.Value, seed: ir.Node, flow: Flow) -> list[Region]:
+    """Back from y until all paths meet in one tensor, and on through whatever only moves that."""
     frontier, nodes, regions = {y}, list[ir.Node](), list[Region]()
-    while len(nodes) < MAX_NODES and len(regions) < 2:
-        producers = [value.producer() for value in frontier]
-        node = max(filter(None, producers), key=flow.order.__getitem__, default=None)
-        if node is None or (regions and operator(node) not in VIEWS) or not _is_linear(node, flow):
+    while len(nodes) < MAX_NODES and len(regions) < MAX_STARTS:
+        producers = filter(None, (value.producer() for value in frontier))
+        node = max(producers, key=flow.order.__getitem__, default=None)
+        if (
+            node is None
+            or not _is_linear(node, flow)
+            or (regions and operator(node) in (*SUMS, "Mul", *ROTARY_OPERATORS))
+        ):
             break
         nodes.append(node)
-        read = [value for value in node.inputs if value is not None and value in flow.content]
-        frontier = frontier - set(node.outputs) | {flow.same.get(value, value) for value in read}
-        scalers = [node for node in nodes if operator(node) in ("Mul", FUSED)]
-        if len(frontier) == 1 and scalers:
-            [x] = frontier
-            copies = {
-                value for node in nodes for value in node.inputs if value and flow.same.get(value, value) is x
-            }
-            others = _others(scalers, flow), _others(nodes, flow)
-            regions.append(Region(x, y, frozenset(nodes), *others, tuple(copies)))
+        frontier = frontier - set(node.outputs) | set(_content(node, flow))
+        if len(frontier) == 1 and seed in nodes:
+            is_scaled = any(operator(each) in ("Mul", *CONTRACTIONS, *ROTARY_OPERATORS) for each in nodes)
+            regions += [Region(next(iter(frontier)), y, tuple(nodes))] if is_scaled else []
     return regions
 
 
 def _is_linear(node: ir.Node, flow: Flow) -> bool:
-    content = [value in flow.content for value in node.inputs]
-    if operator(node) in (*SUMS, "Concat"):
-        return all(content)
-    if operator(node) == "MatMul" and not _is_small_square(node.inputs[1]):
-        return False
-    return (
-        operator(node) in (*MOVES, "Mul", FUSED)
-        and sum(content) == 1
-        and (content[0] or operator(node) == "Mul")
+    name, content = operator(node), _content(node, flow)
+    if name in SUMS:
+        return len(content) == len(node.inputs)
+    if name in MOVES:
+        # Where the elements go must not depend on what the inputs hold.
+        steering = [value for value in node.inputs if value and value not in node.inputs[MOVES[name]]]
+        return flow.varying.isdisjoint(steering) and node.attributes.get_string("reduction", "none") == "none"
+    if name in CONTRACTIONS:
+        others = [value for value in node.inputs if value and value not in flow.content]
+        return len(content) == len(others) == 1 and (
+            _may_be_matrices(others[0], flow) or _is_permutation(others[0])
+        )
+    return (name == "Mul" and len(content) == 1) or (
+        name in (*VIEWS, *ROTARY_OPERATORS, "Neg", "ReduceSum") and content == [node.inputs[0]]
     )
 
 
-def _is_small_square(matrix: ir.Value | None) -> bool:
-    """Such as a signed permutation, which swaps adjacent channels."""
-    tensor = ir.convenience.get_const_tensor(matrix) if matrix else None
-    if tensor is None or len(tensor.shape) < 2:
+def _is_permutation(matrix: ir.Value) -> bool:
+    """A signed one, such as swaps the channels of each pair. A weight that is stored apart is never read."""
+    while (node := matrix.producer()) and operator(node) in (*VIEWS, "Transpose") and node.inputs[0]:
+        matrix = node.inputs[0]
+    tensor = None if matrix.is_graph_input() else ir.convenience.get_const_tensor(matrix)
+    if tensor is None or len(tensor.shape) < 2 or tensor.size > MAX_PERMUTED**2:
         return False
-    rows, columns = tensor.shape.numpy()[-2:]
-    return rows == columns and tensor.size == rows * columns <= 2**16
-
-
-def _others(nodes: list[ir.Node], flow: Flow) -> tuple[ir.Value, ...]:
-    return tuple(
-        {value: None for node in nodes for value in node.inputs if value and value not in flow.content}
-    )
+    if tensor.shape[-1] != tensor.shape[-2] or is_absent(tensor):
+        return False
+    # Quantized, its zero may be another number.
+    return len(np.unique(tensor.numpy().astype(np.float32))) <= 3

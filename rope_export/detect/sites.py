@@ -1,122 +1,133 @@
-"""Every rotation in a model, and every look-alike with the reason that it is none."""
+"""The RoPEs of a file: its rotations, grouped by what they do, with the layers that they serve."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
 
-from rope_export.core.dtypes import Arrays
 from rope_export.core.errors import RunError
 from rope_export.core.findings import node_name
-from rope_export.core.results import FoundRope
-from rope_export.detect.frequencies import FittedRope, fit_rope, table_cone
-from rope_export.detect.regions import Region, candidates
-from rope_export.detect.rotation import NotRopeError, RotationPattern, read_rotation
-from rope_export.onnx_files.dataflow import TRIGONOMETRY, Flow, downstream, upstream, value_inputs
+from rope_export.core.layouts import Layout
+from rope_export.detect.attention import PRODUCTS, Attention, AttentionFinder, History
+from rope_export.detect.fitting import Allowance
+from rope_export.detect.patterns import Pattern, Rows
+from rope_export.detect.probes import far_probe, probes
+from rope_export.detect.rotations import Rotation, RotationFinder
+from rope_export.detect.tables import Fingerprints, Table, cone, storage_error
+from rope_export.onnx_files.dataflow import TRIGONOMETRY, downstream
+from rope_export.onnx_files.feeding import Feeder
 from rope_export.onnx_files.nodes import operator
-from rope_export.onnx_files.reading import OpenModel
-from rope_export.onnx_files.signature import Signature
-from rope_export.runtimes.cutting import Values, watch
+from rope_export.onnx_files.roles import role_by_name
+from rope_export.onnx_files.signature import Role
+from rope_export.runtimes.partial import Evaluation, PartialEvaluator
 
 
-@dataclass
+@dataclass(eq=False)
 class RopeSite:
-    """The regions that rotate alike and read the same tables: usually q and k of every layer."""
+    """Rotations that pair the same channels and turn them by the same angles: usually all of a model's."""
 
-    rotation: RotationPattern
-    regions: list[Region]
-    fitted: FittedRope | None
+    pattern: Pattern
+    tables: tuple[Table, ...]
+    # Empty where the file returns the tables themselves.
+    rotations: list[Rotation] = field(default_factory=list)
+
+    def phasors(self, evaluation: Evaluation) -> tuple[np.ndarray, np.ndarray | None]:
+        arrays = [table.array(evaluation) for table in self.tables]
+        return self.pattern.phasors(arrays, evaluation.step.size.batch)
+
+    def allowance(self, evaluation: Evaluation) -> Allowance:
+        errors = np.array([storage_error(table, evaluation) for table in self.tables])
+        return Allowance(*(np.sqrt(2) * errors.max(axis=0)).tolist())
+
+    def runs_in(self, evaluation: Evaluation) -> bool:
+        return not self.rotations or evaluation.runs(self.rotations[0].node)
 
 
 @dataclass
 class Detection:
-    sites: list[RopeSite] = field(default_factory=list)
-    left_alone: list[str] = field(default_factory=list)
-    # The model's inputs in each run, and the inner values and shapes that it gave.
-    feeds: list[Arrays] = field(default_factory=list)
-    probes: list[tuple[Values, Values]] = field(default_factory=list)
+    evaluator: PartialEvaluator
+    probes: list[Evaluation]
+    sites: list[RopeSite]
+    attentions: list[Attention]
+    # For a file that is RoPE and nothing else: what each output went through.
+    outputs: dict[str, History]
+    left_alone: list[str]
+
+    def layers_of(self, site: RopeSite) -> list[int]:
+        own = set(site.rotations)
+        return sorted({each.layer for each in self.attentions if own & (each.q.rotations | each.k.rotations)})
 
 
-def detect_rope(source: OpenModel, signature: Signature, feeds: list[Arrays]) -> Detection:
-    graph, flow = source.model.graph, Flow(source.model, signature)
-    sin_cos_nodes = [node for node in graph if operator(node) in TRIGONOMETRY]
-    from_angles = downstream(graph, (node.outputs[0] for node in sin_cos_nodes)) - flow.content
-    seeds, found = list(candidates(graph, flow)), Detection(feeds=feeds)
-    regions = [region for _, around in seeds for region in around]
-    if regions:
-        operands = {value: None for region in regions for value in region.operands}
-        cone = table_cone(tuple({table: None for region in regions for table in region.tables}))
-        ends = [value for region in regions for value in (region.x, region.y)]
-        found.probes = watch(source, feeds, [*operands, *cone], ends)
-    taken: set[ir.Node] = set()
-    sites: dict[tuple, RopeSite] = {}
-    for seed, around in seeds:
-        if seed in taken:
-            continue
-        try:
-            region, rotation = _first_rotation(source, around, found.probes)
-        except NotRopeError as error:
-            if around or not from_angles.isdisjoint(_factors(seed)):
-                found.left_alone.append(f"{node_name(seed)}: {error}")
-            continue
-        taken |= region.nodes
-        key = rotation, tuple(_batch_and_tokens(rotation, shapes[region.x]) for _, shapes in found.probes)
-        if key not in sites:
-            sites[key] = RopeSite(rotation, [], fit_rope(source, rotation, [v for v, _ in found.probes]))
-        sites[key].regions.append(region)
-    found.sites = list(sites.values())
-    explained = set(upstream([t for region in regions for t in region.tables], inputs_of=value_inputs))
-    found.left_alone += [
-        f"{node_name(node)}: it does not rotate q or k" for node in sin_cos_nodes if node not in explained
+def detect_rope(model: ir.Model, feeder: Feeder) -> Detection:
+    """Reads no weight, and changes nothing. What it finds inside functions belongs to a copy of the model."""
+    if model.functions:
+        model = InlinePass()(model.clone()).model
+    evaluator = PartialEvaluator(model, feeder)
+    flow, near, far = evaluator.flow, probes(evaluator), far_probe(evaluator)
+    fingerprints = Fingerprints([*near, far])
+    finder = RotationFinder(near, far, fingerprints)
+    rotations, sites = list(finder.rotations()), dict[Hashable, RopeSite]()
+    for each in rotations:
+        key = replace(each.pattern, arrangement=None), each.node.graph, *map(fingerprints.of, each.tables)
+        sites.setdefault(key, RopeSite(each.pattern, each.tables)).rotations.append(each)
+    pasts = {info.name for info in feeder.signature.having(Role.PAST)}
+    layers = AttentionFinder(
+        flow, rotations, finder.look_alikes, {v for v in model.graph.inputs if v.name in pasts}
+    )
+    attentions = list(layers.attentions())
+    inside = {node for each in rotations if each.region for node in each.region.nodes}
+    is_bare = not attentions and not any(
+        PRODUCTS.search(node.op_type) and node.outputs[0] in flow.content and node not in inside
+        for node in flow.order
+    )
+    outputs = {str(v.name): layers.history(v) for v in model.graph.outputs if is_bare and v in flow.content}
+    found = list(sites.values()) or _returned_tables(model, near[0])
+    return Detection(
+        evaluator, near, found, attentions, outputs, _left_alone(evaluator, found, finder.look_alikes)
+    )
+
+
+def _left_alone(
+    evaluator: PartialEvaluator, sites: list[RopeSite], look_alikes: dict[ir.Node, str]
+) -> list[str]:
+    """Of the look-alikes, only those that have a Sin or Cos behind them are worth telling."""
+    trigonometry = [node for node in evaluator.flow.order if operator(node) in TRIGONOMETRY]
+    tables = [table for site in sites for rotation in site.rotations for table in rotation.tables]
+    explained = set(cone(tables or [table for site in sites for table in site.tables]))
+    from_angles = (
+        downstream(evaluator.model.graph, (node.outputs[0] for node in trigonometry)) - evaluator.flow.content
+    )
+    told = [
+        f"{node_name(node)}: {reason.rstrip('.')}"
+        for node, reason in look_alikes.items()
+        if any(value in from_angles for each in (node, *node.predecessors()) for value in each.inputs)
     ]
-    return found
+    return told or [
+        f"{node_name(node)}: it does not rotate q or k" for node in trigonometry if node not in explained
+    ]
 
 
-def _factors(seed: ir.Node) -> Iterator[ir.Value | None]:
-    return (factor for node in seed.predecessors() for factor in node.inputs)
-
-
-def _batch_and_tokens(rotation: RotationPattern, shape: np.ndarray) -> tuple[int, ...]:
-    return tuple(1 if axis is None else int(shape[axis]) for axis in rotation.axes[::2])
-
-
-def _first_rotation(
-    source: OpenModel, regions: list[Region], probes: list[tuple[Values, Values]]
-) -> tuple[Region, RotationPattern]:
-    reason = "it adds up different tensors"
-    for region in regions:
-        if any(not np.array_equal(shapes[region.x], shapes[region.y]) for _, shapes in probes):
-            continue
-        try:
-            if reader := region.outside_reader():
-                raise NotRopeError(f"its intermediate value {reader}")
-            return region, read_rotation(source, region, probes)
-        except (NotRopeError, RunError) as error:
-            reason = str(error)
-    raise NotRopeError(reason)
-
-
-def describe(site: RopeSite) -> FoundRope:
-    layout, rope = site.rotation.layout, site.fitted.rope if site.fitted else None
-    frequencies = rope.schedule.at(1) if rope else None
-    return FoundRope(
-        outputs=[str(region.y.name) for region in site.regions],
-        pairing=layout.pairing,
-        head_dim=layout.head_dim,
-        rotated_channels=layout.width,
-        prefix_tokens=site.rotation.has_prefix,
-        axes=list(rope.axes) if rope else None,
-        frequencies=None if frequencies is None else frequencies.tolist(),
-        amplitude=rope.amplitude if rope else None,
-        theta=None if frequencies is None else _theta(frequencies),
-    )
-
-
-def _theta(frequencies: np.ndarray) -> float | None:
-    """The base, if the distinct frequencies form a geometric ladder."""
-    distinct = np.unique(np.abs(frequencies[frequencies != 0]))
-    steps = np.diff(np.log(distinct))
-    return (
-        float(f"{np.exp(steps.mean() * len(distinct)):.5g}") if steps.size and np.ptp(steps) < 1e-4 else None
-    )
+def _returned_tables(model: ir.Model, probe: Evaluation) -> list[RopeSite]:
+    """A graph of tables alone. Equal columns show which channels they are meant to pair."""
+    by_role = {
+        role_by_name(str(value.name)): value
+        for value in model.graph.outputs
+        if value not in probe.flow.content
+    }
+    if Role.COS not in by_role or Role.SIN not in by_role:
+        return []
+    tables = Table(by_role[Role.COS]), Table(by_role[Role.SIN])
+    try:
+        arrays = [table.array(probe) for table in tables]
+    except RunError:
+        return []
+    width, batch = arrays[0].shape[-1], probe.step.size.batch
+    rows: Rows = ("batch", "tokens") if arrays[0].ndim > 2 and len(arrays[0]) == batch else ("tokens",)
+    for pairing in ("half", "adjacent", "half-per-axis"):
+        if width % (4 if pairing == "half-per-axis" else 2) == 0:
+            pattern = Pattern.of(Layout(width, width // 2, pairing), "channels", rows)
+            if pattern.phasors(arrays, batch)[1] is None:
+                return [RopeSite(pattern, tables)]
+    return [RopeSite(Pattern.of(Layout(2 * width, width), "pairs", rows), tables)]

@@ -52,10 +52,7 @@ class RopeModule(nn.Module):
             return self.tables(named["position_ids"], self.table_dtype)
         if "grid" not in named:
             return self.tables()
-        height, width = (named["grid"][axis].item() for axis in (0, 1))
-        tokens = named["q"].shape[2] if "q" in named else None
-        torch._check(height > 0)
-        torch._check(width > 0)
-        if tokens is not None:
-            torch._check(tokens - height * width >= 0)
-        return self.tables(height, width, tokens, self.table_dtype)
+        assert isinstance(self.tables, GridTables)
+        return self.tables.of_grid(
+            named["grid"], named["q"].shape[2] if "q" in named else None, self.table_dtype
+        )

@@ -125,6 +125,14 @@ class GridTables(nn.Module):
         tables = _join_sides(self._side(0, rows, dtype), self._side(1, columns, dtype))
         return tables if tokens is None else _with_prefix(tables, tokens - height * width)
 
+    def of_grid(self, grid: Tensor, tokens: int | None, dtype: torch.dtype) -> Phasor:
+        height, width = (grid[axis].item() for axis in (0, 1))
+        torch._check(height > 0)
+        torch._check(width > 0)
+        if tokens is not None:
+            torch._check(tokens - height * width >= 0)
+        return self(height, width, tokens, dtype)
+
     def _side(self, axis: int, positions: Tensor, dtype: torch.dtype) -> Phasor:
         if self.guard is None:
             cos, sin = self.sides[axis](positions)

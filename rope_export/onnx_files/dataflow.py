@@ -1,50 +1,78 @@
 """What each value of a graph depends on."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import onnx_ir as ir
 
-from rope_export.onnx_files.nodes import RANDOM_OPERATORS, operator, read_by
+from rope_export.onnx_files.nodes import RANDOM_OPERATORS, operator, read_by, subgraphs
 from rope_export.onnx_files.signature import CONTENT, Role, Signature
 
 SHAPE_READERS = ("Shape", "Size")
 TRIGONOMETRY = ("Sin", "Cos")
+REDUCTIONS = tuple(f"Reduce{kind}" for kind in ("Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "SumSquare"))
 # The inputs whose elements decide the shape of the result.
-SIZING_INPUTS = dict.fromkeys(
-    ("Slice", "Reshape", "Expand", "Tile", "TopK", "Pad", "Resize", "Split", "Compress"), slice(1, None)
-) | dict.fromkeys(
-    ("Range", "ConstantOfShape", "NonZero", "Unique", "NonMaxSuppression", "If", "Loop"), slice(None)
-)
+SIZING_INPUTS = {
+    **dict.fromkeys(("Slice", "Reshape", "Expand", "Tile", "TopK", "Pad", "Resize", "Split"), slice(1, None)),
+    **dict.fromkeys(("Compress", "Unsqueeze", "Squeeze", "Upsample", *REDUCTIONS), slice(1, None)),
+    **dict.fromkeys(("Range", "ConstantOfShape", "NonZero", "Unique", "NonMaxSuppression"), slice(None)),
+    **dict.fromkeys(("If", "Loop"), slice(None)),
+    "OneHot": slice(1, 2),
+}
+
+
+def operands(node: ir.Node) -> list[ir.Value]:
+    """A node's inputs, and the results of its subgraphs."""
+    return [*filter(None, node.inputs), *(value for graph in subgraphs(node) for value in graph.outputs)]
 
 
 def value_inputs(node: ir.Node) -> list[ir.Value]:
-    """The inputs whose elements matter to the result, not only their shape or type."""
+    """The operands whose elements matter to the result, not only their shape or type."""
     if operator(node) in SHAPE_READERS:
         return []
-    return list(read_by(node))[: 1 if operator(node) == "CastLike" else None]
+    return operands(node)[: 1 if operator(node) == "CastLike" else None]
 
 
-def downstream(graph: ir.Graph, sources: Iterable[ir.Value]) -> set[ir.Value]:
-    reached = set(sources)
+def in_order(graph: ir.Graph) -> Iterator[ir.Node]:
+    """With the nodes of each subgraph ahead of the node that holds it."""
     for node in graph:
-        if not reached.isdisjoint(value_inputs(node)):
-            reached.update(node.outputs)
+        for body in subgraphs(node):
+            yield from in_order(body)
+        yield node
+
+
+def downstream(
+    graph: ir.Graph,
+    sources: Iterable[ir.Value],
+    inputs_of: Callable[[ir.Node], list[ir.Value]] = value_inputs,
+) -> set[ir.Value]:
+    reached = set(sources)
+
+    def visit(graph: ir.Graph) -> None:
+        for node in graph:
+            for body in subgraphs(node):
+                # A loop may hand anything that it reads to its next round.
+                if body.inputs and not reached.isdisjoint(read_by(node)):
+                    reached.update(body.inputs)
+                visit(body)
+            if not reached.isdisjoint(inputs_of(node)):
+                reached.update(node.outputs)
+
+    visit(graph)
     return reached
 
 
 def upstream(
     values: Iterable[ir.Value],
     stop: Collection[ir.Value] = (),
-    inputs_of: Callable[[ir.Node], Iterable[ir.Value]] = read_by,
+    inputs_of: Callable[[ir.Node], Iterable[ir.Value]] = operands,
 ) -> list[ir.Node]:
-    """The nodes of the main graph that `values` need, each after its own inputs."""
+    """The nodes that `values` need, each after its own inputs."""
     ordered: dict[ir.Node, None] = {}
     pending: list[tuple[ir.Value, bool]] = [(value, False) for value in values]
-    graph = pending[0][0].graph if pending else None
     while pending:
         value, inputs_done = pending.pop()
         node = value.producer()
-        if node is None or value in stop or node in ordered or node.graph is not graph:
+        if node is None or value in stop or node in ordered:
             continue
         if inputs_done:
             ordered[node] = None
@@ -56,29 +84,20 @@ def upstream(
 class Flow:
     def __init__(self, model: ir.Model, signature: Signature) -> None:
         graph = model.graph
-        self.order = {node: index for index, node in enumerate(graph)}
-        self.same = _repeated_casts(graph)
+        self.order = {node: index for index, node in enumerate(in_order(graph))}
+        self.owners = {body: node for node in self.order for body in subgraphs(node)}
         # Whatever depends on the elements of tokens, pixels or activations.
         names = {info.name for info in signature.having(*CONTENT, Role.PAST) if not info.says_where}
         self.content = downstream(graph, (value for value in graph.inputs if value.name in names))
+        # Whatever depends on an input in any way, if only on its shape.
+        self.dependent = downstream(graph, graph.inputs, operands)
         # Whatever depends on the elements of any input, even one with a default, or only through a shape.
-        self.varying, self.sized_by_data = set(graph.inputs), set[ir.Value]()
-        for node in graph:
+        self.varying = {value for each in (graph, *self.owners) for value in each.inputs}
+        self.sized_by_data = set[ir.Value]()
+        for node in self.order:
             deciding = node.inputs[SIZING_INPUTS.get(operator(node), slice(0))]
-            if not self.varying.isdisjoint(deciding) or not self.sized_by_data.isdisjoint(read_by(node)):
+            if not self.varying.isdisjoint(deciding) or not self.sized_by_data.isdisjoint(operands(node)):
                 self.sized_by_data.update(node.outputs)
                 self.varying.update(node.outputs)
             elif operator(node) in RANDOM_OPERATORS or not self.varying.isdisjoint(value_inputs(node)):
                 self.varying.update(node.outputs)
-
-
-def _repeated_casts(graph: ir.Graph) -> dict[ir.Value, ir.Value]:
-    """The TorchScript exporter casts a value again for each use. Each result maps to the first."""
-    firsts: dict[tuple[ir.Value, int], ir.Value] = {}
-    same: dict[ir.Value, ir.Value] = {}
-    for node in graph:
-        if operator(node) == "Cast" and node.inputs and (source := node.inputs[0]):
-            to, result = node.attributes.get_int("to", 0), node.outputs[0]
-            same[result] = firsts.setdefault((same.get(source, source), to), result)
-            firsts[same[result], to] = same[result]
-    return same

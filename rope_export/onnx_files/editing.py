@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from rope_export.onnx_files.dataflow import upstream
+from rope_export.onnx_files.dataflow import operands, upstream
 from rope_export.onnx_files.nodes import read_by, subgraphs
 
 
@@ -62,12 +62,17 @@ def substitute(old: ir.Value, new: ir.Value) -> None:
 
 
 def needed_values(graph: ir.Graph) -> set[ir.Value]:
-    return {*graph.outputs, *(value for node in upstream(graph.outputs) for value in read_by(node))}
+    return {*graph.outputs, *(value for node in _live(graph) for value in read_by(node))}
+
+
+def _live(graph: ir.Graph) -> list[ir.Node]:
+    """A subgraph is kept whole, with whatever its own unused nodes read."""
+    return upstream(graph.outputs, inputs_of=lambda node: [*read_by(node), *operands(node)])
 
 
 def remove_unused(graph: ir.Graph, needed_before: set[ir.Value]) -> None:
     """Remove the nodes that no output needs, and those initializers that only they read."""
-    live, needed = set(upstream(graph.outputs)), needed_values(graph)
+    live, needed = set(_live(graph)), needed_values(graph)
     for node in reversed(list(graph)):
         if node not in live:
             for inner in (node, *(each for body in subgraphs(node) for each in body.all_nodes())):

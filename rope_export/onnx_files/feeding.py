@@ -110,7 +110,7 @@ class Feeder:
             case Role.POSITIONS:
                 positions = step.positions_on(shape[info.axes.index("axes")] if "axes" in info.axes else 1)
                 return arranged(positions, ("axes", "batch", "tokens"), info, shape)
-            case Role.COS | Role.SIN:
+            case Role.COS | Role.SIN | Role.TABLES:
                 # Any right tables will do where no model says which.
                 angles = step.positions_on(1)[0, ..., None] * np.tile(ladder(1e4, -(-shape[-1] // 2)), 2)
                 return as_table((np.cos if info.role == Role.COS else np.sin)(angles)[..., : shape[-1]], info)

@@ -24,6 +24,17 @@ def graph_metadata(target: str, graph: str, dtype: str, valid: Mapping[str, obje
     }
 
 
+def record_last_position(model: ir.Model, last: int) -> None:
+    model.metadata_props[VALID_RANGE] = json.dumps(position_range(last))
+
+
+def recorded_grid(model: ir.Model) -> tuple[int, int] | None:
+    found = re.search(
+        r'"grid": \[([1-9]\d{0,6}), ([1-9]\d{0,6})\]', model.metadata_props.get(VALID_RANGE, "")
+    )
+    return (int(found[1]), int(found[2])) if found else None
+
+
 def recorded_last_position(model: ir.Model) -> int | None:
     found = re.search(r'"max_position": (\d{1,12})\b', model.metadata_props.get(VALID_RANGE, ""))
     return int(found[1]) if found else None

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from rope_export.core.dtypes import FP32, roundoff
-from rope_export.onnx_files.dataflow import value_inputs
+from rope_export.onnx_files.dataflow import downstream, value_inputs
 from rope_export.onnx_files.nodes import operator, subgraphs
 from rope_export.onnx_files.signature import CONTENT, Role, Signature
 
@@ -36,8 +36,13 @@ class Precision:
         return Precision(*map(max, astuple(self), astuple(other)))
 
 
-def is_quantized(model: ir.Model) -> bool:
-    return any(QUANTIZED.search(node.op_type) for node in model.graph.all_nodes())
+def quantized_outputs(model: ir.Model) -> set[str]:
+    """Those with a quantized step or weight on the way to them."""
+    if model.functions:
+        model = InlinePass()(model.clone()).model
+    steps = (node for node in model.graph.all_nodes() if QUANTIZED.search(node.op_type))
+    reached = downstream(model.graph, (value for node in steps for value in node.outputs))
+    return {str(value.name) for value in model.graph.outputs if value in reached}
 
 
 def output_precisions(model: ir.Model, signature: Signature) -> dict[str, Precision]:
@@ -75,7 +80,7 @@ class _Walk:
         for node in graph:
             for body in subgraphs(node):
                 self.visit(body)
-            inputs = [*value_inputs(node), *(value for body in subgraphs(node) for value in body.outputs)]
+            inputs = value_inputs(node)
             dtype = self._result_type(node, inputs)
             self._types |= {value: value.dtype or dtype for value in node.outputs}
             if any(value in self.activations for value in inputs):
@@ -110,7 +115,9 @@ class _Walk:
             elif name not in SUMS:
                 # A weight is a matrix of a product or a lookup, or a vector that scales the channels.
                 is_table = (
-                    name.endswith(("Mul", "RotaryEmbedding")) and "Mat" not in name and not _is_vector(value)
+                    name.endswith(("Mul", "RotaryEmbedding", "GroupQueryAttention"))
+                    and "Mat" not in name
+                    and not _is_vector(value)
                 )
                 unit = self._storage(value)
                 precision |= Precision(tables=unit) if is_table else Precision(weights=unit)

@@ -1,6 +1,7 @@
 """Opens an ONNX file without its external weights, or says why it is not one."""
 
 import gc
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from onnx_ir.passes.common import TopologicalSortPass
 
 from rope_export.core.errors import RequestError, brief, summary
 from rope_export.core.protection import will_read
-from rope_export.onnx_files.nodes import all_nodes
+from rope_export.onnx_files.nodes import all_nodes, read_by
 
 MAX_FILE_BYTES = 2**31 - 1
 # Smaller tensors are shapes and scalars, which shape inference must find inside the file.
@@ -31,13 +32,13 @@ class OpenModel:
     was_unsorted: bool = False
 
 
-def read_model(path: Path) -> ir.Model:
+def read_model(path: Path, needs_weights: bool = True) -> ir.Model:
     will_read([path])
     try:
         model = _parse(path)
         will_read(data_files(model))
         for tensor in external_tensors(model):
-            _require_data(tensor, path.parent)
+            _require_data(tensor, path.parent, needs_weights)
     except RequestError as error:
         raise error.within(path) from error
     return model
@@ -93,7 +94,7 @@ def external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:
     return (tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor))
 
 
-def _require_data(tensor: ir.ExternalTensor, folder: Path) -> None:
+def _require_data(tensor: ir.ExternalTensor, folder: Path, needed: bool) -> None:
     name = brief(str(tensor.location))
     if "\0" in str(tensor.location) or not (data := (folder / tensor.location).resolve()).is_relative_to(
         folder.resolve()
@@ -101,10 +102,20 @@ def _require_data(tensor: ir.ExternalTensor, folder: Path) -> None:
         raise RequestError(
             f"Its external data {name} lies outside its folder.", "Put the data file itself beside the model."
         )
+    if not needed:
+        return
     if not data.is_file():
-        raise RequestError(f"Its external data {name} is missing.", "Put that file beside the model.")
-    if data.stat().st_size < (tensor.offset or 0) + (tensor.length or tensor.nbytes):
+        remedy = "Put that file beside the model. `check --rope-only` does without it."
+        raise RequestError(f"Its external data {name} is missing.", remedy)
+    if is_absent(tensor):
         raise RequestError(f"Its external data {name} is truncated, or is a Git LFS pointer.", AGAIN)
+
+
+def is_absent(tensor: ir.TensorProtocol) -> bool:
+    if not isinstance(tensor, ir.ExternalTensor):
+        return False
+    end = (tensor.offset or 0) + (tensor.length or tensor.nbytes)
+    return not os.path.isfile(tensor.path) or os.path.getsize(tensor.path) < end
 
 
 def data_files(model: ir.Model) -> set[Path]:
@@ -113,19 +124,25 @@ def data_files(model: ir.Model) -> set[Path]:
 
 def opened(model: ir.Model, scratch: Path) -> OpenModel:
     """Embedded weights move to `scratch`. Their memory is free once the caller drops `model`."""
-    unsorted = _is_unsorted(model.graph)
-    try:
-        if unsorted:
-            TopologicalSortPass()(model)
-    except ValueError as error:
-        raise RequestError("The graph has a cycle.", AGAIN) from error
+    unsorted = sort_nodes(model)
     if external := next(external_tensors(model), None):
         return OpenModel(model, Path(external.base_dir).resolve(), unsorted)
     ir.save(model, scratch / "model", "protobuf", "weights", SMALLEST_WEIGHT_BYTES)
     return OpenModel(ir.load(scratch / "model", "protobuf"), scratch, unsorted)
 
 
-def _is_unsorted(graph: ir.Graph) -> bool:
+def sort_nodes(model: ir.Model) -> bool:
+    """Whether they were out of order."""
+    unsorted = any(map(_is_unsorted, model.graphs())) or any(map(_is_unsorted, model.functions.values()))
+    try:
+        if unsorted:
+            TopologicalSortPass()(model)
+    except ValueError as error:
+        raise RequestError("The graph has a cycle.", AGAIN) from error
+    return unsorted
+
+
+def _is_unsorted(graph: ir.Graph | ir.Function) -> bool:
     """As some converters leave it."""
-    order = {node: index for index, node in enumerate(graph)}
-    return any(order.get(earlier, -1) >= order[node] for node in graph for earlier in node.predecessors())
+    order: dict[ir.Node | None, int] = {node: index for index, node in enumerate(graph)}
+    return any(order.get(value.producer(), -1) >= order[node] for node in graph for value in read_by(node))

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from rope_export.core.errors import RequestError
 from rope_export.onnx_files.cache_roles import cache_entries, is_past, is_written_in_place, past_info
+from rope_export.onnx_files.graph_roles import roles_from_graph
 from rope_export.onnx_files.metadata import recorded_last_position
 from rope_export.onnx_files.nodes import (
     GROUP_QUERY_ATTENTION,
@@ -58,6 +59,13 @@ def infer_signature(model: ir.Model, description: Description | None = None) -> 
     """Raises RequestError if an input cannot be fed, or is none that `description` or a caller would give."""
     values = fed_inputs(model)
     roles = {value: _role(value) for value in values}
+    named = description.inputs if description else {}
+    unnamed = [
+        v
+        for v in values
+        if roles[v] in (Role.DATA, Role.IDS) and not role_by_name(str(v.name)) and v.name not in named
+    ]
+    roles |= roles_from_graph(model.graph, roles, unnamed)
     matches = _matches(roles, description) if description else {}
     roles |= {value: each.role for value, each in matches.items() if roles[value] != Role.EMBEDDINGS}
     flat = _has_no_batch(roles)
@@ -112,13 +120,20 @@ def _matches(roles: Mapping[ir.Value, Role], description: Description) -> dict[i
     for by_role in (True, False):
         for wanted in (each for each in description.inputs.values() if each not in matches.values()):
             alike = (Role.IDS, Role.EMBEDDINGS) if wanted.role == Role.IDS else (wanted.role,)
+            # A user's own input may be anything whose name did not give its role away.
+            others = (
+                (*CONTENT, Role.TABLES, Role.POSITIONS, Role.MASK) if wanted.role == Role.DATA else CONTENT
+            )
             free = (
-                v for v, role in roles.items() if v not in matches and role in (alike if by_role else CONTENT)
+                value
+                for value, role in roles.items()
+                if value not in matches and role in (alike if by_role else others)
+                if by_role or role in CONTENT or not role_by_name(str(value.name))
             )
             if value := next(free, None):
                 matches[value] = wanted
     for value, role in roles.items():
-        if value not in matches and role in CONTENT:
+        if value not in matches and role in (*CONTENT, Role.TABLES):
             raise RequestError(
                 f"The file has an input {value.name} that is none of {', '.join(description.inputs)}.",
                 DESCRIBE_THEM,
@@ -165,7 +180,7 @@ def _axes(role: Role, shape: tuple[int | None, ...], flat: bool) -> tuple[str, .
         return {1: ("total",), 2: ("batch", "total"), 3: ("batch", "tokens", "total")}.get(
             rank, ("batch", "", "tokens", "total")
         )
-    if role in (Role.COS, Role.SIN):
+    if role in (Role.COS, Role.SIN, Role.TABLES):
         # The tokens are the last axis before the columns, unless that one is only there to broadcast.
         middle = ("tokens", "") if rank == 4 and shape[2] == 1 != shape[1] else ("", "tokens")
         return {2: ("tokens",), 3: ("batch", "tokens")}.get(rank, ("batch", *middle))

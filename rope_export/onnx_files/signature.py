@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from functools import cached_property
 from typing import Literal, Self
 
 import numpy as np
@@ -21,6 +22,8 @@ class Role(StrEnum):
     POSITIONS = "positions"
     COS = "cos"
     SIN = "sin"
+    # Angles, or cos and sin, in a form that is not known.
+    TABLES = "tables"
     GRID = "grid"
     IMAGE_SIZES = "image sizes"
     PAST = "past"
@@ -107,6 +110,13 @@ class Signature:
 
     def fixed(self, axis: str) -> int | None:
         """The length at which the file fixes an axis."""
+        return self._fixed_axes[axis]
+
+    @cached_property
+    def _fixed_axes(self) -> dict[str, int | None]:
+        return {axis: self._fixed(axis) for axis in ("batch", "tokens", "past", "total", "height", "width")}
+
+    def _fixed(self, axis: str) -> int | None:
         if axis in self.settled:
             return self.settled[axis]
         lengths = [
@@ -118,14 +128,14 @@ class Signature:
             if not each.is_described
         ]
         if axis == "tokens" and not lengths and not self.decodes:
-            return self.fixed("total")
+            return self._fixed("total")
         return max(lengths, default=None)
 
-    @property
+    @cached_property
     def takes_grid(self) -> bool:
         return bool(self.having(Role.GRID))
 
-    @property
+    @cached_property
     def two_dimensional(self) -> bool:
         return self.takes_grid or self.has_axis("height")
 
@@ -133,18 +143,18 @@ class Signature:
     def static(self) -> bool:
         return not self.takes_grid and all(None not in each.shape for each in self.inputs)
 
-    @property
+    @cached_property
     def decodes(self) -> bool:
         return any(each.shape for each in self.having(Role.PAST))
 
-    @property
+    @cached_property
     def cache_layout(self) -> CacheLayout:
         past = self.fixed("past")
         if self.scatters_cache or (past and (self.attends_by_length or self.fixed("total") == past)):
             return "written in place"
         return "left-padded" if past else "growing"
 
-    @property
+    @cached_property
     def capacity(self) -> int | None:
         """The most tokens that a sequence can have."""
         past = self.fixed("past")
@@ -169,12 +179,12 @@ class Signature:
         """The operator leaves their unused rows as it finds them. The steps that read them judge the rest."""
         return {entry.present for entry in self.cache if entry.past and self.attends_by_length}
 
-    @property
+    @cached_property
     def needs_full_past(self) -> bool:
         """With a past of fixed size and no mask, no slot can be empty."""
         return self.cache_layout == "left-padded" and not self.having(Role.MASK)
 
-    @property
+    @cached_property
     def takes_positions(self) -> bool:
         """Whether any position can be given to any token. Not where positions also index the cache."""
         counts = any("length" in entry.kind for entry in self.cache) or self.having(

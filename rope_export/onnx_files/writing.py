@@ -3,6 +3,7 @@
 import hashlib
 import shutil
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -60,16 +61,21 @@ def write_draft(source: OpenModel, path: Path, external: bool = False) -> Draft:
     return Draft(path, data)
 
 
-def load_nested_tensors(model: ir.Model) -> None:
+def _in_memory(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    return ir.external_data.convert_tensors_from_external([tensor])[0]
+
+
+def load_nested_tensors(
+    model: ir.Model, load: Callable[[ir.TensorProtocol], ir.TensorProtocol] = _in_memory
+) -> None:
     """Only the main graph's initializers stay external."""
     for node in all_nodes(model):
         for attribute in list(node.attributes.values()):
             if isinstance(attribute.value, ir.ExternalTensor):
-                [tensor] = ir.external_data.convert_tensors_from_external([attribute.value])
-                node.attributes[attribute.name] = ir.AttrTensor(attribute.name, tensor)
+                node.attributes[attribute.name] = ir.AttrTensor(attribute.name, load(attribute.value))
     for value in (value for graph in model.graph.subgraphs() for value in graph.initializers.values()):
         if isinstance(value.const_value, ir.ExternalTensor):
-            [value.const_value] = ir.external_data.convert_tensors_from_external([value.const_value])
+            value.const_value = load(value.const_value)
 
 
 def _write_embedded(proto: onnx.ModelProto, folder: Path, path: Path) -> None:

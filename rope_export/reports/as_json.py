@@ -26,6 +26,7 @@ def to_json(report: Report) -> str:
         "written": report.written,
         "timings": [asdict(timing) for timing in report.timings],
         "ropes": [asdict(rope) for rope in report.ropes],
+        "signal_to_noise": report.signal_to_noise,
         "changed": report.changed,
         "left_alone": report.left_alone,
         "ignored": report.ignored,

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from rope_export.core.coverage import Coverage
 from rope_export.core.findings import Finding
 from rope_export.core.results import CaseResult, FileSignature, FoundRope, GraphResult, Report, Subject
+from rope_export.core.sizes import counted, named_layers
 
 
 def number(value: float | None) -> str:
@@ -95,13 +96,19 @@ def remarks(report: Report, limit: int | None = None) -> Iterator[str]:
     """Everything but the cases and the findings, a line each. `limit` shortens the long lists."""
     for heading, lines in (
         ("Fed", [line for each in report.signatures for line in _signature_lines(each)]),
-        ("Found", [_rope_line(rope) for rope in report.ropes]),
+        ("Found", [rope_line(rope) for rope in report.ropes]),
         ("Changed", report.changed),
         ("Left alone", report.left_alone),
     ):
         yield from (f"{heading}: {line}." for line in lines[:limit])
         if limit and len(lines) > limit:
             yield f"{heading}: {len(lines) - limit} more, which the reports list."
+    ratios = [f"{name} {ratio:.1f} dB" for name, ratio in report.signal_to_noise.items()]
+    if ratios:
+        yield (
+            "Signal-to-noise ratio against eager PyTorch, not judged since the file is quantized: "
+            f"{', '.join(ratios[:limit])}."
+        )
     yield from (f"Note: {note}" for note in report.notes)
     if report.ignored:
         yield f"Ignored on request: {', '.join(report.ignored)}."
@@ -117,11 +124,13 @@ def finding_line(found: Finding) -> str:
     return " ".join(parts)
 
 
-def _rope_line(rope: FoundRope) -> str:
+def rope_line(rope: FoundRope) -> str:
     facts = [f"{rope.pairing} pairing", f"{rope.rotated_channels} of {rope.head_dim} channels"]
     if rope.prefix_tokens:
         facts.append("prefix tokens passed through")
-    if rope.frequencies is None or rope.axes is None:
+    if rope.tables_are_inputs:
+        facts.append("tables that are inputs")
+    elif rope.frequencies is None or rope.axes is None:
         facts.append("tables that are constants or whose frequencies are not fixed")
     else:
         facts += [f"{max(rope.axes) + 1} position axes"] if any(rope.axes) else []
@@ -130,4 +139,11 @@ def _rope_line(rope: FoundRope) -> str:
             f"frequencies {rope.frequencies[0]:.4g} to {rope.frequencies[-1]:.4g}",
             f"amplitude {rope.amplitude:.5g}",
         ]
-    return f"{len(rope.outputs)} rotations with {', '.join(facts)}"
+    limits = {
+        "other frequencies past {:,} tokens": rope.threshold,
+        "irregular positions from {:,} on": rope.irregular_from,
+        "tables up to position {:,}": rope.max_position,
+    }
+    facts += [text.format(value) for text, value in limits.items() if value is not None]
+    where = f" in {named_layers(rope.layers)}" if rope.layers else ""
+    return f"{counted(len(rope.outputs), 'rotation')}{where} with {', '.join(facts)}"

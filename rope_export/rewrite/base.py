@@ -2,16 +2,15 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import onnx_ir as ir
 
-from rope_export.core.dtypes import Arrays
 from rope_export.core.results import Report, Subject
-from rope_export.detect.probes import probe_feeds
+from rope_export.detect.probes import probes
 from rope_export.onnx_files.editing import needed_values, remove_unused
 from rope_export.onnx_files.feeding import Feeder
 from rope_export.onnx_files.reading import OpenModel
+from rope_export.runtimes.partial import Evaluation, PartialEvaluator
 
 
 @dataclass
@@ -22,13 +21,15 @@ class Workspace:
     subject: Subject
     report: Report = field(default_factory=Report)
 
-    @cached_property
-    def feeds(self) -> list[Arrays]:
-        return probe_feeds(self.source, self.feeder)
+    def probes(self) -> list[Evaluation]:
+        """Of the graph as it is now."""
+        return probes(PartialEvaluator(self.source.model, self.feeder))
 
 
 class Rewrite(ir.passes.InPlacePass):
-    """Raises RunError, before it changes anything, if the part of the graph that it watches does not run."""
+    """Raises RunError, before it changes anything, if the part of the graph that it needs cannot be
+    evaluated.
+    """
 
     # For the finding that says so: "Replacing Tile".
     work: str

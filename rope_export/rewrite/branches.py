@@ -7,7 +7,6 @@ from rope_export.onnx_files.editing import Editor, substitute
 from rope_export.onnx_files.nodes import operator
 from rope_export.rewrite.base import Rewrite
 from rope_export.rewrite.certainty import certain_values
-from rope_export.runtimes.cutting import watch
 
 
 class FoldBranches(Rewrite):
@@ -23,9 +22,9 @@ class FoldBranches(Rewrite):
             }
             if not known:
                 break
-            [(conditions, _)] = watch(self.source, self.workspace.feeds[:1], known.values())
-            for node, condition in known.items():
-                _inline(node, "then_branch" if conditions[condition].all() else "else_branch")
+            probe = self.workspace.probes()[0]
+            for node, holds in [(node, probe.value(condition).all()) for node, condition in known.items()]:
+                _inline(node, "then_branch" if holds else "else_branch")
                 self.report.changed.append(f"{node_name(node)}: an If whose condition is known was folded")
                 folded.add(node)
         self.report.left_alone += [

@@ -1,15 +1,16 @@
 """What follows from fixed sizes alone becomes a constant: shapes, masks, and a grid's tables."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import onnx_ir as ir
 
 from rope_export.core.scenarios import Step
-from rope_export.onnx_files.dataflow import SHAPE_READERS, TRIGONOMETRY, Flow, upstream, value_inputs
+from rope_export.onnx_files.dataflow import SHAPE_READERS, TRIGONOMETRY, upstream, value_inputs
 from rope_export.onnx_files.editing import Editor, substitute
 from rope_export.onnx_files.nodes import fed_inputs, operator
 from rope_export.rewrite.base import Rewrite, Workspace
-from rope_export.runtimes.cutting import watch
+from rope_export.runtimes.partial import UnknownError
 
 FOLDED = (*SHAPE_READERS, *TRIGONOMETRY, "Range", "ConstantOfShape", "If")
 MAX_CONSTANT_ELEMENTS = 2**24
@@ -36,21 +37,26 @@ class FoldConstants(Rewrite):
     work = "Folding constants"
 
     def rewrite(self, model: ir.Model) -> None:
-        graph, flow = model.graph, Flow(model, self.workspace.feeder.signature)
+        probe = self.workspace.probes()[0]
+        graph, flow = model.graph, probe.flow
         foldable = _foldable(model, flow.varying)
         live = upstream(graph.outputs, foldable)
-        frontier = {value: None for node in live for value in node.inputs if value and value in foldable}
-        sized = [value for value in graph.outputs if value not in flow.sized_by_data]
-        if not frontier and not sized:
-            return
-        [(seen, shapes)] = watch(self.source, self.workspace.feeds[:1], frontier, sized)
-        folded = [value for value in frontier if seen[value].size <= MAX_CONSTANT_ELEMENTS]
+        seen, shapes = {}, {}
+        for value in dict.fromkeys(
+            value for node in live for value in node.inputs if value and value in foldable
+        ):
+            with suppress(UnknownError):
+                seen[value] = probe.value(value)
+        for output in (value for value in graph.outputs if value not in flow.sized_by_data):
+            with suppress(UnknownError):
+                shapes[output] = probe.shape(output)
+        folded = [value for value, array in seen.items() if array.size <= MAX_CONSTANT_ELEMENTS]
         for value in folded:
             producer = value.producer()
             assert producer is not None
             substitute(value, Editor(producer).constant(seen[value]))
         for output, shape in shapes.items():
-            output.shape = ir.Shape(shape.tolist())
+            output.shape = ir.Shape(shape)
         if folded:
             self.report.changed.append(f"{len(folded)} values that follow from the sizes became constants")
 

@@ -15,7 +15,7 @@ from rope_export.graphs.build import TRACED_DIMS
 from rope_export.graphs.finishing import finish
 from rope_export.graphs.module import to_torch
 from rope_export.graphs.rotations import Rotation, rotation_for
-from rope_export.graphs.tables import Columns, PositionTables
+from rope_export.graphs.tables import Columns, GridTables, PositionTables
 from rope_export.graphs.tracing import export_arguments, trace
 
 
@@ -38,6 +38,15 @@ class _LookingUp(nn.Module):
         return self.tables(*inputs, self.dtype)
 
 
+class _OnGrid(nn.Module):
+    def __init__(self, tables: GridTables, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.tables, self.dtype = tables, dtype
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        return self.tables.of_grid(inputs[0], None, self.dtype)
+
+
 def rotation_piece(layout: Layout, target: Target, dtype: np.dtype) -> bytes:
     """From x `[batch, heads, tokens, head_dim]` and two tables `[batch, tokens, columns]`."""
     rotation = rotation_for(layout, target, to_torch(np.zeros(1, dtype)).dtype)
@@ -56,11 +65,18 @@ def lookup_piece(
     return _traced(module, {"position_ids": shape}, index_type, ["cos", "sin"], target)
 
 
+def grid_piece(rope: Rope, target: Target, max_position: int, dtype: np.dtype) -> bytes:
+    """From a grid's height and width to two tables `[tokens, columns]`."""
+    tables = GridTables(rope, max_position, "pairs" if target.fused else "signed")
+    module = _OnGrid(tables, to_torch(np.zeros(1, dtype)).dtype)
+    return _traced(module, {"grid": (2,)}, np.dtype(np.int64), ["cos", "sin"], target)
+
+
 def _traced(
     module: nn.Module, dims: Mapping[str, Dims], dtype: np.dtype, outputs: list[str], target: Target
 ) -> bytes:
     examples = {
-        name: to_torch(np.zeros([TRACED_DIMS[dim] if isinstance(dim, str) else dim for dim in shape], dtype))
+        name: to_torch(np.ones([TRACED_DIMS[dim] if isinstance(dim, str) else dim for dim in shape], dtype))
         for name, shape in dims.items()
     }
     model = trace(module.eval(), export_arguments(examples, dims, outputs, target.opset))

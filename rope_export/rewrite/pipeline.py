@@ -1,5 +1,7 @@
 """The rewrites, in their order."""
 
+from functools import cache
+
 from onnx_ir.passes.common import InlinePass
 
 from rope_export.core.errors import RunError
@@ -10,9 +12,21 @@ from rope_export.graphs.finishing import drop_allowzero
 from rope_export.rewrite.base import Rewrite, Workspace
 from rope_export.rewrite.branches import FoldBranches
 from rope_export.rewrite.fixed_sizes import FixSizes, FoldConstants
-from rope_export.rewrite.rebuilding import DescribeRope, RebuildRotations, Tracer, trace_piece
+from rope_export.rewrite.rebuilding import DescribeRope, RebuildRotations
+from rope_export.rewrite.replacing import Tracer, trace_piece
 from rope_export.rewrite.table_batch import BroadcastTables
 from rope_export.rewrite.tiles import ReplaceTiles
+
+
+def normalise(workspace: Workspace) -> None:
+    """What every later rewrite relies on."""
+    source, report = workspace.source, workspace.report
+    if source.was_unsorted:
+        report.changed.append("the nodes were sorted")
+        source.was_unsorted = False
+    if source.model.functions:
+        InlinePass()(source.model)
+        report.changed.append("functions were inlined")
 
 
 def rewrite_for(
@@ -20,19 +34,15 @@ def rewrite_for(
     target: Target,
     fixed: Step | None = None,
     max_position: int | None = None,
-    tracer: Tracer = trace_piece,
+    tracer: Tracer | None = None,
 ) -> None:
     """Change the workspace's file in place. `fixed` gives the sizes to fix it at."""
     model, report = workspace.source.model, workspace.report
-    if workspace.source.was_unsorted:
-        report.changed.append("the nodes were sorted")
-    if model.functions:
-        InlinePass()(model)
-        report.changed.append("functions were inlined")
+    normalise(workspace)
     if fixed:
         FixSizes(workspace, fixed)(model)
     passes: list[Rewrite] = [BroadcastTables(workspace), FoldBranches(workspace), ReplaceTiles(workspace)]
-    rebuild = RebuildRotations(workspace, target, max_position, tracer)
+    rebuild = RebuildRotations(workspace, target, max_position, tracer or cache(trace_piece))
     if workspace.feeder.signature.static and (fixed or target.static):
         # The RoPE is described before its tables become constants.
         passes += [DescribeRope(workspace), FoldConstants(workspace), rebuild, FoldConstants(workspace)]

@@ -1,10 +1,7 @@
 """Rotations that were found are rebuilt for the target: as the fused operator, or on lookups for an NPU."""
 
-import json
-from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import replace
-from functools import cache
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -12,47 +9,53 @@ import onnx_ir as ir
 from rope_export.core import codes
 from rope_export.core.errors import RunError
 from rope_export.core.findings import finding, node_name
+from rope_export.core.float64 import phasors_of
 from rope_export.core.targets import Target
-from rope_export.core.workers import Worker
-from rope_export.detect.rotation import RotationPattern, TableColumns
-from rope_export.detect.sites import Detection, RopeSite, describe, detect_rope
+from rope_export.detect.description import describe
+from rope_export.detect.fused import ONNX_ROTARY
+from rope_export.detect.inner_positions import InnerPositions, find_inner_positions
+from rope_export.detect.patterns import Entries
+from rope_export.detect.regions import QUANTIZERS
+from rope_export.detect.rotations import Rotation
+from rope_export.detect.sites import Detection, RopeSite, detect_rope
+from rope_export.detect.tables import cone
 from rope_export.graphs.plan import default_max_position, require_expressible
-from rope_export.onnx_files.dataflow import TRIGONOMETRY, upstream, value_inputs
-from rope_export.onnx_files.editing import Editor, substitute
-from rope_export.onnx_files.metadata import VALID_RANGE, position_range
+from rope_export.onnx_files.dataflow import TRIGONOMETRY
+from rope_export.onnx_files.editing import Editor
+from rope_export.onnx_files.metadata import record_last_position
 from rope_export.onnx_files.nodes import operator
 from rope_export.onnx_files.reading import OLDEST_OPSET
 from rope_export.rewrite.base import Rewrite, Workspace
 from rope_export.rewrite.opset import raise_opset
+from rope_export.rewrite.replacing import Place, Tables, Tracer, replace_rotations
 from rope_export.rules.target import target_findings
-from rope_export.runtimes.cutting import watch
 
-# Traces one of the functions in `pieces`, given its name and arguments.
-Tracer = Callable[..., bytes]
-Tables = tuple[ir.Value, ir.Value]
 OUR_FAULT = "Nothing was written. Use --target portable, and report this to rope-export with the file."
 
 
-def trace_piece(name: str, *arguments: object) -> bytes:
-    from rope_export.rewrite import pieces
+@dataclass(frozen=True)
+class _Group:
+    """Rotations that read the very same tables, and what is to become of them."""
 
-    return getattr(pieces, name)(*arguments)
-
-
-def tracer_elsewhere(stack: ExitStack) -> Tracer:
-    """In a process that is started when first needed, so that torch's memory is free again afterwards."""
-    worker = cache(lambda: stack.enter_context(Worker()))
-    return lambda *arguments: worker().call(trace_piece, *arguments)
+    site: RopeSite
+    places: list[Place]
+    target: Target
+    # With the shape and type that it has, if the tables are to be looked up from it.
+    positions: tuple[InnerPositions, tuple[int, ...], np.dtype] | None
+    # What they must give at each probe.
+    phasors: list[np.ndarray]
 
 
 class DescribeRope(Rewrite):
     work = "The search for RoPE"
 
     def rewrite(self, model: ir.Model) -> None:
-        self.report.ropes = [describe(site) for site in self._detected().sites]
+        self._detected()
 
     def _detected(self) -> Detection:
-        return detect_rope(self.source, self.workspace.feeder.signature, self.workspace.feeds)
+        found = detect_rope(self.source.model, self.workspace.feeder)
+        self.report.ropes = self.report.ropes or [describe(found, site) for site in found.sites]
+        return found
 
 
 class RebuildRotations(DescribeRope):
@@ -60,152 +63,215 @@ class RebuildRotations(DescribeRope):
         self, workspace: Workspace, target: Target, max_position: int | None, tracer: Tracer
     ) -> None:
         super().__init__(workspace)
-        self._model, self._target, self._max_position = workspace.source.model, target, max_position
-        self._trace = cache(tracer)
+        self._model, self._target, self._max_position, self._trace = (
+            workspace.source.model,
+            target,
+            max_position,
+            tracer,
+        )
 
     def rewrite(self, model: ir.Model) -> None:
-        self._found = self._detected()
-        self.report.ropes = self.report.ropes or [describe(site) for site in self._found.sites]
-        opset = self._target.opset if self._target.fused else OLDEST_OPSET
-        if self._found.sites and model.opset_imports[""] < opset:
+        found, opset = self._detected(), self._target.opset if self._target.fused else OLDEST_OPSET
+        if (
+            any(each.core and not _is_final(each) for site in found.sites for each in site.rotations)
+            and model.opset_imports[""] < opset
+        ):
             self.report.changed.append(f"the opset went from {model.opset_imports['']} to {opset}")
             raise_opset(model, opset)
-            self._found = self._detected()
+            found = self._detected()
         self._faulty = {each.node for each in target_findings(model, self._target)}
-        names = [[(region.x.name, region.y.name) for region in site.regions] for site in self._found.sites]
-        changes = len(self.report.changed)
-        looked_up = [self._rebuild(site) for site in self._found.sites]
-        self.report.left_alone += self._found.left_alone
-        for name in self._broken(names, looked_up) if len(self.report.changed) > changes else ():
-            found = finding(
-                codes.MISMATCH, f"The rebuilt rotation {name} gives other numbers.", remedy=OUR_FAULT
+        self.report.left_alone += found.left_alone
+        groups = [group for site in self._sites(found) if (group := self._planned(found, site))]
+        names = [[place.region.y.name for place in (each.places[0], each.places[-1])] for each in groups]
+        for group in groups:
+            self._rebuild(group)
+        for name in self._broken(groups, names) if groups else ():
+            message = f"The rebuilt rotation {name} gives other numbers."
+            self.report.add_finding(
+                self.workspace.subject, finding(codes.MISMATCH, message, remedy=OUR_FAULT)
             )
-            self.report.add_finding(self.workspace.subject, found)
 
-    def _broken(self, names: list[list[tuple[str | None, str | None]]], looked_up: list[bool]) -> list[str]:
-        """A model's outputs may hardly depend on RoPE, so each site's first and last rotation is checked."""
-        found, values = self._found, ir.convenience.create_value_mapping(self._model.graph)
-        ends = [[(values[str(x)], values[str(y)]) for x, y in (pairs[0], pairs[-1])] for pairs in names]
-        try:
-            results = watch(
-                self.source, found.feeds, [value for pairs in ends for pair in pairs for value in pair]
-            )
-        except RunError:
-            return [str(pairs[0][1].name) for pairs in ends]
-        broken = []
-        for site, pairs, exact in zip(found.sites, ends, looked_up, strict=True):
-            for (before, _), (after, _) in zip(found.probes, results, strict=True):
-                phasors = site.rotation.phasors(before)
-                if exact and site.fitted:
-                    phasors = site.fitted.phasors(before, phasors.shape[1])
-                broken += [
-                    str(y.name) for x, y in pairs if not site.rotation.holds(after[x], after[y], phasors)
-                ]
-        return list(dict.fromkeys(broken))
+    def _sites(self, found: Detection) -> list[RopeSite]:
+        sites: dict[Hashable, RopeSite] = {}
+        for rotation in (each for site in found.sites for each in site.rotations if not _is_final(each)):
+            if reason := _obstacle(rotation, self._model):
+                self.report.left_alone += (
+                    [f"{node_name(rotation.node)}: {reason}"] if self._is_wanted(rotation) else []
+                )
+            elif core := rotation.core:
+                key = replace(core.pattern, arrangement=None), core.tables
+                sites.setdefault(key, RopeSite(core.pattern, core.tables)).rotations.append(core)
+        return list(sites.values())
 
-    def _rebuild(self, site: RopeSite) -> bool:
-        """Whether the site now takes its tables from lookups."""
-        target, first = self._target, site.regions[0]
-        tables = upstream(first.tables, inputs_of=value_inputs)
-        looks_up = not target.computes_angles and any(operator(node) in TRIGONOMETRY for node in tables)
-        if looks_up and not (site.fitted and site.fitted.integer):
+    def _is_wanted(self, rotation: Rotation) -> bool:
+        is_fused = operator(rotation.node) == ONNX_ROTARY
+        is_faulty = rotation.region is not None and not self._faulty.isdisjoint(
+            map(node_name, rotation.region.nodes)
+        )
+        return is_faulty or (self._target.fused and not is_fused) or self._needs_lookups(rotation)
+
+    def _needs_lookups(self, rotation: Rotation) -> bool:
+        return not self._target.computes_angles and any(
+            operator(node) in TRIGONOMETRY for node in cone(rotation.tables)
+        )
+
+    def _planned(self, found: Detection, site: RopeSite) -> _Group | None:
+        target, first, probes = self._target, site.rotations[0], found.probes
+        if not any(map(self._is_wanted, site.rotations)):
+            return None
+        both = [site.phasors(probe) for probe in probes]
+        if any(
+            second is not None and not np.allclose(own, second, 2 * site.allowance(probes[0]).floor(1), 1e-12)
+            for own, second in both
+        ):
             self.report.left_alone.append(
-                f"{first.y.name}: its Sin and Cos stay, since they do not come from whole positions and "
+                f"{first.name}: the two channels of a pair rotate by different angles"
+            )
+            return None
+        phasors, inner = (
+            [own for own, _ in both],
+            find_inner_positions(found, site) if self._needs_lookups(first) else None,
+        )
+        positions = None
+        if inner and inner.integer:
+            rows = [each.shape[1] for each in phasors]
+            phasors = [phasors_of(inner.rope, inner.angles(*each)) for each in zip(probes, rows, strict=True)]
+            positions = inner, inner.coordinates(probes[0], rows[0]).shape, probes[0].value(inner.value).dtype
+        elif self._needs_lookups(first):
+            self.report.left_alone.append(
+                f"{first.name}: its Sin and Cos stay, since they do not come from whole positions and "
                 "fixed frequencies. `rope-export backbone` can export the model up to its threshold"
             )
-            looks_up = False
-        fused = target.fused or (first.is_fused and target.has("RotaryEmbedding") and not target.max_opset)
-        regions = [
-            region
-            for region in site.regions
-            if looks_up or (fused and not region.is_fused) or self._faulty & set(map(node_name, region.nodes))
+        is_fused = operator(first.node) == ONNX_ROTARY
+        cores = [
+            core
+            for core in site.rotations
+            if positions
+            or (target.fused and not is_fused)
+            or (core.region and not self._faulty.isdisjoint(map(node_name, core.region.nodes)))
         ]
-        if not regions:
-            return False
+        fused = target.fused or (is_fused and target.has(ONNX_ROTARY) and not target.max_opset)
         target = replace(target, fused=fused, opset=self._model.opset_imports[""])
-        rotation, start = site.rotation, _editor_before(regions[0].y)
-        x = _canonical(start, regions[0].x, rotation)
-        cos, sin = self._lookups(start, site, target) if looks_up else _own_tables(start, rotation, fused)
-        cos, sin = _fitted(start, (cos, sin), x, rotation, fused)
-        piece = self._trace("rotation_piece", rotation.layout, target, rotation.dtype)
-        for region in regions:
-            editor = _editor_before(region.y)
-            [rotated] = editor.splice(piece, [_canonical(editor, region.x, rotation), cos, sin])
-            substitute(region.y, _restored(editor, rotated, rotation))
-        form = "one RotaryEmbedding node each" if fused else f"operators that {target.name} has"
-        form = f"{form}, on lookup tables" if looks_up else form
-        self.report.changed.append(f"{len(regions)} rotations became {form}")
-        return looks_up
+        return (
+            _Group(site, [Place.of(core, probes) for core in cores], target, positions, phasors)
+            if cores
+            else None
+        )
 
-    def _lookups(self, editor: Editor, site: RopeSite, target: Target) -> Tables:
-        assert site.fitted is not None
-        fitted, seen = site.fitted, self._found.probes[0][0]
-        rope, rows = fitted.rope, site.rotation.phasors(seen).shape[1]
+    def _rebuild(self, group: _Group) -> None:
+        pattern, target, editor = group.site.pattern, group.target, group.places[0].editor()
+        assert pattern.layout is not None
+        tables = self._lookups(editor, group) if group.positions else _own_tables(editor, group)
+        replace_rotations(group.places, tables, pattern.layout, target, self._trace, pattern.has_prefix)
+        form = "one RotaryEmbedding node each" if target.fused else f"operators that {target.name} has"
+        form = f"{form}, on lookup tables" if group.positions else form
+        self.report.changed.append(f"{len(group.places)} rotations became {form}")
+
+    def _lookups(self, editor: Editor, group: _Group) -> Tables:
+        assert group.positions is not None
+        inner, (count, batch, rows), index_type = group.positions
+        rope, positions = inner.rope, inner.value
         last = default_max_position(rope) if self._max_position is None else self._max_position
-        require_expressible(rope, target, last)
-        count, batch, _ = fitted.coordinates(seen, rows).shape
-        positions = fitted.positions
-        if count > 1 and fitted.axes_last != (rope.kind == "axial"):
-            flat = editor.op("Reshape", positions, [-1, count] if fitted.axes_last else [count, -1])
+        require_expressible(rope, group.target, last)
+        if count > 1 and inner.axes_last != (rope.kind == "axial"):
+            flat = editor.op("Reshape", positions, [-1, count] if inner.axes_last else [count, -1])
             positions = editor.op("Transpose", flat)
         shape = {"sequence": (batch, rows), "mrope": (3, batch, rows), "axial": (batch * rows, 2)}[rope.kind]
-        types = seen[fitted.positions].dtype, site.rotation.dtype
-        piece = self._trace("lookup_piece", rope, target, last, shape, *types)
+        piece = self._trace(
+            "lookup_piece", rope, group.target, last, shape, index_type, group.places[0].dtype.numpy()
+        )
         cos, sin = editor.splice(piece, [editor.op("Reshape", positions, list(shape))])
-        self._model.metadata_props[VALID_RANGE] = json.dumps(position_range(last))
+        record_last_position(self._model, last)
         return editor.op("Reshape", cos, [batch, rows, -1]), editor.op("Reshape", sin, [batch, rows, -1])
 
+    def _broken(self, groups: list[_Group], names: list[list[str | None]]) -> list[str]:
+        """Outputs may hardly depend on RoPE, so each group's first and last rotation is read again."""
+        found, values = (
+            detect_rope(self._model, self.workspace.feeder),
+            ir.convenience.create_value_mapping(self._model.graph),
+        )
+        holding = {
+            node: each
+            for site in found.sites
+            for each in site.rotations
+            if each.region
+            for node in each.region.nodes
+        }
+        broken = []
+        for group, name in (
+            (group, str(name)) for group, own in zip(groups, names, strict=True) for name in own
+        ):
+            node = values[name].producer()
+            while node and node not in holding and node.inputs and node.inputs[0]:
+                node = node.inputs[0].producer()
+            core = holding[node].core if node in holding else None
+            try:
+                broken += [] if core and _gives(core, group, found) else [name]
+            except RunError:
+                broken.append(name)
+        return list(dict.fromkeys(broken))
 
-def _editor_before(value: ir.Value) -> Editor:
-    producer = value.producer()
-    assert producer is not None
-    return Editor(producer)
+
+def _is_final(rotation: Rotation) -> bool:
+    """onnxruntime's own operators, and one that looks its rows up, are as fused as they can be."""
+    return rotation.region is None or any(table.lookup for table in rotation.tables)
 
 
-def _own_tables(editor: Editor, rotation: RotationPattern, fused: bool) -> Tables:
-    """The file's own cos and sin, as `[batch or 1, rows, columns]`. They keep whatever logic they have."""
-    layout = rotation.layout
-    pairs = np.arange(layout.pairs) if fused else layout.column_pairs
+def _obstacle(rotation: Rotation, model: ir.Model) -> str | None:
+    core = rotation.core
+    if core is None or core.region is None or any(form.order for form in core.pattern.forms):
+        return "its channels or axes are laid out in a way that is not rebuilt"
+    if core.pattern.rows not in ((), ("batch",), ("tokens",), ("batch", "tokens")):
+        return "its tables are laid out in a way that is not rebuilt"
+    if any(operator(node) in QUANTIZERS for node in core.region.nodes):
+        return "it is quantized"
+    if rotation.node.graph is not model.graph:
+        return "it stands inside a subgraph"
+    return (reader := core.region.outside_reader()) and f"its intermediate value {reader}"
 
-    def laid_out(columns: TableColumns, signs: np.ndarray | int) -> ir.Value:
-        table = columns.table
-        rows = [1] if rotation.token_axis is None else editor.length(table, rotation.token_axis)
-        table = editor.op("Reshape", table, editor.op("Concat", [-1], rows, [columns.width], axis=0))
-        indices, factors = np.array(columns.indices)[pairs], np.array(columns.signs)[pairs] * signs
-        if np.array_equal(indices, np.arange(len(indices))):
+
+def _gives(core: Rotation, group: _Group, found: Detection) -> bool:
+    before, site = group.site.pattern, RopeSite(core.pattern, core.tables)
+    if (core.pattern.read, core.pattern.write) != (before.read, before.write):
+        return False
+    for probe, wanted in zip(found.probes, group.phasors, strict=True):
+        prefix = site.phasors(probe)[0].shape[1] - wanted.shape[1]
+        wanted = np.pad(wanted, ((0, 0), (max(prefix, 0), 0), (0, 0)), constant_values=1)
+        tolerance = 2 * site.allowance(probe).floor(float(np.abs(wanted).max()))
+        if prefix < 0 or not all(
+            each is None or np.allclose(each, wanted, 0, tolerance) for each in site.phasors(probe)
+        ):
+            return False
+    return True
+
+
+def _own_tables(editor: Editor, group: _Group) -> Tables:
+    """The file's own cos and sin. They keep whatever logic they have."""
+    pattern, place, fused = group.site.pattern, group.places[0], group.target.fused
+    assert pattern.layout is not None
+    pairs = np.arange(pattern.layout.pairs) if fused else pattern.layout.column_pairs
+    starts = np.cumsum([0, *(form.width for form in pattern.forms)])
+
+    def as_rows(index: int) -> ir.Value:
+        table, width = group.site.tables[index].value, pattern.forms[index].width
+        if "batch" not in pattern.rows:
+            return editor.op("Reshape", table, [1, -1, width])
+        return editor.op(
+            "Reshape",
+            table,
+            editor.op("Concat", editor.length(place.canonical_x(editor), 0), [-1, width], axis=0),
+        )
+
+    def laid_out(entries: Entries, signs: np.ndarray | int) -> ir.Value:
+        columns, factors = np.array(entries.columns)[pairs], np.array(entries.factors)[pairs] * signs
+        first, last = np.searchsorted(starts, [columns.min(), columns.max()], "right") - 1
+        parts, columns = [as_rows(index) for index in range(first, last + 1)], columns - starts[first]
+        table = parts[0] if len(parts) == 1 else editor.op("Concat", *parts, axis=2)
+        if np.array_equal(columns, np.arange(len(columns))):
             # Gather would copy one element at a time.
-            table = editor.op("Slice", table, [0], [len(indices)], [2])
+            table = editor.op("Slice", table, [0], [len(columns)], [2])
         else:
-            table = editor.op("Gather", table, indices, axis=2)
-        return table if (factors == 1).all() else editor.op("Mul", table, factors.astype(rotation.dtype))
+            table = editor.op("Gather", table, columns, axis=2)
+        return table if (factors == 1).all() else editor.op("Mul", table, factors.astype(place.dtype.numpy()))
 
-    return laid_out(rotation.cos[0], 1), laid_out(rotation.sin[0], 1 if fused else layout.column_signs)
-
-
-def _fitted(editor: Editor, tables: Tables, x: ir.Value, rotation: RotationPattern, fused: bool) -> Tables:
-    """With rows of angle 0 for prefix tokens, and with x's whole batch for the fused operator."""
-
-    def fit(table: ir.Value, at_zero: int) -> ir.Value:
-        if rotation.has_prefix:
-            prefix = editor.op("Sub", editor.length(x, 2), editor.length(table, 1))
-            shape = editor.op("Concat", editor.length(table, 0), prefix, editor.length(table, 2), axis=0)
-            table = editor.op(
-                "Concat", editor.op("Expand", np.array(at_zero, rotation.dtype), shape), table, axis=1
-            )
-        if fused:
-            table = editor.op("Expand", table, editor.op("Concat", editor.length(x, 0), [1, 1], axis=0))
-        return table
-
-    return fit(tables[0], 1), fit(tables[1], 0)
-
-
-def _canonical(editor: Editor, x: ir.Value, rotation: RotationPattern) -> ir.Value:
-    order, missing = rotation.reordering
-    x = x if order == sorted(order) else editor.op("Transpose", x, perm=order)
-    return editor.op("Unsqueeze", x, missing) if missing else x
-
-
-def _restored(editor: Editor, y: ir.Value, rotation: RotationPattern) -> ir.Value:
-    order, missing = rotation.reordering
-    y = editor.op("Squeeze", y, missing) if missing else y
-    return y if order == sorted(order) else editor.op("Transpose", y, perm=np.argsort(order).tolist())
+    return laid_out(pattern.cos[0], 1), laid_out(pattern.sin[0], 1 if fused else pattern.layout.column_signs)

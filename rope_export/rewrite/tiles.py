@@ -4,12 +4,10 @@ import numpy as np
 import onnx_ir as ir
 
 from rope_export.core.findings import node_name
-from rope_export.onnx_files.dataflow import Flow
 from rope_export.onnx_files.editing import Editor, substitute
 from rope_export.onnx_files.nodes import operator
 from rope_export.rewrite.base import Rewrite
 from rope_export.rewrite.certainty import certain_values
-from rope_export.runtimes.cutting import watch
 
 MAX_COPIES = 16
 
@@ -25,9 +23,13 @@ class ReplaceTiles(Rewrite):
         }
         if not tiles:
             return
-        varying, certain = Flow(model, self.workspace.feeder.signature).varying, certain_values(model)
-        watched = [each for each in tiles.values() if each.graph is model.graph and each not in varying]
-        seen = watch(self.source, self.workspace.feeds[:1], watched)[0][0] if watched else {}
+        probe, certain = self.workspace.probes()[0], certain_values(model)
+        varying = probe.flow.varying
+        seen = {
+            each: probe.value(each)
+            for each in tiles.values()
+            if each.graph is model.graph and each not in varying
+        }
         for node, repeats in tiles.items():
             constant = None if repeats in varying else ir.convenience.get_const_tensor(repeats)
             if repeats not in seen and constant is None:

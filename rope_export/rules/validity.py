@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
@@ -15,7 +16,7 @@ from rope_export.core.findings import Finding, finding
 from rope_export.core.sizes import counted
 from rope_export.core.targets import Target
 from rope_export.onnx_files.nodes import all_nodes, operator
-from rope_export.onnx_files.reading import SMALLEST_WEIGHT_BYTES
+from rope_export.onnx_files.reading import SMALLEST_WEIGHT_BYTES, external_tensors, is_absent
 from rope_export.onnx_files.writing import load_nested_tensors
 
 RUNTIME_DOMAIN = "com.microsoft"
@@ -57,13 +58,21 @@ def validity_findings(content: bytes | Path, model: ir.Model, target: Target) ->
         message = f"{name} is onnxruntime's own ({counted(len(nodes), 'node')})."
         yield finding(codes.RUNTIME_OPERATOR, message, nodes[0])
     misplaced = {name for name, nodes in by_operator.items() if not nodes[0].domain}
+    as_it_is = not by_operator and not any(map(is_absent, external_tensors(model)))
     try:
-        onnx.checker.check_model(_checkable(content, misplaced) if by_operator else content, full_check=True)
+        onnx.checker.check_model(content if as_it_is else _checkable(content, misplaced), full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
         remedy = next((text for cause, text in REMEDIES.items() if re.search(cause, str(error))), None)
         yield finding(
             codes.INVALID, f"The full ONNX checker rejects the graph. {summary(error)}", remedy=remedy
         )
+
+
+def _stand_in(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    """The checker wants the bytes of a tensor inside a subgraph, and looks at none of them."""
+    if is_absent(tensor) or tensor.nbytes > SMALLEST_WEIGHT_BYTES:
+        return ir.tensor(np.zeros(tensor.shape.numpy(), tensor.dtype.numpy()), name=tensor.name)
+    return ir.tensor(tensor.numpy().copy(), name=tensor.name)
 
 
 def _checkable(content: bytes | Path, misplaced: set[str]) -> onnx.ModelProto:
@@ -90,5 +99,5 @@ def _checkable(content: bytes | Path, misplaced: set[str]) -> onnx.ModelProto:
             value.const_value, value.dtype, value.shape = None, tensor.dtype, ir.Shape(tensor.shape.numpy())
             if not value.is_graph_input():
                 model.graph.inputs.append(value)
-    load_nested_tensors(model)
+    load_nested_tensors(model, _stand_in)
     return ir.to_proto(model)

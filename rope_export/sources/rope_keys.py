@@ -23,7 +23,7 @@ NOT_SETTINGS = (
 # By pattern, what a key stands for. The last four are facts about the layout, and no parameters.
 MEANINGS = {
     r"type|rope_(scaling_)?type": "rope_type",
-    r"(\w+_)?(rope|rotary)(_emb|_embedding)?(_local)?(_freq)?_(theta|base)(_freq)?|theta": "rope_theta",
+    r"(\w+_)?(rope|rotary)(_emb|_embedding)?(_local)?(_freq)?_(theta|base)(_freq)?|theta|base": "rope_theta",
     r"(rope|rotary)(_emb)?_(pct|percent|percentage|fraction)": "partial_rotary_factor",
     r"rope_(ratio|scale|scaling_factor)": "factor",
     r"(rope|rotary)(_emb|_head)?_dims?": "width",

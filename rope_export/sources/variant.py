@@ -5,6 +5,7 @@ from typing import Any
 
 from rope_export.core.results import Subject
 from rope_export.core.rope import Rope
+from rope_export.core.schedules import Dynamic
 from rope_export.sources.families import Family
 
 
@@ -42,6 +43,14 @@ class Variant:
         details = [self.part] if self.part != "text" and self.rope.kind != "grid" else []
         details += [self.layer_type] if self.layer_type else []
         return f"{self.source} ({', '.join(details)})" if details else self.source
+
+    @property
+    def context(self) -> int | None:
+        """The positions that the source says it is for. Dynamic scaling only starts where they would end."""
+        schedule = self.rope.schedule
+        if isinstance(schedule, Dynamic):
+            return int(schedule.threshold * max(schedule.factor, 2))
+        return None if self.rope.two_dimensional else self.spec.get("max_position_embeddings")
 
     def subject(self, dtype: str, provider: str, target: str, graph: str, label: str = "") -> Subject:
         return Subject(

@@ -1,9 +1,10 @@
 """A whole file against its eager model: the scenarios, every output, and the control."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from rope_export.backbones.eager import Backbone
@@ -13,14 +14,15 @@ from rope_export.core.dtypes import BF16, FP16
 from rope_export.core.findings import finding
 from rope_export.core.results import Report, Subject
 from rope_export.core.sizes import Size
-from rope_export.onnx_files.precision import is_quantized, output_precisions
+from rope_export.onnx_files.precision import output_precisions, quantized_outputs
 from rope_export.onnx_files.reading import OpenModel
 from rope_export.runtimes.providers import Provider
 from rope_export.verification.control import run_control
 from rope_export.verification.eager import EagerReference
 from rope_export.verification.loop import running
 from rope_export.verification.model_inputs import ModelInputs
-from rope_export.verification.model_scenarios import Reach, model_scenarios
+from rope_export.verification.model_scenarios import Limits, Reach, model_scenarios
+from rope_export.verification.rope.sweep import SIDES
 from rope_export.verification.routers import with_routes_shown
 
 
@@ -35,22 +37,19 @@ class ModelComparison:
     subject: Subject
 
     def run(
-        self,
-        report: Report,
-        asked: Sequence[Size],
-        max_position: int | None,
-        branches: Sequence[Size] = (),
+        self, report: Report, asked: Sequence[Size], limits: Limits, branches: Sequence[Size] = ()
     ) -> None:
         backbone, model, subject = self.backbone, self.source.model, self.subject
-        inputs = ModelInputs(backbone, model, list(asked))
-        signature = inputs.feeder.signature
+        inputs, quantized = ModelInputs(backbone, model, list(asked)), quantized_outputs(model)
+        signature, first = inputs.feeder.signature, len(report.cases)
         report.notes += backbone.notes
         for name in inputs.dropped:
             report.add_finding(subject, finding(codes.DROPPED_INPUT, f"The file has no input {name}."))
-        last = backbone.context - 1 if max_position is None and backbone.context else max_position
+        reference = EagerReference(backbone, inputs, self._units(inputs), quantized)
+        own_last = SIDES - 1 if backbone.inputs.grid else backbone.context and backbone.context - 1
         reach = Reach(
-            last,
-            max_position is not None,
+            limits.last_of(None if backbone.inputs.grid and limits.rope_is_compared else own_last),
+            not limits.rope_is_compared,
             backbone.thresholds,
             backbone.windows,
             branches,
@@ -58,18 +57,30 @@ class ModelComparison:
             inputs.takes_positions,
             inputs.takes_padding,
             odd_images=isinstance(backbone.inputs, Image),
+            must_reach_thresholds=not limits.rope_is_compared,
         )
+        if not reference.name:
+            reach = replace(reach, must_reach_last=False, thresholds=(), windows=(), compared=False)
         scenarios = model_scenarios(signature, backbone.inputs.grid, asked, reach)
-        reference = EagerReference(backbone, inputs, self._units(inputs), is_quantized(model))
         content = with_routes_shown(self.source, signature, self.scratch / "routed.onnx") or self.path
         with running(content, model, self.provider, inputs.feeder, subject, report) as runner:
             passed = runner.run(scenarios, [reference])
-            if passed and runner.session and all(case.status != "failed" for case in report.cases):
+            if (
+                passed
+                and runner.session
+                and reference.evidence
+                and all(case.status != "failed" for case in report.cases[first:])
+            ):
                 run_control(runner, reference, passed)
         for name in reference.unmatched:
             report.add_finding(
                 subject, finding(codes.UNMATCHED_OUTPUT, f"{name} is none of the model's outputs.")
             )
+        with np.errstate(all="ignore"):
+            report.signal_to_noise = {
+                name: float(10 * np.log10(signal / noise))
+                for name, (signal, noise) in reference.powers.items()
+            }
 
     def _units(self, inputs: ModelInputs) -> dict[str, float]:
         """Weights lose nothing in a narrow type that holds them exactly, as it does most checkpoints'."""

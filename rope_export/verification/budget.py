@@ -8,12 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from rope_export.core.dtypes import FP16, FP32, DType
-from rope_export.core.float64 import ANGLE_ROUNDINGS, Angles
+from rope_export.core.float64 import SIN_COS_ROUNDINGS, Angles, angle_roundings
 from rope_export.core.rope import Rope
 from rope_export.core.schedules import Floats
 from rope_export.graphs.plan import Plan, lookup_radices
 
-SIN_COS_ROUNDINGS = 4
 JOIN_ROUNDINGS = 4
 ROTATION_ROUNDINGS = 2
 
@@ -62,26 +61,12 @@ class Arithmetic:
         unit = self.tables.roundoff
         if self.lookups:
             return np.full(angles.positions.shape, unit * (1 + JOIN_ROUNDINGS * (self.lookups - 1)))
-        return unit * (SIN_COS_ROUNDINGS + 1 + _angle_roundings(rope, angles))
+        return unit * (SIN_COS_ROUNDINGS + 1 + angle_roundings(angles, rope))
 
     @staticmethod
     def _cast(source: DType, target: DType) -> float:
         """One unit in the last place, since a runtime may truncate."""
         return 2 * target.roundoff if target.roundoff > source.roundoff else 0.0
-
-
-def _angle_roundings(rope: Rope, angles: Angles) -> Floats:
-    """The absolute error of an angle that is formed in floats, in roundings."""
-    frequency = np.abs(angles.frequencies)
-    # A power magnifies the rounding of its exponent by the logarithm of its result.
-    frequency_error = frequency * (
-        ANGLE_ROUNDINGS + 2 * np.abs(np.log(np.where(frequency > 0, frequency, 1)))
-    )
-    if (blend := getattr(rope.schedule, "blend_factor", 1)) > 1:
-        frequency_error += ANGLE_ROUNDINGS * np.minimum(frequency * blend, 1)
-    # A centred coordinate is 2c - 1, so it has the error of c even where it is near 0.
-    centred = rope.grid_scale.mode in ("separate", "min", "max")
-    return (np.abs(angles.positions) + centred) * frequency_error
 
 
 def per_channel(rope: Rope, x: np.ndarray, rotated: Floats, passed: float, floor: float) -> Floats:

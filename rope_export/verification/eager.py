@@ -11,6 +11,7 @@ from rope_export.backbones.footprint import Footprint
 from rope_export.backbones.inputs import InputsError
 from rope_export.backbones.runs import Change, ModelRuns, Run, model_limit
 from rope_export.core import codes
+from rope_export.core.coverage import Evidence
 from rope_export.core.dtypes import Arrays
 from rope_export.core.errors import ModelLimitError, NotRunError
 from rope_export.core.findings import Finding, finding
@@ -33,18 +34,25 @@ MAX_UNASKED_TOKENS = 2**15
 
 
 class EagerReference(Reference):
-    name, evidence = EAGER, ("outputs",)
+    name = EAGER
+    evidence: tuple[Evidence, ...] = ("outputs",)
 
     def __init__(
-        self, backbone: Backbone, inputs: ModelInputs, units: Mapping[str, float], quantized: bool
+        self, backbone: Backbone, inputs: ModelInputs, units: Mapping[str, float], quantized: set[str]
     ) -> None:
-        """`units` has the roundoff behind each output."""
+        """`units` has the roundoff behind each output. Those that are `quantized` are measured, and not
+        judged.
+        """
         self._backbone, self._inputs, self._units, self._quantized = backbone, inputs, units, quantized
         self._signature, self._footprint = inputs.feeder.signature, Footprint(backbone)
         self._unread = unread_presents(self._signature)
         self._outputs = [
             i for i in self._signature.outputs if i.role == Role.OUTPUT or i.name in self._unread
         ]
+        if unjudged := [info.name for info in self._outputs if info.name in quantized]:
+            self.name, self.evidence = "" if len(unjudged) == len(self._outputs) else EAGER, ()
+        # For each quantized output: the summed squares of the model's values, and of the file's errors.
+        self.powers: dict[str, np.ndarray] = {}
         self._matches: dict[str, Match] = {}
         self._settled = False
         # The outputs that were compared with nothing at the last step.
@@ -93,8 +101,10 @@ class EagerReference(Reference):
         margins = {
             info.name: self._margin(info.name, outputs[info.name], given.step) for info in self._outputs
         }
-        self.unmatched = [name for name, margin in margins.items() if margin is None]
-        return [*self._routing_margins(), *filter(None, margins.values())]
+        self.unmatched = [
+            name for name, margin in margins.items() if margin is None and name not in self.powers
+        ]
+        return [*(self._routing_margins() if self.evidence else ()), *filter(None, margins.values())]
 
     def _margin(self, name: str, actual: np.ndarray, step: Step) -> Margin | None:
         match, runs, unit = self._matches.get(name), self._runs, self._units[name]
@@ -117,6 +127,11 @@ class EagerReference(Reference):
         real = None if step.mask is None or match is None else step.mask[:, step.past :]
         if real is not None and match and match.last_token:
             real = real[:, -1:]
+        if name in self._quantized:
+            self.powers[name] = self.powers.get(name, 0) + Expected(EAGER, name, clean, unit, real).powers(
+                actual
+            )
+            return None
         noise = (values(runs.noisy(unit, draw)) - clean for draw in range(DRAWS))
         return Expected(EAGER, name, shown, unit, real).margin(actual, noise)
 
@@ -151,7 +166,7 @@ class EagerReference(Reference):
         return match is not None and bool(np.isinf(self._runs.clean.outputs[match.model_name]).any())
 
     def mismatch(self, scenario: Scenario, step: Step, margin: Margin) -> Finding:
-        remedy = suspects.QUANTIZED if self._quantized else suspects.remedy(scenario, step, self._signature)
+        remedy = suspects.remedy(scenario, step, self._signature)
         where = f", after {counted(step.past, 'token')}" if step.past else ""
         return finding(
             codes.MISMATCH,

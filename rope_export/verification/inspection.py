@@ -1,21 +1,14 @@
-"""What is learnt from a whole file without a reference: the rules, its signature, and the RoPE inside it."""
+"""What is learnt from a whole file without a reference: the rules, and its signature."""
 
 import re
-from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
 
 from rope_export.core import codes
-from rope_export.core.errors import RunError
-from rope_export.core.findings import analysis_finding, finding
+from rope_export.core.findings import finding
 from rope_export.core.results import FileSignature, Report, Subject
 from rope_export.core.targets import Target
-from rope_export.detect.angles import angle_findings
-from rope_export.detect.probes import probe_feeds
-from rope_export.detect.sites import describe, detect_rope
-from rope_export.onnx_files.feeding import Feeder
-from rope_export.onnx_files.reading import OpenModel
 from rope_export.onnx_files.signature import Signature
 from rope_export.rules.everything import rule_findings
 
@@ -59,20 +52,3 @@ def require_reach(max_position: int | None, subject: Subject, report: Report) ->
     if max_position is not None and reached < max_position and report.passed:
         message = f"Position {max_position:,} was asked for, and the file was checked up to {reached:,}."
         report.add_finding(subject, finding(codes.UNTESTED_RANGE, message, remedy=RAISE_THE_RANGE))
-
-
-def look_inside(
-    source: OpenModel, feeder: Feeder, subject: Subject, fp16_device: bool, report: Report, ropes: bool = True
-) -> None:
-    """Adds the angles that fp16 would ruin, and the RoPEs that the file holds."""
-    work, needed = "The search for large angles", fp16_device
-    try:
-        feeds = probe_feeds(source, feeder)
-        for found in angle_findings(source, feeder, feeds[0]):
-            report.add_finding(subject, replace(found, severity="error") if fp16_device else found)
-        work, needed = "The search for RoPE", False
-        if ropes:
-            report.ropes = [describe(site) for site in detect_rope(source, feeder.signature, feeds).sites]
-            report.notes += [] if report.ropes else ["No RoPE was found in the file."]
-    except RunError as error:
-        report.add_finding(subject, analysis_finding(error, work, needed))

@@ -25,7 +25,8 @@ class Reach:
     """What is known of a model's range, and of the sizes at which it changes."""
 
     last_position: int | None = None
-    # Whether the user asked for that position, so that it must be reached however many tokens that takes.
+    # Whether nothing else vouches for that position, so that it must be reached however many tokens that
+    # takes.
     must_reach_last: bool = False
     thresholds: Sequence[int] = ()
     windows: Sequence[int] = ()
@@ -39,6 +40,22 @@ class Reach:
     long_inputs: bool = True
     # Whether the reference says where the model does not run, so that odd images can be tried.
     odd_images: bool = False
+    must_reach_thresholds: bool = True
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What is settled about a file's range before it runs."""
+
+    asked: int | None = None
+    # Whether its RoPE was compared over the whole range, so that its outputs need not be.
+    rope_is_compared: bool = False
+    # Where its tables were found to end.
+    last_in_tables: int | None = None
+
+    def last_of(self, models_own: int | None) -> int | None:
+        wanted = models_own if self.asked is None else self.asked
+        return min((each for each in (wanted, self.last_in_tables) if each is not None), default=None)
 
 
 def model_scenarios(signature: Signature, grid: bool, asked: Sequence[Size], reach: Reach) -> list[Scenario]:
@@ -128,7 +145,10 @@ class _Sequences(_Maker):
                 else:
                     sequence = TokenSequence([*(chunks(prompt) if decodes else [prompt]), *steps])
                 if prompt > 0:
-                    yield self._of(sequence, suspects.THRESHOLD, f"The threshold of {threshold:,}")
+                    scenario = self._of(sequence, suspects.THRESHOLD, f"The threshold of {threshold:,}")
+                    yield scenario and replace(
+                        scenario, covers=scenario.covers if self.reach.must_reach_thresholds else ""
+                    )
 
     def _to_the_end(self) -> Scenario | None:
         if not self.reach.must_reach_last or self.count == math.inf:

@@ -22,8 +22,7 @@ from rope_export.onnx_files.nodes import operator
 from rope_export.onnx_files.reading import OpenModel
 from rope_export.onnx_files.signature import Role
 from rope_export.rewrite.opset import raise_opset
-from rope_export.runtimes.cutting import whole_session
-from rope_export.runtimes.ort import CpuSession
+from rope_export.runtimes.ort import CpuSession, FrugalSession
 from rope_export.runtimes.session import Session
 from rope_export.verification.reference import Reference, WrongOutputError
 from rope_export.verification.spread import DRAWS, Expected
@@ -186,6 +185,10 @@ class OriginalFile(Reference):
         )
         message = f"The smallest size that fails is {scenario.label}: {margin}."
         return finding(codes.MISMATCH, message, remedy=FIXED_PAST if stuck else NOT_PROVEN)
+
+
+def whole_session(source: OpenModel) -> Session:
+    return FrugalSession(ir.to_proto(source.model).SerializeToString(), source.folder)
 
 
 def sin_cos_count(model: ir.Model) -> int:

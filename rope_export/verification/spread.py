@@ -47,7 +47,7 @@ class Expected:
         # A channel that is cut off at 0 can show no noise where the file has some.
         has_own_budget = sizes.all(rows) & (sizes.size >= MIN_ROWS * largest.size) if rows else False
         for change in noise:
-            change = self._counted(np.abs(np.broadcast_to(change, errors.shape)))
+            change = self._counted(np.abs(change + np.zeros_like(errors, np.float32)))
             spread = np.maximum(spread, change.max(rows, initial=0, where=np.isfinite(change)))
             shared = rounding * largest.max() + NOISE_MULTIPLE * spread.max()
             own = CHANNEL_SLACK * (rounding * largest + NOISE_MULTIPLE * spread)
@@ -55,6 +55,14 @@ class Expected:
             if (margin := self._worst(errors, np.maximum(budgets, rounding * sizes))).passed:
                 break
         return margin
+
+    def powers(self, actual: np.ndarray) -> np.ndarray:
+        """Of the signal and of the noise."""
+        parts = (
+            self._counted(each) for each in (np.abs(self.values.astype(np.float32)), self._difference(actual))
+        )
+        is_signal = np.abs(self.values) < SENTINEL
+        return np.array([np.square(each, dtype=np.float64).sum(where=is_signal) for each in parts])
 
     def _worst(self, errors: np.ndarray, budgets: np.ndarray) -> Margin:
         errors, budgets = np.atleast_1d(errors, np.broadcast_to(budgets, errors.shape))

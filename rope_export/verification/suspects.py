@@ -19,9 +19,6 @@ NOT_ROPE = (
     "One token has no other to be rotated against, so the fault lies outside RoPE. Check that the file has "
     "this model's weights and settings."
 )
-QUANTIZED = (
-    "The file is quantized, so it differs from the model by more than rounding. Compare its float version."
-)
 OTHER_OUTPUT = "Check that this is the file's model. For another output, wrap it in file.py:function."
 EXPORT_AGAIN = "The file alone cannot mend this: export the model again with `rope-export backbone`."
 # What a patched export gets right.

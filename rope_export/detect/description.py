@@ -1,0 +1,90 @@
+"""What the report says about each RoPE of a file, from the file alone."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from rope_export.core.errors import NotRunError, RunError
+from rope_export.core.results import FoundRope
+from rope_export.core.scenarios import Step
+from rope_export.core.sizes import Size
+from rope_export.detect.fitting import Fit, fit, theta_of
+from rope_export.detect.inner_positions import find_inner_positions
+from rope_export.detect.sampling import Sampler
+from rope_export.detect.sites import Detection, RopeSite
+from rope_export.detect.survey import LONGEST_PROMPT, SHORT, Survey, flattened
+from rope_export.onnx_files.signature import Role
+
+# Of a frequency that is read from a table in half precision.
+COARSE = 2e-3
+
+
+def describe(found: Detection, site: RopeSite, surveyed: int | None = None) -> FoundRope:
+    """`surveyed` is how many positions to look at for an end or a change. Default: the file's own, or
+    131,072.
+    """
+    pattern, sampler = site.pattern, Sampler(found.evaluator, site, found.probes)
+    signature = sampler.signature
+    described = FoundRope(
+        outputs=[each.name for each in site.rotations] or [str(table.value.name) for table in site.tables],
+        pairing=pattern.pairing,
+        head_dim=pattern.head_dim,
+        rotated_channels=2 * len(pattern.read),
+        prefix_tokens=pattern.has_prefix,
+        layers=found.layers_of(site),
+        tables_are_inputs=sampler.tables_are_inputs,
+    )
+    is_axial = any(info.axes[-1:] == ("axes",) for info in signature.having(Role.POSITIONS))
+    if sampler.tables_are_inputs:
+        return described
+    if not (signature.two_dimensional or is_axial):
+        with suppress(RunError, NotRunError):
+            described = _along_a_sequence(described, sampler, surveyed)
+    if described.frequencies is None and (inner := find_inner_positions(found, site)):
+        return _with(described, np.array(inner.rope.axes), inner.rope.schedule.at(1), inner.rope.amplitude)
+    return described
+
+
+def _along_a_sequence(described: FoundRope, sampler: Sampler, surveyed: int | None) -> FoundRope:
+    signature = sampler.signature
+    count = surveyed or (LONGEST_PROMPT if signature.last_position is None else signature.last_position + 1)
+    if Role.POSITIONS not in sampler.roles:
+        count = min(count, signature.capacity or count)
+    survey, prompts = Survey(sampler), Survey(sampler, cached=False)
+    reach = survey.reach(count)
+    if not reach or (short := prompts.first_fit(reach)) is None:
+        return described
+    tolerance = float(
+        np.max(
+            short.uncertainty / np.abs(short.frequencies).clip(1e-30), where=short.frequencies != 0, initial=0
+        )
+    )
+    described = _with(described, _axes(sampler, short), short.frequencies, short.amplitude, tolerance)
+    steady = survey.steady_length(short, reach)
+    changed = prompts.fit_at(steady + 1) if steady < reach else None
+    switches = changed is not None and not short.agrees_with(changed.frequencies)
+    return replace(
+        described,
+        max_position=reach - 1 if reach < count or signature.last_position is not None else None,
+        threshold=steady if switches else None,
+        irregular_from=steady if steady < reach and not switches else None,
+    )
+
+
+def _axes(sampler: Sampler, short: Fit) -> np.ndarray:
+    if not any("axes" in info.axes for info in sampler.signature.having(Role.POSITIONS)):
+        return short.axes
+    size = sampler.signature.fitted(Size(1)).with_tokens(SHORT)
+    positions = np.random.default_rng(0).permuted(np.tile(np.arange(SHORT), (3, size.batch, 1)), axis=-1)
+    mixed = fit(*flattened(list(sampler.samples(Step(size, positions))), 3), sampler.allowance)
+    return (mixed or short).axes
+
+
+def _with(
+    described: FoundRope, axes: np.ndarray, frequencies: np.ndarray, amplitude: float, tolerance: float = 0
+) -> FoundRope:
+    theta = theta_of(frequencies) or (theta_of(frequencies, COARSE) if tolerance > 1e-4 else None)
+    return replace(
+        described, axes=axes.tolist(), frequencies=frequencies.tolist(), amplitude=amplitude, theta=theta
+    )

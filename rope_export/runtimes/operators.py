@@ -1,0 +1,65 @@
+"""One node at a time, on onnx's reference operators, which round each result to the type that it has."""
+
+from collections.abc import Hashable, Mapping, Sequence
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx.reference import ReferenceEvaluator
+
+from rope_export.core.errors import RunError, summary
+from rope_export.onnx_files.nodes import operator
+
+# onnxruntime has these again for 16-bit integers, which ONNX took in at this opset.
+QUANTIZERS, QUANTIZERS_OPSET = ("com.microsoft:QuantizeLinear", "com.microsoft:DequantizeLinear"), 21
+
+
+def form_of(node: ir.Node) -> Hashable:
+    """The same for nodes that compute the same from the same inputs."""
+    attributes = tuple(sorted((name, _plain(each.value)) for name, each in node.attributes.items()))
+    return operator(node), attributes, tuple(value is None for value in node.inputs), len(node.outputs)
+
+
+def _plain(value: object) -> Hashable:
+    if isinstance(value, ir.TensorProtocol):
+        return value.dtype, value.shape.numpy(), value.tobytes()
+    if isinstance(value, list | tuple):
+        return tuple(map(_plain, value))
+    return value if isinstance(value, int | float | str | bytes) else id(value)
+
+
+def bare_proto(node: ir.Node) -> onnx.NodeProto:
+    """With inputs named i0, i1 and so on, and outputs o0, o1."""
+    proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain)
+    proto.input.extend("" if value is None else f"i{index}" for index, value in enumerate(node.inputs))
+    proto.output.extend(f"o{index}" for index in range(len(node.outputs)))
+    proto.attribute.extend(map(ir.serde.serialize_attribute, node.attributes.values()))
+    return proto
+
+
+class Operators:
+    def __init__(self, opsets: Mapping[str, int]) -> None:
+        self._opsets = dict(opsets)
+        self._by_node: dict[ir.Node, ReferenceEvaluator] = {}
+        self._by_form: dict[Hashable, ReferenceEvaluator] = {}
+
+    def run(self, node: ir.Node, inputs: Sequence[np.ndarray | None]) -> list[np.ndarray]:
+        try:
+            if node not in self._by_node:
+                form = form_of(node)
+                self._by_node[node] = self._by_form[form] = self._by_form.get(form) or self._evaluator(node)
+            feeds = {f"i{index}": array for index, array in enumerate(inputs) if array is not None}
+            with np.errstate(all="ignore"):
+                return [np.asarray(each) for each in self._by_node[node].run(None, feeds)]
+        except MemoryError:
+            raise
+        except Exception as error:  # each operator raises whatever numpy does
+            raise RunError(
+                f"{operator(node)} {node.name or ''}: {summary(error.__cause__ or error)}"
+            ) from error
+
+    def _evaluator(self, node: ir.Node) -> ReferenceEvaluator:
+        proto, opsets = bare_proto(node), self._opsets
+        if operator(node) in QUANTIZERS:
+            proto.domain, opsets = "", {"": QUANTIZERS_OPSET}
+        return ReferenceEvaluator(proto, opsets=opsets)

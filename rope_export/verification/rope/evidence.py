@@ -1,0 +1,222 @@
+"""Sets every rotation of a file beside the model's."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from rope_export.core import codes
+from rope_export.core.errors import RequestError, RunError
+from rope_export.core.sizes import Size
+from rope_export.detect.rotations import Rotation
+from rope_export.detect.sampling import Sampler
+from rope_export.detect.sites import Detection, RopeSite
+from rope_export.onnx_files.metadata import recorded_grid
+from rope_export.onnx_files.signature import Role
+from rope_export.sources.families import families
+from rope_export.sources.variant import Variant
+from rope_export.verification.rope.differences import Difference
+from rope_export.verification.rope.expectation import Expectation
+from rope_export.verification.rope.layers import (
+    Layer,
+    UnreadableError,
+    layer_differences,
+    match_layers,
+    output_differences,
+)
+from rope_export.verification.rope.pairing import match_pairs
+from rope_export.verification.rope.site import SiteComparison
+from rope_export.verification.rope.sweep import SPARSE, Range
+
+TABLES_ARE_INPUTS = "The file takes its cos and sin as inputs, so only the pairing of its RoPE was judged."
+ANY_LAYER = "The source does not say which layers have which RoPE, so each was held to the nearest."
+ONE_AXIS = "the file takes positions on one axis, and the model on three: time, height and width"
+
+
+@dataclass(eq=False)
+class Use:
+    """A site in those layers that should all have one RoPE."""
+
+    site: RopeSite
+    # The model's number for each layer, and which of q and k the site rotates there.
+    sides: dict[int, set[str]]
+    variant: Variant
+    rotations: set[Rotation] = field(default_factory=set)
+    differences: list[Difference] = field(default_factory=list)
+    comparison: SiteComparison | None = None
+
+
+@dataclass
+class RopeEvidence:
+    found: Detection
+    layers: dict[int, Layer] = field(default_factory=dict)
+    uses: list[Use] = field(default_factory=list)
+    # Those of whole layers, each with the model's number for its layer.
+    layer_differences: list[tuple[int | None, Difference]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def differences(self) -> Iterator[Difference]:
+        yield from (each for _, each in self.layer_differences)
+        yield from (each for use in self.uses for each in use.differences)
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether every rotation was read, and compared over the whole range."""
+        return all(
+            each.code not in (codes.ROPE_UNREADABLE, codes.UNTESTED_RANGE) for each in self.differences()
+        )
+
+    @property
+    def last_position(self) -> int | None:
+        """Where the tables end, if that is inside the range."""
+        ends = [use.comparison.end for use in self.uses if use.comparison and use.comparison.end]
+        return min(ends) - 1 if ends else None
+
+
+def compare_rope(
+    found: Detection, variants: Sequence[Variant], max_position: int | None, asked: Sequence[Size] = ()
+) -> RopeEvidence:
+    """Raises RequestError if the file takes sequences and the model grids, or the other way round."""
+    evidence, grid = RopeEvidence(found), _fixed_grid(found, variants[0], asked)
+    try:
+        layers = evidence.layers = match_layers(found.attentions, variants)
+        _require_readable(found)
+    except UnreadableError as error:
+        evidence.layer_differences.append((None, Difference(codes.ROPE_UNREADABLE, str(error))))
+        return evidence
+    evidence.layer_differences += [(None, each) for each in output_differences(found)]
+    for attention in found.attentions:
+        layer = layers[attention.layer]
+        evidence.layer_differences += [(layer.index, each) for each in layer_differences(attention, layer)]
+    for site in found.sites:
+        for uses in _uses(found, site, layers, variants):
+            for use in uses:
+                _compare(found, use, max_position, grid, evidence.notes)
+            evidence.uses.append(min(uses, key=_distance))
+    if len(variants) > 1 and not variants[0].layers:
+        evidence.notes.append(ANY_LAYER)
+        used = {use.variant.layer_type for use in evidence.uses}
+        for variant in (
+            each for each in variants if each.layer_type not in used and found.attentions and used
+        ):
+            text = f"no layer has the RoPE for {variant.layer_type}"
+            evidence.layer_differences.append((None, Difference(codes.ROPE_LAYERS, text)))
+    _judge_shifts(evidence)
+    return evidence
+
+
+def _require_readable(found: Detection) -> None:
+    if not found.attentions and not found.outputs and any(site.rotations for site in found.sites):
+        raise UnreadableError("no attention was found, so it is not known what its rotations are for")
+    if not found.attentions and not found.outputs and not found.sites:
+        raise UnreadableError("neither a rotation nor attention was found in the file")
+
+
+def _fixed_grid(found: Detection, variant: Variant, asked: Sequence[Size]) -> Size | None:
+    """That of a file which does not show its own."""
+    signature, rope = found.evaluator.feeder.signature, variant.rope
+    if signature.two_dimensional and not rope.two_dimensional:
+        raise RequestError(
+            f"The file takes images, and {variant.label} is for sequences.",
+            "Name the file's own model, or its --part.",
+        )
+    if (
+        not rope.two_dimensional
+        or signature.two_dimensional
+        or signature.having(Role.POSITIONS, Role.COS, Role.TABLES)
+    ):
+        return None
+    grid = next((size.grid for size in asked if size.grid), recorded_grid(found.evaluator.model))
+    if grid is None or not signature.fixed("tokens"):
+        remedy = (
+            "Say which grid its tables are for, with --grid HxW."
+            if signature.fixed("tokens")
+            else "Name the file's own model, or its --part."
+        )
+        raise RequestError(
+            f"{variant.label} is for images, and the file takes neither an image nor a grid.", remedy
+        )
+    return replace(signature.fitted(Size(1)), tokens=grid[0] * grid[1], grid=grid)
+
+
+def _uses(
+    found: Detection, site: RopeSite, layers: dict[int, Layer], variants: Sequence[Variant]
+) -> Iterable[list[Use]]:
+    """For each group of layers, a use for each RoPE that they may have."""
+    own = set(site.rotations)
+    if not found.attentions:
+        return [[Use(site, {}, variant, own) for variant in variants]]
+    groups: dict[tuple[str | None, ...], list[Use]] = {}
+    for attention in found.attentions:
+        layer = layers[attention.layer]
+        for side, history in (("q", attention.q), ("k", attention.k)):
+            if layer.variants and (rotations := own & history.rotations):
+                key = tuple(variant.layer_type for variant in layer.variants)
+                for use in groups.setdefault(key, [Use(site, {}, variant) for variant in layer.variants]):
+                    use.sides.setdefault(layer.index, set()).add(side)
+                    use.rotations |= rotations
+    return groups.values()
+
+
+def _compare(
+    found: Detection, use: Use, max_position: int | None, grid: Size | None, notes: list[str]
+) -> None:
+    site, variant, sampler = use.site, use.variant, Sampler(found.evaluator, use.site, found.probes)
+    family = families().get(variant.spec.get("model_type", ""))
+    latent = bool(family and family.latent) or (
+        variant.upstream is not None and variant.upstream.family.latent
+    )
+    pairs, difference = match_pairs(
+        site.pattern, variant.rope, latent, not found.attentions, not site.rotations
+    )
+    use.differences += [difference] if difference else []
+    if sampler.tables_are_inputs:
+        notes += [TABLES_ARE_INPUTS] if TABLES_ARE_INPUTS not in notes else []
+        return
+    if pairs is None:
+        return
+    signature = sampler.signature
+    if any("thw" in info.name for info in signature.having(Role.GRID)):
+        use.differences.append(Difference(codes.ROPE_UNREADABLE, "the file orders its patches by grid_thw"))
+        return
+    if variant.rope.kind == "mrope" and not any(
+        "axes" in info.axes for info in signature.having(Role.POSITIONS)
+    ):
+        use.differences.append(Difference(codes.ROPE_POSITIONS, ONE_AXIS))
+        variant = replace(
+            variant, rope=replace(variant.rope, kind="sequence", axes=(0,) * len(variant.rope.axes))
+        )
+    try:
+        asked = Range.of(variant, signature, max_position)
+        use.comparison = SiteComparison(
+            sampler, variant, Expectation(variant.rope, sampler.allowance, pairs), asked, grid
+        )
+        use.comparison.run()
+        use.differences += use.comparison.differences
+    except RunError as error:
+        use.differences.append(
+            Difference(codes.ROPE_UNREADABLE, f"its tables could not be computed. {str(error).rstrip('.')}")
+        )
+        use.comparison = None
+        return
+    for case in (each for each in use.comparison.cases if each.status == "not_run" and each.label != SPARSE):
+        use.differences.append(
+            Difference(codes.UNTESTED_RANGE, f"its {case.label} were not all compared: {case.reason}")
+        )
+
+
+def _distance(use: Use) -> tuple[int, float]:
+    """How far the use is from its variant, where there are several to choose from."""
+    errors = [point.error for point in use.comparison.profile[:4]] if use.comparison else [np.inf]
+    return len(use.differences), sum(errors)
+
+
+def _judge_shifts(evidence: RopeEvidence) -> None:
+    """Attention sees only the distance between two positions, so one shift of them all changes nothing."""
+    shifts = {use: use.comparison.expected.shift for use in evidence.uses if use.comparison}
+    for use, shift in shifts.items():
+        text = f"the file counts positions from {shift}, and the model from 0"
+        if shift and (len(set(shifts.values())) > 1 or not evidence.found.attentions):
+            use.differences.append(Difference(codes.ROPE_POSITIONS, text))
+        elif shift and (note := f"{text.capitalize()}, which attention does not see.") not in evidence.notes:
+            evidence.notes.append(note)

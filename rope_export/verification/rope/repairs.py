@@ -1,0 +1,88 @@
+"""From the differences that were found to the repairs that mend them."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+from rope_export.core import codes
+from rope_export.core.codes import Code
+from rope_export.core.rope import Rope
+from rope_export.core.schedules import Fixed, frozen
+from rope_export.core.sizes import named_layers
+from rope_export.detect.sampling import Sampler
+from rope_export.onnx_files.nodes import GROUP_QUERY_ATTENTION, operator
+from rope_export.rewrite.mending import Repair
+from rope_export.verification.rope.evidence import RopeEvidence, Use
+from rope_export.verification.rope.reporting import place_of
+from rope_export.verification.rope.sweep import Range
+
+NOT_MENDED = (codes.ROPE_UNREADABLE, codes.UNTESTED_RANGE)
+
+
+def repairs_for(evidence: RopeEvidence, max_position: int | None, kept: Collection[Code]) -> Iterator[Repair]:
+    """`kept` are differences that the file's weights make up for."""
+    found, signature = evidence.found, evidence.found.evaluator.feeder.signature
+    for use in evidence.uses:
+        faults = [
+            each
+            for each in use.differences
+            if each.code not in NOT_MENDED and not (each.excusable and each.code in kept)
+        ]
+        if (
+            not faults
+            or not use.rotations
+            or Sampler(found.evaluator, use.site, found.probes).tables_are_inputs
+        ):
+            continue
+        wrong, rope = {each.code for each in faults}, _as_it_should_be(use, kept)
+        is_only_paired_otherwise = (
+            wrong == {codes.ROPE_PAIRING} and use.comparison is not None and use.comparison.is_plain
+        )
+        yield Repair(
+            f"{place_of(use.sides) or 'RoPE'}: {faults[0].text.partition('; they part')[0]}",
+            [each for each in use.site.rotations if each in use.rotations],
+            rope,
+            Range.of(use.variant, signature, max_position).swept,
+            keeps_tables=is_only_paired_otherwise,
+            keeps_positions=codes.ROPE_POSITIONS not in wrong
+            and not (use.comparison and use.comparison.expected.shift),
+        )
+    for attention in found.attentions if evidence.layers else ():
+        layer, rotations = evidence.layers[attention.layer], attention.q.rotations | attention.k.rotations
+        where = named_layers([layer.index])
+        if rotations and not layer.variants:
+            yield Repair(f"{where}: the file rotates where the model does not", list(rotations), None)
+        elif (
+            not rotations
+            and len(layer.variants) == 1
+            and operator(attention.node) == GROUP_QUERY_ATTENTION
+            and not attention.q.doubt
+        ):
+            [variant] = layer.variants
+            count = Range.of(variant, signature, max_position).swept
+            yield Repair(
+                f"{where}: the file does not rotate", [], variant.rope, count, attentions=[attention.node]
+            )
+
+
+def _as_it_should_be(use: Use, kept: Collection[Code]) -> Rope:
+    """The file's own order of channels stays where it is right, since q and k must agree on it."""
+    rope, core = use.variant.rope, next((each.core for each in use.rotations if each.core), None)
+    own = (core or use.site).pattern.layout
+    mispaired = any(
+        each.code is codes.ROPE_PAIRING and not (each.excusable and each.code in kept)
+        for each in use.differences
+    )
+    if own and own.pairs == rope.layout.pairs and not mispaired:
+        rope = replace(rope, layout=replace(rope.layout, pairing=own.pairing))
+    expected = use.comparison.expected if use.comparison else None
+    if (
+        expected
+        and codes.ROPE_PAIRING in kept
+        and isinstance(rope.schedule, Fixed)
+        and len(expected.pairs) == rope.layout.pairs
+    ):
+        schedule = replace(rope.schedule, frequencies=frozen(expected.frequencies(1)))
+        rope = replace(rope, schedule=schedule, axes=tuple(expected.axes.tolist()))
+    if expected and expected.own_amplitude and codes.ROPE_AMPLITUDE in kept:
+        rope = replace(rope, amplitude=expected.own_amplitude)
+    return rope

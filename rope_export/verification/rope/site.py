@@ -1,0 +1,223 @@
+"""One site of a file against one RoPE of a model, over the whole range."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rope_export.core import codes
+from rope_export.core.errors import NotRunError, RunError
+from rope_export.core.margins import Margin
+from rope_export.core.results import ProfilePoint, Status
+from rope_export.core.scenarios import Scenario, Step
+from rope_export.core.sizes import Size
+from rope_export.detect.sampling import Sample, Sampler
+from rope_export.detect.survey import Survey
+from rope_export.onnx_files.signature import Role
+from rope_export.sources.variant import Variant
+from rope_export.verification.rope.causes import Diagnosis, Failure
+from rope_export.verification.rope.differences import Difference
+from rope_export.verification.rope.expectation import Expectation
+from rope_export.verification.rope.sweep import (
+    BY_COUNT,
+    BY_INDEX,
+    SPARSE,
+    Range,
+    grid_scenarios,
+    sequence_scenarios,
+)
+
+MODELS_ROPE = "the model's RoPE"
+# Rows that are compared at a time, so that their arrays stay in the cache.
+BLOCK = 1024
+MAX_RUNS = 2**17
+# The profile has this many points to each doubling of the position.
+POINTS_PER_OCTAVE = 2
+
+
+@dataclass
+class Case:
+    label: str
+    status: Status = "passed"
+    margin: Margin | None = None
+    reason: str = ""
+    steps: list[Step] = field(default_factory=list)
+
+
+class SiteComparison:
+    def __init__(
+        self, sampler: Sampler, variant: Variant, expected: Expectation, asked: Range, grid: Size | None
+    ) -> None:
+        self._sampler, self._variant, self._grid, self.range = sampler, variant, grid, asked
+        self.expected, self.differences, self.cases = expected, list[Difference](), list[Case]()
+        # How many positions the tables have, if they end inside the range.
+        self.end: int | None = None
+        self._profile: dict[int, ProfilePoint] = {}
+
+    @property
+    def profile(self) -> list[ProfilePoint]:
+        return [point for _, point in sorted(self._profile.items())]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the tables are the model's just as they stand."""
+        return not self.differences and not self.expected.shift
+
+    def run(self) -> None:
+        """A difference that is understood is allowed for, and the sweep starts again to look past it."""
+        signature = self._sampler.signature
+        takes_grid = self._grid is not None or (
+            signature.two_dimensional and Role.POSITIONS not in self._sampler.roles
+        )
+        while True:
+            count = self.end or self.range.swept
+            if takes_grid:
+                scenarios = grid_scenarios(signature, count, self._grid)
+            else:
+                scenarios = list(sequence_scenarios(self._sampler, self._variant, count))
+            try:
+                failure = self._sweep(scenarios)
+            except RunError:
+                if takes_grid or self.end or not self._find_end():
+                    raise
+                continue
+            if failure is None:
+                return
+            cause = Diagnosis(self._sampler, self._variant, self.expected, failure, count).cause()
+            self.differences += cause.differences
+            if cause.then is None:
+                self.cases[-1].reason = cause.differences[0].text
+                if not takes_grid and not self.end:
+                    self._find_end()
+                    self._complete_profile()
+                return
+            self.expected = cause.then
+
+    def _find_end(self) -> bool:
+        with suppress(NotRunError):
+            reach = Survey(self._sampler).reach(self.range.swept)
+            self.end = reach if 0 < reach < self.range.swept else None
+        if self.end and self.end < self.range.needed:
+            text = (
+                f"the file's tables end at position {self.end - 1:,}, "
+                f"and the range at {self.range.needed - 1:,}"
+            )
+            self.differences.append(Difference(codes.ROPE_RANGE, text))
+        return self.end is not None
+
+    def _complete_profile(self) -> None:
+        """The sweep stops at the first fault, and the plot goes on to the end of the range."""
+        survey = Survey(self._sampler, cached=self.cases[-1].steps[-1].past > 0)
+        with suppress(RunError, NotRunError):
+            lengths = np.geomspace(2, self.end or self.range.swept, 24).round().astype(int).tolist()
+            for length in lengths if survey.step_to(lengths[-1], 1).size.tokens == 1 else lengths[-1:]:
+                for sample in survey.samples(length, 16):
+                    self._compare(sample, Case(""))
+
+    def _sweep(self, scenarios: Sequence[Scenario]) -> Failure | None:
+        """Raises RunError where the file has no tables."""
+        self.cases, self._profile = [], {}
+        for scenario in scenarios:
+            if scenario.label == BY_COUNT and self.cases[-1].label == BY_INDEX:
+                continue
+            self.cases.append(case := Case(scenario.label))
+            try:
+                failure = self._play(scenario, case)
+            except NotRunError as error:
+                case.status, case.reason, failure = "not_run", str(error), None
+            except RunError as error:
+                if scenario.label != SPARSE:
+                    raise
+                case.status, case.reason, failure = (
+                    "not_run",
+                    f"the file takes no such positions. {error}",
+                    None,
+                )
+            if failure and scenario.label == BY_INDEX:
+                self.cases.pop()
+            elif failure:
+                case.status = "failed"
+                return failure
+        return None
+
+    def _play(self, scenario: Scenario, case: Case) -> Failure | None:
+        if (
+            sum(self._sampler.runs_needed(step.size.tokens) for step in scenario.steps if not step.size.grid)
+            > 2 * MAX_RUNS
+        ):
+            raise NotRunError(f"the file would need more than {2 * MAX_RUNS:,} steps")
+        refused: Step | None = None
+        for step in scenario.steps:
+            try:
+                for sample in self._sampler.samples(step):
+                    case.steps.append(sample.step)
+                    if failure := self._compare(sample, case):
+                        return failure
+                refused = None
+            except RunError:
+                # A model may refuse some small grids. Its tables have ended if it refuses all from one on.
+                if not step.size.grid or not any(each.steps for each in self.cases):
+                    raise
+                refused = refused or step
+        if refused and scenario.label in ("heights", "widths"):
+            self._grid_ends(refused, scenario.label)
+        return None
+
+    def _grid_ends(self, refused: Step, label: str) -> None:
+        side = refused.size.longest_side - 1
+        if side < self.range.needed:
+            text = (
+                f"the file's tables end at a {label.removesuffix('s')} of {side:,} patches, "
+                f"and the range at {self.range.needed:,}"
+            )
+            self.differences.append(Difference(codes.ROPE_RANGE, text))
+
+    def _compare(self, sample: Sample, case: Case) -> Failure | None:
+        step, expected = sample.step, self.expected
+        coordinates, frequencies = expected.coordinates(step), expected.frequencies(step.length)
+        lowest: tuple[float, int, int] | None = None
+        for start in range(0, step.size.tokens, BLOCK):
+            block = slice(start, start + BLOCK)
+            errors, budgets = expected.errors(sample.phasors[:, block], coordinates[..., block], frequencies)
+            if sample.second is not None:
+                errors = np.maximum(
+                    errors, expected.errors(sample.second[:, block], coordinates[..., block], frequencies)[0]
+                )
+            if step.mask is not None:
+                errors = np.where(step.mask[:, step.past :, None][:, block], errors, 0)
+                budgets = np.broadcast_to(budgets, errors.shape)
+            shares = errors / budgets
+            where = np.broadcast_to(self._positions(step, coordinates, block), shares.shape[:2])
+            self._record(case, where, errors, budgets, shares)
+            if (wrong := shares.max(axis=-1) > 1).any():
+                row, token = np.unravel_index(np.where(wrong, where, np.inf).argmin(), wrong.shape)
+                lowest = min(lowest or (np.inf, 0, 0), (where[row, token], int(row), start + int(token)))
+        return Failure(sample, *lowest[1:]) if lowest else None
+
+    def _positions(self, step: Step, coordinates: np.ndarray, block: slice) -> np.ndarray:
+        """`[batch or 1, tokens]`. On a grid, the larger of a patch's row and column."""
+        if step.size.grid is None:
+            return coordinates[..., block].max(axis=0) - self.expected.shift
+        patches = (np.arange(step.size.tokens)[block] - step.size.prefix).clip(0)
+        return np.maximum(*np.divmod(patches, step.size.grid[1]))[None]
+
+    def _record(
+        self, case: Case, where: np.ndarray, errors: np.ndarray, budgets: np.ndarray, shares: np.ndarray
+    ) -> None:
+        at = np.unravel_index(shares.argmax(), shares.shape)
+        if case.margin is None or shares[at] > case.margin.share:
+            place = f"pair {at[2]} at position {where[at[:2]]:,.0f}"
+            case.margin = Margin(MODELS_ROPE, float(errors[at]), float(budgets[at]), float(shares[at]), place)
+        bins, largest, widest = (
+            (POINTS_PER_OCTAVE * np.log2(where + 1)).astype(int),
+            errors.max(axis=-1),
+            budgets.max(axis=-1),
+        )
+        for number in np.unique(bins).tolist():
+            own, before = bins == number, self._profile.get(number, ProfilePoint(0, 0, 0))
+            self._profile[number] = ProfilePoint(
+                max(before.position, int(where[own].max())),
+                max(before.error, float(largest[own].max())),
+                max(before.budget, float(widest[own].max())),
+            )
