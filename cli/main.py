@@ -30,14 +30,16 @@ app.command()(command("export", options.ExportOptions))
 
 @app.command()
 def show(
-    source: Annotated[str | None, typer.Argument(metavar="[SOURCE]", help=options.SOURCE_HELP)] = None,
+    source: Annotated[
+        str | None, typer.Argument(metavar="[SOURCE]", help=f"{options.SOURCE_HELP} Or FILE.onnx.")
+    ] = None,
     part: Annotated[str | None, typer.Option(metavar="NAME", help="text or vision.")] = None,
     layer_type: Annotated[str | None, typer.Option(metavar="NAME", help="Such as full_attention.")] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the RoPE as a spec file.")
     ] = None,
 ) -> None:
-    """What a source resolves to, and which defaults applied. With no source: the built-ins and targets."""
+    """The RoPE of a source or of an ONNX file. With neither: the built-ins and targets."""
     from rope_export.cli.showing import show_catalogue, show_source
 
     if source is not None:

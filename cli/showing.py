@@ -1,15 +1,16 @@
 """What `show` prints."""
 
 from collections.abc import Sequence
-from itertools import groupby
 from pathlib import Path
 
 from rope_export.cli import terminal
 from rope_export.cli.terminal import say
-from rope_export.core.errors import brief
+from rope_export.core.errors import RequestError, brief
 from rope_export.core.files import write_whole
 from rope_export.core.protection import writing
+from rope_export.core.results import FoundRope
 from rope_export.core.rope import Rope
+from rope_export.core.sizes import named_layers, spans
 from rope_export.core.targets import targets
 from rope_export.graphs.plan import default_max_position
 from rope_export.sources.resolve import load, load_builtin, only_one
@@ -18,6 +19,7 @@ from rope_export.sources.variant import Variant
 
 # For a model, these are read off the q and k of its own attention layers.
 OBSERVED = ("head_dim", "num_attention_heads", "num_key_value_heads", "embed_dim", "num_heads")
+MAX_DOUBTS = 10
 POSITIONS = {
     "sequence": "position_ids [batch, tokens]",
     "mrope": "position_ids [3, batch, tokens]: time, height, width",
@@ -51,6 +53,13 @@ def show_catalogue() -> None:
 
 
 def show_source(source: str, part: str | None, layer_type: str | None, output: Path | None) -> None:
+    if source.lower().endswith(".onnx"):
+        if part or layer_type or output:
+            raise RequestError(
+                "--part, --layer-type and -o are for a source, not for an ONNX file.", "Leave them out."
+            )
+        _show_file(source)
+        return
     with writing([output]):
         variants = load(source, part=part, layer_type=layer_type)
     if output:
@@ -58,6 +67,54 @@ def show_source(source: str, part: str | None, layer_type: str | None, output: P
     _show_variants(variants)
     if output:
         say(terminal.console(), f"Wrote {output}")
+
+
+def _show_file(name: str) -> None:
+    from rope_export.api.show import read_contents
+
+    screen, contents = terminal.console(), read_contents(Path(name))
+    for rope in contents.ropes:
+        say(screen, f"{name}, {named_layers(rope.layers)}" if rope.layers else name, "bold")
+        terminal.table(screen, ["Setting", "Value"], _found(rope).items())
+        say(screen)
+    if not contents.ropes:
+        say(screen, f"No RoPE was found in {name}.")
+    elif contents.plain_layers:
+        say(screen, f"q or k has no RoPE in {named_layers(contents.plain_layers)}.")
+    for doubt in contents.doubts[:MAX_DOUBTS]:
+        say(screen, f"Not read: {doubt}.")
+
+
+def _found(rope: FoundRope) -> dict[str, str]:
+    facts = {"rotated channels": f"{rope.rotated_channels} of {rope.head_dim}", "pairing": rope.pairing}
+    if rope.prefix_tokens:
+        facts["prefix tokens"] = "passed through"
+    if rope.frequencies is None or rope.axes is None:
+        return facts | {
+            "frequencies": "not known: the tables are inputs"
+            if rope.tables_are_inputs
+            else "not fixed, or not known without a grid"
+        }
+    facts["theta"] = (
+        f"{rope.theta:,.10g}" if rope.theta else "none gives them all: the frequencies are scaled"
+    )
+    if rope.theta and not any(rope.axes) and abs(abs(rope.frequencies[0]) - 1) > 1e-3:
+        facts["linear factor"] = f"{1 / abs(rope.frequencies[0]):.4g}"
+    facts["frequencies"] = (
+        f"{len(rope.frequencies)}, from {rope.frequencies[0]:.6g} to {rope.frequencies[-1]:.6g}"
+    )
+    facts["amplitude"] = f"{rope.amplitude:.6g}"
+    if any(rope.axes):
+        facts["axis of each pair"] = "".join("THW"[axis + 2 - max(rope.axes)] for axis in rope.axes)
+    if rope.threshold is not None:
+        facts["threshold"] = f"other frequencies for lengths above {rope.threshold}"
+    if rope.irregular_from is not None:
+        facts["irregular"] = (
+            f"from position {rope.irregular_from} on, the tables do not follow these frequencies"
+        )
+    if rope.max_position is not None:
+        facts["valid positions"] = f"0..{rope.max_position}"
+    return facts
 
 
 def _show_variants(variants: Sequence[Variant]) -> None:
@@ -81,7 +138,7 @@ def _show_variants(variants: Sequence[Variant]) -> None:
             ("used by layers", variant.layers),
             ("layers with no RoPE", variant.plain_layers),
         ):
-            rows += [(name, _ranges(layers), "observed")] if layers else []
+            rows += [(name, spans(layers), "observed")] if layers else []
         terminal.table(screen, ["Setting", "Value", "From"], rows)
         for note in variant.notes:
             say(screen, f"Note: {note}")
@@ -92,11 +149,6 @@ def _origin(variant: Variant, key: str) -> str:
     if variant.upstream and key in OBSERVED:
         return "observed"
     return "default" if key in variant.defaults else "given"
-
-
-def _ranges(numbers: Sequence[int]) -> str:
-    runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda at: at[1] - at[0])]
-    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
 def _derived(rope: Rope) -> dict[str, str]:

@@ -1,63 +1,19 @@
 """`fix`: repair an ONNX file, and write it only if the repair is proven."""
 
-import math
-import os
-import shutil
-import tempfile
-from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from itertools import combinations
 from pathlib import Path
 
 from rope_export.api.against import load_against
 from rope_export.api.options import FixOptions, taking
-from rope_export.api.requests import Gate, Shape, require_runnable, require_sizes_suit
-from rope_export.core import codes
-from rope_export.core.codes import Code
-from rope_export.core.dtypes import FP16
-from rope_export.core.errors import RequestError, RunError
+from rope_export.api.repair import RepairJob
+from rope_export.api.requests import Gate, Shape, require_sizes_suit
+from rope_export.core.errors import RequestError
 from rope_export.core.files import scratch_beside
-from rope_export.core.findings import finding
 from rope_export.core.protection import writing
-from rope_export.core.results import Report, Subject
+from rope_export.core.results import Report
 from rope_export.core.scenarios import Step
 from rope_export.core.targets import Target
-from rope_export.detect.sites import detect_rope
-from rope_export.onnx_files.feeding import Feeder
-from rope_export.onnx_files.metadata import recorded_last_position
-from rope_export.onnx_files.precision import output_precisions
-from rope_export.onnx_files.reading import OpenModel, opened, read_model
+from rope_export.onnx_files.reading import opened, read_model
 from rope_export.onnx_files.signature import Signature
-from rope_export.onnx_files.writing import Draft, write_draft
-from rope_export.rewrite.base import Workspace
-from rope_export.rewrite.mending import MendRope
-from rope_export.rewrite.pipeline import normalise, rewrite_for
-from rope_export.rewrite.replacing import Tracer, tracer_elsewhere
-from rope_export.verification.inspection import (
-    apply_rules,
-    file_subject,
-    require_reach,
-    show_signature,
-)
-from rope_export.verification.loop import running
-from rope_export.verification.model_scenarios import Reach, model_scenarios
-from rope_export.verification.original import OriginalFile, sin_cos_count, whole_session
-from rope_export.verification.rope.evidence import compare_rope
-from rope_export.verification.rope.repairs import repairs_for
-from rope_export.verification.whole_file import Against, Runnable, WholeFile
-
-FROZEN_THRESHOLD = (
-    "The file's frequencies are fixed. If its model uses dynamic or longrope scaling, the threshold was "
-    "frozen at export, which the file alone cannot show. --against finds and mends that."
-)
-EXCUSABLE = (codes.ROPE_PAIRING, codes.ROPE_AMPLITUDE)
-WEIGHTS_UNSEEN = (
-    "The file's weights were taken to be the model's as they stand. If they were reordered or scaled to suit "
-    "its RoPE, keep that with --ignore rope-pairing or --ignore rope-amplitude."
-)
-MAX_ROUNDS = 3
-CANNOT_LOAD = "A file that does not load cannot be repaired. Export the model with `rope-export backbone`."
 
 
 @taking(FixOptions)
@@ -72,163 +28,13 @@ def fix(options: FixOptions) -> Report:
         work.mkdir()
         source, size = opened(read_model(Path(options.file)), work), shape.model_size()
         against, feeder = load_against(options, source.model, [size] if size else [])
-        job = _Job(
+        job = RepairJob(
             options, gate, source, feeder, against, _fixed_step(shape, feeder.signature, gate.target), work
         )
         report, draft = job.best_attempt()
         if report.passed and draft:
             report.written += draft.publish(destination)
     return report.after_running("fix")
-
-
-@dataclass
-class _Job:
-    options: FixOptions
-    gate: Gate
-    original: OpenModel
-    feeder: Feeder
-    against: Against
-    fixed: Step | None
-    work: Path
-    # The differences that weights can make up for, as far as the file has them.
-    _excusable: set[Code] = field(default_factory=set, init=False)
-
-    @cached_property
-    def _subject(self) -> Subject:
-        return file_subject(
-            os.fspath(self.options.file), self.original.model, self.gate.provider.name, self.gate.target
-        )
-
-    def best_attempt(self) -> tuple[Report, Draft | None]:
-        """Only outputs tell whether a file's own pairing or amplitude suits its weights, so each way is
-        tried.
-        """
-        try:
-            # The rewrites rely on a graph that the runtime accepts.
-            whole_session(self.original)
-        except RunError as error:
-            report = Report()
-            report.add_finding(
-                self._subject,
-                finding(codes.RUN_FAILED, f"The file does not load: {error}", remedy=CANNOT_LOAD),
-            )
-            return report, None
-        ignored = {code for code in EXCUSABLE if code.name in self.gate.ignored}
-        best = self._attempt(ignored)
-        doubtful = [code for code in EXCUSABLE if code in self._excusable - ignored]
-        if doubtful and not self.against.backbone:
-            best[0].notes.append(WEIGHTS_UNSEEN)
-        for count in range(1, len(doubtful) + 1) if self.against.backbone else ():
-            for kept in combinations(doubtful, count):
-                if best[0].passed and not best[0].signal_to_noise:
-                    return best
-                other = self._attempt({*ignored, *kept})
-                if other[0].passed or _least_ratio(other[0]) > _least_ratio(best[0]):
-                    best = other
-        return best
-
-    def _attempt(self, kept: set[Code]) -> tuple[Report, Draft]:
-        gate, report, subject, path = self.gate, Report(), self._subject, Path(self.options.file)
-        source, original = replace(self.original, model=self.original.model.clone()), self.original
-        workspace = Workspace(source, self.feeder, subject, report)
-        with ExitStack() as stack:
-            tracer = tracer_elsewhere(stack)
-            normalise(workspace)
-            if is_mended := self._mend(workspace, kept, tracer):
-                # From here on, it is the mended file that must not change.
-                original = replace(source, model=source.model.clone())
-            changes, original_feeder = len(report.changed), workspace.feeder
-            rewrite_for(workspace, gate.target, self.fixed, gate.max_position, tracer)
-        feeder = _with_recorded_range(workspace.feeder, source)
-        require_runnable(feeder.signature, gate.provider)
-        output = Path(tempfile.mkdtemp(dir=self.work), Path(self.options.output).name)
-        if report.changed or source.folder != self.work:
-            draft = write_draft(source, output, external=source.folder != self.work)
-        else:
-            draft = Draft(shutil.copyfile(path, output))
-        apply_rules(draft.path, source.model, gate.target, subject, report)
-        show_signature(feeder.signature, subject, report)
-        backbone, has_model = self.against.backbone, bool(self.against.backbone or self.against.variants)
-        grid = backbone.inputs.grid if backbone else feeder.signature.two_dimensional
-        if not is_mended or len(report.changed) > changes:
-            context = min(filter(None, (variant.context for variant in self.against.variants)), default=None)
-            last = context - 1 if context and gate.max_position is None else gate.max_position
-            reach = Reach(last, gate.max_position is not None and not has_model, long_inputs=False)
-            scenarios = model_scenarios(feeder.signature, grid, [], reach)
-            reference = _original_as_reference(
-                original, original_feeder, source, gate, model_sets_limits=backbone is not None
-            )
-            reference.prepare(
-                scenarios, fixes_past=feeder.signature.fixed("past") != self.feeder.signature.fixed("past")
-            )
-            with running(draft.path, source.model, gate.provider, feeder, subject, report) as runner:
-                runner.run(scenarios, [reference])
-            del reference
-        sizes = [self.fixed.size] if self.fixed and grid else []
-        file = WholeFile(source.model, feeder, self.against, subject, report, gate.max_position, sizes)
-        runs = backbone or ("runs" not in report.checked and has_model)
-        file.judge(Runnable(source, draft.path, self.work, gate.provider) if runs else None)
-        file.tell_angles(gate.fp16_device)
-        if self.against.variants:
-            file.tell_ropes()
-        elif (
-            not backbone
-            and any(rope.frequencies and not rope.threshold for rope in report.ropes)
-            and not grid
-        ):
-            report.notes.append(FROZEN_THRESHOLD)
-        require_reach(gate.max_position, subject, report.ignore(gate.ignored))
-        if not report.changed:
-            report.notes.append("There was nothing to change.")
-        return report.ignore(gate.ignored), draft
-
-    def _mend(self, workspace: Workspace, kept: set[Code], tracer: Tracer) -> bool:
-        """In rounds, since one fault may hide another."""
-        model, is_mended, told = workspace.source.model, False, set[str]()
-        for _ in range(MAX_ROUNDS) if self.against.variants else ():
-            try:
-                found = detect_rope(model, workspace.feeder)
-                evidence = compare_rope(found, self.against.variants, self.gate.max_position)
-                self._excusable |= {each.code for each in evidence.differences() if each.excusable}
-                repairs = [
-                    each
-                    for each in repairs_for(evidence, self.gate.max_position, kept)
-                    if each.told not in told
-                ]
-                told |= {each.told for each in repairs}
-                if (
-                    not repairs
-                    or not MendRope(workspace, repairs, self.gate.target, self.gate.max_position, tracer)(
-                        model
-                    ).modified
-                ):
-                    break
-            except RunError:  # the comparison of the result says so
-                break
-            is_mended, workspace.feeder = True, _with_recorded_range(workspace.feeder, workspace.source)
-        return is_mended
-
-
-def _with_recorded_range(feeder: Feeder, source: OpenModel) -> Feeder:
-    return replace(
-        feeder, signature=replace(feeder.signature, last_position=recorded_last_position(source.model))
-    )
-
-
-def _least_ratio(report: Report) -> float:
-    return min(report.signal_to_noise.values(), default=-math.inf)
-
-
-def _original_as_reference(
-    original: OpenModel, feeder: Feeder, repaired: OpenModel, gate: Gate, model_sets_limits: bool
-) -> OriginalFile:
-    least = FP16.roundoff if gate.provider.fp16_only else 0.0
-    precisions = output_precisions(original.model, feeder.signature)
-    units = {name: max(least, each.arithmetic, each.tables) for name, each in precisions.items()}
-    same_angles = gate.provider.name == "cpu" and sin_cos_count(original.model) == sin_cos_count(
-        repaired.model
-    )
-    return OriginalFile(original, feeder, units, same_angles, model_sets_limits)
 
 
 def _fixed_step(shape: Shape, signature: Signature, target: Target) -> Step | None:

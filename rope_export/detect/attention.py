@@ -107,11 +107,7 @@ class AttentionFinder:
         name = operator(node)
         if node in self._look_alikes:
             return f"{node_name(node)}: {self._look_alikes[node].rstrip('.')}"
-        if (
-            name in (*TRIGONOMETRY, *LOOKUPS)
-            and node.inputs[-1] in content
-            and node.inputs[0] not in content[:-1]
-        ):
+        if name in TRIGONOMETRY or (name in LOOKUPS and node.inputs[1] in content):
             return f"{node_name(node)}: its positions depend on the tokens"
         others = [value for value in value_inputs(node) if value not in content]
         is_table = (name == "Mul" or PRODUCTS.search(name)) and any(map(self._may_be_table, others))
@@ -127,7 +123,7 @@ class AttentionFinder:
         if value.shape is not None:
             return sum(dim != 1 for dim in value.shape) > (value not in self._flow.dependent)
         node = value.producer()
-        return value in self._flow.varying or (
+        return value in self._flow.from_elements or (
             node is not None and operator(node) not in ("Sqrt", "Constant", "Cast", "Div")
         )
 

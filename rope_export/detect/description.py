@@ -38,6 +38,9 @@ def describe(found: Detection, site: RopeSite, surveyed: int | None = None) -> F
     is_axial = any(info.axes[-1:] == ("axes",) for info in signature.having(Role.POSITIONS))
     if sampler.tables_are_inputs:
         return described
+    with suppress(RunError):
+        if site.is_skewed(found.probes):
+            return replace(described, pairing="irregular")
     if not (signature.two_dimensional or is_axial):
         with suppress(RunError, NotRunError):
             described = _along_a_sequence(described, sampler, surveyed)
@@ -62,7 +65,7 @@ def _along_a_sequence(described: FoundRope, sampler: Sampler, surveyed: int | No
     )
     described = _with(described, _axes(sampler, short), short.frequencies, short.amplitude, tolerance)
     steady = survey.steady_length(short, reach)
-    changed = prompts.fit_at(steady + 1) if steady < reach else None
+    changed = prompts.fit_at(steady + 1) or survey.fit_at(steady + 1) if steady < reach else None
     switches = changed is not None and not short.agrees_with(changed.frequencies)
     return replace(
         described,

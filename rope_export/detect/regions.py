@@ -131,7 +131,10 @@ def _is_linear(node: ir.Node, flow: Flow) -> bool:
     if name in MOVES:
         # Where the elements go must not depend on what the inputs hold.
         steering = [value for value in node.inputs if value and value not in node.inputs[MOVES[name]]]
-        return flow.varying.isdisjoint(steering) and node.attributes.get_string("reduction", "none") == "none"
+        return (
+            flow.from_elements.isdisjoint(steering)
+            and node.attributes.get_string("reduction", "none") == "none"
+        )
     if name in CONTRACTIONS:
         others = [value for value in node.inputs if value and value not in flow.content]
         return len(content) == len(others) == 1 and (

@@ -37,6 +37,15 @@ class RopeSite:
         arrays = [table.array(evaluation) for table in self.tables]
         return self.pattern.phasors(arrays, evaluation.step.size.batch)
 
+    def is_skewed(self, probes: list[Evaluation]) -> bool:
+        """Whether a pair's two channels turn by different angles. Relative, so that slow pairs count too."""
+        return any(
+            second is not None
+            and not np.allclose(first.imag, second.imag, 2 * self.allowance(probe).floor(1), 1e-12)
+            for probe in filter(self.runs_in, probes)
+            for first, second in [self.phasors(probe)]
+        )
+
     def allowance(self, evaluation: Evaluation) -> Allowance:
         errors = np.array([storage_error(table, evaluation) for table in self.tables])
         return Allowance(*(np.sqrt(2) * errors.max(axis=0)).tolist())

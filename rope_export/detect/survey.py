@@ -53,7 +53,7 @@ class Survey:
     def fit_at(self, length: int) -> Fit | None:
         """None unless fixed frequencies give the tables of a step that ends there."""
         try:
-            samples = self.samples(length, WINDOW)
+            samples = self.samples(length, min(WINDOW, length - self.cached))
         except (RunError, NotRunError):
             return None
         found = fit(*flattened(samples, 1), self.sampler.allowance) if samples else None
@@ -67,7 +67,8 @@ class Survey:
             if found is None or (best and not best.agrees_with(found.frequencies)):
                 break
             best = found
-        return best
+        # A rotation in the branch for cached steps has no prompts.
+        return best if best or self.cached else Survey(self.sampler).first_fit(count)
 
     def reach(self, count: int) -> int:
         """How many of the first `count` positions the tables have."""

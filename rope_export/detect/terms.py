@@ -167,7 +167,7 @@ class Tracer:
 
     def _as_factors(self, value: ir.Value) -> np.ndarray | None:
         """A scalar, or signs. Anything else is a table."""
-        if value in self.evaluation.flow.varying:
+        if value in self.evaluation.flow.from_elements:
             return None
         is_scalar = math.prod(self.evaluation.shape(value)) == 1
         if not is_scalar and value in self.evaluation.flow.dependent:

@@ -89,9 +89,11 @@ class Flow:
         # Whatever depends on the elements of tokens, pixels or activations.
         names = {info.name for info in signature.having(*CONTENT, Role.PAST) if not info.says_where}
         self.content = downstream(graph, (value for value in graph.inputs if value.name in names))
+        # Whatever depends on the elements of any input, and not only through a shape.
+        self.from_elements = downstream(graph, graph.inputs)
         # Whatever depends on an input in any way, if only on its shape.
         self.dependent = downstream(graph, graph.inputs, operands)
-        # Whatever depends on the elements of any input, even one with a default, or only through a shape.
+        # Whatever depends on the elements of any input, even one with a default, if only through a shape.
         self.varying = {value for each in (graph, *self.owners) for value in each.inputs}
         self.sized_by_data = set[ir.Value]()
         for node in self.order:

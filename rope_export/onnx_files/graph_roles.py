@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 
 import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
 
 from rope_export.onnx_files.dataflow import TRIGONOMETRY, downstream, in_order, value_inputs
 from rope_export.onnx_files.nodes import GROUP_QUERY_ATTENTION, operator
@@ -21,13 +22,17 @@ MASK_SLOTS = {GROUP_QUERY_ATTENTION: (5,), "Attention": (3, 6), "com.microsoft:M
 
 
 def roles_from_graph(
-    graph: ir.Graph, roles: Mapping[ir.Value, Role], unnamed: list[ir.Value]
+    model: ir.Model, roles: Mapping[ir.Value, Role], unnamed: list[ir.Value]
 ) -> dict[ir.Value, Role]:
     """For those of `unnamed` that say where tokens are. At least one input stays content."""
     found: dict[ir.Value, Role] = {}
+    graph = InlinePass()(model.clone()).model.graph if unnamed and model.functions else model.graph
+    copies = dict(zip(model.graph.inputs, graph.inputs, strict=True))
     for value in reversed(unnamed):
-        others = [each for each, role in {**roles, **found}.items() if role in CONTENT and each is not value]
-        if others and (role := _role(graph, value, downstream(graph, others))):
+        others = [
+            copies[each] for each, role in {**roles, **found}.items() if role in CONTENT and each is not value
+        ]
+        if others and (role := _role(graph, copies[value], downstream(graph, others))):
             found[value] = role
     return found
 
@@ -50,7 +55,7 @@ def _role(graph: ir.Graph, value: ir.Value, content: set[ir.Value]) -> Role | No
         for node in nodes
         if node.outputs[0] in own
         if operator(node) in TRIGONOMETRY
-        or (is_integer and operator(node) in ("Gather", "Slice") and node.inputs[0] not in own)
+        or (operator(node) in ("Gather", "Slice") and not own.isdisjoint(node.inputs[1:]))
     ]
     tables = set(_reached(lookups, lambda node: node.outputs[0] in own and not WEIGHTED.search(node.op_type)))
     if any(

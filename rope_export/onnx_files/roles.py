@@ -65,7 +65,7 @@ def infer_signature(model: ir.Model, description: Description | None = None) -> 
         for v in values
         if roles[v] in (Role.DATA, Role.IDS) and not role_by_name(str(v.name)) and v.name not in named
     ]
-    roles |= roles_from_graph(model.graph, roles, unnamed)
+    roles |= roles_from_graph(model, roles, unnamed)
     matches = _matches(roles, description) if description else {}
     roles |= {value: each.role for value, each in matches.items() if roles[value] != Role.EMBEDDINGS}
     flat = _has_no_batch(roles)

@@ -1,4 +1,6 @@
-"""One self-contained page: the results, error against position, and error over the grid. It has no script."""
+"""One self-contained page: the results, frequencies, and error against position and over the grid. It has no
+script.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,20 +9,21 @@ from importlib.resources import files
 
 import jinja2
 
-from rope_export.core.results import ProfilePoint, Report
+from rope_export.core.results import FoundRope, ProfilePoint, Report
 from rope_export.reports.escaping import printable
-from rope_export.reports.text import groups, number, remarks, verdict
+from rope_export.reports.text import groups, number, remarks, rope_line, verdict
 
 LEFT, RIGHT, TOP, BOTTOM = 50, 510, 12, 190
 SMALLEST_SHOWN, LARGEST_SHOWN = 1e-9, 10.0
+SLOWEST_SHOWN = 1e-15
 
 
 @dataclass(frozen=True)
 class Chart:
-    """Both axes are logarithmic. Lines are SVG point lists; ticks are (pixel, label)."""
+    """Lines are SVG point lists; ticks are (pixel, label)."""
 
-    error: str
-    budget: str
+    solid: str
+    dashed: str
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
 
@@ -47,6 +50,31 @@ def chart(points: Sequence[ProfilePoint]) -> Chart:
     )
 
 
+def frequency_chart(rope: FoundRope) -> Chart:
+    """Against the pair. A pair that does not turn is drawn on the floor."""
+    series = [[abs(each) for each in own or ()] for own in (rope.frequencies, rope.model_frequencies)]
+    decades = [math.log10(each) for own in series for each in own if each > SLOWEST_SHOWN] or [0]
+    low, high, count = math.floor(min(decades)), math.floor(max(decades)) + 1, max(map(len, series))
+
+    def x(pair: int) -> float:
+        return round(LEFT + (RIGHT - LEFT) * pair / max(count - 1, 1), 1)
+
+    def y(power: float) -> float:
+        return round(BOTTOM - (BOTTOM - TOP) * (power - low) / (high - low), 1)
+
+    file, model = (
+        " ".join(f"{x(pair)},{y(math.log10(max(each, 10**low)))}" for pair, each in enumerate(own))
+        for own in series
+    )
+    pairs = range(0, count, max(count // 8, 1))
+    return Chart(
+        file,
+        model,
+        [(x(pair), str(pair)) for pair in pairs],
+        [(y(power), f"1e{power}") for power in range(low, high + 1)],
+    )
+
+
 def shade(share: float) -> str:
     """Light to dark blue within the budget, red beyond it."""
     return f"hsl(210 60% {96 - 66 * share:.0f}%)" if share <= 1 else "#c62828"
@@ -56,7 +84,13 @@ def to_html(report: Report) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, finalize=printable
     )
-    environment.filters |= {"number": number, "shade": shade, "chart": chart}
+    environment.filters |= {
+        "number": number,
+        "shade": shade,
+        "chart": chart,
+        "frequency_chart": frequency_chart,
+        "rope_line": rope_line,
+    }
     template = environment.from_string(files(__package__).joinpath("page.html.j2").read_text("utf-8"))
     return template.render(
         report=report, groups=list(groups(report)), verdict=verdict(report), remarks=remarks(report)

@@ -10,6 +10,7 @@ from rope_export.detect.probes import probes
 from rope_export.onnx_files.editing import needed_values, remove_unused
 from rope_export.onnx_files.feeding import Feeder
 from rope_export.onnx_files.reading import OpenModel
+from rope_export.rewrite.opset import raise_opset
 from rope_export.runtimes.partial import Evaluation, PartialEvaluator
 
 
@@ -20,6 +21,10 @@ class Workspace:
     feeder: Feeder
     subject: Subject
     report: Report = field(default_factory=Report)
+
+    def raise_opset(self, opset: int) -> None:
+        self.report.changed.append(f"the opset went from {self.source.model.opset_imports['']} to {opset}")
+        raise_opset(self.source.model, opset)
 
     def probes(self) -> list[Evaluation]:
         """Of the graph as it is now."""

@@ -26,8 +26,9 @@ MAX_STORED = 2**26
 
 @dataclass(frozen=True)
 class Repair:
-    # For the report: where, and what was wrong.
-    told: str
+    # For the report: such as "layers 0 to 31", and what is wrong there.
+    where: str
+    fault: str
     rotations: Sequence[Rotation]
     # None takes the rotations out.
     rope: Rope | None
@@ -38,6 +39,7 @@ class Repair:
     keeps_positions: bool = True
     # GroupQueryAttention nodes that do not rotate yet.
     attentions: Sequence[ir.Node] = ()
+    obstacle: str = ""
 
 
 class MendRope(Rewrite):
@@ -96,12 +98,16 @@ class MendRope(Rewrite):
         for repair in self._repairs:
             try:
                 self._mend(repair)
-                self.report.changed.append(f"{repair.told}, which was mended")
+                self.report.changed.append(
+                    f"{repair.where} got the model's RoPE. The fault was: {repair.fault}"
+                )
             except CannotMendError as error:
-                self.report.left_alone.append(f"{repair.told}, which stays: {error}")
+                self.report.left_alone.append(f"{repair.where}: the RoPE cannot be replaced, since {error}")
 
     def _mend(self, repair: Repair) -> None:
         rope = repair.rope
+        if repair.obstacle:
+            raise CannotMendError(repair.obstacle)
         in_place = [each.node for each in repair.rotations if _is_mended_in_place(each, repair)]
         others = [each for each in repair.rotations if each.node not in in_place]
         if stuck := next((each for each in others if each.core is None), None):

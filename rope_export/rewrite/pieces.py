@@ -12,7 +12,7 @@ from rope_export.core.layouts import Layout
 from rope_export.core.rope import Rope
 from rope_export.core.targets import Target
 from rope_export.graphs.build import TRACED_DIMS
-from rope_export.graphs.finishing import finish
+from rope_export.graphs.finishing import finish, renumber
 from rope_export.graphs.module import to_torch
 from rope_export.graphs.rotations import Rotation, rotation_for
 from rope_export.graphs.tables import Columns, GridTables, PositionTables
@@ -80,4 +80,6 @@ def _traced(
         for name, shape in dims.items()
     }
     model = trace(module.eval(), export_arguments(examples, dims, outputs, target.opset))
+    # The exporter names a Cos node's result "cos" too.
+    renumber(model.graph)
     return ir.to_proto(finish(model, target, {}, {})).SerializeToString()

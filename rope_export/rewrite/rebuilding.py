@@ -26,7 +26,6 @@ from rope_export.onnx_files.metadata import record_last_position
 from rope_export.onnx_files.nodes import operator
 from rope_export.onnx_files.reading import OLDEST_OPSET
 from rope_export.rewrite.base import Rewrite, Workspace
-from rope_export.rewrite.opset import raise_opset
 from rope_export.rewrite.replacing import Place, Tables, Tracer, replace_rotations
 from rope_export.rules.target import target_findings
 
@@ -71,17 +70,11 @@ class RebuildRotations(DescribeRope):
         )
 
     def rewrite(self, model: ir.Model) -> None:
-        found, opset = self._detected(), self._target.opset if self._target.fused else OLDEST_OPSET
-        if (
-            any(each.core and not _is_final(each) for site in found.sites for each in site.rotations)
-            and model.opset_imports[""] < opset
-        ):
-            self.report.changed.append(f"the opset went from {model.opset_imports['']} to {opset}")
-            raise_opset(model, opset)
-            found = self._detected()
-        self._faulty = {each.node for each in target_findings(model, self._target)}
-        self.report.left_alone += found.left_alone
-        groups = [group for site in self._sites(found) if (group := self._planned(found, site))]
+        opset, groups = self._target.opset if self._target.fused else OLDEST_OPSET, self._groups()
+        if groups and model.opset_imports[""] < opset:
+            self.workspace.raise_opset(opset)
+            groups = self._groups()
+        self.report.left_alone += self._left_alone
         names = [[place.region.y.name for place in (each.places[0], each.places[-1])] for each in groups]
         for group in groups:
             self._rebuild(group)
@@ -91,11 +84,17 @@ class RebuildRotations(DescribeRope):
                 self.workspace.subject, finding(codes.MISMATCH, message, remedy=OUR_FAULT)
             )
 
+    def _groups(self) -> list[_Group]:
+        found = self._detected()
+        self._faulty = {each.node for each in target_findings(self._model, self._target)}
+        self._left_alone = list(found.left_alone)
+        return [group for site in self._sites(found) if (group := self._planned(found, site))]
+
     def _sites(self, found: Detection) -> list[RopeSite]:
         sites: dict[Hashable, RopeSite] = {}
         for rotation in (each for site in found.sites for each in site.rotations if not _is_final(each)):
             if reason := _obstacle(rotation, self._model):
-                self.report.left_alone += (
+                self._left_alone += (
                     [f"{node_name(rotation.node)}: {reason}"] if self._is_wanted(rotation) else []
                 )
             elif core := rotation.core:
@@ -119,17 +118,11 @@ class RebuildRotations(DescribeRope):
         target, first, probes = self._target, site.rotations[0], found.probes
         if not any(map(self._is_wanted, site.rotations)):
             return None
-        both = [site.phasors(probe) for probe in probes]
-        if any(
-            second is not None and not np.allclose(own, second, 2 * site.allowance(probes[0]).floor(1), 1e-12)
-            for own, second in both
-        ):
-            self.report.left_alone.append(
-                f"{first.name}: the two channels of a pair rotate by different angles"
-            )
+        if site.is_skewed(probes):
+            self._left_alone.append(f"{first.name}: the two channels of a pair rotate by different angles")
             return None
         phasors, inner = (
-            [own for own, _ in both],
+            [site.phasors(probe)[0] for probe in probes],
             find_inner_positions(found, site) if self._needs_lookups(first) else None,
         )
         positions = None
@@ -138,7 +131,7 @@ class RebuildRotations(DescribeRope):
             phasors = [phasors_of(inner.rope, inner.angles(*each)) for each in zip(probes, rows, strict=True)]
             positions = inner, inner.coordinates(probes[0], rows[0]).shape, probes[0].value(inner.value).dtype
         elif self._needs_lookups(first):
-            self.report.left_alone.append(
+            self._left_alone.append(
                 f"{first.name}: its Sin and Cos stay, since they do not come from whole positions and "
                 "fixed frequencies. `rope-export backbone` can export the model up to its threshold"
             )

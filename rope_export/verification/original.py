@@ -137,7 +137,7 @@ class OriginalFile(Reference):
             counted = None if step.mask is None else step.mask[:, step.past :]
             noise = (self._noise(draw, index, name) for draw in range(1, DRAWS + 1))
             # The same bits need no estimate of the noise.
-            changes = [np.zeros(1)] if np.array_equal(values, outputs[name]) else noise
+            changes = [np.zeros(())] if np.array_equal(values, outputs[name]) else noise
             margins.append(
                 Expected(ORIGINAL, name, values, self._units[name], counted).margin(outputs[name], changes)
             )
@@ -150,7 +150,7 @@ class OriginalFile(Reference):
                 self._play(self._noisy, self._scenario, {DRAW: np.array(each, np.float32)})
             )
         noisy, clean = (self._draws[each][index][name].astype(np.float32) for each in (draw, 0))
-        return noisy - clean if noisy.shape == clean.shape else np.zeros(1, np.float32)
+        return noisy - clean if noisy.shape == clean.shape else np.zeros((), np.float32)
 
     @cached_property
     def _noisy(self) -> Session:

@@ -138,7 +138,11 @@ class WholeFile:
 
     def _conclude(self, evidence: RopeEvidence, outputs_pass: bool, first_of_outputs: int) -> None:
         report = self.report
-        if evidence.is_complete and not any(evidence.differences()) and not evidence.notes:
+        if (
+            evidence.is_complete
+            and not any(evidence.differences())
+            and all(use.comparison for use in evidence.uses)
+        ):
             report.findings = [
                 replace(each, severity="warning", remedy=BLIND_BUT_READ)
                 if each.code == codes.BLIND.name

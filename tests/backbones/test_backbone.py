@@ -95,7 +95,8 @@ def test_a_size_that_does_not_fit_is_shown_as_not_run(tmp_path):
     report = rope_export.backbone(folder_of("dynamic", tmp_path, max_position_embeddings=60000))
     skipped = {case.size: case.reason for case in report.cases if case.status == "not_run"}
     assert "memory" in skipped["60001 tokens"]
-    assert codes_of(report) == {"untested-range"}
+    assert report.passed
+    assert [(each.evidence, each.max_position) for each in report.coverage[1:2]] == [("rope", 239999)]
 
 
 def test_refusals(tmp_path):

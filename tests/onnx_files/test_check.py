@@ -34,12 +34,13 @@ def test_dinov3s_tile_and_if(tmp_path):
 
 
 def test_a_frozen_threshold(tmp_path):
-    file = text_export(model_of("dynamic", tmp_path), tmp_path / "m.onnx", dynamo=False)
+    model = model_of("dynamic", tmp_path)
+    file = text_export(model, tmp_path / "m.onnx", dynamo=False)
     assert check(file).passed
-    found = message_of(check(file, against=tmp_path / "dynamic"), "mismatch")
+    found = message_of(check(file, against=model), "mismatch")
     assert "The smallest size that fails is 49 tokens" in found.message
     assert "rope-export backbone" in found.remedy
-    assert codes_of(check(file, against=tmp_path / "dynamic", length=8)) == {"mismatch"}
+    assert codes_of(check(file, against=model, length=8)) == {"mismatch", "rope-threshold"}
 
 
 def test_a_fixed_length_is_not_run_at_a_threshold(tmp_path):
@@ -93,7 +94,9 @@ def test_a_wrong_theta(tmp_path):
     report.raise_for_failure()
     assert [found.code for found in report.findings] == ["fp16-angles"]
     assert report.ropes[0].theta == 10000
-    assert codes_of(check(file, against=folder_of("llama", tmp_path, rope_theta=10100))) == {"mismatch"}
+    assert codes_of(check(file, against=folder_of("llama", tmp_path, rope_theta=10100))) == {
+        "rope-frequencies"
+    }
 
 
 class WithCache(torch.nn.Module):
@@ -108,7 +111,7 @@ class WithCache(torch.nn.Module):
         for layer in range(2):
             cache.update(past[2 * layer], past[2 * layer + 1], layer)
         logits = self.model(ids, mask, positions, cache).logits
-        return logits, cache.layers[0].keys
+        return logits, *(each for layer in cache.layers for each in (layer.keys, layer.values))
 
 
 def test_an_export_with_a_cache_as_optimum_writes_it(tmp_path):
@@ -117,16 +120,17 @@ def test_an_export_with_a_cache_as_optimum_writes_it(tmp_path):
     axes["attention_mask"] = {0: "batch_size", 1: "past_sequence_length + sequence_length"}
     axes |= {name: {0: "batch_size", 2: "past_sequence_length"} for name in past}
     ids = torch.ones(2, 5, dtype=torch.int64)
+    model = model_of("llama", tmp_path, logits=True)
     torch.onnx.export(
-        WithCache(model_of("llama", tmp_path, logits=True)),
+        WithCache(model),
         (ids, torch.ones(2, 8, dtype=torch.int64), ids.clone(), *torch.zeros(4, 2, 2, 3, 16)),
         tmp_path / "m.onnx",
         input_names=["input_ids", "attention_mask", "position_ids", *past],
-        output_names=["logits", "present.0.key"],
+        output_names=["logits", *(name.replace("past_key_values", "present") for name in past)],
         dynamic_axes=axes,
         dynamo=False,
     )
-    report = check(tmp_path / "m.onnx", against=tmp_path / "llama")
+    report = check(tmp_path / "m.onnx", against=model)
     report.raise_for_failure()
     assert report.coverage[-1].cached_steps
 
@@ -183,7 +187,7 @@ def test_a_mismatch_cannot_be_ignored(tmp_path):
 def test_a_threshold_out_of_reach_does_not_pass_unnoticed(tmp_path):
     model = model_of("dynamic", tmp_path, max_position_embeddings=2**19)
     report = check(text_export(model, tmp_path / "m.onnx", dynamo=False), against=model)
-    assert codes_of(report) == {"untested-range"}
+    assert codes_of(report) == {"rope-threshold"}
 
 
 def test_a_report_never_replaces_weights(tmp_path):
@@ -227,7 +231,7 @@ def test_wrong_mrope_sections(tmp_path):
     wrong = model_of("qwen2-vl", tmp_path, rope_scaling={"type": "mrope", "mrope_section": [4, 2, 2]})
     file = text_export(wrong, tmp_path / "m.onnx", position_axes=3, dynamo=False)
     assert check(file, against=wrong).passed
-    assert codes_of(check(file, against=model_of("qwen2-vl", tmp_path))) == {"mismatch"}
+    assert codes_of(check(file, against=model_of("qwen2-vl", tmp_path))) == {"mismatch", "rope-positions"}
 
 
 def test_unnamed_inputs_and_logits_and_a_patched_reference(tmp_path):
@@ -236,7 +240,7 @@ def test_unnamed_inputs_and_logits_and_a_patched_reference(tmp_path):
     torch.onnx.export(
         Outputs(model, names, "logits"), (ids, ids.clone()), tmp_path / "bare.onnx", dynamo=False
     )
-    check(tmp_path / "bare.onnx", against=tmp_path / "llama" / "config.json").raise_for_failure()
+    check(tmp_path / "bare.onnx", against=model).raise_for_failure()
     file = text_export(model, tmp_path / "m.onnx", position_axes=1, dynamo=False, output="logits")
     assert patch(model).swapped
     check(file, against=model).raise_for_failure()

@@ -88,7 +88,7 @@ def test_fixed_sizes_turn_a_grids_tables_into_constants(tmp_path):
     file, out = image_export(model_of("dinov3", tmp_path), tmp_path / "m.onnx"), tmp_path / "out.onnx"
     with pytest.raises(RequestError, match="Add --grid"):
         fix(file, out, target="rknn")
-    fix(file, out, target="rknn", grid="5x3", against=tmp_path / "dinov3").raise_for_failure()
+    fix(file, out, target="rknn", grid="5x3", against=model_of("dinov3", tmp_path)).raise_for_failure()
     assert not {"Sin", "Cos", "Neg", "Range", "Shape"} & set(operators(out))
 
 
@@ -103,7 +103,7 @@ def test_names_weights_metadata_and_external_data_are_kept(tmp_path):
     (tmp_path / "out").mkdir()
     result = cli("fix", tmp_path / "m.onnx", "-o", tmp_path / "out/m.onnx", "--target", "fused")
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "rope-export backbone" in result.stdout
+    assert "--against finds" in " ".join(result.stdout.split())
     assert len(list((tmp_path / "out").iterdir())) == 2
     fixed = onnx.load(tmp_path / "out/m.onnx")
     assert {tensor.name: tensor.raw_data for tensor in fixed.graph.initializer} == weights

@@ -46,7 +46,8 @@ def test_a_look_alike_stays(tmp_path, changes, reason):
     file = saved(tmp_path, **changes)
     report = fix(file, tmp_path / "out.onnx", target="fused")
     assert operators(tmp_path / "out.onnx") == operators(file)
-    assert (report.ropes, report.changed) == ([], [])
+    assert report.changed == []
+    assert any(rope.frequencies for rope in report.ropes) == ("spy" in reason)
     assert any(reason in line for line in report.left_alone)
 
 

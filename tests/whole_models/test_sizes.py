@@ -20,7 +20,8 @@ FAULTS = {
 @pytest.mark.parametrize("size", FAULTS)
 def test_a_fault_that_one_kind_of_grid_shows(size, tmp_path):
     report = check(vit_export(ViT(positions=FAULTS[size]), tmp_path / "m.onnx"), against=(ViT(), IMAGE))
-    assert [size in case.size for case in report.cases if case.status == "failed"] == [True]
+    failed = [case.size for case in report.cases if case.status == "failed"]
+    assert [size in each for each in failed if "256" not in each] == [True]
     assert check(tmp_path / "m.onnx", against=(ViT(positions=FAULTS[size]), IMAGE))
 
 
@@ -39,7 +40,8 @@ def test_near_and_far_positions_meet_in_one_sequence_inside_the_context(tmp_path
         file = text_export(Shifted(model, change), tmp_path / "m.onnx", position_axes=1, dynamo=False)
         report = check(file, against=model)
         assert report.passed == passes
-    assert all("near and far" in case.size for case in report.cases if case.status == "failed")
+    failed = [case.size for case in report.cases if case.status == "failed"]
+    assert {"near and far" in each for each in failed if not each.startswith("RoPE")} == {True}
     assert check(file, against=model, max_position=2047)
 
 

@@ -96,7 +96,7 @@ class Diagnosis:
         if (
             expected.own_amplitude
             or not 2 * floor > np.ptp(sizes)
-            or abs(typical - wanted) <= floor / 2
+            or np.abs(sizes - wanted).max() <= floor
             or not typical > 0
         ):
             return None
@@ -164,7 +164,8 @@ class Diagnosis:
         if found.agrees_with(wanted, slack) and not np.array_equal(found.axes, expected.axes):
             return self._told(codes.ROPE_POSITIONS, positions.axes_fault(found.axes, expected.axes, count))
         # A few noisy tokens fit any frequencies near the right ones. A long sequence does not.
-        length = min(self._count, self._expected.rope.schedule.threshold or WINDOW, WINDOW)
+        threshold, length = expected.rope.schedule.threshold, min(self._count, max(WINDOW, self._step.length))
+        length = min(length, threshold) if threshold and self._step.length <= threshold else length
         if found.agrees_with(wanted) and not (self._is_sequence and self._survey.fit_at(length)):
             return None
         if reordered := self._reordered(found):

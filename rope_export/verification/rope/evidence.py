@@ -30,6 +30,7 @@ from rope_export.verification.rope.sweep import SPARSE, Range
 
 TABLES_ARE_INPUTS = "The file takes its cos and sin as inputs, so only the pairing of its RoPE was judged."
 ANY_LAYER = "The source does not say which layers have which RoPE, so each was held to the nearest."
+TEXT_ONLY = "The file takes token ids and no positions, so it serves for text alone."
 ONE_AXIS = "the file takes positions on one axis, and the model on three: time, height and width"
 
 
@@ -182,7 +183,11 @@ def _compare(
     if variant.rope.kind == "mrope" and not any(
         "axes" in info.axes for info in signature.having(Role.POSITIONS)
     ):
-        use.differences.append(Difference(codes.ROPE_POSITIONS, ONE_AXIS))
+        # Called with token ids alone, the model too gives every axis the same positions.
+        if signature.having(Role.POSITIONS) or not signature.having(Role.IDS):
+            use.differences.append(Difference(codes.ROPE_POSITIONS, ONE_AXIS))
+        elif TEXT_ONLY not in notes:
+            notes.append(TEXT_ONLY)
         variant = replace(
             variant, rope=replace(variant.rope, kind="sequence", axes=(0,) * len(variant.rope.axes))
         )

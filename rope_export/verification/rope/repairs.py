@@ -15,6 +15,7 @@ from rope_export.verification.rope.evidence import RopeEvidence, Use
 from rope_export.verification.rope.reporting import place_of
 from rope_export.verification.rope.sweep import Range
 
+TABLES_ARE_INPUTS = "its tables are inputs, whose columns are the caller's affair"
 NOT_MENDED = (codes.ROPE_UNREADABLE, codes.UNTESTED_RANGE)
 
 
@@ -38,10 +39,14 @@ def repairs_for(evidence: RopeEvidence, max_position: int | None, kept: Collecti
             wrong == {codes.ROPE_PAIRING} and use.comparison is not None and use.comparison.is_plain
         )
         yield Repair(
-            f"{place_of(use.sides) or 'RoPE'}: {faults[0].text.partition('; they part')[0]}",
+            place_of(use.sides) or "the file",
+            faults[0].text.partition("; they part")[0],
             [each for each in use.site.rotations if each in use.rotations],
             rope,
             Range.of(use.variant, signature, max_position).swept,
+            obstacle=TABLES_ARE_INPUTS
+            if Sampler(found.evaluator, use.site, found.probes).tables_are_inputs
+            else "",
             keeps_tables=is_only_paired_otherwise,
             keeps_positions=codes.ROPE_POSITIONS not in wrong
             and not (use.comparison and use.comparison.expected.shift),
@@ -50,7 +55,7 @@ def repairs_for(evidence: RopeEvidence, max_position: int | None, kept: Collecti
         layer, rotations = evidence.layers[attention.layer], attention.q.rotations | attention.k.rotations
         where = named_layers([layer.index])
         if rotations and not layer.variants:
-            yield Repair(f"{where}: the file rotates where the model does not", list(rotations), None)
+            yield Repair(where, "it rotated where the model does not", list(rotations), None)
         elif (
             not rotations
             and len(layer.variants) == 1
@@ -59,9 +64,7 @@ def repairs_for(evidence: RopeEvidence, max_position: int | None, kept: Collecti
         ):
             [variant] = layer.variants
             count = Range.of(variant, signature, max_position).swept
-            yield Repair(
-                f"{where}: the file does not rotate", [], variant.rope, count, attentions=[attention.node]
-            )
+            yield Repair(where, "it did not rotate", [], variant.rope, count, attentions=[attention.node])
 
 
 def _as_it_should_be(use: Use, kept: Collection[Code]) -> Rope:

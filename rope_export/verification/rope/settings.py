@@ -33,11 +33,8 @@ def told_apart(found: Fit, expected: Expectation, variant: Variant, length: int)
                 ours, theirs = (each.get("rope_parameters", each) for each in (spec, variant.spec))
                 return f"the file has {_words(ours, theirs)}, and the model has {_words(theirs, ours)}"
     for dtype in (FP16, BF16):
-        # fp16 has even steps below its smallest normal number.
-        if found.agrees_with(wanted, 2 * dtype.roundoff * np.maximum(np.abs(wanted), dtype.smallest_normal)):
-            rounded = found.frequencies.astype(dtype.numpy).astype(np.float64)
-            if variant.rope.kind == "grid" or found.agrees_with(rounded, SLACK * np.abs(wanted)):
-                return f"the file's frequencies were rounded to {dtype.name}, and the model's were not"
+        if found.agrees_with(wanted.astype(dtype.numpy).astype(np.float64), SLACK * np.abs(wanted)):
+            return f"the file's frequencies were rounded to {dtype.name}, and the model's were not"
     excess = np.abs(found.frequencies - wanted) - found.uncertainty - SLACK * np.abs(wanted)
     worst, count = int(np.argmax(excess / np.abs(wanted).clip(1e-30))), max(int((excess > 0).sum()), 1)
     ours, theirs = (

@@ -1,0 +1,37 @@
+"""`show FILE.onnx`: the RoPE that a file holds, read without its weights."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from rope_export.core.errors import RequestError, RunError
+from rope_export.core.results import FoundRope
+from rope_export.detect.description import describe
+from rope_export.detect.sites import detect_rope
+from rope_export.onnx_files.feeding import Feeder
+from rope_export.onnx_files.reading import read_model, sort_nodes
+from rope_export.onnx_files.roles import infer_signature
+
+
+@dataclass(frozen=True)
+class Contents:
+    ropes: list[FoundRope]
+    # Attention layers in which q or k is not rotated, and why some of those may be all the same.
+    plain_layers: list[int]
+    doubts: list[str]
+
+
+def read_contents(path: Path) -> Contents:
+    model = read_model(path, needs_weights=False)
+    sort_nodes(model)
+    try:
+        found = detect_rope(model, Feeder(infer_signature(model)))
+    except RunError as error:
+        raise RequestError(
+            f"{path}: its RoPE could not be read. {error}", "Run `rope-export check` on it."
+        ) from error
+    bare = [
+        (each.layer, side.doubt) for each in found.attentions for side in (each.q, each.k) if side.unrotated
+    ]
+    doubts = [f"layer {layer}: {doubt}" for layer, doubt in dict(bare).items() if doubt]
+    plain = sorted({layer for layer, doubt in bare if not doubt})
+    return Contents([describe(found, site) for site in found.sites], plain, doubts or found.left_alone)
