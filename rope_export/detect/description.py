@@ -55,8 +55,7 @@ def _along_a_sequence(described: FoundRope, sampler: Sampler, surveyed: int | No
     if Role.POSITIONS not in sampler.roles:
         count = min(count, signature.capacity or count)
     survey, prompts = Survey(sampler), Survey(sampler, cached=False)
-    reach = survey.reach(count)
-    if not reach or (short := prompts.first_fit(reach)) is None:
+    if (short := prompts.first_fit(count)) is None:
         return described
     tolerance = float(
         np.max(
@@ -64,7 +63,8 @@ def _along_a_sequence(described: FoundRope, sampler: Sampler, surveyed: int | No
         )
     )
     described = _with(described, _axes(sampler, short), short.frequencies, short.amplitude, tolerance)
-    steady = survey.steady_length(short, reach)
+    steady = survey.steady_length(short, count)
+    reach = count if steady == count else survey.reach(count)
     changed = prompts.fit_at(steady + 1) or survey.fit_at(steady + 1) if steady < reach else None
     switches = changed is not None and not short.agrees_with(changed.frequencies)
     return replace(

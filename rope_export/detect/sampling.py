@@ -85,7 +85,7 @@ class Sampler:
             for info in signature.inputs
         )
         feeder = replace(self._evaluator.feeder, signature=replace(signature, inputs=inputs, settled={}))
-        widened, size = self._evaluator.fed_by(feeder), signature.fitted(Size(each))
+        widened, size = self._evaluator.widened(feeder, each), signature.fitted(Size(each))
         size = replace(size, tokens=TRIAL_STEPS * each)
         # They stay small, so that no threshold lies between the parts.
         positions = np.indices((3, size.batch, size.tokens)).sum(axis=0) % TRIAL_POSITIONS

@@ -63,3 +63,30 @@ class Operators:
         if operator(node) in QUANTIZERS:
             proto.domain, opsets = "", {"": QUANTIZERS_OPSET}
         return ReferenceEvaluator(proto, opsets=opsets)
+
+
+class StretchingOperators(Operators):
+    """Reshape and Expand, whose constant shapes count a fixed number of tokens, take any multiple of it."""
+
+    def __init__(self, opsets: Mapping[str, int], tokens: int) -> None:
+        super().__init__(opsets)
+        self._tokens = tokens
+
+    def run(self, node: ir.Node, inputs: Sequence[np.ndarray | None]) -> list[np.ndarray]:
+        if operator(node) in ("Reshape", "Expand") and inputs[0] is not None and inputs[1] is not None:
+            x, shape = inputs[0], inputs[1].copy()
+            axes = np.flatnonzero(shape == self._tokens)
+            if operator(node) == "Expand":
+                lengths = np.array(
+                    [*[1] * (len(shape) - x.ndim), *x.shape][-len(shape) :] if len(shape) else []
+                )
+                shape[axes[lengths[axes] > 1]] = 1
+            elif len(axes) and (shape > 0).all() and shape.prod() != x.size:
+                # The last axis may be that of the columns, and as long by chance.
+                shape[
+                    axes[-2]
+                    if len(axes) > 1 and axes[-1] == len(shape) - 1 and x.dtype.kind != "i"
+                    else axes[-1]
+                ] = -1
+            inputs = [x, shape]
+        return super().run(node, inputs)

@@ -21,7 +21,7 @@ from rope_export.onnx_files.dataflow import SHAPE_READERS, SIZING_INPUTS, Flow
 from rope_export.onnx_files.feeding import Feeder
 from rope_export.onnx_files.nodes import fed_inputs, operator, subgraphs
 from rope_export.onnx_files.reading import is_absent
-from rope_export.runtimes.operators import Operators
+from rope_export.runtimes.operators import Operators, StretchingOperators
 from rope_export.runtimes.shapes import ShapeInference, TensorType
 
 # Larger values are kept only while they are among the latest few.
@@ -47,9 +47,10 @@ class PartialEvaluator:
         """`given` puts arrays in the place of inner values, in the same shapes."""
         return Evaluation(self, step, given)
 
-    def fed_by(self, feeder: Feeder) -> "PartialEvaluator":
+    def widened(self, feeder: Feeder, tokens: int) -> "PartialEvaluator":
+        """For more tokens than the file is fixed at. The caller must try whether that gives the same."""
         other = copy.copy(self)
-        other.feeder = feeder
+        other.feeder, other.operators = feeder, StretchingOperators(self.model.opset_imports, tokens)
         return other
 
 

@@ -11,6 +11,7 @@ from rope_export.core.sizes import Size
 from rope_export.detect.rotations import Rotation
 from rope_export.detect.sampling import Sampler
 from rope_export.detect.sites import Detection, RopeSite
+from rope_export.detect.survey import SHORT, Survey
 from rope_export.onnx_files.metadata import recorded_grid
 from rope_export.onnx_files.signature import Role
 from rope_export.sources.families import families
@@ -91,9 +92,8 @@ def compare_rope(
         evidence.layer_differences += [(layer.index, each) for each in layer_differences(attention, layer)]
     for site in found.sites:
         for uses in _uses(found, site, layers, variants):
-            for use in uses:
-                _compare(found, use, max_position, grid, evidence.notes)
-            evidence.uses.append(min(uses, key=_distance))
+            evidence.uses.append(use := _nearest(found, uses))
+            _compare(found, use, max_position, grid, evidence.notes)
     if len(variants) > 1 and not variants[0].layers:
         evidence.notes.append(ANY_LAYER)
         used = {use.variant.layer_type for use in evidence.uses}
@@ -210,10 +210,21 @@ def _compare(
         )
 
 
-def _distance(use: Use) -> tuple[int, float]:
-    """How far the use is from its variant, where there are several to choose from."""
-    errors = [point.error for point in use.comparison.profile[:4]] if use.comparison else [np.inf]
-    return len(use.differences), sum(errors)
+def _nearest(found: Detection, uses: list[Use]) -> Use:
+    """By the frequencies of a short sequence."""
+    own = (
+        Survey(Sampler(found.evaluator, uses[0].site, found.probes), cached=False).first_fit(SHORT)
+        if uses[1:]
+        else None
+    )
+
+    def distance(use: Use) -> float:
+        wanted = use.variant.rope.schedule.at(1)
+        if own is None or len(own.frequencies) > len(wanted):
+            return np.inf
+        return float(np.abs(np.abs(own.frequencies) - np.abs(wanted[: len(own.frequencies)])).sum())
+
+    return min(uses, key=distance)
 
 
 def _judge_shifts(evidence: RopeEvidence) -> None:

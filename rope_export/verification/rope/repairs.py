@@ -28,11 +28,7 @@ def repairs_for(evidence: RopeEvidence, max_position: int | None, kept: Collecti
             for each in use.differences
             if each.code not in NOT_MENDED and not (each.excusable and each.code in kept)
         ]
-        if (
-            not faults
-            or not use.rotations
-            or Sampler(found.evaluator, use.site, found.probes).tables_are_inputs
-        ):
+        if not faults or not use.rotations:
             continue
         wrong, rope = {each.code for each in faults}, _as_it_should_be(use, kept)
         is_only_paired_otherwise = (
