@@ -21,6 +21,11 @@ NOT_ROPE = (
 )
 OTHER_OUTPUT = "Check that this is the file's model. For another output, wrap it in file.py:function."
 EXPORT_AGAIN = "The file alone cannot mend this: export the model again with `rope-export backbone`."
+OUTSIDE_ROPE = (
+    "The RoPE is the model's, so the fault lies elsewhere: in a sliding window, in the mask, in the place "
+    "of a norm, or in weights that were reordered for another pairing."
+)
+FROM_ROPE = "Mend the RoPE first: the findings above say how it differs."
 # What a patched export gets right.
 MENDED_BY_BACKBONE = (SETTINGS, FAR, THRESHOLD, REMAINDER)
 

@@ -19,6 +19,7 @@ from rope_export.onnx_files.feeding import Feeder
 from rope_export.onnx_files.reading import OpenModel
 from rope_export.runtimes.providers import Provider
 from rope_export.sources.variant import Variant
+from rope_export.verification import suspects
 from rope_export.verification.loop import running
 from rope_export.verification.model_scenarios import Limits, Reach, model_scenarios
 from rope_export.verification.reference import Reference
@@ -147,6 +148,12 @@ class WholeFile:
                 replace(each, severity="warning", remedy=BLIND_BUT_READ)
                 if each.code == codes.BLIND.name
                 else each
+                for each in report.findings
+            ]
+        if evidence.is_complete and all(use.comparison for use in evidence.uses):
+            remedy = suspects.FROM_ROPE if any(evidence.differences()) else suspects.OUTSIDE_ROPE
+            report.findings = [
+                replace(each, remedy=remedy) if each.remedy.startswith(suspects.MENDED_BY_BACKBONE) else each
                 for each in report.findings
             ]
         # The cause goes before its symptoms.

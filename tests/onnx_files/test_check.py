@@ -39,7 +39,7 @@ def test_a_frozen_threshold(tmp_path):
     assert check(file).passed
     found = message_of(check(file, against=model), "mismatch")
     assert "The smallest size that fails is 49 tokens" in found.message
-    assert "rope-export backbone" in found.remedy
+    assert "Mend the RoPE first" in found.remedy
     assert codes_of(check(file, against=model, length=8)) == {"mismatch", "rope-threshold"}
 
 

@@ -46,7 +46,7 @@ def test_a_layout(name, llama, tmp_path):
 
 
 def test_a_fault_of_the_cache_is_told_from_one_of_the_settings(llama, tmp_path):
-    for fault, blamed in (("unrotated present", "cached step"), ("pairing", "settings or pairing")):
+    for fault, blamed in (("unrotated present", "cached step"), ("pairing", "Mend the RoPE first")):
         report = check(decoder_export(llama, tmp_path / "m.onnx", fault=fault), against=llama)
         assert blamed in finding_of(report, "mismatch").remedy
 
@@ -61,7 +61,7 @@ def test_cached_steps_cross_a_threshold(positions, tmp_path):
     report = check(
         decoder_export(model, tmp_path / "m.onnx", positions=positions, fault=fault), against=model
     )
-    assert "threshold" in finding_of(report, "mismatch").remedy
+    assert codes_of(report) - {"tile"} == {"mismatch", "rope-threshold"}
 
 
 @pytest.mark.parametrize("tokens", [None, 1])
