@@ -12,6 +12,7 @@ from rope_export.onnx_files.nodes import operator
 
 # onnxruntime has these again for 16-bit integers, which ONNX took in at this opset.
 QUANTIZERS, QUANTIZERS_OPSET = ("com.microsoft:QuantizeLinear", "com.microsoft:DequantizeLinear"), 21
+INDEXING = ("GatherElements", "GatherND", "ScatterElements", "ScatterND")
 
 
 def form_of(node: ir.Node) -> Hashable:
@@ -37,6 +38,28 @@ def bare_proto(node: ir.Node) -> onnx.NodeProto:
     return proto
 
 
+def _indexed(node: ir.Node, inputs: Sequence[np.ndarray | None]) -> np.ndarray | None:
+    """onnx has these as Python loops over the elements, which take minutes on a long table."""
+    name, attributes = operator(node), node.attributes
+    if (
+        name not in INDEXING
+        or attributes.get_int("batch_dims")
+        or attributes.get_string("reduction", "none") != "none"
+    ):
+        return None
+    data, indices, *updates = map(np.asarray, inputs)
+    if name.endswith("ND"):
+        where = list(np.moveaxis(indices, -1, 0))
+    else:
+        where = list(np.indices(indices.shape, sparse=True))
+        where[attributes.get_int("axis", 0)] = indices
+    if not updates:
+        return np.asarray(data[tuple(where)])
+    result = data.copy()
+    result[tuple(where)] = updates[0]
+    return result
+
+
 class Operators:
     def __init__(self, opsets: Mapping[str, int]) -> None:
         self._opsets = dict(opsets)
@@ -45,6 +68,8 @@ class Operators:
 
     def run(self, node: ir.Node, inputs: Sequence[np.ndarray | None]) -> list[np.ndarray]:
         try:
+            if (result := _indexed(node, inputs)) is not None:
+                return [result]
             if node not in self._by_node:
                 form = form_of(node)
                 self._by_node[node] = self._by_form[form] = self._by_form.get(form) or self._evaluator(node)
