@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
 
 from rope_export.core.errors import RunError
 from rope_export.core.findings import node_name
@@ -18,6 +17,7 @@ from rope_export.detect.rotations import Rotation, RotationFinder
 from rope_export.detect.tables import Fingerprints, Table, cone, storage_error
 from rope_export.onnx_files.dataflow import TRIGONOMETRY, downstream
 from rope_export.onnx_files.feeding import Feeder
+from rope_export.onnx_files.functions import as_it_runs
 from rope_export.onnx_files.nodes import operator
 from rope_export.onnx_files.roles import role_by_name
 from rope_export.onnx_files.signature import Role
@@ -71,8 +71,7 @@ class Detection:
 
 def detect_rope(model: ir.Model, feeder: Feeder) -> Detection:
     """Reads no weight, and changes nothing. What it finds inside functions belongs to a copy of the model."""
-    if model.functions:
-        model = InlinePass()(model.clone()).model
+    model = as_it_runs(model)
     evaluator = PartialEvaluator(model, feeder)
     flow, near, far = evaluator.flow, probes(evaluator), far_probe(evaluator)
     fingerprints = Fingerprints([*near, far])

@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
 
 from rope_export.onnx_files.dataflow import TRIGONOMETRY, downstream, in_order, value_inputs
+from rope_export.onnx_files.functions import as_it_runs
 from rope_export.onnx_files.nodes import GROUP_QUERY_ATTENTION, operator
 from rope_export.onnx_files.signature import CONTENT, Role
 
@@ -26,7 +26,7 @@ def roles_from_graph(
 ) -> dict[ir.Value, Role]:
     """For those of `unnamed` that say where tokens are. At least one input stays content."""
     found: dict[ir.Value, Role] = {}
-    graph = InlinePass()(model.clone()).model.graph if unnamed and model.functions else model.graph
+    graph = (as_it_runs(model) if unnamed else model).graph
     copies = dict(zip(model.graph.inputs, graph.inputs, strict=True))
     for value in reversed(unnamed):
         others = [

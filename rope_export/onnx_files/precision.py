@@ -4,10 +4,10 @@ import re
 from dataclasses import astuple, dataclass
 
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
 
 from rope_export.core.dtypes import FP32, roundoff
 from rope_export.onnx_files.dataflow import downstream, value_inputs
+from rope_export.onnx_files.functions import as_it_runs
 from rope_export.onnx_files.nodes import operator, subgraphs
 from rope_export.onnx_files.signature import CONTENT, Role, Signature
 
@@ -38,8 +38,7 @@ class Precision:
 
 def quantized_outputs(model: ir.Model) -> set[str]:
     """Those with a quantized step or weight on the way to them."""
-    if model.functions:
-        model = InlinePass()(model.clone()).model
+    model = as_it_runs(model)
     steps = (node for node in model.graph.all_nodes() if QUANTIZED.search(node.op_type))
     reached = downstream(model.graph, (value for node in steps for value in node.outputs))
     return {str(value.name) for value in model.graph.outputs if value in reached}
@@ -47,8 +46,7 @@ def quantized_outputs(model: ir.Model) -> set[str]:
 
 def output_precisions(model: ir.Model, signature: Signature) -> dict[str, Precision]:
     """An output's own last rounding is not counted: the budget adds that once."""
-    if model.functions:
-        model = InlinePass()(model.clone()).model
+    model = as_it_runs(model)
     walk = _Walk()
     roles = {info.name: info.role for info in signature.inputs if not info.says_where}
     for value in model.graph.inputs:

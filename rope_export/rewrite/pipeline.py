@@ -2,13 +2,12 @@
 
 from functools import cache
 
-from onnx_ir.passes.common import InlinePass
-
 from rope_export.core.errors import RunError
 from rope_export.core.findings import analysis_finding
 from rope_export.core.scenarios import Step
 from rope_export.core.targets import Target
 from rope_export.graphs.finishing import drop_allowzero
+from rope_export.onnx_files.functions import inline_functions
 from rope_export.rewrite.base import Rewrite, Workspace
 from rope_export.rewrite.branches import FoldBranches
 from rope_export.rewrite.fixed_sizes import FixSizes, FoldConstants
@@ -25,7 +24,7 @@ def normalise(workspace: Workspace) -> None:
         report.changed.append("the nodes were sorted")
         source.was_unsorted = False
     if source.model.functions:
-        InlinePass()(source.model)
+        inline_functions(source.model)
         report.changed.append("functions were inlined")
 
 
