@@ -80,9 +80,14 @@ def shade(share: float) -> str:
     return f"hsl(210 60% {96 - 66 * share:.0f}%)" if share <= 1 else "#c62828"
 
 
+def _as_shown(value: object) -> object:
+    """A macro's result is markup already, and its own values have been through here."""
+    return value if hasattr(value, "__html__") else printable(value)
+
+
 def to_html(report: Report) -> str:
     environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, finalize=printable
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, finalize=_as_shown
     )
     environment.filters |= {
         "number": number,

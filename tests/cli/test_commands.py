@@ -32,6 +32,7 @@ def test_verify_prints_plainly_and_reports(tmp_path):
     page = (tmp_path / "html").read_text()
     assert "[bold]&lt;b&gt;&amp;.toml" in page
     assert "<b>" not in page
+    assert "&lt;svg" not in page
 
 
 @pytest.mark.parametrize(
