@@ -198,6 +198,16 @@ class FixOptions(FixedSizeOptions, LayerOptions, GateOptions):
     _: KW_ONLY
     against: Against = None
     past: Annotated[int | None, _size("The fixed length of a decoder's cache.")] = None
+    same_weights: Annotated[
+        bool,
+        Option(
+            "",
+            "The file's weights are the model's, not reordered or scaled to suit its RoPE. "
+            "A pairing or an amplitude is then mended from a config alone.",
+            type=bool,
+            flags=("--same-weights",),
+        ),
+    ] = False
 
 
 AgainstOptions = CheckOptions | FixOptions

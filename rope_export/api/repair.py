@@ -39,7 +39,7 @@ from rope_export.verification.loop import running
 from rope_export.verification.model_scenarios import Reach, model_scenarios
 from rope_export.verification.original import OriginalFile, sin_cos_count, whole_session
 from rope_export.verification.rope.evidence import compare_rope
-from rope_export.verification.rope.repairs import repairs_for
+from rope_export.verification.rope.repairs import repairs_for, weights_may_explain
 from rope_export.verification.whole_file import Against, Runnable, WholeFile
 
 FROZEN_THRESHOLD = (
@@ -48,8 +48,8 @@ FROZEN_THRESHOLD = (
 )
 EXCUSABLE = (codes.ROPE_PAIRING, codes.ROPE_AMPLITUDE)
 WEIGHTS_UNSEEN = (
-    "The file's weights were taken to be the model's as they stand. If they were reordered or scaled to suit "
-    "its RoPE, keep that with --ignore rope-pairing or --ignore rope-amplitude."
+    "The file's weights may have been reordered or scaled to suit, and a config cannot show that. Name the "
+    "model's folder with its weights; or pass --same-weights to mend it, or --ignore {code} to keep it."
 )
 MAX_ROUNDS = 4
 CANNOT_LOAD = "A file that does not load cannot be repaired. Export the model with `rope-export backbone`."
@@ -66,6 +66,8 @@ class RepairJob:
     work: Path
     # The differences that weights can make up for, as far as the file has them.
     _excusable: set[Code] = field(default_factory=set, init=False)
+    # Those of them that nothing at hand can settle, and that therefore stay.
+    _undecided: set[Code] = field(default_factory=set, init=False)
 
     @cached_property
     def _subject(self) -> Subject:
@@ -90,8 +92,11 @@ class RepairJob:
         ignored = {code for code in EXCUSABLE if code.name in self.gate.ignored}
         best = self._attempt(ignored)
         doubtful = [code for code in EXCUSABLE if code in self._excusable - ignored]
-        if doubtful and not self.against.backbone:
-            best[0].notes.append(WEIGHTS_UNSEEN)
+        undecided = {code.name for code in self._undecided}
+        best[0].findings = [
+            replace(each, remedy=WEIGHTS_UNSEEN.format(code=each.code)) if each.code in undecided else each
+            for each in best[0].findings
+        ]
         for count in range(1, len(doubtful) + 1) if self.against.backbone else ():
             for kept in combinations(doubtful, count):
                 if best[0].passed and not best[0].signal_to_noise:
@@ -164,9 +169,11 @@ class RepairJob:
                 found = detect_rope(model, workspace.feeder)
                 evidence = compare_rope(found, self.against.variants, self.gate.max_position)
                 self._excusable |= {each.code for each in evidence.differences() if each.excusable}
+                if not (self.against.backbone or self.options.same_weights):
+                    self._undecided |= weights_may_explain(evidence)
                 repairs = [
                     each
-                    for each in repairs_for(evidence, self.gate.max_position, kept)
+                    for each in repairs_for(evidence, self.gate.max_position, kept | self._undecided)
                     if (each.where, each.fault) not in told
                 ]
                 if repairs and model.opset_imports[""] < OLDEST_OPSET:

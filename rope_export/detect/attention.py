@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from rope_export.core.findings import node_name
 from rope_export.detect import fused
+from rope_export.detect.regions import SUMS
 from rope_export.detect.rotations import Rotation
 from rope_export.onnx_files.dataflow import TRIGONOMETRY, Flow, value_inputs
 from rope_export.onnx_files.nodes import input_at, operator, subgraphs
@@ -32,6 +33,19 @@ class History:
     twice: bool = False
     # A step that may be a rotation and could not be read.
     doubt: str = ""
+    # The inputs of the cache that it holds, and whether those went through a rotation too.
+    pasts: frozenset[ir.Value] = frozenset()
+    rotates_past: bool = False
+
+    def after(self, rotation: Rotation) -> "History":
+        twice, is_cached = bool(self.rotations), bool(self.pasts)
+        return History(self.rotations | {rotation}, twice=twice, pasts=self.pasts, rotates_past=is_cached)
+
+
+@dataclass(frozen=True)
+class Operand:
+    value: ir.Value
+    channel_axis: int
 
 
 @dataclass(frozen=True)
@@ -42,6 +56,11 @@ class Attention:
     q: History
     k: History
     v: History = History()
+    # The q and k of each product that adds to the scores, where their channels' axes are known.
+    products: tuple[tuple[Operand, Operand], ...] = ()
+    values: tuple[ir.Value, ...] = ()
+    # What it returns for the next step's keys.
+    presents: tuple[History, ...] = ()
 
 
 class AttentionFinder:
@@ -50,12 +69,13 @@ class AttentionFinder:
         flow: Flow,
         rotations: Sequence[Rotation],
         look_alikes: Mapping[ir.Node, str],
-        pasts: set[ir.Value],
+        pasts: Mapping[ir.Value, ir.Value | None],
     ) -> None:
-        self._flow, self._look_alikes = flow, look_alikes
+        """`pasts` gives the output that continues each, or None for a state that has no tokens."""
+        self._flow, self._look_alikes, self._presents = flow, look_alikes, pasts
         self._ending_at = {each.region.y: each for each in rotations if each.region}
         self._inside = {each.node: each for each in rotations if not each.region}
-        self._histories = dict.fromkeys(pasts, History())
+        self._histories = {past: History(pasts=frozenset([past] if pasts[past] else [])) for past in pasts}
         # Whether a value is a part of another, which may have been rotated as a whole or only in other parts.
         self._selected = set[ir.Value]()
         for node in flow.order:
@@ -72,8 +92,17 @@ class AttentionFinder:
         for node in self._flow.order:
             depth = max((depths.get(value, 0) for value in value_inputs(node)), default=0)
             if found := self._content(node) and self._attention(node, depth):
-                yield found
+                yield self._with_presents(found)
             depths |= dict.fromkeys(node.outputs, depth + bool(found))
+
+    def _with_presents(self, attention: Attention) -> Attention:
+        """A rotation that serves the cache alone is one of k's too."""
+        k = attention.k
+        presents = tuple(self.history(self._presents[past]) for past in k.pasts)
+        # A part of a larger tensor shares its present with other layers, or with q.
+        if attention.products and not any(each.value in self._selected for _, each in attention.products):
+            k = replace(k, rotations=k.rotations.union(*(each.rotations for each in presents)))
+        return replace(attention, k=k, presents=presents)
 
     def _content(self, node: ir.Node) -> list[ir.Value]:
         return [value for value in value_inputs(node) if value in self._flow.content]
@@ -81,8 +110,9 @@ class AttentionFinder:
     def _after(self, node: ir.Node, value: ir.Value, content: list[ir.Value]) -> History:
         name = operator(node)
         if (rotation := self._ending_at.get(value)) and rotation.region:
-            before = self.history(rotation.region.x)
-            return History(before.rotations | {rotation}, twice=bool(before.rotations))
+            return self.history(rotation.region.x).after(rotation)
+        if name == "DynamicQuantizeLinear" and value.index():
+            return History()  # a scale, which passes by the projection and holds no element
         if FUSED_ATTENTION.search(name) and value.index() == 1:
             return self._sides(node)[1]
         if FUSED_ATTENTION.search(name) or (
@@ -94,7 +124,10 @@ class AttentionFinder:
             return replace(_joined(branches), unrotated=any(each.unrotated for each in branches))
         if name in SELECTIONS or not self._selected.isdisjoint(content):
             self._selected.add(value)
-        history = _joined([self.history(each) for each in content])
+        parts = [self.history(each) for each in content]
+        history = _joined(parts)
+        if name in SUMS and history.rotations and any(each.unrotated for each in parts):
+            return replace(history, unrotated=True, doubt=f"{node_name(node)}: it adds to a rotated tensor")
         return replace(history, doubt=history.doubt or self._doubt(node, content))
 
     def _is_like_rotation(self, node: ir.Node, content: list[ir.Value]) -> bool:
@@ -110,7 +143,7 @@ class AttentionFinder:
         if name in TRIGONOMETRY or (name in LOOKUPS and node.inputs[1] in content):
             return f"{node_name(node)}: its positions depend on the tokens"
         others = [value for value in value_inputs(node) if value not in content]
-        is_table = (name == "Mul" or PRODUCTS.search(name)) and any(map(self._may_be_table, others))
+        is_table = (name.endswith("Mul") or PRODUCTS.search(name)) and any(map(self._may_be_table, others))
         is_unknown = subgraphs(node) or re.search("rotary|rope", name, re.IGNORECASE)
         return (
             f"{node_name(node)}: this {node.op_type} node is no rotation that is known here"
@@ -129,11 +162,35 @@ class AttentionFinder:
 
     def _attention(self, node: ir.Node, layer: int) -> Attention | None:
         if FUSED_ATTENTION.search(operator(node)):
-            return Attention(node, layer, *self._sides(node))
+            q, k, v = (input_at(node, at) for at in range(3))
+            if not (q and k and v) or PROJECTING.fullmatch(operator(node)):
+                return Attention(node, layer, *self._sides(node))
+            return Attention(node, layer, *self._sides(node), ((Operand(q, -1), Operand(k, -1)),), (v,))
         if not SOFTMAX.search(node.op_type) or not (scores := self._products_behind(node)):
             return None
-        q, k = (_joined([self.history(self._content(each)[side]) for each in scores]) for side in (0, 1))
-        return Attention(node, layer, q, k, _joined([self._values(each) for each in self._mixed_by(node)]))
+        sides = (_joined([self.history(self._content(each)[side]) for each in scores]) for side in (0, 1))
+        values, products = tuple(self._mixed_by(node)), tuple(filter(None, map(self._operands, scores)))
+        return Attention(
+            node,
+            layer,
+            next(sides),
+            next(sides),
+            _joined([self._values(each) for each in values]),
+            products if len(products) == len(scores) else (),
+            values,
+        )
+
+    def _operands(self, product: ir.Node) -> tuple[Operand, Operand] | None:
+        q, k = self._content(product)[:2]
+        flags = {name for name, each in product.attributes.items() if name.startswith("trans") and each.value}
+        if "MatMul" in product.op_type and flags <= {"transB"}:
+            return Operand(q, -1), Operand(k, -1 if flags else -2)
+        terms = re.split(r",|->", product.attributes.get_string("equation", "").replace(" ", ""))
+        summed = set(terms[0]) - set(terms[-1])
+        if len(terms) != 3 or len(summed) != 1 or (letter := summed.pop()) not in terms[1]:
+            return None
+        q_axis, k_axis = (term.index(letter) - len(term) for term in terms[:2])
+        return Operand(q, q_axis), Operand(k, k_axis)
 
     def _sides(self, node: ir.Node) -> tuple[History, History, History]:
         if PROJECTING.fullmatch(operator(node)):
@@ -141,7 +198,7 @@ class AttentionFinder:
         else:
             q, k = self.history(node.inputs[0]), self.history(input_at(node, 1) or node.inputs[0])
         if rotation := self._inside.get(node):
-            q, k = (History(each.rotations | {rotation}, twice=bool(each.rotations)) for each in (q, k))
+            q, k = (each.after(rotation) for each in (q, k))
         elif fused.rotates_inside(node):
             reason = self._look_alikes.get(node, f"the rotation inside {operator(node)} is not read").rstrip(
                 "."
@@ -191,4 +248,6 @@ def _joined(histories: Sequence[History]) -> History:
         and not any(each.rotations and not each.unrotated for each in histories),
         twice=any(each.twice for each in histories),
         doubt=next((each.doubt for each in histories if each.doubt), ""),
+        pasts=frozenset().union(*(each.pasts for each in histories)),
+        rotates_past=any(each.rotates_past for each in histories),
     )

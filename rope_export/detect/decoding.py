@@ -127,8 +127,7 @@ class _Rows:
         column, start = np.full(len(channel), NO_TABLE), 0
         for number, form in forms.items():
             own, shape = terms.table == number, self._tracer.tables[number].shape(self._tracer.evaluation)
-            places, order = np.unravel_index(terms.entry[own], shape), form.order or range(len(shape))
-            entry = np.ravel_multi_index([places[axis] for axis in order], [shape[axis] for axis in order])
+            entry = form.columns_last(terms.entry[own], shape)
             if (entry // form.width != table_row).any():
                 raise NotRopeError(IRREGULAR)
             column[own], start = start + entry % form.width, start + form.width

@@ -23,6 +23,11 @@ class TableForm:
     order: tuple[int, ...] | None
     width: int
 
+    def columns_last(self, entries: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        """Flat indices in the table as it stands, to those in that order."""
+        places, order = np.unravel_index(entries, shape), self.order or range(len(shape))
+        return np.ravel_multi_index([places[axis] for axis in order], [shape[axis] for axis in order])
+
 
 @dataclass(frozen=True)
 class Entries:

@@ -16,14 +16,16 @@ QUANTIZERS = tuple(
 )
 # These keep each element at its place in memory.
 VIEWS = ("Reshape", "Flatten", "Unsqueeze", "Squeeze", "Identity", "Cast", "CastLike", *QUANTIZERS)
+SCATTERS = ("ScatterND", "ScatterElements")
 # For each operator that only moves elements, the inputs that hold them.
 MOVES = {
     **dict.fromkeys(("Slice", "Split", "Gather", "GatherElements", "GatherND", "Transpose"), slice(1)),
-    **dict.fromkeys(("ScatterND", "ScatterElements"), slice(0, 3, 2)),
+    **dict.fromkeys(("Expand", "Tile"), slice(1)),
+    **dict.fromkeys(SCATTERS, slice(0, 3, 2)),
     "Concat": slice(None),
     "Where": slice(1, 3),
 }
-JOINS = ("Concat", "ScatterND", "ScatterElements", "Where")
+JOINS = ("Concat", *SCATTERS, "Where")
 SUMS = ("Add", "Sub", "Sum")
 CONTRACTIONS = ("MatMul", "Einsum")
 # What is contracted with a table has the two channels of a pair; with a signed permutation, a head.
@@ -90,8 +92,10 @@ def _is_scaled(value: ir.Value, flow: Flow) -> bool:
 
 def _ends(total: ir.Value) -> Iterator[ir.Value]:
     """The sum, and what follows it for as long as one node alone reads the result."""
+    is_expanded = False
     for _ in range(MAX_STEPS_DOWN):
-        yield total
+        if not is_expanded:
+            yield total
         readers = [
             node
             for node in total.consumers()
@@ -99,8 +103,11 @@ def _ends(total: ir.Value) -> Iterator[ir.Value]:
             and node.graph is total.graph
             and total in value_inputs(node)
         ]
-        if len(readers) != 1 or operator(readers[0]) not in (*VIEWS, *JOINS, "Transpose"):
+        if len(readers) != 1 or operator(readers[0]) not in (*VIEWS, *JOINS, "Transpose", "Expand"):
             return
+        # TorchScript expands what it assigns to a slice. Any other Expand repeats heads.
+        name = operator(readers[0])
+        is_expanded = name == "Expand" or (is_expanded and name not in SCATTERS)
         total = readers[0].outputs[0]
 
 
@@ -127,7 +134,7 @@ def _regions_ending_at(y: ir.Value, seed: ir.Node, flow: Flow) -> list[Region]:
 def _is_linear(node: ir.Node, flow: Flow) -> bool:
     name, content = operator(node), _content(node, flow)
     if name in SUMS:
-        return len(content) == len(node.inputs)
+        return all(value in content or _is_zero(value) for value in node.inputs if value)
     if name in MOVES:
         # Where the elements go must not depend on what the inputs hold.
         steering = [value for value in node.inputs if value and value not in node.inputs[MOVES[name]]]
@@ -143,6 +150,12 @@ def _is_linear(node: ir.Node, flow: Flow) -> bool:
     return (name == "Mul" and len(content) == 1) or (
         name in (*VIEWS, *ROTARY_OPERATORS, "Neg", "ReduceSum") and content == [node.inputs[0]]
     )
+
+
+def _is_zero(value: ir.Value) -> bool:
+    """As in 0 - x, for a runtime with no Neg."""
+    tensor = None if value.is_graph_input() else ir.convenience.get_const_tensor(value)
+    return tensor is not None and tensor.size == 1 and not is_absent(tensor) and not tensor.numpy().any()
 
 
 def _is_permutation(matrix: ir.Value) -> bool:

@@ -19,6 +19,8 @@ from rope_export.runtimes.partial import Evaluation, PartialEvaluator
 # Tables of one size that are held at a time, each of 4 bytes an entry.
 TABLES_IN_MEMORY = 12
 TRIAL_STEPS, TRIAL_POSITIONS = 3, 7
+# Where a step rotates the past again, the rows of a past up to this length are looked at too.
+PAST_ROWS_COMPARED = 2**15
 COUNTERS = (Role.PAST_LENGTH, Role.TOTAL_LENGTH, Role.LAST_INDEX, Role.CACHE_POSITIONS)
 
 
@@ -34,6 +36,7 @@ class Sample:
 class Sampler:
     def __init__(self, evaluator: PartialEvaluator, site: RopeSite, probes: list[Evaluation]) -> None:
         self.site, self.signature, self._evaluator = site, evaluator.feeder.signature, evaluator
+        self._probes = probes
         self.probe = next(filter(site.runs_in, probes), probes[0])
         names = {value.name for value in cone_inputs(site.tables)}
         self.roles = {info.role for info in self.signature.inputs if info.name in names}
@@ -46,6 +49,14 @@ class Sampler:
     @property
     def tables_are_inputs(self) -> bool:
         return not self.roles.isdisjoint((Role.COS, Role.SIN, Role.TABLES))
+
+    @cached_property
+    def rotates_past(self) -> bool:
+        """Whether the keys are kept unrotated, and all are rotated at each step."""
+        probe = next((each for each in self._probes if each.step.past and self.site.runs_in(each)), None)
+        if probe is None or "tokens" not in self.site.pattern.rows:
+            return False
+        return self.site.phasors(probe)[0].shape[1] in (probe.step.total, self.signature.capacity)
 
     @cached_property
     def allowance(self) -> Allowance:
@@ -144,6 +155,9 @@ class Sampler:
         yield Sample(
             step, self._by_token(phasors, step), None if second is None else self._by_token(second, step)
         )
+        is_plain = step.positions is None and step.mask is None and 0 < step.past <= PAST_ROWS_COMPARED
+        if is_plain and phasors.shape[1] == step.total and self.rotates_past:
+            yield Sample(Step(size.with_tokens(step.total)), phasors, second)
 
     def _by_token(self, phasors: np.ndarray, step: Step) -> np.ndarray:
         (batch, rows, pairs), size = phasors.shape, step.size
@@ -151,9 +165,8 @@ class Sampler:
             return phasors
         if "tokens" not in self.site.pattern.rows and rows == 1:
             return np.broadcast_to(phasors, (batch, size.tokens, pairs))
-        if (batch, rows) == (1, size.batch * size.tokens):
+        if (batch, rows) == (1, size.batch * size.tokens) and not self.rotates_past:
             return phasors.reshape(size.batch, size.tokens, pairs)
-        # Keys that are kept unrotated are all rotated at each step.
         if self.signature.decodes and rows in (step.total, self.signature.capacity):
             is_last = self.signature.cache_layout == "left-padded"
             return phasors[:, -size.tokens :] if is_last else phasors[:, step.past : step.total]

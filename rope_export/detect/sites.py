@@ -80,10 +80,14 @@ def detect_rope(model: ir.Model, feeder: Feeder) -> Detection:
     for each in rotations:
         key = replace(each.pattern, arrangement=None), each.node.graph, *map(fingerprints.of, each.tables)
         sites.setdefault(key, RopeSite(each.pattern, each.tables)).rotations.append(each)
-    pasts = {info.name for info in feeder.signature.having(Role.PAST)}
-    layers = AttentionFinder(
-        flow, rotations, finder.look_alikes, {v for v in model.graph.inputs if v.name in pasts}
-    )
+    named = {value.name: value for value in (*model.graph.inputs, *model.graph.outputs)}
+    presents = {
+        entry.past: named[entry.present]
+        for entry in feeder.signature.cache
+        if entry.present and entry.axis is not None
+    }
+    pasts = {named[info.name]: presents.get(info.name) for info in feeder.signature.having(Role.PAST)}
+    layers = AttentionFinder(flow, rotations, finder.look_alikes, pasts)
     attentions = list(layers.attentions())
     inside = {node for each in rotations if each.region for node in each.region.nodes}
     is_bare = not attentions and not any(

@@ -18,7 +18,7 @@ from rope_export.runtimes.operators import form_of
 from rope_export.runtimes.partial import Evaluation
 
 NARROW_NAMES = {ir.DataType.FLOAT16: "fp16", ir.DataType.BFLOAT16: "bf16"}
-EXACT = (*VIEWS, *MOVES, "Neg", "Expand", "Tile", "If")
+EXACT = (*VIEWS, *MOVES, "Neg", "If")
 # Those of three lookups that are joined. More roundings than this are no way to keep a table.
 MAX_ROUNDINGS = 16
 # That of 7 bits, as a share of the amplitude. A coarser table is not excused.

@@ -41,6 +41,12 @@ class Terms(NamedTuple):
         return Terms(*(field[kept] for field in self))
 
     @classmethod
+    def of(cls, elements: np.ndarray) -> "Terms":
+        """Each element as it stands."""
+        count = len(elements)
+        return cls(np.arange(count), elements, np.full(count, NO_TABLE), np.zeros(count, int), np.ones(count))
+
+    @classmethod
     def joined(cls, parts: Sequence["Terms"]) -> "Terms":
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
@@ -53,11 +59,7 @@ class Tracer:
         self._origins: dict[ir.Node, list[np.ndarray]] = {}
 
     def terms(self, region: Region, elements: np.ndarray) -> Terms:
-        count = len(elements)
-        first = Terms(
-            np.arange(count), elements, np.full(count, NO_TABLE), np.zeros(count, int), np.ones(count)
-        )
-        pending = {region.y: [first]}
+        pending = {region.y: [Terms.of(elements)]}
         for node in region.nodes:
             for output in (value for value in node.outputs if value in pending):
                 for value, terms in self._through(node, output, Terms.joined(pending.pop(output))):
@@ -70,9 +72,10 @@ class Tracer:
         if name in (*VIEWS, "Neg"):
             yield content[0], terms._replace(factor=-terms.factor) if name == "Neg" else terms
         elif name in MOVES:
-            yield from self._moved(node, output, terms)
+            yield from self.moved(node, output, terms)
         elif name in SUMS:
-            for sign, value in zip((1, -1) if name == "Sub" else [1] * len(content), content, strict=True):
+            for at, value in ((at, each) for at, each in enumerate(node.inputs) if each and each in content):
+                sign = -1 if name == "Sub" and at else 1
                 element = _flat(np.unravel_index(terms.element, shape(output)), shape(value))
                 yield value, terms._replace(element=element, factor=sign * terms.factor)
         elif name in fused.ROTARY_OPERATORS:
@@ -80,7 +83,7 @@ class Tracer:
         else:
             yield content[0], self._multiplied(node, content[0], terms)
 
-    def _moved(self, node: ir.Node, output: ir.Value, terms: Terms) -> Iterator[tuple[ir.Value, Terms]]:
+    def moved(self, node: ir.Node, output: ir.Value, terms: Terms) -> Iterator[tuple[ir.Value, Terms]]:
         """The operator itself runs, on the numbers of the elements."""
         places = range(len(node.inputs))[MOVES[operator(node)]]
         held = {at: value for at in places if (value := node.inputs[at])}

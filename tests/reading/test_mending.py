@@ -7,7 +7,7 @@ import torch
 from decoders import decoder_export, grouped_query_export
 from nets import Net, feeds_for, in_float64, net_file, spec_file, weights
 from small_models import folder_of, image_export, model_of, text_export
-from support import codes_of, operators, run
+from support import codes_of, finding_of, operators, run
 
 from rope_export import check, fix
 
@@ -40,7 +40,7 @@ def test_a_fault_is_mended(name, tmp_path):
         spec_file(net, tmp_path / "spec.toml"),
     )
     assert not check(file, against=spec, target="onnxruntime", rope_only=True)
-    fix(file, out, against=spec, target="onnxruntime").raise_for_failure()
+    fix(file, out, against=spec, target="onnxruntime", same_weights=True).raise_for_failure()
     ids = np.random.default_rng(0).integers(0, 11, 500)
     for tokens in (12, 500):
         _, *present = run(out, **feeds_for(net, ids[: tokens - 3]))
@@ -58,6 +58,17 @@ def test_what_cannot_be_mended_is_not_written(tmp_path):
     )
     assert codes_of(fix(file, tmp_path / "out.onnx", against=spec)) == {"rope-layers"}
     assert not (tmp_path / "out.onnx").exists()
+
+
+@pytest.mark.parametrize(
+    ("fault", "code"), [({"adjacent": True}, "rope-pairing"), ({"amplitude": 1.0}, "rope-amplitude")]
+)
+def test_what_the_weights_may_make_up_for_is_not_guessed(fault, code, tmp_path):
+    net = Net(**LONG)
+    file, spec = net_file(net, tmp_path / "m.onnx", **fault), spec_file(net, tmp_path / "spec.toml")
+    report = fix(file, tmp_path / "out.onnx", against=spec, target="onnxruntime")
+    assert (codes_of(report), report.written) == ({code}, [])
+    assert "--same-weights" in finding_of(report, code).remedy
 
 
 def test_a_frozen_dynamic_threshold_is_restored(tmp_path):

@@ -50,7 +50,14 @@ class Diagnosis:
         self._is_sequence = not variant.rope.two_dimensional
 
     def cause(self) -> Cause:
-        for explain in (self._skew, self._amplitude, self._narrow_angles, self._frequencies, self._positions):
+        for explain in (
+            self._skew,
+            self._rounded,
+            self._amplitude,
+            self._narrow_angles,
+            self._frequencies,
+            self._positions,
+        ):
             if found := explain():
                 return found
         return self._unexplained()
@@ -87,6 +94,16 @@ class Diagnosis:
             "the file's tables are laid out for another pairing"
         )
         return self._told(codes.ROPE_PAIRING, text)
+
+    def _rounded(self) -> Cause | None:
+        phasors = self._sample.phasors
+        errors, budgets = self._expected.errors(phasors, self._coordinates, self._wanted)
+        for dtype in (each for each in (FP16, BF16) if each.roundoff > self._expected.allowance.relative):
+            is_held = all(np.array_equal(x, x.astype(dtype.numpy)) for x in (phasors.real, phasors.imag))
+            if is_held and (errors <= budgets + dtype.roundoff * self._expected.amplitudes).all():
+                text = f"the file's cos and sin were rounded to {dtype.name}, and are stored in a wider type"
+                return self._told(codes.ROPE_FREQUENCIES, text)
+        return None
 
     def _amplitude(self) -> Cause | None:
         expected, sizes = self._expected, np.abs(self._sample.phasors)

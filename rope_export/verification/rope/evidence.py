@@ -28,6 +28,7 @@ from rope_export.verification.rope.layers import (
 from rope_export.verification.rope.pairing import match_pairs
 from rope_export.verification.rope.site import SiteComparison
 from rope_export.verification.rope.sweep import SPARSE, Range
+from rope_export.verification.rope.wiring import Wiring
 
 TABLES_ARE_INPUTS = "The file takes its cos and sin as inputs, so only the pairing of its RoPE was judged."
 ANY_LAYER = "The source does not say which layers have which RoPE, so each was held to the nearest."
@@ -87,9 +88,11 @@ def compare_rope(
         evidence.layer_differences.append((None, Difference(codes.ROPE_UNREADABLE, str(error))))
         return evidence
     evidence.layer_differences += [(None, each) for each in output_differences(found)]
+    wiring = Wiring(found)
     for attention in found.attentions:
         layer = layers[attention.layer]
-        evidence.layer_differences += [(layer.index, each) for each in layer_differences(attention, layer)]
+        own = [*layer_differences(attention, layer)] or wiring.differences(attention)
+        evidence.layer_differences += [(layer.index, each) for each in own]
     for site in found.sites:
         for uses in _uses(found, site, layers, variants):
             evidence.uses.append(use := _nearest(found, uses))

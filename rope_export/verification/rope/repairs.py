@@ -8,6 +8,7 @@ from rope_export.core.codes import Code
 from rope_export.core.rope import Rope
 from rope_export.core.schedules import Fixed, frozen
 from rope_export.core.sizes import named_layers
+from rope_export.detect.description import describe
 from rope_export.detect.sampling import Sampler
 from rope_export.onnx_files.nodes import GROUP_QUERY_ATTENTION, operator
 from rope_export.rewrite.mending import Repair
@@ -15,7 +16,6 @@ from rope_export.verification.rope.evidence import RopeEvidence, Use
 from rope_export.verification.rope.reporting import place_of
 from rope_export.verification.rope.sweep import Range
 
-TABLES_ARE_INPUTS = "its tables are inputs, whose columns are the caller's affair"
 NOT_MENDED = (codes.ROPE_UNREADABLE, codes.UNTESTED_RANGE)
 
 
@@ -40,9 +40,7 @@ def repairs_for(evidence: RopeEvidence, max_position: int | None, kept: Collecti
             [each for each in use.site.rotations if each in use.rotations],
             rope,
             Range.of(use.variant, signature, max_position).swept,
-            obstacle=TABLES_ARE_INPUTS
-            if Sampler(found.evaluator, use.site, found.probes).tables_are_inputs
-            else "",
+            obstacle=_obstacle(Sampler(found.evaluator, use.site, found.probes)),
             keeps_tables=is_only_paired_otherwise,
             keeps_positions=codes.ROPE_POSITIONS not in wrong
             and not (use.comparison and use.comparison.expected.shift),
@@ -61,6 +59,24 @@ def repairs_for(evidence: RopeEvidence, max_position: int | None, kept: Collecti
             [variant] = layer.variants
             count = Range.of(variant, signature, max_position).swept
             yield Repair(where, "it did not rotate", [], variant.rope, count, attentions=[attention.node])
+
+
+def weights_may_explain(evidence: RopeEvidence) -> set[Code]:
+    """A file that drops the model's scaling altogether has not moved the amplitude elsewhere."""
+    found = set[Code]()
+    for use in evidence.uses:
+        own = {each.code for each in use.differences if each.excusable}
+        wrong = {each.code for each in use.differences}
+        if codes.ROPE_AMPLITUDE in own and codes.ROPE_FREQUENCIES in wrong:
+            own -= {codes.ROPE_AMPLITUDE} if describe(evidence.found, use.site).theta else set()
+        found |= own
+    return found
+
+
+def _obstacle(sampler: Sampler) -> str:
+    if sampler.tables_are_inputs:
+        return "its tables are inputs, whose columns are the caller's affair"
+    return "it rotates the whole cache at each step" if sampler.rotates_past else ""
 
 
 def _as_it_should_be(use: Use, kept: Collection[Code]) -> Rope:
