@@ -156,6 +156,8 @@ class AttentionFinder:
         if value.shape is not None:
             return sum(dim != 1 for dim in value.shape) > (value not in self._flow.dependent)
         node = value.producer()
+        if node and operator(node) == "Mul":
+            return any(self._may_be_table(each) for each in node.inputs if each)
         return value in self._flow.from_elements or (
             node is not None and operator(node) not in ("Sqrt", "Constant", "Cast", "Div")
         )
