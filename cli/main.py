@@ -39,7 +39,7 @@ def show(
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the RoPE as a spec file.")
     ] = None,
 ) -> None:
-    """The RoPE of a source or of an ONNX file. With neither: the built-ins and targets."""
+    """The RoPE of a source or of an ONNX file. With neither: the built-ins, targets and providers."""
     from rope_export.cli.showing import show_catalogue, show_source
 
     if source is not None:
@@ -54,6 +54,18 @@ app.command()(command("backbone", options.BackboneOptions))
 app.command()(command("check", options.CheckOptions))
 app.command()(command("fix", options.FixOptions))
 app.command()(command("bench", options.BenchOptions, reports=["json"]))
+
+
+@app.command()
+def install(
+    providers: Annotated[list[str], typer.Argument(metavar="PROVIDER...", help="`show` lists them.")],
+) -> None:
+    """Set up a vendor's tool from pinned versions, in a folder of its own."""
+    from rope_export.api.install import install
+
+    screen = terminal.console()
+    for provider in providers:
+        install(provider, lambda line: say(screen, line))
 
 
 @app.command()

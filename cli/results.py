@@ -53,7 +53,7 @@ def _print(screen: Console, report: Report, verbose: bool) -> None:
     grouped = list(groups(report))
     if report.timings:
         _print_timings(screen, report.timings)
-    elif verbose or len(grouped) == 1:
+    elif verbose or len({group.subject.title for group in grouped}) == 1:
         for group in grouped:
             _print_cases(screen, group)
     elif grouped:
@@ -128,17 +128,20 @@ def _safe_range(group: Group) -> str:
 
 
 def _print_summary(screen: Console, grouped: list[Group]) -> None:
-    subject = grouped[0].subject
-    say(
-        screen, f"Target {subject.target}, on {subject.provider}. Each row is the case closest to its budget."
+    target, providers = (
+        grouped[0].subject.target,
+        list(dict.fromkeys(each.subject.provider for each in grouped)),
     )
+    say(screen, f"Target {target}, on {', '.join(providers)}. Each row is the case closest to its budget.")
     roomy = screen.width >= 120
     terminal.table(
         screen,
         ["Graph", "Result", "Cases", "Error", "Budget", "Safe to", "Worst element"],
         (
             [
-                group.subject.title,
+                (f"{group.subject.title}, on {group.subject.provider}")
+                if providers[1:]
+                else group.subject.title,
                 group.status.replace("_", " "),
                 group.tally,
                 *_margin_cells(group.worst),

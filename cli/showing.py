@@ -29,6 +29,8 @@ POSITIONS = {
 
 
 def show_catalogue() -> None:
+    from rope_export.runtimes.providers import PROVIDERS
+
     screen = terminal.console()
     rows = [
         (name, load_builtin(name)[0].rope.kind, text.splitlines()[0].removeprefix("# "))
@@ -48,6 +50,21 @@ def show_catalogue() -> None:
                 t.ran_on or "not run: documents only",
             )
             for t in targets().values()
+        ),
+    )
+    say(screen)
+    terminal.table(
+        screen,
+        ["Provider", "Tool", "Gives", "Default chip", "Installed"],
+        (
+            (
+                each.name,
+                each.tool or "onnxruntime",
+                "compiles only" if each.compiles_only else "numbers",
+                each.chip,
+                "" if each.package is None else "yes" if each.is_installed else "no",
+            )
+            for each in PROVIDERS.values()
         ),
     )
 

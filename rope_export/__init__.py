@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from rope_export.api.check import check
     from rope_export.api.export import export
     from rope_export.api.fix import fix
+    from rope_export.api.install import install
     from rope_export.api.verify import verify
     from rope_export.backbones.inputs import Custom, Image, Tokens
     from rope_export.backbones.patching import patch
@@ -32,6 +33,7 @@ __all__ = [
     "check",
     "export",
     "fix",
+    "install",
     "load",
     "patch",
     "verify",
@@ -48,6 +50,7 @@ _MODULES = {
     "check": "api.check",
     "export": "api.export",
     "fix": "api.fix",
+    "install": "api.install",
     "load": "sources.resolve",
     "patch": "backbones.patching",
     "verify": "api.verify",

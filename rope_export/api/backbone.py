@@ -53,7 +53,7 @@ def backbone(options: BackboneOptions) -> Report:
 class _Export:
     def __init__(self, model: "Backbone", gate: Gate, dtype: DType, size: Size | None) -> None:
         self._model, self._gate, self._dtype, self._size = model, gate, dtype, size
-        self._report, self._sizes = Report(), [size] if size else []
+        self._report, self._sizes = gate.new_report(), [size] if size else []
         self._subject = Subject(
             source=model.name,
             label=model.name,
@@ -114,7 +114,9 @@ class _Export:
             gate.max_position,
             self._sizes,
         )
-        file.judge(Runnable(source, draft.path, work, gate.provider), branches)
+        file.judge(
+            Runnable(source, draft.path, work, gate.provider, gate.further_providers(source.model)), branches
+        )
         if gate.fp16_device:
             file.tell_angles(fp16_device=True)
         require_reach(gate.max_position, subject, report.ignore(gate.ignored))

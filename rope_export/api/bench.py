@@ -32,7 +32,7 @@ TARGETS = ("portable", "fused")
 def bench(*sources: Source, **keywords: Any) -> Report:
     """Verify and time each RoPE's portable and fused graphs. The keywords are `BenchOptions`."""
     options = BenchOptions(sources, **keywords)
-    dtype, provider = parse_dtype(options.dtype), available_provider(options.provider)
+    dtype, provider = parse_dtype(options.dtype), available_provider(options.provider or "cpu")
     grid, length, part, layer_type = options.grid, options.length, options.part, options.layer_type
     if provider.name not in ("cpu", "cuda") or dtype == BF16:
         raise RequestError(

@@ -19,14 +19,15 @@ def check(options: CheckOptions) -> Report:
 
     Raises RequestError where the command line ends with status 2.
     """
-    path, gate, sizes, report = Path(options.file), Gate.of(options), asked_sizes(options), Report()
+    path, gate, sizes = Path(options.file), Gate.of(options), asked_sizes(options)
+    report = Report() if options.rope_only else gate.new_report()
     with tempfile.TemporaryDirectory() as scratch:
         if options.rope_only:
             model, runnable = read_model(path, needs_weights=False), None
             sort_nodes(model)
         else:
-            runnable = Runnable(opened(read_model(path), Path(scratch)), path, Path(scratch), gate.provider)
-            model = runnable.source.model
+            model = (source := opened(read_model(path), Path(scratch))).model
+            runnable = Runnable(source, path, Path(scratch), gate.provider, gate.further_providers(model))
         subject = file_subject(os.fspath(options.file), model, gate.provider.name, gate.target)
         against, feeder = load_against(options, model, sizes, options.rope_only)
         signature = feeder.signature

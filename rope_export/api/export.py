@@ -30,7 +30,8 @@ def export(options: ExportOptions) -> Report:
     fixed = shape.fixed_size(variant, kind)
     last = max_position_for(variant, gate.max_position, [fixed] if fixed else [])
     plan = Plan(variant, gate.target, kind, dtype, last, fixed)
-    content, report = Job(plan, gate.provider).build_and_verify()
+    content, report = Job(plan, gate.provider, (), gate.vendors).build_and_verify()
+    report.tools += gate.not_run
     if report.ignore(gate.ignored).passed:
         if test_data is not None:
             write_test_data(Path(test_data), plan)

@@ -27,6 +27,7 @@ class Job:
     plan: Plan
     provider: Provider
     sizes: tuple[Size, ...] = ()
+    vendors: tuple[Provider, ...] = ()
 
     def __post_init__(self) -> None:
         plan, provider = self.plan, self.provider
@@ -65,7 +66,7 @@ class Job:
             report = Report()
             report.add_finding(self.subject, finding(codes.EXPORT_FAILED, root_cause(error)))
             return b"", report
-        return content, verify_graph(self.plan, content, self.provider, self.sizes)
+        return content, verify_graph(self.plan, content, self.provider, self.sizes, self.vendors)
 
     def verify(self) -> Report:
         return self.build_and_verify()[1]

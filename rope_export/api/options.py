@@ -75,7 +75,10 @@ GraphKind = Annotated[str, Option("KIND", "apply rotates q and k; tables gives c
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
-    provider: Annotated[str, Option("NAME", "Where the graph runs: cpu, cuda, qnn or openvino.")] = "cpu"
+    provider: Annotated[
+        str | None,
+        Option("NAME", "Where the graph runs. `show` lists them. Default: cpu, and the target's own tool."),
+    ] = None
     part: Annotated[str | None, Option("NAME", "text or vision.", GRAPH)] = None
 
 
@@ -83,6 +86,9 @@ class RunOptions:
 class GateOptions(RunOptions):
     target: Annotated[str, Option("NAME", "What the graph may contain. `show` lists them.", GRAPH)] = (
         "portable"
+    )
+    chip: Annotated[str | None, Option("NAME", ("For a vendor's tool, such as rk3576, sm8650 or sm120."))] = (
+        None
     )
     max_position: Annotated[
         int | None,

@@ -29,6 +29,7 @@ from rope_export.rewrite.base import Workspace
 from rope_export.rewrite.mending import MendRope
 from rope_export.rewrite.pipeline import normalise, rewrite_for
 from rope_export.rewrite.replacing import Tracer, tracer_elsewhere
+from rope_export.runtimes.providers import Provider
 from rope_export.verification.inspection import (
     apply_rules,
     file_subject,
@@ -107,7 +108,8 @@ class RepairJob:
         return best
 
     def _attempt(self, kept: set[Code]) -> tuple[Report, Draft]:
-        gate, report, subject, path = self.gate, Report(), self._subject, Path(self.options.file)
+        gate, subject, path = self.gate, self._subject, Path(self.options.file)
+        report = gate.new_report()
         source, original = replace(self.original, model=self.original.model.clone()), self.original
         workspace = Workspace(source, self.feeder, subject, report)
         with ExitStack() as stack:
@@ -129,24 +131,27 @@ class RepairJob:
         show_signature(feeder.signature, subject, report)
         backbone, has_model = self.against.backbone, bool(self.against.backbone or self.against.variants)
         grid = backbone.inputs.grid if backbone else feeder.signature.two_dimensional
+        further = gate.further_providers(source.model)
         if not is_mended or len(report.changed) > changes:
             context = min(filter(None, (variant.context for variant in self.against.variants)), default=None)
             last = context - 1 if context and gate.max_position is None else gate.max_position
             reach = Reach(last, gate.max_position is not None and not has_model, long_inputs=False)
             scenarios = model_scenarios(feeder.signature, grid, [], reach)
-            reference = _original_as_reference(
-                original, original_feeder, source, gate, model_sets_limits=backbone is not None
-            )
-            reference.prepare(
-                scenarios, fixes_past=feeder.signature.fixed("past") != self.feeder.signature.fixed("past")
-            )
-            with running(draft.path, source.model, gate.provider, feeder, subject, report) as runner:
-                runner.run(scenarios, [reference])
-            del reference
+            fixes_past = feeder.signature.fixed("past") != self.feeder.signature.fixed("past")
+            # With a model, it is that which the further runs are held to.
+            for provider in (gate.provider, *(() if backbone else further)):
+                reference = _original_as_reference(
+                    original, original_feeder, source, provider, bool(backbone)
+                )
+                reference.prepare(scenarios, fixes_past)
+                where = replace(subject, provider=provider.name)
+                with running(draft.path, source.model, provider, feeder, where, report) as runner:
+                    runner.run(scenarios, [reference])
+                del reference
         sizes = [self.fixed.size] if self.fixed and grid else []
         file = WholeFile(source.model, feeder, self.against, subject, report, gate.max_position, sizes)
         runs = backbone or ("runs" not in report.checked and has_model)
-        file.judge(Runnable(source, draft.path, self.work, gate.provider) if runs else None)
+        file.judge(Runnable(source, draft.path, self.work, gate.provider, further) if runs else None)
         file.tell_angles(gate.fp16_device)
         if self.against.variants:
             file.tell_ropes()
@@ -204,12 +209,10 @@ def _least_ratio(report: Report) -> float:
 
 
 def _original_as_reference(
-    original: OpenModel, feeder: Feeder, repaired: OpenModel, gate: Gate, model_sets_limits: bool
+    original: OpenModel, feeder: Feeder, repaired: OpenModel, provider: Provider, model_sets_limits: bool
 ) -> OriginalFile:
-    least = FP16.roundoff if gate.provider.fp16_only else 0.0
+    least = FP16.roundoff if provider.fp16_only else 0.0
     precisions = output_precisions(original.model, feeder.signature)
     units = {name: max(least, each.arithmetic, each.tables) for name, each in precisions.items()}
-    same_angles = gate.provider.name == "cpu" and sin_cos_count(original.model) == sin_cos_count(
-        repaired.model
-    )
+    same_angles = provider.name == "cpu" and sin_cos_count(original.model) == sin_cos_count(repaired.model)
     return OriginalFile(original, feeder, units, same_angles, model_sets_limits)

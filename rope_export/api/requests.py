@@ -1,17 +1,28 @@
 """Options as checked values. Bad ones are refused here, before any work is done."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Self
+
+import onnx_ir as ir
 
 from rope_export.api.options import GateOptions, OneSizeOptions, SweepOptions
 from rope_export.core.codes import parse_ignored
 from rope_export.core.errors import RequestError
+from rope_export.core.results import Report, ToolRun
 from rope_export.core.sizes import MAX_HEADS, Grid, Size, in_range, parse_grid, parse_max_position
 from rope_export.core.targets import Target, parse_target
 from rope_export.graphs.plan import GraphKind
+from rope_export.onnx_files.precision import computes_in_fp16
 from rope_export.onnx_files.signature import Signature
-from rope_export.runtimes.providers import Provider, available_provider
+from rope_export.runtimes.providers import (
+    FP16_DEVICE,
+    PROVIDERS,
+    TRUE_FP16,
+    Provider,
+    available_provider,
+    on_chip,
+)
 from rope_export.sources.variant import Variant
 
 
@@ -23,11 +34,39 @@ class Gate:
     provider: Provider
     max_position: int | None
     ignored: list[str]
+    # The target's own tools that run as well, and the one that cannot, if none does.
+    vendors: tuple[Provider, ...] = ()
+    not_run: tuple[ToolRun, ...] = ()
 
     @classmethod
     def of(cls, options: GateOptions) -> Self:
-        target, provider = parse_target(options.target), available_provider(options.provider)
-        return cls(target, provider, parse_max_position(options.max_position), parse_ignored(options.ignore))
+        target, asked = parse_target(options.target), available_provider(options.provider or "cpu")
+        provider, *own = on_chip([asked, *(PROVIDERS[name] for name in target.providers)], options.chip)
+        # The CPU's run has given the numbers that a compiler's stand-in would.
+        vendors = [replace(each, stand_in=None) for each in own if each.is_installed and not options.provider]
+        not_run = []
+        if own and not vendors and provider.name not in target.providers:
+            first = own[0]
+            reason = (
+                "--provider names another"
+                if first.is_installed
+                else (f"run `rope-export install {first.name}`")
+            )
+            not_run.append(ToolRun(first.name, first.tool, "not_run", remark=reason))
+        last, ignored = parse_max_position(options.max_position), parse_ignored(options.ignore)
+        return cls(target, provider, last, ignored, tuple(vendors), tuple(not_run))
+
+    def new_report(self) -> Report:
+        return Report(tools=list(self.not_run))
+
+    def further_providers(self, model: ir.Model) -> list[Provider]:
+        """For a whole model: true fp16 wherever a device would compute so, and the vendor's tools."""
+        numbers = self.provider.stand_in or self.provider
+        if self.fp16_device:
+            emulations = [] if numbers is FP16_DEVICE else [FP16_DEVICE]
+        else:
+            emulations = [TRUE_FP16] if numbers.name == "cpu" and computes_in_fp16(model) else []
+        return [*emulations, *self.vendors]
 
     @property
     def static(self) -> bool:

@@ -43,16 +43,19 @@ def verify(*sources: Source | Sequence[Source], **keywords: Any) -> Report:
     variants = _variants(names, options.part, options.layer_type)
     _require_sizes_apply(variants, grids, lengths)
 
-    report, jobs = Report(), []
+    report, jobs = gate.new_report(), []
     for variant in variants:
         sizes = _sizes(variant, kind, grids, lengths, gate.static)
         last = max_position_for(variant, gate.max_position, sizes)
         for dtype in dtypes or DTYPES:
             try:
                 if gate.static:
-                    jobs += [Job(Plan(variant, target, kind, dtype, last, size), provider) for size in sizes]
+                    jobs += [
+                        Job(Plan(variant, target, kind, dtype, last, size), provider, (), gate.vendors)
+                        for size in sizes
+                    ]
                 else:
-                    jobs.append(Job(Plan(variant, target, kind, dtype, last), provider, sizes))
+                    jobs.append(Job(Plan(variant, target, kind, dtype, last), provider, sizes, gate.vendors))
             except UnsupportedError as error:
                 lacks_dtype = dtype.name not in set(target.dtypes) & set(provider.dtypes)
                 if dtypes if lacks_dtype else names:

@@ -21,6 +21,8 @@ def runner(content: Content, feeds: Arrays, device: str = "cpu") -> Callable[[],
     options = ort.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.log_severity_level = FATAL_ONLY
+    if device == "cuda":
+        ort.preload_dlls()
     providers = [(CUDA, {"use_tf32": "0"})] if device == "cuda" else [CPU]
     session = ort.InferenceSession(content, options, providers, enable_fallback=False)
     binding = session.io_binding()

@@ -143,6 +143,14 @@ RUNTIME_CRASH = _define(
     "The same is likely to happen where the graph is deployed.",
     "Try another --target or version of the runtime, and report the crash to its vendor.",
 )
+FP16_OVERFLOW = _define(
+    "fp16-overflow",
+    "A value is too large for fp16, and an output changes with it.",
+    "onnxruntime's CPU computes fp16 in fp32, and hides it. On a device, the result is zeros or NaN.",
+    "`rope-export fix` with an fp16 target, such as qnn, "
+    "rewrites norms and masks so that they stay in range. "
+    "Anything else must be scaled down in the model.",
+)
 CPU_FALLBACK = _define(
     "cpu-fallback",
     "A node ran on the CPU instead of the provider asked for.",
@@ -259,6 +267,7 @@ ROPE_UNREADABLE = _define(
 NEVER_IGNORED = (
     MISMATCH,
     UNGUARDED,
+    FP16_OVERFLOW,
     NOTHING_COMPARED,
     BLIND,
     EXPORT_FAILED,

@@ -3,6 +3,10 @@
 import difflib
 import reprlib
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 
 class RequestError(Exception):
@@ -79,6 +83,14 @@ class RunError(Exception):
 
 class FallbackError(RunError):
     """A node was given to the CPU instead of the provider."""
+
+
+class Fp16OverflowError(RunError):
+    """A value is past the range of fp16, and an output changes with it."""
+
+    def __init__(self, message: str, node: "ir.Node") -> None:
+        super().__init__(message)
+        self.node = node
 
 
 class CrashError(RunError):

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from rope_export.core import codes
 from rope_export.core.codes import Code, Severity
-from rope_export.core.errors import CrashError, FallbackError, RunError
+from rope_export.core.errors import CrashError, FallbackError, Fp16OverflowError, RunError
 
 WRAPPERS = re.compile(r"-packages[/\\](torch|kernels)[/\\]")
 
@@ -47,6 +47,8 @@ def analysis_finding(error: RunError, work: str, needed: bool) -> Finding:
 
 
 def run_finding(error: RunError, when: str) -> Finding:
+    if isinstance(error, Fp16OverflowError):
+        return finding(codes.FP16_OVERFLOW, f"{when}: {error}", error.node)
     code = {CrashError: codes.RUNTIME_CRASH, FallbackError: codes.CPU_FALLBACK}.get(
         type(error), codes.RUN_FAILED
     )

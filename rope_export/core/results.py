@@ -119,6 +119,20 @@ class FileSignature:
     cache: str | None = None
 
 
+@dataclass(frozen=True)
+class ToolRun:
+    """What a vendor's tool did with one graph."""
+
+    provider: str
+    tool: str
+    status: Literal["ran", "compiled", "failed", "not_run"]
+    chip: str = ""
+    subject: str = ""
+    # Why it was not run, or where the numbers of one that only compiles came from.
+    remark: str = ""
+    left_on_cpu: tuple[str, ...] = ()
+
+
 class VerificationError(Exception):
     """Raised by `Report.raise_for_failure`."""
 
@@ -139,6 +153,7 @@ class Report:
     signatures: list[FileSignature] = field(default_factory=list)
     # In decibels, for each output of a quantized file.
     signal_to_noise: dict[str, float] = field(default_factory=dict)
+    tools: list[ToolRun] = field(default_factory=list)
 
     @property
     def checked(self) -> list[Evidence]:
@@ -188,6 +203,7 @@ class Report:
         self.findings += other.findings
         self.graphs += other.graphs
         self.timings += other.timings
+        self.tools += other.tools
         self.coverage += other.coverage
         self.changed += other.changed
         self.left_alone += other.left_alone

@@ -20,12 +20,17 @@ class Target:
     max_ir_version: int | None = None
     # The vendor's runtime that our graphs were run on, or None if the target only follows documents.
     ran_on: str | None = None
+    # The vendor's tools, the usual one first. Each runs whenever it is installed.
+    providers: tuple[str, ...] = ()
     operators: tuple[str, ...] | None = None
     dtypes: tuple[str, ...] = ("fp32", "fp16", "bf16")
     index_type: str = "int64"
     max_rank: int | None = None
     static: bool = False
     fp16_only: bool = False
+    # Some of its devices compute in fp16, or narrow the angles at least.
+    may_be_fp16: bool = False
+    narrows_angles: bool = False
     allowzero: bool = True
     strided_slice: bool = True
     computed_slice: bool = True
@@ -40,8 +45,16 @@ class Target:
         return self.operators is None or set(operators) <= set(self.operators)
 
     @property
+    def gathers_channels(self) -> bool:
+        """Whether channels are reordered and repeated by a Gather on the last axis.
+
+        NPU compilers all get that right, and RKNN's does not a product with a permutation, or Concat(x, x).
+        """
+        return self.fp16_only and self.has("Gather")
+
+    @property
     def computes_angles(self) -> bool:
-        return self.has("Sin", "Cos") and not self.fp16_only
+        return self.has("Sin", "Cos") and not (self.fp16_only or self.may_be_fp16)
 
 
 @cache

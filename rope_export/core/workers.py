@@ -3,7 +3,10 @@
 On loky, since multiprocessing runs the user's main module again and cannot stop one hung call.
 """
 
+import atexit
 import os
+import re
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +20,7 @@ import loky
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 MAX_PROCESSES = 8
+COLOURS = re.compile(r"\x1b\[[\d;]*m")
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "PYTHONSAFEPATH": "1",
@@ -32,32 +36,53 @@ class WorkerLostError(Exception):
 
 
 class Worker:
-    def __init__(self) -> None:
+    def __init__(self, packages: Path | None = None, in_scratch: bool = False) -> None:
+        """It imports from `packages` first. `in_scratch` is for a tool that litters its working folder."""
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         self._log.touch()
+        self._is_idle = False
         self._pool = loky.ProcessPoolExecutor(
-            1, initializer=_print_to, initargs=(self._log,), env=ENVIRONMENT
+            1,
+            initializer=_prepare,
+            initargs=(self._log, packages, in_scratch),
+            # So that what a killed worker leaves there goes too.
+            env=ENVIRONMENT | {"TMPDIR": self._folder.name},
         )
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def stop(self) -> None:
+        if self._is_idle:
+            # Otherwise a lock that it made is reported as leaked.
+            with suppress(WorkerLostError, RuntimeError):  # the second once Python is ending
+                self.call(atexit._run_exitfuncs, timeout=10)
         self._pool.shutdown(kill_workers=True)
         self._folder.cleanup()
 
     def call(self, function: Callable[..., Result], *args: object, timeout: float = 3600) -> Result:
+        self._is_idle = False
         try:
-            return self._pool.submit(function, *args).result(timeout)
+            future = self._pool.submit(function, *args)
+            self._is_idle = not isinstance(future.exception(timeout), loky.BrokenProcessPool)
+            return future.result()
         except (loky.BrokenProcessPool, TimeoutError) as error:
             fate = f"hung for {timeout:g} s" if isinstance(error, TimeoutError) else "crashed"
-            last_words = " ".join(self._log.read_bytes()[-400:].decode(errors="replace").split())
+            ending = COLOURS.sub("", self._log.read_bytes()[-400:].decode(errors="replace"))
+            last_words = " ".join(ending.split())
             raise WorkerLostError(f"The process {fate}. {last_words}".strip()) from error
 
 
-def _print_to(log: Path) -> None:
-    """Native libraries print, which would corrupt a report on standard output."""
+def _prepare(log: Path, packages: Path | None, in_scratch: bool) -> None:
+    if packages:
+        sys.path.insert(0, str(packages))
+    if in_scratch:
+        os.chdir(log.parent)
+    # Native libraries print, which would corrupt a report on standard output.
     with log.open("ab") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)

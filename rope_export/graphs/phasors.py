@@ -6,7 +6,6 @@ good at position 131,071 as at 0, even on a device that computes in fp16.
 """
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -51,13 +50,22 @@ class IntegerIndexing:
             return torch.onnx.ops.symbolic("::Div", operands, dtype=values.dtype, shape=values.shape)
         return values // divisor
 
-    def rows(self, tables: Sequence[Tensor], index: Tensor) -> list[Tensor]:
-        return [nn.functional.embedding(index, table) for table in tables]
+    def rows(self, table: Tensor, index: Tensor) -> Tensor:
+        return nn.functional.embedding(index, table)
 
-    def one_if_equal(self, left: Tensor, right: Tensor, one_zero: Tensor) -> Tensor:
-        """Elsewhere the index is out of bounds: an error, or 0 on runtimes that fill or clamp."""
-        index = torch.where(left == right, left.new_tensor(0), left.new_tensor(2))
-        return nn.functional.embedding(index, one_zero)
+    def guarded(self, positions: Tensor, count: int, one_zero: Tensor) -> tuple[Tensor, Tensor]:
+        """Outside the range, the index is out of bounds: an error, or 0 on runtimes that fill, clamp or wrap.
+
+        No Less or Greater: Myriad X lacks them on integers, and RKNN makes a wrong Clip of them.
+        """
+        zero, inside = positions.new_tensor(0), self.quotient(positions + count, count) == 1
+        index = torch.where(inside, zero, positions.new_tensor(3))
+        return torch.where(inside, positions, zero), self.rows(one_zero, index)
+
+    def any_from(self, positions: Tensor, first: int) -> Tensor:
+        """`[1]`: 1 if a position is `first` or later, and otherwise 0. Myriad X reduces only floats."""
+        flags = torch.where(self.quotient(positions, first) == 0, 0.0, 1.0)
+        return flags.reshape(-1).amax(0, keepdim=True).to(positions.dtype)
 
 
 class OneHotIndexing(IntegerIndexing):
@@ -72,13 +80,17 @@ class OneHotIndexing(IntegerIndexing):
     def quotient(self, values: Tensor, divisor: int) -> Tensor:
         return torch.round((values - (divisor - 1) / 2) / divisor)
 
-    def rows(self, tables: Sequence[Tensor], index: Tensor) -> list[Tensor]:
-        candidates = torch.from_numpy(np.arange(len(tables[0]), dtype=np.float32))
-        one_hot = _one_at_zero(index[..., None] - candidates)
-        return [one_hot @ table for table in tables]
+    def rows(self, table: Tensor, index: Tensor) -> Tensor:
+        return (
+            _one_at_zero(index[..., None] - torch.from_numpy(np.arange(len(table), dtype=np.float32))) @ table
+        )
 
-    def one_if_equal(self, left: Tensor, right: Tensor, one_zero: Tensor) -> Tensor:
-        return _one_at_zero((left - right)[..., None])
+    def guarded(self, positions: Tensor, count: int, one_zero: Tensor) -> tuple[Tensor, Tensor]:
+        clamped = self.clamp(positions, 0, count - 1)
+        return clamped, _one_at_zero((positions - clamped)[..., None])
+
+    def any_from(self, positions: Tensor, first: int) -> Tensor:
+        return self.clamp(positions.reshape(-1).amax(0, keepdim=True) - (first - 1), 0, 1)
 
 
 def _one_at_zero(whole_numbers: Tensor) -> Tensor:
@@ -97,9 +109,8 @@ class RangeGuard(nn.Module):
     def forward(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """The positions brought into range, and a factor `[..., 1]` that is 1 or NaN."""
         positions = self.indexing.numbers(positions)
-        clamped = self.indexing.clamp(positions, 0, self.max_position)
-        present = self.indexing.one_if_equal(positions, clamped, self.one_zero)
-        return clamped, present / present
+        inside, present = self.indexing.guarded(positions, self.max_position + 1, self.one_zero)
+        return inside, present / present
 
 
 class _Digit(nn.Module):
@@ -107,8 +118,8 @@ class _Digit(nn.Module):
         super().__init__()
         self.radix = radix
         angles = np.concatenate([np.outer(np.arange(radix) * weight, row) for row in frequency_sets])
-        self.cos = constant(amplitude * np.cos(angles))
-        self.sin = constant(amplitude * np.sin(angles))
+        # Side by side, since RKNN 2.3.2 takes two Gathers with one index for the same.
+        self.table = constant(amplitude * np.concatenate([np.cos(angles), np.sin(angles)], axis=1))
 
 
 class Lookup(nn.Module):
@@ -135,7 +146,7 @@ class Lookup(nn.Module):
                 index = index - positions * digit.radix
             if chosen_set is not None:
                 index = index + chosen_set * digit.radix
-            parts.append(self.indexing.rows((digit.cos, digit.sin), index))
+            parts.append(self.indexing.rows(digit.table, index).split(digit.table.shape[1] // 2, dim=-1))
         cos, sin = parts[0]
         for more_cos, more_sin in parts[1:]:
             cos, sin = cos * more_cos - sin * more_sin, sin * more_cos + cos * more_sin

@@ -15,9 +15,23 @@ SWAP_RUN = 16
 Operands = tuple[Tensor, ...]
 
 
-def _permutation(sources: np.ndarray, dtype: torch.dtype) -> nn.Buffer:
-    """`(x @ matrix)[..., i]` is `x[..., sources[i]]`: faster than strided slices, and on every target."""
-    return nn.Buffer(torch.eye(len(sources), dtype=dtype)[:, sources].contiguous(), persistent=False)
+class _Reordering(nn.Module):
+    """`result[..., i]` is `x[..., sources[i]]`. On a CPU, a MatMul does that faster than Gather or slices."""
+
+    def __init__(self, sources: np.ndarray, dtype: torch.dtype, target: Target) -> None:
+        super().__init__()
+        self.gathers, matrix = target.gathers_channels, torch.eye(len(sources), dtype=dtype)[:, sources]
+        self.order = nn.Buffer(
+            torch.tensor(sources) if self.gathers else matrix.contiguous(), persistent=False
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.gathers:
+            return x.index_select(-1, self.order)
+        if x.shape[-1] == len(self.order):
+            return x @ self.order
+        # Qualcomm's compiler fails on this product unless the matrix has four axes too.
+        return (x.reshape(1, 1, -1, len(self.order)) @ self.order[None, None]).reshape(x.shape)
 
 
 class Rotation(nn.Module):
@@ -25,11 +39,11 @@ class Rotation(nn.Module):
 
     columns: Columns
 
-    def __init__(self, layout: Layout, dtype: torch.dtype) -> None:
+    def __init__(self, layout: Layout, dtype: torch.dtype, target: Target) -> None:
         super().__init__()
         self.layout = layout
         if layout.pairing == "deinterleave":
-            self.deinterleave = _permutation(np.concatenate(layout.read), dtype)
+            self.deinterleave = _Reordering(np.concatenate(layout.read), dtype, target)
 
     def operands(self, x: Tensor, cos: Tensor, sin: Tensor) -> Operands:
         """What q and k share, from tables that are `[batch, tokens, columns]` or `[tokens, columns]`."""
@@ -39,7 +53,7 @@ class Rotation(nn.Module):
         width, rest = self.layout.width, self.layout.head_dim - self.layout.width
         x, *passed = x.split([width, rest], dim=-1) if rest else [x]
         if self.layout.pairing == "deinterleave":
-            x = x @ self.deinterleave
+            x = self.deinterleave(x)
         x = self.rotate(x, *operands)
         return torch.cat([x, *passed], dim=-1) if rest else x
 
@@ -52,14 +66,14 @@ class PlainRotation(Rotation):
 
     columns = "signed"
 
-    def __init__(self, layout: Layout, dtype: torch.dtype, swap_by_gather: bool) -> None:
-        super().__init__(layout, dtype)
-        self.swap_by_gather = swap_by_gather
+    def __init__(self, layout: Layout, dtype: torch.dtype, target: Target) -> None:
+        super().__init__(layout, dtype, target)
+        self.swap_by_gather = target.swap_by_gather
         self.blocks = 2 if layout.pairing == "half-per-axis" else 1
         self.block_order = nn.Buffer(torch.arange(2 * self.blocks) ^ 1, persistent=False)
         if layout.pairing == "adjacent":
-            self.run = math.gcd(layout.width, SWAP_RUN) if swap_by_gather else layout.width
-            self.swap = _permutation(np.arange(self.run) ^ 1, dtype)
+            run = math.gcd(layout.width, SWAP_RUN) if self.swap_by_gather else layout.width
+            self.swap = _Reordering(np.arange(run) ^ 1, dtype, target)
 
     def operands(self, x: Tensor, cos: Tensor, sin: Tensor) -> Operands:
         return (cos[:, None], sin[:, None]) if cos.dim() == 3 else (cos, sin)
@@ -69,10 +83,7 @@ class PlainRotation(Rotation):
 
     def _partners(self, x: Tensor) -> Tensor:
         if self.layout.pairing == "adjacent":
-            if self.run == self.layout.width:
-                return x @ self.swap
-            # Qualcomm's compiler fails on this product unless the matrix has four axes too.
-            return (x.reshape(1, 1, -1, self.run) @ self.swap[None, None]).reshape(x.shape)
+            return self.swap(x)
         span = self.layout.pairs // self.blocks
         if self.swap_by_gather:
             return x.reshape(-1, 2 * self.blocks, span).index_select(1, self.block_order).reshape(x.shape)
@@ -114,6 +125,4 @@ class FusedRotation(Rotation):
 
 
 def rotation_for(layout: Layout, target: Target, dtype: torch.dtype) -> Rotation:
-    return (
-        FusedRotation(layout, dtype) if target.fused else PlainRotation(layout, dtype, target.swap_by_gather)
-    )
+    return (FusedRotation if target.fused else PlainRotation)(layout, dtype, target)

@@ -44,6 +44,8 @@ class PositionTables(nn.Module):
             self.frequencies = constant(schedule.at(1))
             self.exponents = constant(-np.arange(schedule.pairs) / (schedule.pairs - 1))
         self.lookup = Lookup(np.array(frequency_sets), rope.amplitude, count, self.indexing)
+        self.gathers, self.signs = target.gathers_channels, constant(rope.layout.column_signs)
+        self.column_pairs = nn.Buffer(torch.tensor(rope.layout.column_pairs), persistent=False)
         masks = np.equal.outer(np.arange(rope.axis_count), rope.axes) * 1.0
         self.axis_masks = constant(masks[:, None, None] if rope.kind == "mrope" else masks)
 
@@ -55,7 +57,10 @@ class PositionTables(nn.Module):
             cos, sin = ((table * self.axis_masks).sum(axis) for table in (cos, sin))
         if self.columns == "pairs":
             return cos.to(dtype), sin.to(dtype)
-        # Mul rather than Neg, which Myriad X and Core ML lack.
+        if self.gathers:
+            cos, sin = (table.index_select(-1, self.column_pairs) for table in (cos, sin))
+            return cos.to(dtype), (sin * self.signs if self.columns == "signed" else sin).to(dtype)
+        # Mul rather than Neg, which Core ML lacks.
         first_sin = sin * -1.0 if self.columns == "signed" else sin
         layout = self.rope.layout
         return _spread(cos, cos, layout).to(dtype), _spread(first_sin, sin, layout).to(dtype)
@@ -64,9 +69,9 @@ class PositionTables(nn.Module):
         if self.threshold is None:
             return self.lookup(positions)
         schedule, last = self.rope.schedule, self.threshold - 1
-        excess = positions.reshape(-1).amax(0, keepdim=True) - last
         if not isinstance(schedule, Dynamic):
-            return self.lookup(positions, self.indexing.clamp(excess, 0, 1))
+            return self.lookup(positions, self.indexing.any_from(positions, self.threshold))
+        excess = positions.reshape(-1).amax(0, keepdim=True) - last
         near_cos, near_sin = self.lookup(self.indexing.clamp(positions, 0, last))
         growth = torch.relu(excess.float()) * (schedule.factor / schedule.threshold) + 1
         angles = positions.float()[..., None] * (self.frequencies * growth**self.exponents)

@@ -21,6 +21,12 @@ def input_at(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
 
 
+def scalar_of(value: ir.Value | None) -> float | None:
+    """A constant that is one number."""
+    tensor = None if value is None or value.is_graph_input() else ir.convenience.get_const_tensor(value)
+    return float(tensor.numpy().item()) if tensor is not None and tensor.size == 1 else None
+
+
 def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
     """Those of the main graph, of subgraphs at any depth, and of functions."""
     yield from model.graph.all_nodes()

@@ -6,7 +6,7 @@ from dataclasses import astuple, dataclass
 import onnx_ir as ir
 
 from rope_export.core.dtypes import FP32, roundoff
-from rope_export.onnx_files.dataflow import downstream, value_inputs
+from rope_export.onnx_files.dataflow import downstream, in_order, value_inputs
 from rope_export.onnx_files.functions import as_it_runs
 from rope_export.onnx_files.nodes import operator, subgraphs
 from rope_export.onnx_files.signature import CONTENT, Role, Signature
@@ -19,6 +19,10 @@ MOVES = (
 )  # fmt: skip
 # A constant that is only added, such as a mask, says nothing about the arithmetic.
 SUMS = ("Add", "Sub", "Where")
+NOT_FLOAT = re.compile(
+    r"Equal|(Less|Greater)(OrEqual)?|Is(NaN|Inf)|Arg(Max|Min)|Non(Zero|MaxSuppression)|QuantizeLinear|QLinear.*|QGemm|Multinomial"
+)
+WITH_INDICES = ("TopK", "MaxPool", "Unique", "Dropout")
 # In either domain.
 QUANTIZED = re.compile(r"[Qq]uantize|Integer|NBits|^Q(Linear|MoE|Gemm|Attention)")
 
@@ -55,6 +59,48 @@ def output_precisions(model: ir.Model, signature: Signature) -> dict[str, Precis
             walk.activations[value] = Precision(_unit(value.dtype)) if role == Role.PAST else Precision()
     walk.visit(model.graph)
     return {str(value.name): walk.activations.get(value, Precision()) for value in model.graph.outputs}
+
+
+def computes_in_fp16(model: ir.Model) -> bool:
+    """And does not only store weights so."""
+    types = element_types(model := as_it_runs(model))
+    nodes = (node for node in model.graph.all_nodes() if operator(node) not in (*MOVES, "Constant"))
+    return any(types.get(value) == ir.DataType.FLOAT16 for node in nodes for value in node.outputs)
+
+
+def element_types(model: ir.Model) -> dict[ir.Value, ir.DataType]:
+    """Of every float, in a model with no functions. onnx's own inference stops at onnxruntime's operators."""
+    types: dict[ir.Value, ir.DataType] = {}
+    for graph in model.graphs():
+        types |= {
+            value: value.dtype for value in (*graph.inputs, *graph.initializers.values()) if value.dtype
+        }
+    for node in in_order(model.graph):
+        # The last input of CastLike gives the type, and Pow keeps that of its first.
+        inputs = {"CastLike": node.inputs[1:], "Pow": node.inputs[:1]}.get(node.op_type) or value_inputs(node)
+        floats = [
+            types[value] for value in inputs if value and value in types and types[value].is_floating_point()
+        ]
+        for value in node.outputs:
+            if dtype := value.dtype or _own_type(node, value, floats):
+                types[value] = dtype
+    return types
+
+
+def _own_type(node: ir.Node, value: ir.Value, floats: list[ir.DataType]) -> ir.DataType | None:
+    name = node.op_type
+    if name in ("Cast", "Constant", "ConstantOfShape"):
+        tensor = (
+            ir.convenience.get_const_tensor(value)
+            if name == "Constant"
+            else node.attributes.get_tensor("value")
+        )
+        return tensor.dtype if tensor is not None else ir.DataType(node.attributes.get_int("to", 1))
+    if name == "DynamicQuantizeLinear":
+        return floats[0] if floats and value.index() == 1 else None
+    if NOT_FLOAT.fullmatch(name) or (name in WITH_INDICES and value.index()):
+        return None
+    return floats[0] if floats else None
 
 
 def _unit(dtype: ir.DataType | None) -> float:

@@ -27,6 +27,7 @@ def to_json(report: Report) -> str:
         "timings": [asdict(timing) for timing in report.timings],
         "ropes": [asdict(rope) for rope in report.ropes],
         "signal_to_noise": report.signal_to_noise,
+        "tools": [asdict(each) for each in report.tools],
         "changed": report.changed,
         "left_alone": report.left_alone,
         "ignored": report.ignored,

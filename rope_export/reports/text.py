@@ -2,12 +2,21 @@
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rope_export.core.coverage import Coverage
 from rope_export.core.findings import Finding
-from rope_export.core.results import CaseResult, FileSignature, FoundRope, GraphResult, Report, Subject
+from rope_export.core.results import (
+    CaseResult,
+    FileSignature,
+    FoundRope,
+    GraphResult,
+    Report,
+    Subject,
+    ToolRun,
+)
 from rope_export.core.sizes import counted, named_layers
 
 
@@ -57,7 +66,24 @@ def verdict(report: Report) -> str:
         for reach, kinds in itertools.groupby(reaches, reaches.__getitem__)
     ]
     outcome, checked = "PASSED" if report.passed else "FAILED", "; ".join(parts) or "nothing"
-    return f"{outcome}. Checked: {checked}. Cases: {counts}. Findings: {len(report.findings)}."
+    tools = "".join(f" {line}." for line in dict.fromkeys(map(_tool_line, report.tools)))
+    return f"{outcome}. Checked: {checked}.{tools} Cases: {counts}. Findings: {len(report.findings)}."
+
+
+def _tool_line(run: ToolRun) -> str:
+    tool = f"{run.tool} for {run.chip}" if run.chip else run.tool
+    verb = {"ran": "Ran on", "compiled": "Compiled by", "failed": "Refused by", "not_run": "Not run on"}[
+        run.status
+    ]
+    return f"{verb} {tool}{f': {run.remark}' if run.remark else ''}"
+
+
+def _cpu_lines(report: Report) -> Iterator[str]:
+    """By operator. The JSON report names each node."""
+    for tool in dict.fromkeys(run.tool for run in report.tools if run.left_on_cpu):
+        nodes = [node for run in report.tools if run.tool == tool for node in run.left_on_cpu]
+        counts = Counter(node.rpartition("(")[2].rstrip(")") for node in nodes)
+        yield f"by {tool}, {', '.join(f'{count} {name}' for name, count in counts.most_common())}"
 
 
 def _reach(coverage: list[Coverage]) -> str:
@@ -97,6 +123,7 @@ def remarks(report: Report, limit: int | None = None) -> Iterator[str]:
     for heading, lines in (
         ("Fed", [line for each in report.signatures for line in _signature_lines(each)]),
         ("Found", [rope_line(rope) for rope in report.ropes]),
+        ("Left on the CPU", list(_cpu_lines(report))),
         ("Changed", report.changed),
         ("Left alone", report.left_alone),
     ):

@@ -11,6 +11,8 @@ from rope_export.onnx_files.functions import inline_functions
 from rope_export.rewrite.base import Rewrite, Workspace
 from rope_export.rewrite.branches import FoldBranches
 from rope_export.rewrite.fixed_sizes import FixSizes, FoldConstants
+from rope_export.rewrite.fp16_range import BoundMasks, ScaleNorms
+from rope_export.rewrite.gelu import FuseGelu
 from rope_export.rewrite.rebuilding import DescribeRope, RebuildRotations
 from rope_export.rewrite.replacing import Tracer, trace_piece
 from rope_export.rewrite.table_batch import BroadcastTables
@@ -47,6 +49,9 @@ def rewrite_for(
         passes += [DescribeRope(workspace), FoldConstants(workspace), rebuild, FoldConstants(workspace)]
     else:
         passes.append(rebuild)
+    passes += [ScaleNorms(workspace, target), BoundMasks(workspace, target)]
+    if target.has("Gelu") and not target.has("Erf"):
+        passes.append(FuseGelu(workspace))
     for each in passes:
         try:
             each(model)

@@ -7,11 +7,12 @@ from onnx.reference import ReferenceEvaluator
 
 from rope_export.core.dtypes import Arrays
 from rope_export.core.errors import RunError, summary
+from rope_export.runtimes.session import Session
 
 FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.BFLOAT16)
 
 
-class ExactSession:
+class ExactSession(Session):
     """Rounds the result of every operator to the type that the graph gives it."""
 
     def __init__(self, model: onnx.ModelProto) -> None:

@@ -6,11 +6,11 @@ import numpy as np
 
 from rope_export.core.dtypes import BF16, Arrays
 from rope_export.core.errors import RunError, summary
-from rope_export.runtimes.session import Content
+from rope_export.runtimes.session import Content, Session, Setup
 
 
-class OpenVinoSession:
-    def __init__(self, content: Content) -> None:
+class OpenVinoSession(Session):
+    def __init__(self, content: Content, setup: Setup) -> None:
         # Importing openvino sends a usage event if this package can be imported.
         sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
         import openvino

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import re
 import tempfile
 from collections.abc import Iterable, Mapping
 from functools import cache
@@ -10,14 +11,28 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime as ort
 
 from rope_export.core.dtypes import Arrays
-from rope_export.core.errors import FallbackError, RequestError, RunError, summary
-from rope_export.runtimes.session import Content
+from rope_export.core.errors import FallbackError, RequestError, RunError, choose, summary
+from rope_export.onnx_files.dataflow import downstream
+from rope_export.onnx_files.nodes import operator
+from rope_export.runtimes.session import Content, Session, Setup, as_file
 
 CPU, CUDA, QNN = "CPUExecutionProvider", "CUDAExecutionProvider", "QNNExecutionProvider"
 FATAL_ONLY = 4
+TENSOR_MAKERS = ("Range", "ConstantOfShape", "Expand", "Tile")
+OLD_CUDA_HINT = " onnxruntime-gpu 1.24 to 1.26 have no Sin and Cos at opset 23, and 1.32 has."
+# QNN's number for each chip, and the version of its Hexagon processor.
+QUALCOMM_CHIPS = {
+    "sm8450": (36, 69),
+    "sm8550": (43, 73),
+    "sm8650": (57, 75),
+    "sm8750": (69, 79),
+    "sm8850": (87, 81),
+    "qcs9100": (77, 73),
+}
 
 
 def session_options(folder: Path | None = None) -> ort.SessionOptions:
@@ -32,7 +47,7 @@ def session_options(folder: Path | None = None) -> ort.SessionOptions:
     return options
 
 
-class CpuSession:
+class CpuSession(Session):
     def __init__(self, content: Content, folder: Path | None = None) -> None:
         self._load(content, session_options(folder), [CPU])
 
@@ -75,7 +90,8 @@ def _unwrap(value: ort.OrtValue) -> np.ndarray:
 
 
 class CudaSession(CpuSession):
-    def __init__(self, content: Content) -> None:
+    def __init__(self, content: Content, setup: Setup) -> None:
+        self._content = content
         ort.preload_dlls()
         self._folder = tempfile.TemporaryDirectory()
         options = session_options()
@@ -92,8 +108,11 @@ class CudaSession(CpuSession):
             with self._folder:
                 events = json.loads(Path(self._session.end_profiling()).read_text("utf-8"))
             self._placement_confirmed = True
-            if strays := float_nodes_off(CUDA, events):
-                raise FallbackError(f"These nodes ran on the CPU: {', '.join(strays)}.")
+            if strays := without_shape_arithmetic(float_nodes_off(CUDA, events), self._content):
+                hint = (
+                    OLD_CUDA_HINT if any(re.search("sin|cos", each, re.IGNORECASE) for each in strays) else ""
+                )
+                raise FallbackError(f"These nodes ran on the CPU: {', '.join(strays)}.{hint}")
         return outputs
 
 
@@ -105,6 +124,24 @@ def float_nodes_off(provider: str, profile: Iterable[Mapping[str, Any]]) -> list
         if event.get("args", {}).get("provider", provider) != provider
         and any("float" in name for output in event["args"]["output_type_shape"] for name in output)
     ]
+
+
+def without_shape_arithmetic(names: list[str], content: Content) -> list[str]:
+    """onnxruntime keeps that on the CPU by design, in floats too, until a node makes a tensor of it."""
+    if not names:
+        return []
+    with as_file(content) as path:
+        graph = ir.load(path, "protobuf").graph
+    makers = [node for node in graph.all_nodes() if operator(node) in TENSOR_MAKERS]
+    tensors = downstream(
+        graph,
+        [
+            *(value for value in graph.inputs if not value.is_initializer()),
+            *(node.outputs[0] for node in makers),
+        ],
+    )
+    on_shapes = {node.name for node in graph.all_nodes() if tensors.isdisjoint(node.outputs)}
+    return [name for name in names if name not in on_shapes]
 
 
 @cache
@@ -119,13 +156,13 @@ def _qnn_devices() -> list[Any]:
 
 
 class QnnSession(CpuSession):
-    def __init__(self, content: Content) -> None:
+    def __init__(self, content: Content, setup: Setup) -> None:
         import onnxruntime_qnn
 
         options = session_options()
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-        # Hexagon v73, as in the Snapdragon 8 Gen 2.
-        device = {"backend_path": onnxruntime_qnn.get_qnn_htp_path(), "htp_arch": "73", "soc_model": "43"}
+        model, hexagon = map(str, QUALCOMM_CHIPS[choose("chip", setup.chip, QUALCOMM_CHIPS)])
+        device = {"backend_path": onnxruntime_qnn.get_qnn_htp_path(), "htp_arch": hexagon, "soc_model": model}
         options.add_provider_for_devices(_qnn_devices(), device)
         try:
             self._load(content, options, None)

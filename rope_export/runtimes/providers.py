@@ -1,104 +1,189 @@
-"""The providers, and opening a session on one. A vendor's runtime gets a process of its own."""
+"""The providers, one entry each, and opening a session on one."""
 
-import importlib.util
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import numpy as np
 import onnx.parser
 import onnxruntime
 
 from rope_export.core.dtypes import Arrays
-from rope_export.core.errors import CrashError, RequestError, RunError, choose, missing_extra
-from rope_export.core.workers import Worker, WorkerLostError
+from rope_export.core.errors import RequestError, RunError, choose
+from rope_export.runtimes.half_precision import Fp16Device, TrueFp16
 from rope_export.runtimes.intel import OpenVinoSession
+from rope_export.runtimes.myriad import MyriadSession
+from rope_export.runtimes.nvidia import TensorRtSession
 from rope_export.runtimes.ort import CUDA, CpuSession, CudaSession, QnnSession
-from rope_export.runtimes.session import Content, Session
+from rope_export.runtimes.packages import Package
+from rope_export.runtimes.remote import Loader, RemoteSession
+from rope_export.runtimes.rockchip import RknnSession
+from rope_export.runtimes.session import Content, Session, Setup
+from rope_export.runtimes.sonos import TractSession
+
+NO_BF16 = ("fp32", "fp16")
+RKNN_NEEDS = (
+    "numpy==1.26.4", "onnx==1.18.0", "protobuf==4.25.4", "setuptools==80.10.2", "scipy==1.15.3",
+    "tqdm==4.70.2", "opencv-python-headless==4.11.0.86", "ruamel.yaml==0.19.1", "fast-histogram==0.14",
+    "ml_dtypes==0.5.3", "onnxruntime==1.32.0",
+)  # fmt: skip
+CUDA_REMEDY = (
+    "Run `pip uninstall onnxruntime onnxruntime-gpu`, since they share their files, and then "
+    "`pip install 'onnxruntime-gpu[cuda,cudnn]'`. From 1.27 on, it needs a driver for CUDA 13."
+)
+# cuDNN loads only when such operators first run.
+CUDA_PROBE = """<ir_version: 8, opset_import: ["": 18]>
+probe (float[1, 1, 4, 4] x) => (float y) { c = Conv(x, x) s = Add(c, x) y = ReduceMax<keepdims = 0>(s) }"""
 
 
 @dataclass(frozen=True)
 class Provider:
     name: str
-    load: Callable[[Content], Session]
+    load: Loader
+    # A vendor's tool, with the version that `install` brings.
+    tool: str = ""
+    package: Package | None = None
+    # Its default, if it takes one.
+    chip: str = ""
     isolated: bool = True
     static: bool = False
     fp16_only: bool = False
     dtypes: tuple[str, ...] = ("fp32", "fp16", "bf16")
+    # One that only compiles takes its numbers from a stand-in, if it is to give any.
+    compiles_only: bool = False
+    stand_in: "Provider | None" = None
+    needs_examples: bool = False
+    aborts: bool = False
     # For one load or one run.
     timeout_seconds: float = 600
 
+    @property
+    def is_installed(self) -> bool:
+        return self.package is None or self.package.is_installed
+
     @contextmanager
-    def open(self, content: Content) -> Iterator[Session]:
+    def open(self, content: Content, examples: Sequence[Arrays] = ()) -> Iterator[Session]:
+        folder = self.package.folder if self.package and self.package.folder.is_dir() else None
+        setup = Setup(self.chip, folder, examples)
         if not self.isolated:
-            yield self.load(content)
+            yield self.load(content, setup)
             return
-        with Worker() as worker:
-            yield _RemoteSession(worker, self, content)
+        session, is_sound = (
+            RemoteSession(self.name, self.load, content, setup, self.timeout_seconds, self.aborts),
+            False,
+        )
+        try:
+            session.load()
+            yield session
+            is_sound = True
+        finally:
+            session.close(is_sound)
 
 
+def _rknn(name: str, version: str) -> Provider:
+    package = Package("Rockchip's own, proprietary", ((f"rknn-toolkit2=={version}", *RKNN_NEEDS),))
+    tool = f"RKNN-Toolkit2 {version}"
+    return Provider(name, RknnSession, tool, package, "rk3588", static=True, fp16_only=True, dtypes=NO_BF16)
+
+
+CPU = Provider("cpu", lambda content, _: CpuSession(content), isolated=False)
+# Every float in fp16, as on an NPU; and those that the file has in fp16, which the CPU computes in fp32.
+FP16_DEVICE = Provider("fp16-device", Fp16Device, isolated=False, fp16_only=True, dtypes=NO_BF16)
+TRUE_FP16 = Provider("true-fp16", TrueFp16, isolated=False)
 PROVIDERS = {
     provider.name: provider
     for provider in (
-        Provider("cpu", CpuSession, isolated=False),
+        CPU,
         Provider("cuda", CudaSession),
-        Provider("qnn", QnnSession, static=True, fp16_only=True, dtypes=("fp32", "fp16")),
-        Provider("openvino", OpenVinoSession),
+        Provider(
+            "qnn",
+            QnnSession,
+            "onnxruntime-qnn 2.7.0",
+            Package(
+                ("MIT, with Qualcomm's proprietary libraries"),
+                (("onnxruntime-qnn==2.7.0",),),
+                "onnxruntime_qnn",
+            ),
+            "sm8550",
+            static=True,
+            fp16_only=True,
+            dtypes=NO_BF16,
+        ),
+        Provider(
+            "openvino",
+            OpenVinoSession,
+            "OpenVINO 2026.5.1",
+            Package("Apache-2.0", (("openvino==2026.5.1",),), "openvino"),
+        ),
+        _rknn("rknn", "2.5.0"),
+        _rknn("rknn-2.3.2", "2.3.2"),
+        Provider(
+            "myriad",
+            MyriadSession,
+            "OpenVINO 2022.2 for Myriad X",
+            Package(
+                "MIT and Apache-2.0, with Intel's firmware, and libusb under LGPL-2.1",
+                # Only its native libraries are used, so any Python will do.
+                (("onnxruntime-openvino==1.13.1", "--python-version", "3.9"), ("libusb-package==1.0.30.1",)),
+            ),
+            static=True,
+            fp16_only=True,
+            dtypes=NO_BF16,
+            compiles_only=True,
+            stand_in=FP16_DEVICE,
+        ),
+        Provider(
+            "tensorrt",
+            TensorRtSession,
+            "TensorRT-RTX 1.7.1",
+            Package(
+                "NVIDIA's own, proprietary",
+                (("tensorrt-rtx-cu13-bindings==1.7.1.116", "tensorrt-rtx-cu13-libs==1.7.1.116"),),
+            ),
+            "sm89",
+            compiles_only=True,
+            stand_in=CPU,
+            needs_examples=True,
+        ),
+        Provider(
+            "tract",
+            TractSession,
+            "tract 0.23.9",
+            Package("Apache-2.0 or MIT", (("tract==0.23.9",),), "tract"),
+            dtypes=NO_BF16,
+            aborts=True,
+        ),
     )
 }
-EXTRAS = {"qnn": "onnxruntime_qnn", "openvino": "openvino"}
 
 
 def available_provider(name: str) -> Provider:
     """The provider, or an error if it is missing: never the CPU in its place."""
     provider = PROVIDERS[choose("provider", name, PROVIDERS)]
-    package = EXTRAS.get(provider.name)
-    if package and importlib.util.find_spec(package) is None:
-        raise missing_extra(f"--provider {provider.name}", package.replace("_", "-"), provider.name)
+    if not provider.is_installed:
+        raise RequestError(
+            f"--provider {provider.name} needs {provider.tool}, which is not installed.",
+            f"Run `rope-export install {provider.name}`.",
+        )
     if provider.name == "cuda":
         _require_cuda(provider)
     return provider
 
 
+def on_chip(providers: Sequence[Provider], chip: str | None) -> list[Provider]:
+    if chip is not None and not any(each.chip for each in providers):
+        names = ", ".join(name for name, each in PROVIDERS.items() if each.chip)
+        raise RequestError("--chip is for a vendor's tool that takes one.", f"Those are {names}.")
+    return [replace(each, chip=chip.strip().lower()) if chip and each.chip else each for each in providers]
+
+
 def _require_cuda(provider: Provider) -> None:
     if CUDA not in onnxruntime.get_available_providers():
         raise RequestError(
-            "--provider cuda is not available: this onnxruntime has no CUDA provider.",
-            "Run `pip uninstall onnxruntime`, then `pip install onnxruntime-gpu`: they share an import name.",
+            ("--provider cuda is not available: this onnxruntime has no CUDA provider."), CUDA_REMEDY
         )
-    probe = '<ir_version: 8, opset_import: ["": 18]> probe (float[1] x) => (float[1] y) { y = Neg(x) }'
     try:
-        with provider.open(onnx.parser.parse_model(probe).SerializeToString()):
-            pass
+        with provider.open(onnx.parser.parse_model(CUDA_PROBE).SerializeToString()) as session:
+            session.run({"x": np.ones((1, 1, 4, 4), np.float32)})
     except RunError as error:
-        raise RequestError(
-            f"--provider cuda is not available: {error}", "Check the GPU's driver, CUDA and cuDNN."
-        ) from error
-
-
-_worker_state: dict[str, Session] = {}
-
-
-def _load_in_worker(provider: Provider, content: Content) -> None:
-    _worker_state["session"] = provider.load(content)
-
-
-def _run_in_worker(feeds: Arrays) -> Arrays:
-    return _worker_state["session"].run(feeds)
-
-
-class _RemoteSession:
-    def __init__(self, worker: Worker, provider: Provider, content: Content) -> None:
-        self._worker, self._provider = worker, provider
-        with self._reporting_crashes():
-            worker.call(_load_in_worker, provider, content, timeout=provider.timeout_seconds)
-
-    def run(self, feeds: Arrays) -> Arrays:
-        with self._reporting_crashes():
-            return self._worker.call(_run_in_worker, feeds, timeout=self._provider.timeout_seconds)
-
-    @contextmanager
-    def _reporting_crashes(self) -> Iterator[None]:
-        try:
-            yield
-        except WorkerLostError as error:
-            raise CrashError(f"The {self._provider.name} runtime was lost. {error}") from error
+        raise RequestError(f"--provider cuda is not available: {error}", CUDA_REMEDY) from error

@@ -1,7 +1,12 @@
-"""What every runtime offers, and how it fails."""
+"""What every runtime is given, and what it offers."""
 
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+
+import onnx
 
 from rope_export.core.dtypes import Arrays
 
@@ -9,5 +14,35 @@ from rope_export.core.dtypes import Arrays
 Content = bytes | Path
 
 
-class Session(Protocol):
-    def run(self, feeds: Arrays) -> Arrays: ...
+@dataclass(frozen=True)
+class Setup:
+    chip: str = ""
+    # Where `install` put the tool.
+    folder: Path | None = None
+    # Inputs at a small size and at a larger one, for a compiler that needs a range of shapes.
+    examples: Sequence[Arrays] = ()
+
+
+class Session:
+    """Loading a graph is making one. That and `run` raise RunError."""
+
+    # As "name (operator)".
+    left_on_cpu: Sequence[str] = ()
+
+    def run(self, feeds: Arrays) -> Arrays:
+        raise NotImplementedError
+
+
+@contextmanager
+def as_file(content: Content) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        if isinstance(content, bytes):
+            Path(folder, "model.onnx").write_bytes(content)
+        yield Path(folder, "model.onnx") if isinstance(content, bytes) else content.resolve()
+
+
+def interface(path: Path) -> tuple[list[str], list[onnx.ValueInfoProto]]:
+    """For a tool that goes by order: the names of the inputs that are fed, and the outputs."""
+    graph = onnx.load(path, "protobuf", load_external_data=False).graph
+    stored = {tensor.name for tensor in graph.initializer}
+    return [value.name for value in graph.input if value.name not in stored], list(graph.output)

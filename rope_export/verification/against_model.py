@@ -37,13 +37,18 @@ class ModelComparison:
     subject: Subject
 
     def run(
-        self, report: Report, asked: Sequence[Size], limits: Limits, branches: Sequence[Size] = ()
+        self,
+        report: Report,
+        asked: Sequence[Size],
+        limits: Limits,
+        branches: Sequence[Size] = (),
+        is_further: bool = False,
     ) -> None:
         backbone, model, subject = self.backbone, self.source.model, self.subject
         inputs, quantized = ModelInputs(backbone, model, list(asked)), quantized_outputs(model)
         signature, first = inputs.feeder.signature, len(report.cases)
-        report.notes += backbone.notes
-        for name in inputs.dropped:
+        report.notes += () if is_further else backbone.notes
+        for name in () if is_further else inputs.dropped:
             report.add_finding(subject, finding(codes.DROPPED_INPUT, f"The file has no input {name}."))
         reference = EagerReference(backbone, inputs, self._units(inputs), quantized)
         own_last = SIDES - 1 if backbone.inputs.grid else backbone.context and backbone.context - 1
@@ -61,17 +66,22 @@ class ModelComparison:
         )
         if not reference.name:
             reach = replace(reach, must_reach_last=False, thresholds=(), windows=(), compared=False)
+        if is_further:
+            reach = replace(reach, must_reach_last=False, thresholds=(), windows=(), long_inputs=False)
         scenarios = model_scenarios(signature, backbone.inputs.grid, asked, reach)
         content = with_routes_shown(self.source, signature, self.scratch / "routed.onnx") or self.path
         with running(content, model, self.provider, inputs.feeder, subject, report) as runner:
             passed = runner.run(scenarios, [reference])
             if (
                 passed
+                and not is_further
                 and runner.session
                 and reference.evidence
                 and all(case.status != "failed" for case in report.cases[first:])
             ):
                 run_control(runner, reference, passed)
+        if is_further:
+            return
         for name in reference.unmatched:
             report.add_finding(
                 subject, finding(codes.UNMATCHED_OUTPUT, f"{name} is none of the model's outputs.")

@@ -29,7 +29,15 @@ DIAGNOSED_TOKENS = 64
 class Float64Reference(Reference):
     name, evidence = FLOAT64, ("rope", "outputs")
 
-    def __init__(self, plan: Plan, proto: onnx.ModelProto, fp16_provider: bool, graph: GraphResult) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        proto: onnx.ModelProto,
+        fp16_provider: bool,
+        graph: GraphResult,
+        emulates: bool = True,
+    ) -> None:
+        self._emulates = emulates
         self._plan, self._fp16_provider, self._graph = plan, fp16_provider, graph
         self._module, self._exact, self._device = (
             RopeModule(plan),
@@ -55,10 +63,11 @@ class Float64Reference(Reference):
         if problem := comparer.shape_problem(outputs):
             raise WrongOutputError(finding(codes.MISMATCH, f"At {self._label}, {problem}."))
         runs = {FLOAT64: Run(outputs, Arithmetic.of(plan, step.length, self._fp16_provider))}
-        if plan.dtype != FP32:
+        if self._emulates and plan.dtype != FP32:
             runs[EXACT] = Run(comparer.emulated(self._exact), Arithmetic.of(plan, step.length))
         small = all(array.size <= SMALL_CASE_ELEMENTS for array in outputs.values())
-        if plan.target.fp16_only or (small and step.positions is not None and plan.target.has("Gather")):
+        informs = step.positions is not None and (small or plan.target.may_be_fp16)
+        if self._emulates and (plan.target.fp16_only or informs):
             runs[DEVICE] = Run(
                 comparer.emulated(self._device), Arithmetic.of(plan, step.length, fp16_device=True)
             )

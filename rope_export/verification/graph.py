@@ -20,8 +20,20 @@ from rope_export.verification.reference import Reference
 from rope_export.verification.rope_scenarios import feeder_of, sweep
 from rope_export.verification.upstream import UpstreamReference
 
+FLOAT_POSITIONS = (
+    "Target {} has no integer lookups, so its positions are floats. Past the largest safe position, "
+    "the graph "
+    "is right only on a device that computes it in fp32."
+)
 
-def verify_graph(plan: Plan, content: bytes, provider: Provider, sizes: Sequence[Size] = ()) -> Report:
+
+def verify_graph(
+    plan: Plan,
+    content: bytes,
+    provider: Provider,
+    sizes: Sequence[Size] = (),
+    vendors: Sequence[Provider] = (),
+) -> Report:
     subject, proto = plan.subject(provider.name), onnx.load_from_string(content)
     graph, model = (
         GraphResult(subject, hashlib.sha256(content).hexdigest(), len(content)),
@@ -44,6 +56,13 @@ def verify_graph(plan: Plan, content: bytes, provider: Provider, sizes: Sequence
     with running(content, model, provider, feeder_of(plan), subject, report) as runner:
         runner.run(sweep(plan, sizes), references)
     float64.finish()
+    for vendor in vendors:
+        reference = Float64Reference(plan, proto, vendor.fp16_only, GraphResult(subject), emulates=False)
+        with running(content, model, vendor, feeder_of(plan), plan.subject(vendor.name), report) as runner:
+            runner.run(sweep(plan, sizes), [reference])
+    if graph.safe_position is not None and plan.target.may_be_fp16:
+        graph.safe_position = min(graph.safe_position, graph.fp16_safe_position or 0)
+        report.notes.append(FLOAT_POSITIONS.format(plan.target.name))
     return report
 
 

@@ -13,8 +13,9 @@ from rope_export.core.dtypes import Arrays
 from rope_export.core.errors import CrashError, FallbackError, ModelLimitError, NotRunError, RunError
 from rope_export.core.findings import Finding, finding, node_name, run_finding, source_line
 from rope_export.core.margins import Margin
-from rope_export.core.results import CaseResult, Report, Status, Subject
+from rope_export.core.results import CaseResult, Report, Status, Subject, ToolRun
 from rope_export.core.scenarios import Scenario, Step
+from rope_export.core.sizes import Size
 from rope_export.onnx_files.cache import Cache
 from rope_export.onnx_files.feeding import Feeder
 from rope_export.runtimes.providers import Provider
@@ -33,6 +34,9 @@ SHORT_TABLE = (
     "A table ends before that position. Export with longer tables, or say where you stop with --max-position."
 )
 NOT_FINITE = "Look for a division by zero, a row of attention with every key masked, or an overflow in fp16."
+# The ends of the range of shapes that a compiler builds for.
+EXAMPLE_GRIDS = (Size(4, (2, 2)), Size(256, (16, 16), batch=2, heads=4, kv_heads=2))
+EXAMPLE_LENGTHS, EXAMPLE_PASTS = (Size(1), Size(128, batch=2, heads=4, kv_heads=2)), (0, 64)
 
 
 class Runner:
@@ -43,9 +47,31 @@ class Runner:
         self.session: Session | None = None
         self._nodes = {node.name: node for node in model.graph if node.name}
         self._told = set[str]()
+        # Whether there is nothing to run: a compiler has done all that it can.
+        self.is_idle = False
+
+    def open(self, content: Content, provider: Provider, stack: ExitStack) -> None:
+        run = ToolRun(provider.name, provider.tool, "failed", provider.chip, self.subject.title)
+        self.is_idle = provider.compiles_only and not provider.stand_in
+        try:
+            examples = _examples(self.feeder) if provider.needs_examples else ()
+            session = stack.enter_context(provider.open(content, examples))
+            run = replace(run, status="ran", left_on_cpu=tuple(session.left_on_cpu))
+            if provider.compiles_only:
+                source = "the fp16 emulation" if provider.fp16_only else "the CPU"
+                run = replace(run, status="compiled", remark=f"the numbers are those of {source}")
+                self.report.cases.append(CaseResult(self.subject, "any", "passed", reason="compiled"))
+            self.session = (
+                stack.enter_context(provider.stand_in.open(content)) if provider.stand_in else session
+            )
+        except RunError as error:
+            self._tell(self.located(error, "The runtime cannot load it"))
+        self.report.tools += [run] if provider.tool else []
 
     def run(self, scenarios: Sequence[Scenario], references: Sequence[Reference]) -> list[Scenario]:
         """Returns those that passed. The first finding of each kind tells the story; every case is listed."""
+        if self.is_idle:
+            return []
         first = len(self.report.cases)
         passed = [each for each in scenarios if self._case(each, references) == "passed"]
         cases = self.report.cases[first:]
@@ -156,11 +182,15 @@ class Runner:
     def _tell(self, found: Finding, once: str = "") -> None:
         if (key := f"{found.code} {once}") not in self._told:
             self._told.add(key)
+            if self.subject.provider != "cpu":
+                found = replace(found, message=f"On {self.subject.provider}: {found.message}")
             self.report.add_finding(self.subject, found)
 
     def located(self, error: RunError, when: str) -> Finding:
         """With the node that the runtime's message names, and the remedy for what it says."""
         found = run_finding(error, when)
+        if found.node:
+            return found
         if OTHER_PROVIDER.search(str(error)):
             found = replace(found, remedy=MADE_FOR_ANOTHER)
         names = (name for groups in NAMED_NODE.findall(str(error)) for name in groups)
@@ -174,6 +204,15 @@ class Runner:
             if node.op_type == "RotaryEmbedding" and "batch" in when
             else found
         )
+
+
+def _examples(feeder: Feeder) -> list[Arrays]:
+    signature = feeder.signature
+    sizes = EXAMPLE_GRIDS if signature.two_dimensional else EXAMPLE_LENGTHS
+    pasts = EXAMPLE_PASTS if signature.decodes and not signature.fixed("past") else (0, 0)
+    return [
+        feeder.feeds(Step(signature.fitted(size), past=past)) for size, past in zip(sizes, pasts, strict=True)
+    ]
 
 
 def _untested(scenario: Scenario, error: NotRunError) -> Finding:
@@ -191,10 +230,13 @@ def running(
 ) -> Iterator[Runner]:
     runner = Runner(model, feeder, subject, report)
     with ExitStack() as stack:
-        try:
-            runner.session = stack.enter_context(provider.open(content))
-        except RunError as error:
-            report.add_finding(subject, runner.located(error, "The runtime cannot load it"))
+        if provider.static and not feeder.signature.static:
+            runner.is_idle = True
+            report.tools.append(
+                ToolRun(provider.name, provider.tool, "not_run", remark=("it takes fixed sizes"))
+            )
+        else:
+            runner.open(content, provider, stack)
         try:
             yield runner
         finally:

@@ -137,7 +137,9 @@ class _PositionScenarios:
         wanted = [np.geomspace(1, last + 1, 96).astype(np.int64) - 1]
         for count in {last + 1, self.last + 1}:
             radices = lookup_radices(count)
-            wanted += [np.arange(radix) * math.prod(radices[:level]) for level, radix in enumerate(radices)]
+            starts = [np.arange(radix) * math.prod(radices[:level]) for level, radix in enumerate(radices)]
+            # Just under a digit's boundary, a runtime that divides through floats takes the next row.
+            wanted += [*starts, *(each[1:] - 1 for each in starts[1:])]
         values = np.unique(np.minimum(np.concatenate(wanted), last))
         size = replace(self.plan.fixed, grid=None) if self.plan.fixed else Size(len(values))
         shape = self._zeros(size).shape

@@ -57,6 +57,8 @@ class Runnable:
     path: Path
     scratch: Path
     provider: Provider
+    # True fp16, and the vendors' tools.
+    further: Sequence[Provider] = ()
 
 
 @dataclass
@@ -82,6 +84,8 @@ class WholeFile:
         findings, cases = len(report.findings), len(report.cases)
         if runnable:
             self._run(runnable, branches)
+            for provider in runnable.further:
+                self._run(replace(runnable, provider=provider), (), is_further=True)
         is_clean = all(
             each.severity != "error" or each.code not in OUTPUT_FAULTS for each in report.findings[findings:]
         )
@@ -111,7 +115,9 @@ class WholeFile:
         except RunError as error:
             self._failure = error
 
-    def _run(self, runnable: Runnable, branches: Sequence[Size]) -> None:
+    def _run(self, runnable: Runnable, branches: Sequence[Size], is_further: bool = False) -> None:
+        """A further run looks at another arithmetic, which short inputs show."""
+        subject = replace(self.subject, provider=runnable.provider.name)
         evidence, signature, report = self._evidence, self.feeder.signature, self.report
         is_compared = evidence is not None and evidence.is_complete
         limits = Limits(self.max_position, is_compared, evidence.last_position if evidence else None)
@@ -120,22 +126,21 @@ class WholeFile:
 
             source, path, scratch = runnable.source, runnable.path, runnable.scratch
             comparison = ModelComparison(
-                self.against.backbone, source, path, scratch, runnable.provider, self.subject
+                self.against.backbone, source, path, scratch, runnable.provider, subject
             )
-            comparison.run(report, self.sizes, limits, branches)
+            comparison.run(report, self.sizes, limits, branches, is_further)
             return
         context = min(filter(None, (variant.context for variant in self.against.variants)), default=None)
         reach = Reach(
             limits.last_of(context and context - 1),
-            self.max_position is not None and not is_compared,
+            self.max_position is not None and not is_compared and not is_further,
             compared=False,
         )
         sizes = self.sizes if signature.two_dimensional else [size for size in self.sizes if not size.grid]
-        with running(
-            runnable.path, self.model, runnable.provider, self.feeder, self.subject, report
-        ) as runner:
+        with running(runnable.path, self.model, runnable.provider, self.feeder, subject, report) as runner:
             runner.run(model_scenarios(signature, signature.two_dimensional, sizes, reach), [Reference()])
-        report.notes.append(NO_WEIGHTS if self.against.variants else NOT_COMPARED)
+        if not is_further:
+            report.notes.append(NO_WEIGHTS if self.against.variants else NOT_COMPARED)
 
     def _conclude(self, evidence: RopeEvidence, outputs_pass: bool, first_of_outputs: int) -> None:
         report = self.report

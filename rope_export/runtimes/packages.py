@@ -1,0 +1,65 @@
+"""Vendors' tools, each in a folder of its own that only its worker process imports from."""
+
+import hashlib
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+from rope_export.core.errors import RequestError
+
+HOME_VARIABLE = "ROPE_EXPORT_HOME"
+
+
+@dataclass(frozen=True)
+class Package:
+    licence: str
+    # Each call of pip. They go without dependencies: what is not here comes from rope-export's environment.
+    pip_calls: tuple[tuple[str, ...], ...]
+    # If it can also live beside rope-export's own dependencies.
+    module: str | None = None
+
+    @property
+    def folder(self) -> Path:
+        home = os.environ.get(HOME_VARIABLE) or platformdirs.user_data_dir("rope-export")
+        digest = hashlib.sha256(repr((self.pip_calls, sys.implementation.cache_tag)).encode()).hexdigest()
+        return Path(home, f"{self.pip_calls[0][0].replace('==', '-')}-{digest[:8]}").absolute()
+
+    @property
+    def is_installed(self) -> bool:
+        return self.folder.is_dir() or bool(self.module and importlib.util.find_spec(self.module))
+
+    def install(self) -> None:
+        """The folder appears whole or not at all."""
+        try:
+            self.folder.parent.mkdir(parents=True, exist_ok=True)
+            draft = Path(tempfile.mkdtemp(prefix=".", dir=self.folder.parent))
+        except OSError as error:
+            remedy = f"Set {HOME_VARIABLE} to a folder that you can write to."
+            raise RequestError(f"Cannot write to {self.folder.parent}: {error.strerror}.", remedy) from error
+        try:
+            for arguments in self.pip_calls:
+                _pip(draft, arguments)
+            draft.chmod(self.folder.parent.stat().st_mode)
+            if not self.folder.is_dir():
+                draft.rename(self.folder)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def _pip(folder: Path, arguments: tuple[str, ...]) -> None:
+    options = "--quiet", "--no-deps", "--only-binary", ":all:", "--target", str(folder)
+    command = [sys.executable, "-P", "-m", "pip", "install", *options, *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if result.returncode:
+        reason = result.stderr.strip().rpartition("\n")[2]
+        raise RequestError(
+            f"pip could not install {arguments[0]}. {reason}",
+            "Check the network. The vendors' tools are for x86-64 Linux, and RKNN for Python 3.11 or 3.12.",
+        )

@@ -1,0 +1,83 @@
+"""RKNN-Toolkit2's compiler, and its simulator, which runs the graph as that compiler has rewritten it."""
+
+import ctypes
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import onnx
+
+from rope_export.core.dtypes import Arrays
+from rope_export.core.errors import RequestError, RunError, brief
+from rope_export.runtimes.session import Content, Session, Setup, as_file, interface
+
+# A row of the compiler's table of layers: its number, operator, type and device, and last its name.
+CPU_LAYER = re.compile(
+    r"\] \d+ +(?!InputOperator|OutputOperator)(\w+) +\w+ +CPU .* \w+:(\S+) *$",
+    re.MULTILINE,
+)
+
+
+class RknnSession(Session):
+    def __init__(self, content: Content, setup: Setup) -> None:
+        from rknn.api import RKNN
+
+        with as_file(content) as path, tempfile.TemporaryFile() as log:
+            self._inputs, self._outputs = interface(path)
+            with _printing_to(log):
+                self._rknn = RKNN(verbose=True)
+                try:
+                    self._rknn.config(target_platform=setup.chip)
+                except ValueError as error:
+                    remedy = "Name one as Rockchip does, such as rk3588 or rk3576."
+                    raise RequestError(f"RKNN knows no chip {brief(setup.chip)}.", remedy) from error
+                self._build(path)
+            log.seek(0)
+            layers = CPU_LAYER.findall(log.read().decode(errors="replace"))
+        self.left_on_cpu = [f"{name} ({kind})" for kind, name in layers]
+
+    def _build(self, path: Path) -> None:
+        rknn = self._rknn
+        with _as_run_error():
+            if rknn.load_onnx(str(path)) or rknn.build(do_quantization=False) or rknn.init_runtime():
+                raise ValueError("RKNN did not build the graph.")
+
+    def run(self, feeds: Arrays) -> Arrays:
+        with _as_run_error():
+            inputs = [feeds[name] for name in self._inputs]
+            results = self._rknn.inference(inputs, data_format=["nchw"] * len(inputs))
+            # It returns every float as fp32.
+            return {
+                info.name: np.asarray(
+                    array, onnx.helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type)
+                )
+                for info, array in zip(self._outputs, results, strict=True)
+            }
+
+
+@contextmanager
+def _as_run_error() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # it raises several kinds, with its whole stack as the message
+        raise RunError(str(error).strip().rpartition("\n")[2][:500] or type(error).__name__) from error
+
+
+@contextmanager
+def _printing_to(log: IO[bytes]) -> Iterator[None]:
+    """The table of layers comes from native code."""
+    before = os.dup(1)
+    os.dup2(log.fileno(), 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(before, 1)
+        os.close(before)
