@@ -4,7 +4,7 @@ import math
 import os
 import shutil
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import combinations
@@ -19,6 +19,8 @@ from rope_export.core.errors import RunError
 from rope_export.core.findings import finding
 from rope_export.core.results import Report, Subject
 from rope_export.core.scenarios import Step
+from rope_export.core.schedules import Switched
+from rope_export.detect.quantizers import has_quantized_frequencies
 from rope_export.detect.sites import detect_rope
 from rope_export.onnx_files.feeding import Feeder
 from rope_export.onnx_files.metadata import recorded_last_position
@@ -28,6 +30,7 @@ from rope_export.onnx_files.writing import Draft, write_draft
 from rope_export.rewrite.base import Workspace
 from rope_export.rewrite.mending import MendRope
 from rope_export.rewrite.pipeline import normalise, rewrite_for
+from rope_export.rewrite.quantization import DequantizeRope
 from rope_export.rewrite.replacing import Tracer, tracer_elsewhere
 from rope_export.runtimes.providers import Provider
 from rope_export.verification.inspection import (
@@ -40,7 +43,8 @@ from rope_export.verification.loop import running
 from rope_export.verification.model_scenarios import Reach, model_scenarios
 from rope_export.verification.original import OriginalFile, sin_cos_count, whole_session
 from rope_export.verification.rope.evidence import compare_rope
-from rope_export.verification.rope.repairs import repairs_for, weights_may_explain
+from rope_export.verification.rope.own import own_longrope
+from rope_export.verification.rope.repairs import lookups_for, repairs_for, weights_may_explain
 from rope_export.verification.whole_file import Against, Runnable, WholeFile
 
 FROZEN_THRESHOLD = (
@@ -52,7 +56,9 @@ WEIGHTS_UNSEEN = (
     "The file's weights may have been reordered or scaled to suit, and a config cannot show that. Name the "
     "model's folder with its weights; or pass --same-weights to mend it, or --ignore {code} to keep it."
 )
-MAX_ROUNDS = 4
+FREQUENCIES_LOST = "The file's frequencies were quantized, and the file alone cannot give them back."
+NAME_THE_MODEL = "Add --against with the model's config.json."
+MAX_ROUNDS = 6
 CANNOT_LOAD = "A file that does not load cannot be repaired. Export the model with `rope-export backbone`."
 
 
@@ -115,10 +121,12 @@ class RepairJob:
         with ExitStack() as stack:
             tracer = tracer_elsewhere(stack)
             normalise(workspace)
-            if is_mended := self._mend(workspace, kept, tracer):
+            is_dequantized = self._dequantize(workspace)
+            if is_mended := self._mend(workspace, kept, tracer) or is_dequantized:
                 # From here on, it is the mended file that must not change.
                 original = replace(source, model=source.model.clone())
             changes, original_feeder = len(report.changed), workspace.feeder
+            thresholds = self._look_up_longrope(workspace, tracer)
             rewrite_for(workspace, gate.target, self.fixed, gate.max_position, tracer)
         feeder = _with_recorded_range(workspace.feeder, source)
         require_runnable(feeder.signature, gate.provider)
@@ -132,10 +140,16 @@ class RepairJob:
         backbone, has_model = self.against.backbone, bool(self.against.backbone or self.against.variants)
         grid = backbone.inputs.grid if backbone else feeder.signature.two_dimensional
         further = gate.further_providers(source.model)
-        if not is_mended or len(report.changed) > changes:
+        if not is_mended or is_dequantized or len(report.changed) > changes:
             context = min(filter(None, (variant.context for variant in self.against.variants)), default=None)
             last = context - 1 if context and gate.max_position is None else gate.max_position
-            reach = Reach(last, gate.max_position is not None and not has_model, long_inputs=False)
+            reach = Reach(
+                last,
+                gate.max_position is not None and not has_model,
+                thresholds,
+                long_inputs=False,
+                must_reach_thresholds=False,
+            )
             scenarios = model_scenarios(feeder.signature, grid, [], reach)
             fixes_past = feeder.signature.fixed("past") != self.feeder.signature.fixed("past")
             # With a model, it is that which the further runs are held to.
@@ -166,6 +180,33 @@ class RepairJob:
             report.notes.append("There was nothing to change.")
         return report.ignore(gate.ignored), draft
 
+    def _dequantize(self, workspace: Workspace, always: bool = False) -> bool:
+        model = workspace.source.model
+        with suppress(RunError):  # the rewrites that follow say so
+            DequantizeRope(workspace, always)(model)
+            if workspace.quantized_angles and not self.against.variants:
+                sites = detect_rope(model, workspace.feeder).sites
+                if any(has_quantized_frequencies(site.tables) for site in sites):
+                    lost = finding(codes.ROPE_FREQUENCIES, FREQUENCIES_LOST, remedy=NAME_THE_MODEL)
+                    workspace.report.add_finding(self._subject, lost)
+        return workspace.quantization is not None
+
+    def _look_up_longrope(self, workspace: Workspace, tracer: Tracer) -> list[int]:
+        """Returns its thresholds."""
+        model, gate = workspace.source.model, self.gate
+        has_angles = sin_cos_count(model) and model.opset_imports[""] >= OLDEST_OPSET
+        with suppress(RunError):
+            if has_angles and (gate.target.wants_lookups or workspace.quantized_angles):
+                found = detect_rope(model, workspace.feeder)
+                variants = self.against.variants or own_longrope(found)
+                if any(isinstance(each.rope.schedule, Switched) for each in variants):
+                    repairs = list(
+                        lookups_for(compare_rope(found, variants, gate.max_position), gate.max_position)
+                    )
+                    MendRope(workspace, repairs, gate.target, gate.max_position, tracer)(model)
+                    return [each.rope.schedule.threshold or 0 for each in repairs if each.rope]
+        return []
+
     def _mend(self, workspace: Workspace, kept: set[Code], tracer: Tracer) -> bool:
         """In rounds, since one fault may hide another."""
         model, is_mended, told = workspace.source.model, False, set[tuple[str, str]]()
@@ -183,6 +224,9 @@ class RepairJob:
                 ]
                 if repairs and model.opset_imports[""] < OLDEST_OPSET:
                     workspace.raise_opset(OLDEST_OPSET)
+                    continue
+                # What is put into a quantized file must be quantized too.
+                if repairs and workspace.quantization is None and self._dequantize(workspace, always=True):
                     continue
                 told |= {(each.where, each.fault) for each in repairs}
                 if (

@@ -53,6 +53,10 @@ class Target:
         return self.fp16_only and self.has("Gather")
 
     @property
+    def wants_lookups(self) -> bool:
+        return self.narrows_angles or not self.computes_angles
+
+    @property
     def computes_angles(self) -> bool:
         return self.has("Sin", "Cos") and not (self.fp16_only or self.may_be_fp16)
 

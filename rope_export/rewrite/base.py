@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from rope_export.core.results import Report, Subject
 from rope_export.detect.probes import probes
+from rope_export.detect.quantizers import Quantization
 from rope_export.onnx_files.editing import needed_values, remove_unused
 from rope_export.onnx_files.feeding import Feeder
 from rope_export.onnx_files.reading import OpenModel
@@ -21,6 +22,9 @@ class Workspace:
     feeder: Feeder
     subject: Subject
     report: Report = field(default_factory=Report)
+    # How the RoPE was quantized, while it is in floats; and whether its angles were.
+    quantization: Quantization | None = None
+    quantized_angles: bool = False
 
     def raise_opset(self, opset: int) -> None:
         self.report.changed.append(f"the opset went from {self.source.model.opset_imports['']} to {opset}")

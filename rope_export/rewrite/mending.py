@@ -26,7 +26,7 @@ MAX_STORED = 2**26
 
 @dataclass(frozen=True)
 class Repair:
-    # For the report: such as "layers 0 to 31", and what is wrong there.
+    # For the report: such as "layers 0 to 31", and what is wrong there, if anything is.
     where: str
     fault: str
     rotations: Sequence[Rotation]
@@ -100,6 +100,8 @@ class MendRope(Rewrite):
                 self._mend(repair)
                 self.report.changed.append(
                     f"{repair.where} got the model's RoPE. The fault was: {repair.fault}"
+                    if repair.fault
+                    else f"{repair.where} got lookup tables, with both sets of frequencies"
                 )
             except CannotMendError as error:
                 self.report.left_alone.append(f"{repair.where}: the RoPE cannot be replaced, since {error}")

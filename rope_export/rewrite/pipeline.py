@@ -12,7 +12,10 @@ from rope_export.rewrite.base import Rewrite, Workspace
 from rope_export.rewrite.branches import FoldBranches
 from rope_export.rewrite.fixed_sizes import FixSizes, FoldConstants
 from rope_export.rewrite.fp16_range import BoundMasks, ScaleNorms
+from rope_export.rewrite.gathers import SimplifyGathers
 from rope_export.rewrite.gelu import FuseGelu
+from rope_export.rewrite.prefix_tokens import GroupConstants
+from rope_export.rewrite.quantization import QuantizeRope
 from rope_export.rewrite.rebuilding import DescribeRope, RebuildRotations
 from rope_export.rewrite.replacing import Tracer, trace_piece
 from rope_export.rewrite.table_batch import BroadcastTables
@@ -47,9 +50,10 @@ def rewrite_for(
     if workspace.feeder.signature.static and (fixed or target.static):
         # The RoPE is described before its tables become constants.
         passes += [DescribeRope(workspace), FoldConstants(workspace), rebuild, FoldConstants(workspace)]
+        passes += [SimplifyGathers(workspace), GroupConstants(workspace)] if target.static else []
     else:
         passes.append(rebuild)
-    passes += [ScaleNorms(workspace, target), BoundMasks(workspace, target)]
+    passes += [ScaleNorms(workspace, target), BoundMasks(workspace, target), QuantizeRope(workspace)]
     if target.has("Gelu") and not target.has("Erf"):
         passes.append(FuseGelu(workspace))
     for each in passes:

@@ -110,7 +110,7 @@ class RebuildRotations(DescribeRope):
         return is_faulty or (self._target.fused and not is_fused) or self._needs_lookups(rotation)
 
     def _needs_lookups(self, rotation: Rotation) -> bool:
-        return (self._target.narrows_angles or not self._target.computes_angles) and any(
+        return (self._target.wants_lookups or self.workspace.quantized_angles) and any(
             operator(node) in TRIGONOMETRY for node in cone(rotation.tables)
         )
 

@@ -123,12 +123,12 @@ class _Rounder:
             node.attributes["to"] = ir.AttrInt64("to", FLOAT)
         for value in node.outputs:
             if self._types.get(value) in self._narrowed and (value.uses() or value.is_graph_output()):
-                # Such as a Constant, which makes fp16 out of an attribute.
-                value.type = ir.TensorType(FLOAT) if name in EXACT else None
+                # Its type is left to the runtime, since a Constant makes fp16 out of an attribute.
+                value.type, value.shape = ir.TensorType(FLOAT) if name in EXACT else None, None
                 if name not in EXACT:
                     self._round(value, Editor(node, after=True), node)
             elif self._types.get(value) == HALF:
-                value.type = None
+                value.type = value.shape = None
 
     def _round(self, value: ir.Value, editor: Editor, blamed: ir.Node) -> None:
         uses, graph = value.uses(), value.graph

@@ -8,6 +8,7 @@ from rope_export.core import codes
 from rope_export.core.dtypes import BF16, FP16
 from rope_export.core.schedules import Dynamic
 from rope_export.detect.fitting import Fit, fit
+from rope_export.detect.quantizers import too_narrow
 from rope_export.detect.sampling import Sample, Sampler
 from rope_export.detect.survey import SHORT, WINDOW, Survey
 from rope_export.detect.tables import cone, narrow_angles
@@ -52,6 +53,7 @@ class Diagnosis:
     def cause(self) -> Cause:
         for explain in (
             self._skew,
+            self._clipped,
             self._rounded,
             self._amplitude,
             self._narrow_angles,
@@ -94,6 +96,16 @@ class Diagnosis:
             "the file's tables are laid out for another pairing"
         )
         return self._told(codes.ROPE_PAIRING, text)
+
+    def _clipped(self) -> Cause | None:
+        tables = list(self._sampler.site.tables)
+        # A range that holds the first tokens' entries says nothing about their frequencies.
+        if self._first <= 1 or narrow_angles(cone(tables), self._sampler.probe):
+            return None
+        if (node := too_narrow(tables, self._sampler.probe)) is None:
+            return None
+        text = "the file's tables are quantized with ranges that were calibrated on too few positions"
+        return Cause([replace(self._told(codes.ROPE_RANGE, text).differences[0], node=node)])
 
     def _rounded(self) -> Cause | None:
         phasors = self._sample.phasors

@@ -6,9 +6,10 @@ from dataclasses import replace
 from rope_export.core import codes
 from rope_export.core.codes import Code
 from rope_export.core.rope import Rope
-from rope_export.core.schedules import Fixed, frozen
+from rope_export.core.schedules import Fixed, Switched, frozen
 from rope_export.core.sizes import named_layers
 from rope_export.detect.description import describe
+from rope_export.detect.quantizers import angle_nodes
 from rope_export.detect.sampling import Sampler
 from rope_export.onnx_files.nodes import GROUP_QUERY_ATTENTION, operator
 from rope_export.rewrite.mending import Repair
@@ -59,6 +60,17 @@ def repairs_for(evidence: RopeEvidence, max_position: int | None, kept: Collecti
             [variant] = layer.variants
             count = Range.of(variant, signature, max_position).swept
             yield Repair(where, "it did not rotate", [], variant.rope, count, attentions=[attention.node])
+
+
+def lookups_for(evidence: RopeEvidence, max_position: int | None) -> Iterator[Repair]:
+    """For a longrope that is right, and that computes its angles. Fixed frequencies need no comparison."""
+    signature = evidence.found.evaluator.feeder.signature
+    for use in evidence.uses:
+        is_right = use.comparison is not None and use.comparison.is_plain and not use.differences
+        if is_right and isinstance(use.variant.rope.schedule, Switched) and angle_nodes(use.site.tables):
+            rotations = [each for each in use.site.rotations if each in use.rotations]
+            count = Range.of(use.variant, signature, max_position).swept
+            yield Repair(place_of(use.sides) or "the file", "", rotations, _as_it_should_be(use, ()), count)
 
 
 def weights_may_explain(evidence: RopeEvidence) -> set[Code]:

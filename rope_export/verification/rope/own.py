@@ -1,0 +1,34 @@
+"""A file's own longrope, for a target that needs lookups where no model says what the RoPE is."""
+
+from contextlib import suppress
+
+from rope_export.core.errors import NotRunError, RunError
+from rope_export.core.rope import Rope
+from rope_export.core.schedules import Switched, frozen
+from rope_export.detect.description import describe
+from rope_export.detect.sampling import Sampler
+from rope_export.detect.sites import Detection
+from rope_export.detect.survey import LONGEST_PROMPT, Survey
+from rope_export.sources.variant import Variant
+
+
+def own_longrope(found: Detection) -> list[Variant]:
+    """A fit only. Whoever uses it must first compare the file with it, over the whole range."""
+    for site in found.sites:
+        seen, sampler = describe(found, site), Sampler(found.evaluator, site, found.probes)
+        if not (seen.threshold and seen.frequencies and seen.axes and seen.amplitude and site.pattern.layout):
+            continue
+        count = LONGEST_PROMPT if seen.max_position is None else seen.max_position + 1
+        with suppress(RunError, NotRunError):
+            short, long = Survey(sampler, cached=False).fit_at(seen.threshold), Survey(sampler).fit_at(count)
+            if short and long:
+                schedule = Switched(frozen(short.frequencies), frozen(long.frequencies), seen.threshold)
+                rope = Rope(
+                    "mrope" if any(seen.axes) else "sequence",
+                    schedule,
+                    tuple(seen.axes),
+                    site.pattern.layout,
+                    seen.amplitude,
+                )
+                return [Variant(rope, {"max_position_embeddings": count}, source="the file's own RoPE")]
+    return []
