@@ -66,7 +66,7 @@ def main(name: str, provider_name: str | None = None) -> None:
 
     def builds(content: bytes, feeds: dict[str, np.ndarray]) -> bool:
         try:
-            with provider.open(content, [feeds, feeds]):
+            with provider.open(content, [feeds, feeds] if provider.needs_examples else ()):
                 return True
         except RunError:
             return False

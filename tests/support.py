@@ -112,3 +112,12 @@ def edited(path, nodes, outputs=(), initializers=(), rename=None):
     model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in initializers)
     onnx.save(model, path.with_stem("edited"))
     return path.with_stem("edited")
+
+
+def needs(*providers):
+    missing = [name for name in providers if not PROVIDERS[name].is_installed]
+    return pytest.mark.skipif(bool(missing), reason=f"not installed: {', '.join(missing)}")
+
+
+def tool_runs(report):
+    return {(each.provider, each.status) for each in report.tools}

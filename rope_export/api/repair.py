@@ -22,6 +22,7 @@ from rope_export.core.scenarios import Step
 from rope_export.core.schedules import Switched
 from rope_export.detect.quantizers import has_quantized_frequencies
 from rope_export.detect.sites import detect_rope
+from rope_export.graphs.plan import default_max_position
 from rope_export.onnx_files.feeding import Feeder
 from rope_export.onnx_files.metadata import recorded_last_position
 from rope_export.onnx_files.precision import output_precisions
@@ -82,6 +83,12 @@ class RepairJob:
             os.fspath(self.options.file), self.original.model, self.gate.provider.name, self.gate.target
         )
 
+    @property
+    def _last_looked_up(self) -> int | None:
+        """Lookups reach the end of the model's context, where that lies past their usual one."""
+        lasts = (default_max_position(each.rope) for each in self.against.variants)
+        return max(lasts, default=None) if self.gate.max_position is None else self.gate.max_position
+
     def best_attempt(self) -> tuple[Report, Draft | None]:
         """Only outputs tell whether a file's own pairing or amplitude suits its weights, so each way is
         tried.
@@ -127,7 +134,7 @@ class RepairJob:
                 original = replace(source, model=source.model.clone())
             changes, original_feeder = len(report.changed), workspace.feeder
             thresholds = self._look_up_longrope(workspace, tracer)
-            rewrite_for(workspace, gate.target, self.fixed, gate.max_position, tracer)
+            rewrite_for(workspace, gate.target, self.fixed, self._last_looked_up, tracer)
         feeder = _with_recorded_range(workspace.feeder, source)
         require_runnable(feeder.signature, gate.provider)
         output = Path(tempfile.mkdtemp(dir=self.work), Path(self.options.output).name)

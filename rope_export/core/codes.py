@@ -247,7 +247,7 @@ ROPE_RANGE = _define(
     "rope-range",
     "The file's tables end before the range does.",
     "A longer sequence fails at run time, or reads past the table.",
-    "`rope-export fix --against` lengthens them. If you never go so far, "
+    "`rope-export fix --against` lengthens them, or widens their quantized range. If you never go so far, "
     "say where you stop with --max-position.",
 )
 ROPE_LAYERS = _define(

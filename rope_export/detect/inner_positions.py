@@ -1,7 +1,7 @@
 """Finds the value inside a graph that acts as the positions of a rotation's tables."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -32,6 +32,8 @@ class InnerPositions:
     value: ir.Value
     axes_last: bool
     integer: bool
+    # That of `value`, where there are several tokens.
+    token_axis: int = 0
 
     def coordinates(self, evaluation: Evaluation, rows: int) -> np.ndarray:
         """`[axes, batch or 1, tokens]`."""
@@ -71,7 +73,8 @@ def find_inner_positions(found: Detection, site: RopeSite) -> InnerPositions | N
                     else None
                 )
                 if inner and all(_reproduces(inner, site, probe) for probe in probes):
-                    return inner
+                    shape = types[value].shape or ()
+                    return replace(inner, token_axis=shape.index(rows) if rows in shape else 0)
             except RunError:
                 continue
     return None

@@ -78,10 +78,14 @@ class QuantizeRope(Rewrite):
         for site in (each for each in found.sites if each.runs_in(found.probes[0])):
             tables = [table for each in site.rotations for table in each.tables] or list(site.tables)
             amplitude, angles = amplitude_bound(tables, found.probes[0]), set(angle_nodes(tables))
+            nodes = [node for node in cone(tables) if node not in angles]
+            if like.zero_point.itemsize == 1:
+                # Angle addition in 8 bits would cost several steps, so only its results are quantized.
+                nodes = [node for table in tables if (node := table.value.producer()) and node in nodes]
             _plan(
                 plan,
                 found,
-                [node for node in cone(tables) if node not in angles],
+                nodes,
                 like.symmetric(amplitude),
                 angles,
             )

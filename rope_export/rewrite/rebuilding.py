@@ -7,9 +7,11 @@ import numpy as np
 import onnx_ir as ir
 
 from rope_export.core import codes
+from rope_export.core.dtypes import Dims
 from rope_export.core.errors import RunError
 from rope_export.core.findings import finding, node_name
 from rope_export.core.float64 import phasors_of
+from rope_export.core.sizes import counted
 from rope_export.core.targets import Target
 from rope_export.detect.description import describe
 from rope_export.detect.fused import ONNX_ROTARY
@@ -130,7 +132,7 @@ class RebuildRotations(DescribeRope):
             rows = [each.shape[1] for each in phasors]
             phasors = [phasors_of(inner.rope, inner.angles(*each)) for each in zip(probes, rows, strict=True)]
             positions = inner, inner.coordinates(probes[0], rows[0]).shape, probes[0].value(inner.value).dtype
-        elif self._needs_lookups(first):
+        elif self._needs_lookups(first) and not (inner and target.computes_angles):
             self._left_alone.append(
                 f"{first.name}: its Sin and Cos stay, since they do not come from whole positions and "
                 "fixed frequencies. `rope-export backbone` can export the model up to its threshold"
@@ -158,7 +160,7 @@ class RebuildRotations(DescribeRope):
         replace_rotations(group.places, tables, pattern.layout, target, self._trace, pattern.has_prefix)
         form = "one RotaryEmbedding node each" if target.fused else f"operators that {target.name} has"
         form = f"{form}, on lookup tables" if group.positions else form
-        self.report.changed.append(f"{len(group.places)} rotations became {form}")
+        self.report.changed.append(f"{counted(len(group.places), 'rotation')} became {form}")
 
     def _lookups(self, editor: Editor, group: _Group) -> Tables:
         assert group.positions is not None
@@ -166,16 +168,37 @@ class RebuildRotations(DescribeRope):
         rope, positions = inner.rope, inner.value
         last = default_max_position(rope) if self._max_position is None else self._max_position
         require_expressible(rope, group.target, last)
+        is_static = self.workspace.feeder.signature.static
+
+        def reshaped(value: ir.Value, before: list[int], after: list[int]) -> ir.Value:
+            """With the tokens in between."""
+            if is_static or rows == 1:
+                return editor.op("Reshape", value, [*before, rows, *after])
+            length = editor.length(inner.value, inner.token_axis)
+            return editor.op(
+                "Reshape", value, editor.op("Concat", before, length, *([after] if after else []), axis=0)
+            )
+
         if count > 1 and inner.axes_last != (rope.kind == "axial"):
             flat = editor.op("Reshape", positions, [-1, count] if inner.axes_last else [count, -1])
             positions = editor.op("Transpose", flat)
-        shape = {"sequence": (batch, rows), "mrope": (3, batch, rows), "axial": (batch * rows, 2)}[rope.kind]
+        shape: Dims = (batch, rows) if is_static else ("batch", "tokens")
+        if rope.kind == "axial":
+            shape, positions = (
+                (batch * rows if is_static else "tokens", 2),
+                editor.op("Reshape", positions, [-1, 2]),
+            )
+        elif rope.kind == "mrope":
+            shape, positions = (3, *shape), reshaped(positions, [3, -1], [])
+        else:
+            positions = reshaped(positions, [-1], [])
         piece = self._trace(
             "lookup_piece", rope, group.target, last, shape, index_type, group.places[0].dtype.numpy()
         )
-        cos, sin = editor.splice(piece, [editor.op("Reshape", positions, list(shape))])
         record_last_position(self._model, last)
-        return editor.op("Reshape", cos, [batch, rows, -1]), editor.op("Reshape", sin, [batch, rows, -1])
+        columns = rope.layout.pairs if group.target.fused else rope.layout.width
+        cos, sin = (reshaped(table, [-1], [columns]) for table in editor.splice(piece, [positions]))
+        return cos, sin
 
     def _broken(self, groups: list[_Group], names: list[list[str | None]]) -> list[str]:
         """Outputs may hardly depend on RoPE, so each group's first and last rotation is read again."""

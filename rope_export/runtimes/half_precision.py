@@ -44,8 +44,8 @@ class TrueFp16(Session):
         # A mask is meant to be very negative, so it is the last suspect.
         suspects = [
             (peaks[at], self._watched[at])
-            for peaks in (highest, lowest)
-            for at in np.flatnonzero(np.isfinite(peaks) & (np.abs(peaks) >= OVERFLOW))
+            for peaks, sign in ((highest, 1), (lowest, -1))
+            for at in np.flatnonzero(np.isfinite(peaks) & (sign * peaks >= OVERFLOW))
         ]
         if suspects and (changed := _first_changed(outputs, self._unbounded.run(feeds))):
             value, node = suspects[0]
@@ -101,12 +101,11 @@ class _Rounder:
         """Returns the nodes whose least and greatest results the output PEAKS holds."""
         names = {value: value.name for value in self._graph.outputs}
         for graph in list(self._model.graphs()):
-            nodes = list(graph)
+            for node in list(graph):
+                self._widen(node)
             for value in dict.fromkeys((*graph.inputs, *graph.initializers.values())):
                 if self._types.get(value) in self._narrowed and (readers := value.consumers()):
-                    self._round(value, Editor(nodes[0]), readers[0])
-            for node in nodes:
-                self._widen(node)
+                    self._round(value, Editor(graph[0]), readers[0])
         for at, (value, name) in enumerate(names.items()):
             self._as_declared(at, value, name)
         if self._peaks and not self._keeps_large:

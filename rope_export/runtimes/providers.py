@@ -76,6 +76,9 @@ class Provider:
             session.load()
             yield session
             is_sound = True
+        except RunError:  # the tool has answered, and takes the next graph
+            is_sound = True
+            raise
         finally:
             session.close(is_sound)
 

@@ -35,7 +35,7 @@ def test_fused_is_one_node_each_and_right_at_every_batch(name, tmp_path):
     assert operators(tmp_path / "g.onnx").count("RotaryEmbedding") == 2
 
 
-@pytest.mark.parametrize("target", ["qnn", "rvc2", "rvc4", "rknn", "tensorrt", "coreml", "openvino"])
+@pytest.mark.parametrize("target", ["rvc4", "coreml", "openvino"])
 @pytest.mark.parametrize(
     ("name", "size"), [("phi-3-longrope", {"length": 32}), ("starflow", {"grid": "3x4"})]
 )

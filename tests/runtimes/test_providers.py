@@ -10,9 +10,9 @@ from onnx import numpy_helper
 from support import cli, codes_of, graph_of, needs_qnn, parse_graph, plan_of
 
 import rope_export
-from rope_export.core.errors import FallbackError
+from rope_export.core.errors import FallbackError, RunError
 from rope_export.core.sizes import Size
-from rope_export.runtimes.ort import float_nodes_off
+from rope_export.runtimes.ort import CpuSession, float_nodes_off, without_shape_arithmetic
 from rope_export.runtimes.providers import PROVIDERS
 from rope_export.verification.graph import verify_graph
 
@@ -43,6 +43,25 @@ def test_placement_is_read_from_a_real_profile(tmp_path):
         events = json.load(file)
     assert float_nodes_off("CUDAExecutionProvider", events) == ["turn"]
     assert float_nodes_off("CPUExecutionProvider", events) == []
+
+
+def test_float_arithmetic_on_shapes_is_no_fallback():
+    nodes = """s = Shape(x) [side] f = Cast<to = 1>(s) z = Sub(f, f) o = Div(f, f) r = Range(z, f, o)
+        [angle] a = Sin(r) [turn] y = Mul(x, a)"""
+    content = parse_graph(f"g (float[n] x) => (float[n] y) {{ {nodes} }}").SerializeToString()
+    assert without_shape_arithmetic(["side", "angle", "turn", "fused"], content) == ["angle", "turn", "fused"]
+
+
+def test_a_cuda_library_that_is_missing_at_the_first_run_is_status_2(monkeypatch):
+    class WithoutCudnn(CpuSession):
+        def run(self, feeds):
+            raise RunError("libcudnn.so.9: cannot open shared object file")
+
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    stand_in = replace(PROVIDERS["cuda"], load=lambda content, _: WithoutCudnn(content), isolated=False)
+    monkeypatch.setitem(PROVIDERS, "cuda", stand_in)
+    with pytest.raises(rope_export.RequestError, match=r"libcudnn.*\[cuda,cudnn\]"):
+        rope_export.verify("llama-2", provider="cuda")
 
 
 @pytest.mark.parametrize(("name", "target"), [("phi-3-longrope", "openvino"), ("dinov3-max", "fused")])
@@ -84,11 +103,11 @@ def test_qnn_names_a_node_that_it_leaves_to_the_cpu():
         pass
 
 
-@pytest.mark.parametrize(("load", "argument", "fate"), [(os._exit, 9, "crashed"), (time.sleep, 60, "hung")])
-def test_a_lost_runtime_is_a_finding(load, argument, fate, monkeypatch):
+@pytest.mark.parametrize(
+    ("load", "fate"), [(lambda *_: os._exit(9), "crashed"), (lambda *_: time.sleep(60), "hung")]
+)
+def test_a_lost_runtime_is_a_finding(load, fate):
     provider = replace(PROVIDERS["openvino"], load=load, timeout_seconds=60 if fate == "crashed" else 3)
-    real_open = type(provider).open
-    monkeypatch.setattr(type(provider), "open", lambda self, content: real_open(self, argument))
     report = verify_graph(plan_of("llama-2"), graph_of("llama-2"), provider)
     assert "runtime-crash" in codes_of(report)
     assert fate in report.findings[0].message

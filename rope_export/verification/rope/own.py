@@ -2,13 +2,16 @@
 
 from contextlib import suppress
 
+import numpy as np
+
 from rope_export.core.errors import NotRunError, RunError
 from rope_export.core.rope import Rope
-from rope_export.core.schedules import Switched, frozen
+from rope_export.core.schedules import Floats, Switched, frozen
 from rope_export.detect.description import describe
+from rope_export.detect.fitting import Fit
 from rope_export.detect.sampling import Sampler
 from rope_export.detect.sites import Detection
-from rope_export.detect.survey import LONGEST_PROMPT, Survey
+from rope_export.detect.survey import LONGEST_PROMPT, WINDOW, Survey, flattened
 from rope_export.sources.variant import Variant
 
 
@@ -22,7 +25,9 @@ def own_longrope(found: Detection) -> list[Variant]:
         with suppress(RunError, NotRunError):
             short, long = Survey(sampler, cached=False).fit_at(seen.threshold), Survey(sampler).fit_at(count)
             if short and long:
-                schedule = Switched(frozen(short.frequencies), frozen(long.frequencies), seen.threshold)
+                schedule = Switched(
+                    frozen(short.frequencies), frozen(_refined(Survey(sampler), long, count)), seen.threshold
+                )
                 rope = Rope(
                     "mrope" if any(seen.axes) else "sequence",
                     schedule,
@@ -30,5 +35,18 @@ def own_longrope(found: Detection) -> list[Variant]:
                     site.pattern.layout,
                     seen.amplitude,
                 )
-                return [Variant(rope, {"max_position_embeddings": count}, source="the file's own RoPE")]
+                return [
+                    Variant(
+                        rope,
+                        {"kind": "fitted", "max_position_embeddings": count},
+                        source="the file's own RoPE",
+                    )
+                ]
     return []
+
+
+def _refined(survey: Survey, found: Fit, count: int) -> Floats:
+    """The fit rests on a window of far positions. The angle from position 0 measures more finely."""
+    positions, phasors = flattened(survey.samples(count, WINDOW), 1)
+    rest = phasors * np.exp(-1j * positions.T * found.frequencies)
+    return found.frequencies + np.angle(rest.sum(axis=0)) / positions.mean()

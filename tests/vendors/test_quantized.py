@@ -1,0 +1,70 @@
+"""A QDQ file that was calibrated on a few positions is right at all of them after `fix`."""
+
+import numpy as np
+import pytest
+from nets import Net, feeds_for, net_file, spec_file
+from onnxruntime import quantization
+from onnxruntime.quantization.execution_providers.qnn import get_qnn_qdq_config
+from support import codes_of, graph_of, needs, operators, run
+
+from rope_export import check, fix, load
+from rope_export.core.sizes import Size
+from rope_export.runtimes.providers import PROVIDERS
+
+
+class Samples(quantization.CalibrationDataReader):
+    def __init__(self, samples):
+        self.samples = iter(samples)
+
+    def get_next(self):
+        return next(self.samples, None)
+
+
+def w8a16(file, samples, **options):
+    types = {"activation_type": quantization.QuantType.QUInt16, "weight_type": quantization.QuantType.QUInt8}
+    out = file.with_stem("quantized")
+    quantization.quantize(file, out, get_qnn_qdq_config(file, Samples(samples), **types, **options))
+    return out
+
+
+@pytest.mark.parametrize("provider", ["cpu", pytest.param("qnn", marks=needs("qnn"))])
+def test_lookups_get_their_true_ranges(provider, tmp_path):
+    random, out = np.random.default_rng(0), tmp_path / "out.onnx"
+    (tmp_path / "m.onnx").write_bytes(graph_of("llama-3.1", "qnn", fixed=Size(16, heads=2, kv_heads=2)))
+    x, positions = random.normal(size=(1, 2, 16, 128)).astype(np.float32), np.arange(16, dtype=np.int32)[None]
+    file = w8a16(tmp_path / "m.onnx", [{"q": x, "k": x, "position_ids": positions}])
+    assert codes_of(check(file, against="llama-3.1", rope_only=True)) == {"rope-range"}
+    fix(file, out, target="qnn", provider=provider).raise_for_failure()
+    check(out, against="llama-3.1", rope_only=True).raise_for_failure()
+    angles = (positions[0, :, None] + 100_000) * load("llama-3.1")[0].rope.schedule.at(1)
+    turned = (x[..., :64] + 1j * x[..., 64:]) * np.exp(1j * angles)
+    errors = []
+    for path in (file, out):
+        with PROVIDERS[provider].open(path) as session:
+            q = session.run({"q": x, "k": x, "position_ids": positions + 100_000})["q_rot"]
+        errors.append(np.abs(q - np.concatenate([turned.real, turned.imag], -1)).max())
+    assert errors[0] > 1
+    assert errors[1] < 0.01
+    assert fix(out, tmp_path / "again.onnx", target="qnn", provider="cpu").changed == []
+
+
+@pytest.mark.parametrize("bits", [8, 16])
+def test_quantized_angles_become_lookups(bits, tmp_path):
+    net, out, home = Net(), tmp_path / "out.onnx", {"target": "onnxruntime"}
+    ids, spec = np.arange(16) % 11, spec_file(net, tmp_path / "spec.toml")
+    _, *past = run(source := net_file(net, tmp_path / "m.onnx"), **feeds_for(net, ids[:2]))
+    kind = quantization.QuantType.QUInt16 if bits == 16 else quantization.QuantType.QUInt8
+    file, samples = tmp_path / "q.onnx", Samples([feeds_for(net, ids[2:], past)])
+    quantization.quantize_static(
+        source, file, samples, activation_type=kind, op_types_to_quantize=["Mul", "MatMul"]
+    )
+    assert not check(file, against=spec, rope_only=True, **home)
+    refused = fix(file, out, **home)
+    assert (codes_of(refused), refused.written) == ({"rope-frequencies"}, [])
+    fix(file, out, against=spec, **home).raise_for_failure()
+    assert not {"Sin", "Cos"} & set(operators(out))
+    # Attention sees only distances, so a far sequence gives what a near one does.
+    near, far = (
+        run(out, **feeds_for(net, ids) | {"position_ids": np.arange(16)[None] + at})[0] for at in (0, 490)
+    )
+    assert np.sqrt(np.mean((near - far) ** 2)) < (0.1 if bits == 8 else 0.005)
