@@ -5,6 +5,8 @@ python scripts/probe_operators.py TARGET [PROVIDER]
 Each operator is tried on onnx's own test cases, at the target's opset. It counts as accepted if the tool
 builds
 one of them. Inputs after the first are tried as constants, since compilers often need that.
+RKNN builds nearly any operator, and leaves to the CPU what it does not know, so its list follows its
+documents.
 """
 
 import sys

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,6 +28,10 @@ CPU_LAYER = re.compile(
 class RknnSession(Session):
     def __init__(self, content: Content, setup: Setup) -> None:
         from rknn.api import RKNN
+        from tqdm import tqdm
+
+        # Its own lock is one between processes, which is reported as leaked when this one ends.
+        tqdm.set_lock(threading.RLock())
 
         with as_file(content) as path, tempfile.TemporaryFile() as log:
             self._inputs, self._outputs = interface(path)

@@ -14,7 +14,6 @@ from rope_export.core.findings import Finding, finding
 from rope_export.core.float64 import ANGLE_NOISE
 from rope_export.core.margins import Margin
 from rope_export.core.scenarios import Scenario, Step
-from rope_export.detect.quantizers import Quantization
 from rope_export.onnx_files.cache import Cache
 from rope_export.onnx_files.dataflow import TRIGONOMETRY, Flow
 from rope_export.onnx_files.editing import Editor
@@ -169,16 +168,10 @@ class OriginalFile(Reference):
                 scale = unit if value in products else 0.0
                 if operator(node) in TRIGONOMETRY and not self._same_angles:
                     scale = ANGLE_NOISE
-                elif value and value in content and index == ("MoE" in node.op_type):
+                elif value in content and index == ("MoE" in node.op_type):
                     scale = STEPS.get(
                         node.op_type, SUM_ROUNDINGS * unit if node.op_type in ROUTERS else scale
                     )
-                    if (own := Quantization.of(node)) and scale and own.zero_point.itemsize > 1:
-                        # A share of the value would be many of these fine steps.
-                        node.replace_input_with(
-                            index, _jittered(Editor(node), value, float(own.scale), draw, False)
-                        )
-                        continue
                 if value is not None and scale:
                     if (value, scale) not in noisy:
                         noisy[value, scale] = _jittered(Editor(node), value, scale, draw)
@@ -202,12 +195,9 @@ def sin_cos_count(model: ir.Model) -> int:
     return sum(operator(node) in TRIGONOMETRY for node in model.graph)
 
 
-def _jittered(
-    editor: Editor, value: ir.Value, scale: float, draw: ir.Value, is_relative: bool = True
-) -> ir.Value:
+def _jittered(editor: Editor, value: ir.Value, scale: float, draw: ir.Value) -> ir.Value:
     """A fast sine of the value stands in for RandomNormalLike, which onnxruntime lacks from opset 22."""
     wide = editor.op("Cast", value, to=ir.DataType.FLOAT)
     noise = editor.op("Sin", editor.op("Mul", wide, editor.op("Mul", draw, np.array(12345.678, np.float32))))
-    error = editor.op("Mul", noise, np.array(scale * np.sqrt(2), np.float32))
-    error = editor.op("Mul", error, wide) if is_relative else error
+    error = editor.op("Mul", editor.op("Mul", noise, np.array(scale * np.sqrt(2), np.float32)), wide)
     return editor.op("CastLike", editor.op("Add", wide, error), value)
