@@ -8,7 +8,8 @@ from onnx_ir.passes import common
 from rope_export.core.dtypes import Dims
 from rope_export.core.targets import Target
 from rope_export.graphs.opsets import lower_opset
-from rope_export.onnx_files.nodes import operator
+from rope_export.onnx_files.editing import Editor
+from rope_export.onnx_files.nodes import operator, scalar_of
 
 
 def anonymise(model: ir.Model) -> None:
@@ -64,12 +65,34 @@ def drop_scalar_round_trips(model: ir.Model) -> None:
     common.RemoveUnusedNodesPass()(model)
 
 
+def size_by_ranges(graph: ir.Graph) -> None:
+    """A grid's sides are read back from the shapes of their Ranges: tract takes no shape from a tensor's
+    values.
+    """
+    for node in [each for each in graph if operator(each) == "Range"]:
+        start, count, step = node.inputs
+        lookup = count.producer() if count else None
+        if (
+            count
+            and lookup
+            and operator(lookup) == "Gather"
+            and lookup.inputs[0] in graph.inputs
+            and (scalar_of(start), scalar_of(step)) == (0, 1)
+        ):
+            uses, editor = [each for each in count.uses() if each.node is not node], Editor(node, after=True)
+            length = editor.op("Squeeze", editor.op("Shape", node.outputs[0]))
+            for reader, at in uses:
+                reader.replace_input_with(at, length)
+    graph.sort()
+
+
 def finish(
     model: ir.Model, target: Target, dims: Mapping[str, Dims], metadata: Mapping[str, str]
 ) -> ir.Model:
     anonymise(model)
     drop_allowzero(model)
     drop_scalar_round_trips(model)
+    size_by_ranges(model.graph)
     name_axes(model.graph, dims)
     lower_opset(model, target.opset)
     common.RemoveUnusedOpsetsPass()(model)

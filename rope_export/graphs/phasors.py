@@ -64,8 +64,10 @@ class IntegerIndexing:
 
     def any_from(self, positions: Tensor, first: int) -> Tensor:
         """`[1]`: 1 if a position is `first` or later, and otherwise 0. Myriad X reduces only floats."""
-        flags = torch.where(self.quotient(positions, first) == 0, 0.0, 1.0)
-        return flags.reshape(-1).amax(0, keepdim=True).to(positions.dtype)
+        zero, one = positions.new_tensor([0]), positions.new_tensor([1])
+        # Qualcomm's compiler fails where such a condition becomes a float directly.
+        flags = torch.where(self.quotient(positions, first) == 0, zero, one).float()
+        return flags.reshape(1, -1).amax(1).to(positions.dtype)
 
 
 class OneHotIndexing(IntegerIndexing):

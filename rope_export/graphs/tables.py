@@ -107,8 +107,9 @@ def _join_sides(down: Phasor, across: Phasor) -> Phasor:
 def _with_prefix(tables: Phasor, count: int) -> Phasor:
     """Class and register tokens get angle 0. Not Pad, which would crop if there were too few tokens."""
     cos, sin = tables
-    shape = (count, cos.shape[1])
-    return torch.cat([cos.new_ones(shape), cos]), torch.cat([sin.new_zeros(shape), sin])
+    # Expand, since tract takes no ConstantOfShape whose shape is computed.
+    one, zero = (cos.new_tensor([[each]]).expand(count, cos.shape[1]) for each in (1, 0))
+    return torch.cat([one, cos]), torch.cat([zero, sin])
 
 
 class GridTables(nn.Module):

@@ -18,6 +18,8 @@ from rope_export.rewrite.base import Rewrite, Workspace
 MASKED = 3e4
 # The least that a row is divided by, so that it is a normal number.
 SMALLEST_DIVISOR = 2**-12
+# Of its largest magnitude. Qualcomm's NPU gives 0 for a divisor above 16,384, whose inverse is subnormal.
+SHARE = 1 / 4
 
 
 class _InFp16(Rewrite):
@@ -33,7 +35,7 @@ class _InFp16(Rewrite):
 
 
 class ScaleNorms(_InFp16):
-    """sqrt(mean(x^2) + eps) becomes m sqrt(mean((x / m)^2) + eps / m^2), with m the row's largest magnitude.
+    """sqrt(mean(x^2) + eps) becomes m sqrt(mean((x / m)^2) + eps / m^2), with m of the row's own size.
 
     A square overflows from 256 on, and the first tokens of a language model hold thousands.
     """
@@ -60,7 +62,10 @@ class ScaleNorms(_InFp16):
             else editor.op("Max", x, editor.op("Mul", x, np.array(-1, dtype)))
         )
         floor = np.array(max(math.sqrt(epsilon), SMALLEST_DIVISOR), dtype)
-        largest = editor.op("Max", editor.op("ReduceMax", size, *axes, **mean.attributes), floor)
+        largest = editor.op(
+            "Mul", editor.op("ReduceMax", size, *axes, **mean.attributes), np.array(SHARE, dtype)
+        )
+        largest = editor.op("Max", largest, floor)
         scaled, rest = (
             editor.op("Div", x, largest),
             editor.op("Div", np.array(math.sqrt(epsilon), dtype), largest),

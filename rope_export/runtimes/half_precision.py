@@ -21,6 +21,7 @@ from rope_export.runtimes.session import Content, Session, Setup
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 # From here on, a number rounds to infinity.
 OVERFLOW = 65520.0
+LARGEST_DIVISOR = 2**14
 # An overflow is harmless, as in 1 / (1 + exp(x)), if it moves no output by more than this share of its
 # largest.
 HARMLESS = 2**-6
@@ -120,6 +121,12 @@ class _Rounder:
         name = operator(node)
         if name == "Cast" and node.attributes.get_int("to") == HALF:
             node.attributes["to"] = ir.AttrInt64("to", FLOAT)
+        if (
+            name in ("Div", "Reciprocal")
+            and FLOAT in self._narrowed
+            and self._types.get(node.outputs[0]) in self._narrowed
+        ):
+            self._flush_inverse(node)
         for value in node.outputs:
             if self._types.get(value) in self._narrowed and (value.uses() or value.is_graph_output()):
                 # Its type is left to the runtime, since a Constant makes fp16 out of an attribute.
@@ -128,6 +135,15 @@ class _Rounder:
                     self._round(value, Editor(node, after=True), node)
             elif self._types.get(value) == HALF:
                 value.type = value.shape = None
+
+    def _flush_inverse(self, node: ir.Node) -> None:
+        """An NPU divides by way of the inverse, and takes a subnormal one for 0."""
+        editor, divisor = Editor(node), node.inputs[-1]
+        assert divisor is not None
+        is_large = editor.op("Greater", editor.op("Abs", divisor), np.array(LARGEST_DIVISOR, np.float32))
+        node.replace_input_with(
+            len(node.inputs) - 1, editor.op("Where", is_large, np.array(np.inf, np.float32), divisor)
+        )
 
     def _round(self, value: ir.Value, editor: Editor, blamed: ir.Node) -> None:
         uses, graph = value.uses(), value.graph

@@ -42,7 +42,7 @@ INTS = "a = Constant<value_ints=[0]>() b = Constant<value_ints=[4]>() c = Consta
 @pytest.mark.parametrize(
     ("target", "opset", "text", "expected"),
     [
-        ("rvc2", 16, f"{SIGNATURE} {{ y = Neg(x) }}", "target-operator"),
+        ("rvc2", 16, f"{SIGNATURE} {{ y = Sinh(x) }}", "target-operator"),
         ("rvc4", 16, f"{SIGNATURE} {{ {INTS} y = Reshape<allowzero=1>(x, b) }}", "target-attribute"),
         ("rknn", 18, f"{SIGNATURE} {{ {INTS} y = Slice(x, a, b, a, c) }}", "target-attribute"),
         ("tensorrt", 23, f"{SIGNATURE} {{ y = Neg(x) }}", "opset"),

@@ -59,6 +59,15 @@ def test_the_emulation_is_right_and_wrong_where_a_real_runtime_is(name):
         on(FP16_DEVICE, content, x)
 
 
+@needs("qnn")
+def test_a_large_divisor_gives_zero_as_on_qualcomms_npu():
+    content, x = graph("a = Abs(x) y = Div(x, a)"), X.copy()
+    x[0, 0, :2] = 16000, 17000
+    real = on(PROVIDERS["qnn"], content, x)
+    np.testing.assert_allclose(on(FP16_DEVICE, content, x), real, atol=2e-3)
+    assert real[0, 0, :2].round().tolist() == [1, 0]
+
+
 def test_an_overflow_that_changes_nothing_is_no_fault():
     content = graph("o = Constant<value_float = 1.0>() e = Exp(x) d = Add(e, o) y = Div(o, d)")
     np.testing.assert_allclose(on(FP16_DEVICE, content, 9 * X), 1 / (1 + np.exp(9 * X)), atol=3e-3)
@@ -67,9 +76,9 @@ def test_an_overflow_that_changes_nothing_is_no_fault():
 
 def with_outlier(tmp_path):
     model = model_of("llama", tmp_path)
-    model.embed_tokens.weight.data[:, 3] = 900
+    model.embed_tokens.weight.data[:, 3] = 30_000
     for layer in model.layers:
-        layer.input_layernorm.weight.data[:] = 110
+        layer.input_layernorm.weight.data[:] = 3700
         layer.input_layernorm.weight.data[3] = 0
     return model
 
@@ -83,7 +92,7 @@ def test_a_norm_that_overflows_is_named_and_mended(tmp_path):
     file = stock_export(model, tmp_path / "m.onnx", inputs, {}, opset=20)
     assert check(file, against=model)
     found = finding_of(check(file, target="qnn", provider="cpu"), "fp16-overflow")
-    assert ("pow" in found.node.lower(), "8.1e+05" in found.message) == (True, True)
+    assert ("pow" in found.node.lower(), "9e+08" in found.message) == (True, True)
     fix(file, out, target="qnn", against=model).raise_for_failure()
     assert not {"IsNaN", "GatherND", "Pow"} & set(operators(out))
     assert fix(out, tmp_path / "again.onnx", target="qnn", provider="cpu").changed == []
