@@ -14,7 +14,6 @@ from rope_export.api.options import FixOptions
 from rope_export.api.requests import Gate, require_runnable
 from rope_export.core import codes
 from rope_export.core.codes import Code
-from rope_export.core.dtypes import FP16
 from rope_export.core.errors import RunError
 from rope_export.core.findings import finding
 from rope_export.core.results import Report, Subject
@@ -25,7 +24,6 @@ from rope_export.detect.sites import detect_rope
 from rope_export.graphs.plan import default_max_position
 from rope_export.onnx_files.feeding import Feeder
 from rope_export.onnx_files.metadata import recorded_last_position
-from rope_export.onnx_files.precision import output_precisions
 from rope_export.onnx_files.reading import OLDEST_OPSET, OpenModel
 from rope_export.onnx_files.writing import Draft, write_draft
 from rope_export.rewrite.base import Workspace
@@ -33,7 +31,6 @@ from rope_export.rewrite.mending import MendRope
 from rope_export.rewrite.pipeline import normalise, rewrite_for
 from rope_export.rewrite.quantization import DequantizeRope
 from rope_export.rewrite.replacing import Tracer, tracer_elsewhere
-from rope_export.runtimes.providers import Provider
 from rope_export.verification.inspection import (
     apply_rules,
     file_subject,
@@ -161,9 +158,7 @@ class RepairJob:
             fixes_past = feeder.signature.fixed("past") != self.feeder.signature.fixed("past")
             # With a model, it is that which the further runs are held to.
             for provider in (gate.provider, *(() if backbone else further)):
-                reference = _original_as_reference(
-                    original, original_feeder, source, provider, bool(backbone)
-                )
+                reference = OriginalFile.for_run(original, original_feeder, source, provider, bool(backbone))
                 reference.prepare(scenarios, fixes_past)
                 where = replace(subject, provider=provider.name)
                 with running(draft.path, source.model, provider, feeder, where, report) as runner:
@@ -257,13 +252,3 @@ def _with_recorded_range(feeder: Feeder, source: OpenModel) -> Feeder:
 
 def _least_ratio(report: Report) -> float:
     return min(report.signal_to_noise.values(), default=-math.inf)
-
-
-def _original_as_reference(
-    original: OpenModel, feeder: Feeder, repaired: OpenModel, provider: Provider, model_sets_limits: bool
-) -> OriginalFile:
-    least = FP16.roundoff if provider.fp16_only else 0.0
-    precisions = output_precisions(original.model, feeder.signature)
-    units = {name: max(least, each.arithmetic, each.tables) for name, each in precisions.items()}
-    same_angles = provider.name == "cpu" and sin_cos_count(original.model) == sin_cos_count(repaired.model)
-    return OriginalFile(original, feeder, units, same_angles, model_sets_limits)

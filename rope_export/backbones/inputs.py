@@ -19,11 +19,15 @@ class Tokens:
     vocab_size: int
     name: str = "input_ids"
     mask: str | None = "attention_mask"
+    # It starts a prompt, and often has by far the largest activations.
+    bos_token_id: int | None = None
     grid: ClassVar[bool] = False
     batched: ClassVar[bool] = True
 
     def make(self, size: Size, seed: int = 0) -> Arrays:
         ids = _random(size, seed).integers(0, self.vocab_size, (size.batch, size.tokens))
+        if self.bos_token_id is not None and 0 <= self.bos_token_id < self.vocab_size and size.tokens > 1:
+            ids[0, 0] = self.bos_token_id
         return {self.name: ids, self.mask: np.ones_like(ids)} if self.mask else {self.name: ids}
 
 

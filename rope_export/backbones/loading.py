@@ -65,7 +65,8 @@ def _inputs_of(module: nn.Module) -> Inputs:
     if "grid_thw" in wanted:
         return _packed_patches(config, next(iter(wanted)))
     if "input_ids" in wanted and hasattr(config, "get_text_config"):
-        return Tokens(config.get_text_config().vocab_size)
+        text = config.get_text_config()
+        return Tokens(text.vocab_size, bos_token_id=getattr(text, "bos_token_id", None))
     if isinstance(patch, int):
         batched = getattr(config, "model_type", None) not in ONE_IMAGE_AT_A_TIME
         return Image(patch, getattr(config, "num_channels", 3), batched=batched)

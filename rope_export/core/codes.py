@@ -141,7 +141,9 @@ RUNTIME_CRASH = _define(
     "runtime-crash",
     "A runtime crashed or hung.",
     "The same is likely to happen where the graph is deployed.",
-    "Try another --target or version of the runtime, and report the crash to its vendor.",
+    "Try another --target or version of the runtime, and report the crash to its vendor. "
+    "A large model may be "
+    "too slow for an emulator: --provider cpu leaves that out.",
 )
 FP16_OVERFLOW = _define(
     "fp16-overflow",

@@ -21,6 +21,7 @@ from rope_export.runtimes.partial import Evaluation
 RUINED_FROM = 32
 FAR_POSITION = 100
 LARGER = {False: Size(48), True: Size(384, (16, 24))}
+QUANTIZED = "The file quantizes its positions or angles, so it is wrong past those that it was calibrated on."
 KEEP_THEM_WIDE = (
     "Keep the positions, the frequencies and their product in fp32, and convert only cos and sin. "
     "`rope-export fix --against` puts the model's tables in their place."
@@ -49,11 +50,15 @@ def angle_findings(found: Detection, fp16_device: bool) -> Iterator[Finding]:
             large = _largest(far, angles)
         except (RunError, RequestError):  # the model ends before that size
             large, where = small, "a small size"
+        narrow = narrow_angles([node], near)
+        if narrow and narrow[0] == "quantized" and not signature.two_dimensional and angles in flow.varying:
+            yield finding(codes.ROPE_POSITIONS, QUANTIZED, narrow[1])
+            return
         grows = large > 2 * small > 0
         if not grows and large < RUINED_FROM:
             continue
         told = f"An angle reaches {large:.0f} at {where}{', and grows with the size' if grows else ''}."
-        if (narrow := narrow_angles([node], near)) and narrow[0] != "quantized":
+        if narrow and narrow[0] != "quantized":
             message = f"{told} The file holds it in {narrow[0]}, so it is wrong on any device."
             yield replace(finding(codes.FP16_ANGLES, message, narrow[1], KEEP_THEM_WIDE), severity="error")
         elif fp16_device:

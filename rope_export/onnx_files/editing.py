@@ -61,6 +61,17 @@ def substitute(old: ir.Value, new: ir.Value) -> None:
     old.replace_all_uses_with(new, replace_graph_outputs=True)
 
 
+def name_apart(model: ir.Model) -> None:
+    """Each graph names its new values by itself, and a subgraph may not repeat a name from outside."""
+    taken = set[str | None]()
+    for graph in model.graphs():
+        for value in (each for node in graph for each in node.outputs if each.name):
+            while graph is not model.graph and value.name in taken:
+                value.name = f"{value.name}_"
+            taken.add(value.name)
+        taken.update(value.name for value in (*graph.inputs, *graph.initializers.values()))
+
+
 def needed_values(graph: ir.Graph) -> set[ir.Value]:
     return {*graph.outputs, *(value for node in _live(graph) for value in read_by(node))}
 

@@ -74,6 +74,9 @@ class ScaleNorms(_InFp16):
         result = editor.op(
             "Mul", editor.op("Sqrt", editor.op("Add", squares, editor.op("Mul", rest, rest))), largest
         )
+        # Qualcomm's compiler gets Reciprocal wrong once it is quantized.
+        for node in (each for each in root.outputs[0].consumers() if operator(each) == "Reciprocal"):
+            substitute(node.outputs[0], Editor(node).op("Div", np.array(1, dtype), root.outputs[0]))
         substitute(root.outputs[0], result if is_root else editor.op("Div", np.array(1, dtype), result))
 
 

@@ -1,4 +1,4 @@
-"""A GatherND with constant indices, as transformers' masks have, becomes a Reshape or a Gather."""
+"""Moves of elements that an NPU's compiler stumbles over become a Reshape or a plain Gather."""
 
 from contextlib import suppress
 
@@ -13,7 +13,7 @@ from rope_export.runtimes.partial import UnknownError
 
 
 class SimplifyGathers(Rewrite):
-    """For fixed sizes. Qualcomm's compiler leaves such a node to the CPU."""
+    """For fixed sizes. Qualcomm's compiler leaves the GatherND of transformers' masks to the CPU."""
 
     work = "Replacing GatherND"
 
@@ -46,3 +46,35 @@ class SimplifyGathers(Rewrite):
             )
         if found:
             self.report.changed.append(f"{counted(len(found), 'GatherND node')} became Reshape or Gather")
+
+
+class GatherLoneHeads(Rewrite):
+    """For fixed sizes. RKNN 2.3.2 fails on the Expand that repeats a model's only key and value head."""
+
+    work = "Replacing Expand"
+
+    def rewrite(self, model: ir.Model) -> None:
+        nodes, found = [node for node in model.graph if operator(node) == "Expand"], []
+        for probe in self.workspace.probes()[:1] if nodes else ():
+            for node in nodes:
+                x, y = node.inputs[0], node.outputs[0]
+                if x and x in probe.flow.content and y not in probe.flow.sized_by_data:
+                    with suppress(UnknownError):
+                        found.append((node, x, probe.shape(x), probe.shape(y)))
+        found = [each for each in found if _repeats_lone_head(*each[2:])]
+        for node, x, (batch, *_, tokens, channels), shape in found:
+            editor = Editor(node)
+            head = editor.op("Reshape", x, [batch, 1, tokens, channels])
+            heads = editor.op("Gather", head, np.zeros(shape[2], np.int32), axis=1)
+            substitute(node.outputs[0], editor.op("Reshape", heads, list(shape)))
+        if found:
+            self.report.changed.append(f"{counted(len(found), 'Expand node')} became Gather")
+
+
+def _repeats_lone_head(before: tuple[int, ...], after: tuple[int, ...]) -> bool:
+    """As transformers' repeat_kv does, on `[batch, key heads, 1, tokens, channels]`."""
+    return (
+        len(before) == len(after) == 5
+        and before[1:3] == (1, 1)
+        and before == (*after[:2], 1, *after[3:]) != after
+    )

@@ -7,15 +7,16 @@ from rope_export.core.findings import analysis_finding
 from rope_export.core.scenarios import Step
 from rope_export.core.targets import Target
 from rope_export.graphs.finishing import drop_allowzero
+from rope_export.onnx_files.editing import name_apart
 from rope_export.onnx_files.functions import inline_functions
 from rope_export.rewrite.base import Rewrite, Workspace
 from rope_export.rewrite.branches import FoldBranches
 from rope_export.rewrite.fixed_sizes import FixSizes, FoldConstants
 from rope_export.rewrite.fp16_range import BoundMasks, ScaleNorms
-from rope_export.rewrite.gathers import SimplifyGathers
+from rope_export.rewrite.gathers import GatherLoneHeads, SimplifyGathers
 from rope_export.rewrite.gelu import FuseGelu
 from rope_export.rewrite.prefix_tokens import GroupConstants
-from rope_export.rewrite.quantization import QuantizeRope
+from rope_export.rewrite.quantization import DivideQuantized, QuantizeRope
 from rope_export.rewrite.rebuilding import DescribeRope, RebuildRotations
 from rope_export.rewrite.replacing import Tracer, trace_piece
 from rope_export.rewrite.table_batch import BroadcastTables
@@ -51,9 +52,11 @@ def rewrite_for(
         # The RoPE is described before its tables become constants.
         passes += [DescribeRope(workspace), FoldConstants(workspace), rebuild, FoldConstants(workspace)]
         passes += [SimplifyGathers(workspace), GroupConstants(workspace)] if target.static else []
+        passes += [GatherLoneHeads(workspace)] if target.gathers_channels else []
     else:
         passes.append(rebuild)
     passes += [ScaleNorms(workspace, target), BoundMasks(workspace, target), QuantizeRope(workspace)]
+    passes += [DivideQuantized(workspace)] if "qnn" in target.providers else []
     if target.has("Gelu") and not target.has("Erf"):
         passes.append(FuseGelu(workspace))
     for each in passes:
@@ -63,5 +66,6 @@ def rewrite_for(
             # Whatever else stays undone, the rules find.
             needed = each is rebuild and target.fused
             report.add_finding(workspace.subject, analysis_finding(error, each.work, needed))
+    name_apart(model)
     if not target.allowzero and (count := drop_allowzero(model)):
         report.changed.append(f"{count} Reshape nodes lost allowzero")

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from rope_export.core.sizes import counted
 from rope_export.detect.quantizers import (
     Quantization,
     activation_quantizers,
@@ -16,6 +17,7 @@ from rope_export.detect.quantizers import (
 from rope_export.detect.regions import QUANTIZERS, Region
 from rope_export.detect.sites import Detection, detect_rope
 from rope_export.detect.tables import cone
+from rope_export.onnx_files.dataflow import upstream, value_inputs
 from rope_export.onnx_files.editing import Editor, substitute
 from rope_export.onnx_files.nodes import operator
 from rope_export.rewrite.base import Rewrite, Workspace
@@ -78,6 +80,13 @@ class QuantizeRope(Rewrite):
         for site in (each for each in found.sites if each.runs_in(found.probes[0])):
             tables = [table for each in site.rotations for table in each.tables] or list(site.tables)
             amplitude, angles = amplitude_bound(tables, found.probes[0]), set(angle_nodes(tables))
+            # What decides an index, such as longrope's choice, must stay exact too.
+            results = (
+                node.outputs[0] for node in cone(tables) if operator(node) not in (*QUANTIZERS, "Constant")
+            )
+            angles.update(
+                upstream([each for each in results if not _is_float(found, each)], inputs_of=value_inputs)
+            )
             nodes = [node for node in cone(tables) if node not in angles]
             if like.zero_point.itemsize == 1:
                 # Angle addition in 8 bits would cost several steps, so only its results are quantized.
@@ -94,6 +103,27 @@ class QuantizeRope(Rewrite):
                     _plan_rotation(plan, found, region, x.symmetric(amplitude * x.bound))
         for value, quantization in plan.items():
             _quantize(value, quantization)
+
+
+class DivideQuantized(Rewrite):
+    """Qualcomm's compiler gets a quantized Reciprocal wrong, and a quantized Div right."""
+
+    work = "Replacing Reciprocal"
+
+    def rewrite(self, model: ir.Model) -> None:
+        count = 0
+        for node in [each for each in model.graph if operator(each) == "Reciprocal"]:
+            if (x := node.inputs[0]) and (own := Quantization.of(x.producer())):
+                editor, count = Editor(node), count + 1
+                one = editor.constant(np.ones((), type(own.scale)))
+                substitute(node.outputs[0], editor.op("Div", one, x))
+                _quantize(one, own.symmetric(1))
+        if count:
+            self.report.changed.append(f"{counted(count, 'quantized Reciprocal node')} became Div")
+
+
+def _is_float(found: Detection, value: ir.Value) -> bool:
+    return ir.DataType(found.probes[0].type(value).dtype).is_floating_point()
 
 
 def _of_input(region: Region) -> Quantization | None:
@@ -132,11 +162,15 @@ def _plan(
     """What is only moved keeps its quantization, which an NPU requires."""
 
     def is_bare(value: ir.Value) -> bool:
-        is_float = ir.DataType(found.probes[0].type(value).dtype).is_floating_point()
         is_quantized = operator(value.producer()) in QUANTIZERS or any(
             activation_quantizers(value.consumers())
         )
-        return is_float and not is_quantized and value.producer() not in skipped and value not in plan
+        return (
+            _is_float(found, value)
+            and not is_quantized
+            and value.producer() not in skipped
+            and value not in plan
+        )
 
     for node in (each for each in nodes if operator(each) not in (*QUANTIZERS, "Constant")):
         for value in filter(None, node.inputs):

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from rope_export.core.dtypes import Arrays
 from rope_export.core.errors import Fp16OverflowError
 from rope_export.core.findings import node_name
-from rope_export.onnx_files.editing import Editor
+from rope_export.onnx_files.editing import Editor, name_apart
 from rope_export.onnx_files.functions import as_it_runs
 from rope_export.onnx_files.nodes import operator
 from rope_export.onnx_files.precision import MOVES, element_types
@@ -22,8 +22,8 @@ FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 # From here on, a number rounds to infinity.
 OVERFLOW = 65520.0
 LARGEST_DIVISOR = 2**14
-# An overflow is harmless, as in 1 / (1 + exp(x)), if it moves no output by more than this share of its
-# largest.
+# An overflow is harmless, as in 1 / (1 + exp(x)), if it moves no output by more than this share of a
+# channel's largest.
 HARMLESS = 2**-6
 PEAKS = "rope_export.peaks"
 # Their results are elements of their inputs, or constants.
@@ -84,8 +84,13 @@ class Fp16Device(TrueFp16):
 def _first_changed(outputs: Arrays, unbounded: Arrays) -> str | None:
     for name, array in outputs.items():
         if array.dtype.kind == "f" and (finite := np.isfinite(unbounded[name])).any():
-            own, wanted = (each[finite].astype(np.float64) for each in (array, unbounded[name]))
-            if not (np.abs(own - wanted) <= HARMLESS * np.abs(wanted).max()).all():
+            own, wanted = (
+                np.atleast_2d(np.where(finite, each, 0)).astype(np.float64)
+                for each in (array, unbounded[name])
+            )
+            # By channel, so that an outlier does not hide what it does to the others.
+            largest = np.abs(wanted).reshape(-1, wanted.shape[-1]).max(axis=0)
+            if not (np.abs(own - wanted) <= HARMLESS * largest.clip(np.median(largest))).all():
                 return name
     return None
 
@@ -114,7 +119,7 @@ class _Rounder:
             peaks = editor.op("Concat", *self._peaks, axis=0)
             peaks.name, peaks.dtype = PEAKS, FLOAT
             self._graph.outputs.append(peaks)
-        ir.passes.common.NameFixPass()(self._model)
+        name_apart(self._model)
         return list(self._peaks.values())[::2]
 
     def _widen(self, node: ir.Node) -> None:
@@ -152,7 +157,8 @@ class _Rounder:
         if self._keeps_large:
             is_small = editor.op("Less", editor.op("Abs", wide), np.array(OVERFLOW, np.float32))
             rounded = editor.op("Where", is_small, rounded, wide)
-        elif graph is self._graph:
+        # A cache that attention writes in place may hold anything in its unused rows.
+        elif graph is self._graph and not (blamed.op_type.endswith("Attention") and value.index()):
             flat = editor.op("Reshape", wide, [-1])
             self._peaks |= {editor.op(each, flat): blamed for each in ("ReduceMin", "ReduceMax")}
         rounded.dtype = FLOAT

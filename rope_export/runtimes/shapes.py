@@ -61,7 +61,8 @@ class ShapeInference:
         given = [each or TensorType() for each in types]
         if node.domain or not onnx.defs.has(node.op_type, self._opsets[""]):
             rule = RULES.get(node.op_type, _like_first if LIKE_FIRST.search(node.op_type) else None)
-            return rule(node, given) if rule and given and given[0].shape else []
+            is_shaped = given and (given[0].shape or (rule is _quantized and given[0].shape == ()))
+            return rule(node, given) if rule and is_shaped else []
         if any(each and not each.dtype for each in types):
             return []
         try:

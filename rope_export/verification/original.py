@@ -1,14 +1,15 @@
-"""The file as it was before its repair, as a reference."""
+"""A file on the CPU as a reference: for its repair, or for itself on a device."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import onnx_ir as ir
 
 from rope_export.core import codes
-from rope_export.core.dtypes import FP32, Arrays
+from rope_export.core.dtypes import FP16, FP32, Arrays
 from rope_export.core.errors import ModelLimitError, RunError
 from rope_export.core.findings import Finding, finding
 from rope_export.core.float64 import ANGLE_NOISE
@@ -19,15 +20,17 @@ from rope_export.onnx_files.dataflow import TRIGONOMETRY, Flow
 from rope_export.onnx_files.editing import Editor
 from rope_export.onnx_files.feeding import Feeder
 from rope_export.onnx_files.nodes import operator
+from rope_export.onnx_files.precision import output_precisions
 from rope_export.onnx_files.reading import OpenModel
 from rope_export.onnx_files.signature import Role
 from rope_export.rewrite.opset import raise_opset
 from rope_export.runtimes.ort import CpuSession, FrugalSession
+from rope_export.runtimes.providers import Provider
 from rope_export.runtimes.session import Session
 from rope_export.verification.reference import Reference, WrongOutputError
 from rope_export.verification.spread import DRAWS, Expected
 
-ORIGINAL = "the original file"
+ORIGINAL, ON_THE_CPU = "the original file", "the file on the CPU"
 # In either domain.
 PRODUCTS = ("MatMul", "Gemm", "Conv", "Attention", "RotaryEmbedding", "GroupQueryAttention", "MatMulNBits")
 # A last bit decides which way these go, so their input is moved by this much of itself.
@@ -50,6 +53,24 @@ class OriginalFile(Reference):
     """It decodes in its own way, so a file whose past was fixed is held to one whose past grows."""
 
     name = ORIGINAL
+
+    @classmethod
+    def for_run(
+        cls,
+        original: OpenModel,
+        feeder: Feeder,
+        run: OpenModel,
+        provider: Provider,
+        model_sets_limits: bool = False,
+    ) -> Self:
+        """For a run of that same file, or of its repair."""
+        least = FP16.roundoff if provider.fp16_only else 0.0
+        precisions = output_precisions(original.model, feeder.signature)
+        units = {name: max(least, each.arithmetic, each.tables) for name, each in precisions.items()}
+        same_angles = provider.name == "cpu" and sin_cos_count(original.model) == sin_cos_count(run.model)
+        reference = cls(original, feeder, units, same_angles, model_sets_limits)
+        reference.name = ON_THE_CPU if run is original else ORIGINAL
+        return reference
 
     def __init__(
         self,
@@ -91,9 +112,10 @@ class OriginalFile(Reference):
                     raise
                 outputs = self._one_sample_at_a_time(session, feeds, step.size.batch)
             cache.update(step, outputs)
-            # A present that is read back is judged by the steps that read it.
+            # A present that is read back is judged by the steps that read it, where it holds padding.
+            is_its_own = self._fixes_past or step.mask is not None
             read = {
-                entry.present for entry in signature.cache if entry.past and self._fixes_past
+                entry.present for entry in signature.cache if entry.past and is_its_own
             } | signature.unspecified_presents
             yield {name: array for name, array in outputs.items() if name not in read}
 
@@ -139,7 +161,7 @@ class OriginalFile(Reference):
             # The same bits need no estimate of the noise.
             changes = [np.zeros(())] if np.array_equal(values, outputs[name]) else noise
             margins.append(
-                Expected(ORIGINAL, name, values, self._units[name], counted).margin(outputs[name], changes)
+                Expected(self.name, name, values, self._units[name], counted).margin(outputs[name], changes)
             )
         return margins
 

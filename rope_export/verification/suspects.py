@@ -25,6 +25,11 @@ OUTSIDE_ROPE = (
     "The RoPE is the model's, so the fault lies elsewhere: in a sliding window, in the mask, in the place "
     "of a norm, or in weights that were reordered for another pairing."
 )
+DEVICE = (
+    "The file is right on the CPU, so the cause is this arithmetic or this compiler. "
+    "`rope-export fix` with the "
+    "target gives it the forms that are known to hold there."
+)
 FROM_ROPE = "Mend the RoPE first: the findings above say how it differs."
 # What a patched export gets right.
 MENDED_BY_BACKBONE = (SETTINGS, FAR, THRESHOLD, REMAINDER)

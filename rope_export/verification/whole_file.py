@@ -10,7 +10,7 @@ import onnx_ir as ir
 from rope_export.core import codes
 from rope_export.core.errors import RunError
 from rope_export.core.findings import analysis_finding, finding
-from rope_export.core.results import Report, Subject
+from rope_export.core.results import Report, Subject, ToolRun
 from rope_export.core.sizes import Size
 from rope_export.detect.angles import angle_findings
 from rope_export.detect.description import describe
@@ -22,6 +22,7 @@ from rope_export.sources.variant import Variant
 from rope_export.verification import suspects
 from rope_export.verification.loop import running
 from rope_export.verification.model_scenarios import Limits, Reach, model_scenarios
+from rope_export.verification.original import OriginalFile
 from rope_export.verification.reference import Reference
 from rope_export.verification.rope.evidence import RopeEvidence, compare_rope
 from rope_export.verification.rope.reporting import found_ropes, report_cases, rope_findings
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
     from rope_export.backbones.eager import Backbone
 
 NOT_COMPARED = (
-    "No numbers were compared. The file was only inspected and run; add --against MODEL to compare."
+    "No numbers were compared with a model's. The file was only inspected and run; add --against MODEL."
 )
 NO_WEIGHTS = "There are no weights to compare with, so the RoPE was compared and the outputs were not."
 UNKNOWN_ROPE = (
@@ -84,8 +85,7 @@ class WholeFile:
         findings, cases = len(report.findings), len(report.cases)
         if runnable:
             self._run(runnable, branches)
-            for provider in runnable.further:
-                self._run(replace(runnable, provider=provider), (), is_further=True)
+            self._run_further(runnable)
         is_clean = all(
             each.severity != "error" or each.code not in OUTPUT_FAULTS for each in report.findings[findings:]
         )
@@ -115,32 +115,92 @@ class WholeFile:
         except RunError as error:
             self._failure = error
 
-    def _run(self, runnable: Runnable, branches: Sequence[Size], is_further: bool = False) -> None:
-        """A further run looks at another arithmetic, which short inputs show."""
-        subject = replace(self.subject, provider=runnable.provider.name)
-        evidence, signature, report = self._evidence, self.feeder.signature, self.report
-        is_compared = evidence is not None and evidence.is_complete
-        limits = Limits(self.max_position, is_compared, evidence.last_position if evidence else None)
-        if self.against.backbone:
+    def _run(self, runnable: Runnable, branches: Sequence[Size]) -> None:
+        signature, report, limits = self.feeder.signature, self.report, self._limits
+        path, provider = runnable.path, runnable.provider
+        if backbone := self.against.backbone:
             from rope_export.verification.against_model import ModelComparison
 
-            source, path, scratch = runnable.source, runnable.path, runnable.scratch
             comparison = ModelComparison(
-                self.against.backbone, source, path, scratch, runnable.provider, subject
+                backbone, runnable.source, path, runnable.scratch, provider, self.subject
             )
-            comparison.run(report, self.sizes, limits, branches, is_further)
-            return
-        context = min(filter(None, (variant.context for variant in self.against.variants)), default=None)
-        reach = Reach(
-            limits.last_of(context and context - 1),
-            self.max_position is not None and not is_compared and not is_further,
-            compared=False,
-        )
-        sizes = self.sizes if signature.two_dimensional else [size for size in self.sizes if not size.grid]
-        with running(runnable.path, self.model, runnable.provider, self.feeder, subject, report) as runner:
-            runner.run(model_scenarios(signature, signature.two_dimensional, sizes, reach), [Reference()])
-        if not is_further:
+            comparison.run(report, self.sizes, limits, branches)
+        if provider.name != "cpu" and (not backbone or report.signal_to_noise):
+            self._run_on(runnable, provider)
+        elif not backbone:
+            reach = Reach(
+                self._last_position,
+                self.max_position is not None and not limits.rope_is_compared,
+                compared=False,
+            )
+            with running(path, self.model, provider, self.feeder, self.subject, report) as runner:
+                runner.run(
+                    model_scenarios(signature, signature.two_dimensional, self._own_sizes, reach),
+                    [Reference()],
+                )
+        if not backbone:
             report.notes.append(NO_WEIGHTS if self.against.variants else NOT_COMPARED)
+
+    def _run_further(self, runnable: Runnable) -> None:
+        """In another arithmetic, once the file is right in this one."""
+        report, first = self.report, len(self.report.findings)
+        if any(each.code in (codes.MISMATCH.name, codes.RUN_FAILED.name) for each in report.findings):
+            reason = "the file failed before"
+            report.tools += [
+                ToolRun(each.name, each.tool, "not_run", remark=reason)
+                for each in runnable.further
+                if each.tool
+            ]
+            return
+        for provider in runnable.further:
+            self._run_on(runnable, provider)
+        report.findings[first:] = (
+            replace(each, remedy=suspects.DEVICE) if each.code == codes.MISMATCH.name else each
+            for each in report.findings[first:]
+        )
+
+    def _run_on(self, runnable: Runnable, provider: Provider) -> None:
+        """Short inputs show an arithmetic. Where no model judges the outputs, the CPU's are the reference."""
+        subject, source, signature = (
+            replace(self.subject, provider=provider.name),
+            runnable.source,
+            self.feeder.signature,
+        )
+        if self.against.backbone and not self.report.signal_to_noise:
+            from rope_export.verification.against_model import ModelComparison
+
+            comparison = ModelComparison(
+                self.against.backbone, source, runnable.path, runnable.scratch, provider, subject
+            )
+            comparison.run(self.report, self.sizes, self._limits, is_further=True)
+            return
+        must_reach = (
+            provider is runnable.provider
+            and self.max_position is not None
+            and not self._limits.rope_is_compared
+        )
+        reach = Reach(self._last_position, must_reach, long_inputs=False)
+        scenarios = model_scenarios(signature, signature.two_dimensional, self._own_sizes, reach)
+        with running(runnable.path, self.model, provider, self.feeder, subject, self.report) as runner:
+            reference = OriginalFile.for_run(source, self.feeder, source, provider)
+            reference.prepare([] if runner.is_idle else scenarios, fixes_past=False)
+            runner.run(scenarios, [reference])
+
+    @property
+    def _limits(self) -> Limits:
+        evidence = self._evidence
+        is_compared = evidence is not None and evidence.is_complete
+        return Limits(self.max_position, is_compared, evidence.last_position if evidence else None)
+
+    @property
+    def _last_position(self) -> int | None:
+        context = min(filter(None, (variant.context for variant in self.against.variants)), default=None)
+        return self._limits.last_of(context and context - 1)
+
+    @property
+    def _own_sizes(self) -> list[Size]:
+        """A grid that only says what a file's constant tables are for is no size to run at."""
+        return [size for size in self.sizes if self.feeder.signature.two_dimensional or not size.grid]
 
     def _conclude(self, evidence: RopeEvidence, outputs_pass: bool, first_of_outputs: int) -> None:
         report = self.report
@@ -167,7 +227,9 @@ class WholeFile:
         )
 
     def tell_angles(self, fp16_device: bool) -> None:
-        is_told = any(each.code == codes.FP16_ANGLES.name for each in self.report.findings)
+        is_told = any(
+            each.code in (codes.FP16_ANGLES.name, codes.ROPE_POSITIONS.name) for each in self.report.findings
+        )
         try:
             if self._found is None:
                 raise self._failure or RunError("It was not read.")
