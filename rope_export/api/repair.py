@@ -156,9 +156,12 @@ class RepairJob:
             )
             scenarios = model_scenarios(feeder.signature, grid, [], reach)
             fixes_past = feeder.signature.fixed("past") != self.feeder.signature.fixed("past")
+            step = float(workspace.quantization.symmetric(1).scale) if workspace.quantization else 0.0
             # With a model, it is that which the further runs are held to.
             for provider in (gate.provider, *(() if backbone else further)):
-                reference = OriginalFile.for_run(original, original_feeder, source, provider, bool(backbone))
+                reference = OriginalFile.for_run(
+                    original, original_feeder, source, provider, bool(backbone), step
+                )
                 reference.prepare(scenarios, fixes_past)
                 where = replace(subject, provider=provider.name)
                 with running(draft.path, source.model, provider, feeder, where, report) as runner:

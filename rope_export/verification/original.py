@@ -52,7 +52,7 @@ FIXED_PAST = (
 class OriginalFile(Reference):
     """It decodes in its own way, so a file whose past was fixed is held to one whose past grows."""
 
-    name = ORIGINAL
+    name, by_channel = ORIGINAL, True
 
     @classmethod
     def for_run(
@@ -62,14 +62,16 @@ class OriginalFile(Reference):
         run: OpenModel,
         provider: Provider,
         model_sets_limits: bool = False,
+        table_step: float = 0.0,
     ) -> Self:
-        """For a run of that same file, or of its repair."""
-        least = FP16.roundoff if provider.fp16_only else 0.0
+        """For a run of that same file, or of its repair, whose tables may be quantized in these steps."""
+        least = max(FP16.roundoff if provider.fp16_only else 0.0, table_step)
         precisions = output_precisions(original.model, feeder.signature)
         units = {name: max(least, each.arithmetic, each.tables) for name, each in precisions.items()}
         same_angles = provider.name == "cpu" and sin_cos_count(original.model) == sin_cos_count(run.model)
         reference = cls(original, feeder, units, same_angles, model_sets_limits)
         reference.name = ON_THE_CPU if run is original else ORIGINAL
+        reference.by_channel = not table_step
         return reference
 
     def __init__(
@@ -161,7 +163,9 @@ class OriginalFile(Reference):
             # The same bits need no estimate of the noise.
             changes = [np.zeros(())] if np.array_equal(values, outputs[name]) else noise
             margins.append(
-                Expected(self.name, name, values, self._units[name], counted).margin(outputs[name], changes)
+                Expected(self.name, name, values, self._units[name], counted, self.by_channel).margin(
+                    outputs[name], changes
+                )
             )
         return margins
 

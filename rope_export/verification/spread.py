@@ -29,6 +29,8 @@ class Expected:
     unit: float
     # `[batch, tokens]`: which tokens count, if not all. What a model returns for padding is its own affair.
     counted: np.ndarray | None = None
+    # Not where a quantizer rounds, whose step is the same for all channels.
+    by_channel: bool = True
 
     def margin(self, actual: np.ndarray, noise: Iterable[np.ndarray]) -> Margin:
         """`noise` gives what each draw changes in the output. It is read only until the margin passes."""
@@ -45,7 +47,9 @@ class Expected:
         )
         largest = sizes.max(rows, initial=0, where=sizes < SENTINEL)
         # A channel that is cut off at 0 can show no noise where the file has some.
-        has_own_budget = sizes.all(rows) & (sizes.size >= MIN_ROWS * largest.size) if rows else False
+        has_own_budget = (
+            sizes.all(rows) & (sizes.size >= MIN_ROWS * largest.size) if rows and self.by_channel else False
+        )
         for change in noise:
             change = self._counted(np.abs(change + np.zeros_like(errors, np.float32)))
             spread = np.maximum(spread, change.max(rows, initial=0, where=np.isfinite(change)))

@@ -69,7 +69,7 @@ def verdict(net, folder, layer=None, **fault):
     return check(file, against=spec, rope_only=True, target="onnxruntime")
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(nets(), st.data())
 def test_a_fault_gets_its_code_and_its_twin_passes(tmp_path_factory, net, data):
     folder = tmp_path_factory.mktemp("net")

@@ -98,6 +98,40 @@ def test_a_norm_that_overflows_is_named_and_mended(tmp_path):
     assert fix(out, tmp_path / "again.onnx", target="qnn", provider="cpu").changed == []
 
 
+def test_an_outlier_on_the_bos_token_alone_is_found(tmp_path):
+    model = model_of("llama", tmp_path, bos_token_id=7, vocab_size=5000)
+    model.embed_tokens.weight.data[7, 3] = 3000
+    file = text_export(model, tmp_path / "m.onnx", dynamo=False)
+    assert (
+        "9e+06"
+        in finding_of(check(file, against=model, target="rknn", provider="cpu"), "fp16-overflow").message
+    )
+
+
+def test_an_outlier_does_not_hide_its_own_overflow():
+    x = X.copy()
+    x[..., 0] = 600
+    with pytest.raises(Fp16OverflowError):
+        on(
+            FP16_DEVICE,
+            graph(
+                f"{NORM.replace('y =', 'n =')} c = Constant<value_float = 100.0>() d = Sub(x, "
+                "c) big = Relu(d) twice = Add(big, big) y = Add(n, twice)"
+            ),
+            x,
+        )
+
+
+def test_an_fp16_file_with_branches_is_emulated():
+    branch = "g () => (float16[1, 4, 64] z) { z = Mul(w, w) }"
+    nodes = (
+        f"w = Add(x, x) c = Constant<value = bool {{1}}>() i = If(c)<then_branch = {branch}, "
+        f"else_branch = {branch}> y = Add(i, x)"
+    )
+    x = X.astype(np.float16)
+    np.testing.assert_array_equal(on(TRUE_FP16, graph(nodes, "float16"), x), (x + x) * (x + x) + x)
+
+
 def test_an_fp16_file_is_judged_in_fp16_for_any_target(tmp_path):
     big = "c = Constant<value_float = 300.0>() f = CastLike(c, h) x = Mul(h, f) "
     text = (

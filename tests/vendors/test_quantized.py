@@ -1,11 +1,12 @@
 """A QDQ file that was calibrated on a few positions is right at all of them after `fix`."""
 
 import numpy as np
+import onnx
 import pytest
 from nets import Net, feeds_for, net_file, spec_file
 from onnxruntime import quantization
 from onnxruntime.quantization.execution_providers.qnn import get_qnn_qdq_config
-from support import codes_of, graph_of, needs, operators, run
+from support import codes_of, finding_of, graph_of, needs, operators, parse_graph, run
 
 from rope_export import check, fix, load
 from rope_export.core.sizes import Size
@@ -48,6 +49,34 @@ def test_lookups_get_their_true_ranges(provider, tmp_path):
     assert fix(out, tmp_path / "again.onnx", target="qnn", provider="cpu").changed == []
 
 
+@needs("qnn")
+def test_a_quantized_file_that_the_npu_gets_wrong_fails_and_is_mended(tmp_path):
+    nodes = (
+        "h = Mul(x, tenth) s = Mul(h, h) m = ReduceMean(s, last) r = Sqrt(m) i = Reciprocal(r) y = Mul(h, i)"
+    )
+    model = parse_graph(
+        f"g (float[1, 16, 64] x) => (float[1, 16, 64] y) <int64[1] last = {{-1}}, "
+        f"float tenth = {{0.1}}> {{ {nodes} }}"
+    )
+    del model.opset_import[1]
+    onnx.save(model, tmp_path / "m.onnx")
+    x = np.random.default_rng(0).normal(size=(8, 1, 16, 64)).astype(np.float32)
+    file = w8a16(tmp_path / "m.onnx", [{"x": each} for each in x])
+    assert "against the file on the CPU" in finding_of(check(file, target="qnn"), "mismatch").message
+    fix(file, tmp_path / "out.onnx", target="qnn").raise_for_failure()
+    with PROVIDERS["qnn"].open(tmp_path / "out.onnx") as session:
+        y = session.run({"x": x[0]})["y"]
+    np.testing.assert_allclose(y, x[0] / np.sqrt((x[0] ** 2).mean(-1, keepdims=True)), atol=0.01)
+
+
+def test_longropes_choice_stays_exact(tmp_path):
+    (tmp_path / "m.onnx").write_bytes(graph_of("phi-3-longrope", "qnn", "tables", fixed=Size(16)))
+    file = w8a16(tmp_path / "m.onnx", [{"position_ids": np.arange(16, dtype=np.int32)[None]}])
+    assert not check(file, against="phi-3-longrope", rope_only=True)
+    fix(file, tmp_path / "out.onnx").raise_for_failure()
+    check(tmp_path / "out.onnx", against="phi-3-longrope", rope_only=True).raise_for_failure()
+
+
 @pytest.mark.parametrize("bits", [8, 16])
 def test_quantized_angles_become_lookups(bits, tmp_path):
     net, out, home = Net(), tmp_path / "out.onnx", {"target": "onnxruntime"}
@@ -59,6 +88,7 @@ def test_quantized_angles_become_lookups(bits, tmp_path):
         source, file, samples, activation_type=kind, op_types_to_quantize=["Mul", "MatMul"]
     )
     assert not check(file, against=spec, rope_only=True, **home)
+    assert codes_of(check(file, **home)) == {"rope-positions"}
     refused = fix(file, out, **home)
     assert (codes_of(refused), refused.written) == ({"rope-frequencies"}, [])
     fix(file, out, against=spec, **home).raise_for_failure()

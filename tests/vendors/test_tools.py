@@ -54,7 +54,8 @@ def test_each_layout_on_an_npus_tool(target, providers):
 )
 def test_each_layout_with_dynamic_sizes(provider, dtype):
     target = "tensorrt" if provider == "tensorrt" else "portable"
-    for name, size in LAYOUTS.items():
+    # The second type adds only casts, which one sequence and one grid show.
+    for name, size in list(LAYOUTS.items())[:: 6 if dtype == "fp16" else 1]:
         plan, content = plan_of(name, target, dtype=dtype), graph_of(name, target, dtype=dtype)
         verify_graph(plan, content, PROVIDERS[provider], [size]).raise_for_failure()
 
@@ -70,11 +71,18 @@ def test_each_layout_with_dynamic_sizes(provider, dtype):
     ],
 )
 def test_a_whole_model_runs_on_its_targets_tool_unasked(name, size, target, expected, tmp_path):
-    report = rope_export.backbone(folder_of(name, tmp_path), target=target, **size)
+    report = rope_export.backbone(folder_of(name, tmp_path, num_key_value_heads=1), target=target, **size)
     report.raise_for_failure()
     assert tool_runs(report) == expected
     padded = {case.subject.provider for case in report.cases if "left" in case.size and case.worst}
     assert name != "llama" or padded >= {provider for provider, status in expected if status == "ran"}
+
+
+@needs("rknn")
+def test_a_model_with_two_masks_builds_for_rknn(tmp_path):
+    rope_export.backbone(
+        folder_of("gemma3", tmp_path), target="rknn", provider="rknn", length=16
+    ).raise_for_failure()
 
 
 @needs("rknn")
