@@ -45,7 +45,7 @@ INTS = "a = Constant<value_ints=[0]>() b = Constant<value_ints=[4]>() c = Consta
         ("rvc2", 16, f"{SIGNATURE} {{ y = Sinh(x) }}", "target-operator"),
         ("rvc4", 16, f"{SIGNATURE} {{ {INTS} y = Reshape<allowzero=1>(x, b) }}", "target-attribute"),
         ("rknn", 18, f"{SIGNATURE} {{ {INTS} y = Slice(x, a, b, a, c) }}", "target-attribute"),
-        ("tensorrt", 23, f"{SIGNATURE} {{ y = Neg(x) }}", "opset"),
+        ("tensorrt", 25, f"{SIGNATURE} {{ y = Neg(x) }}", "opset"),
         ("qnn", 18, "g (float[n] x) => (float[n] y) { y = Neg(x) }", "target-shape"),
         ("coreml", 18, "g (float[1,1,1,1,1,1] x) => (float[1,1,1,1,1,1] y) { y = Relu(x) }", "target-type"),
     ],
