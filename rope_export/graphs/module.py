@@ -16,6 +16,7 @@ def torch_dtype(dtype: DType) -> torch.dtype:
 
 
 def to_torch(array: np.ndarray) -> Tensor:
+    array = np.require(array, requirements="W")  # torch warns of any other
     if array.dtype == BF16.numpy:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
