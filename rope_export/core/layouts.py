@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from rope_export.core.errors import RequestError
 
 Pairing = Literal["half", "adjacent", "deinterleave", "half-per-axis"]
-Bands = Literal["contiguous", "interleaved", "ernie"]
-AxialOrder = Literal["hw", "wh", "even-odd", "alternating"]
+Bands = Literal["contiguous", "interleaved", "ernie", "alternating"]
+AxialOrder = Literal["hw", "wh", "even-odd", "alternating", "thw"]
 Channels = tuple[NDArray[np.int64], NDArray[np.int64]]
 
 
@@ -69,6 +69,8 @@ class Layout:
 
 def mrope_axes(bands: Bands, sections: list[int], pairs: int) -> tuple[int, ...]:
     """For each pair: 0 (time), 1 (height) or 2 (width)."""
+    if bands == "alternating":
+        return tuple(pair % 2 for pair in range(pairs))
     if sum(sections) != pairs:
         raise RequestError(
             f"mrope_section = {sections} adds up to {sum(sections)}, but there are {pairs} rotated pairs.",
@@ -88,7 +90,11 @@ def mrope_axes(bands: Bands, sections: list[int], pairs: int) -> tuple[int, ...]
 
 
 def axial_pairs(order: AxialOrder, pairs: int) -> tuple[tuple[int, ...], NDArray[np.int64]]:
-    """For each pair: its axis (0 height, 1 width), and its rung on a ladder of `pairs` frequencies."""
+    """For each pair: its axis, in the order (time,) height, width, and its rung on a ladder of `pairs`
+    frequencies.
+    """
+    if order == "thw":
+        return tuple(np.arange(3).repeat(pairs // 3).tolist()), np.tile(np.arange(0, pairs, 3), 3)
     half = pairs // 2
     even = np.arange(0, pairs, 2)
     if order == "alternating":

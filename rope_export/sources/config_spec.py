@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from rope_export.core.errors import UnsupportedError, brief, choose
-from rope_export.sources.families import START_FROM_SPEC, Family
+from rope_export.sources.families import START_FROM_SPEC, Family, families
 from rope_export.sources.parameters import COMMON_KEYS, TYPE_KEYS, Parameters
 from rope_export.sources.validation import Document, Factor, Theta
 
@@ -22,9 +24,34 @@ class _Alpha(Document):
 def layer_parameters(config: Any) -> dict[str, Mapping[str, Any] | None] | None:
     """The parameters of each layer type, or None if all layers share theirs."""
     parameters = getattr(config, "rope_parameters", None) or {}
+    if _is_sam3(config):
+        # Its global layers squeeze the whole image into the positions of one window.
+        factor = sam3_side(config) / config.window_size
+        return {"sliding_attention": parameters, "full_attention": parameters | {"factor": factor}}
     tables = {key: value for key, value in parameters.items() if key not in UNREAD}
     nested = any(tables.values()) and all(isinstance(value, Mapping | None) for value in tables.values())
     return tables if nested else None
+
+
+def layer_types_of(config: Any) -> list[str]:
+    if _is_sam3(config):
+        is_global = (index in config.global_attn_indexes for index in range(config.num_hidden_layers))
+        return ["full_attention" if each else "sliding_attention" for each in is_global]
+    return getattr(config, "layer_types", None) or []
+
+
+def dinov3_theta(config: Any) -> float:
+    declares = "rope_parameters" in config.__dataclass_fields__
+    return config.rope_parameters["rope_theta"] if declares else config.rope_theta
+
+
+def sam3_side(config: Any) -> int:
+    """The columns of the one grid that its global layers are built for."""
+    return int(np.ravel(config.image_size)[0] // np.ravel(config.patch_size)[0])
+
+
+def _is_sam3(config: Any) -> bool:
+    return families().get(type(config).model_type, Family()).reader == "sam3"
 
 
 def spec_of(
@@ -34,14 +61,14 @@ def spec_of(
     if family.reader == "dinov3":
         sizes = {"embed_dim": head_dim * heads["q"], "num_heads": heads["q"]}
         prefix = 1 + config.num_register_tokens
-        return {"kind": "dinov3", **sizes, "base": config.rope_theta, "prefix_tokens": prefix}, []
+        return {"kind": "dinov3", **sizes, "base": dinov3_theta(config), "prefix_tokens": prefix}, []
     if family.reader == "gptj":
         # Half a channel more than fits, so that int(head_dim * factor) cannot round down.
         exact = (config.rotary_dim or head_dim) / head_dim
         factor = exact if int(head_dim * exact) == round(head_dim * exact) else exact + 0.5 / head_dim
-        given = {"partial_rotary_factor": factor}
+        given: Any = {"partial_rotary_factor": factor}
     else:
-        given = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+        given = (layer_parameters(config) or {})[layer_type] if layer_type else config.rope_parameters
     parameters, notes = _read_parameters(given, family, layer_type is not None, head_dim)
     switched_off = family.switch and not getattr(config, family.switch)
     spec = {
@@ -64,8 +91,10 @@ def read_keys(family: Family, rope_type: object, nested: bool) -> set[str]:
         read.remove("partial_rotary_factor")
     if nested:
         read.discard("truncate")
-    if not family.bands:
+    if not family.sections:
         read.remove("mrope_section")
+    if rope_type == "axial" and family.reader != "sam3":
+        read.remove("factor")
     return read
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rope_export.core.errors import UnsupportedError, brief
-from rope_export.sources.config_spec import layer_parameters, read_keys
+from rope_export.sources.config_spec import dinov3_theta, layer_parameters, read_keys
 from rope_export.sources.families import START_FROM_SPEC, families
 from rope_export.sources.parameters import ORIGINAL, TYPE_KEYS, Parameters
 from rope_export.sources.rope_keys import Setting, inner_tables, settings_in
@@ -80,7 +80,7 @@ def _in_effect(config: Any) -> dict[str | None, dict[str, Any]]:
         if values["rope_type"] == "default":
             values["factor"] = 1
         if family is not None and family.reader == "dinov3":
-            values["rope_theta"] = config.rope_theta
+            values["rope_theta"] = dinov3_theta(config)
         if family is not None:
             read = read_keys(family, values["rope_type"], bool(nested))
             if "partial_rotary_factor" not in read and not family.latent:

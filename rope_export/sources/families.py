@@ -26,12 +26,18 @@ class Family:
     partial: bool = False
     latent: bool = False
     switch: str | None = None
-    reader: Literal["parameters", "hunyuan", "gptj", "dinov3"] = "parameters"
+    reader: Literal["parameters", "hunyuan", "gptj", "dinov3", "sam3"] = "parameters"
     driver: str = "positions"
 
     @property
     def reads_parameters(self) -> bool:
-        return self.reader in ("parameters", "hunyuan")
+        return self.reader in ("parameters", "hunyuan", "sam3")
+
+    @property
+    def axis_count(self) -> int:
+        if self.bands or self.axial == "thw":
+            return 3
+        return 2 if self.axial or self.reader == "dinov3" else 1
 
 
 @cache

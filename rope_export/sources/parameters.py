@@ -22,7 +22,7 @@ TYPE_KEYS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "longrope": (("short_factor", "long_factor"), (ORIGINAL, "factor", "attention_factor")),
     "llama3": (("factor", "low_freq_factor", "high_freq_factor"), (ORIGINAL,)),
     "proportional": ((), ("factor",)),
-    "axial": ((), ()),
+    "axial": ((), ("factor",)),
 }
 Weight = Annotated[float, Field(ge=0, le=1e3)]
 

@@ -63,7 +63,7 @@ def _variant(spec: TransformersSpec, given: Mapping[str, Any], layer_type: str |
         rope,
         spec.model_dump(exclude_none=True) | {"rope_parameters": values},
         tuple(key for key in values if key not in given),
-        part="vision" if rope.kind == "axial" else "text",
+        part="vision" if family.axial else "text",
         layer_type=layer_type,
         notes=tuple(notes),
         heads=heads,
@@ -85,9 +85,9 @@ def _settle_family(model_type: str | None, values: dict[str, Any]) -> Family:
     if axial != bool(family.axial):
         raise RequestError(
             f"rope_type = {values['rope_type']!r} does not exist in model_type = {model_type!r}.",
-            "Axial RoPE belongs to vision models, and takes no scaling.",
+            "Axial RoPE belongs to vision models, and takes no scaling but a factor.",
         )
-    if sectioned and not family.bands:
+    if sectioned and family.bands in (None, "alternating"):
         raise RequestError(
             f"mrope_section = {values['mrope_section']} is set, but {model_type or 'axial'} has no MRoPE.",
             'Remove it, or use a text model_type that has MRoPE, such as "qwen2_vl".',
@@ -100,6 +100,9 @@ def _settle_family(model_type: str | None, values: dict[str, Any]) -> Family:
 def _rope(spec: TransformersSpec, values: Mapping[str, Any], family: Family, prefix: str) -> Rope:
     fraction = 1.0 if values["rope_type"] == "proportional" else values["partial_rotary_factor"]
     width, multiple = int(spec.head_dim * fraction), 4 if family.axial else 2
+    if family.axial == "thw":
+        # Three equal shares of whole pairs. What is left over passes through.
+        width, multiple = width - width % 6, 6
     if width == 0 or width % multiple:
         raise RequestError(
             f"head_dim = {spec.head_dim} with partial_rotary_factor = {fraction} rotates {width} channels.",
@@ -110,7 +113,9 @@ def _rope(spec: TransformersSpec, values: Mapping[str, Any], family: Family, pre
     schedule = schedule_of(values, pairs, spec.max_position_embeddings, prefix)
     if family.axial:
         axes, rungs = axial_pairs(family.axial, pairs)
-        return Rope("axial", Fixed(frozen(schedule.at(1)[rungs])), axes, layout)
+        return Rope(
+            "mrope" if family.axis_count == 3 else "axial", Fixed(frozen(schedule.at(1)[rungs])), axes, layout
+        )
     if family.reversed:
         if not isinstance(schedule, Fixed):
             raise RequestError(
@@ -125,5 +130,7 @@ def _rope(spec: TransformersSpec, values: Mapping[str, Any], family: Family, pre
         "sequence", schedule, (0,) * pairs, layout, values.get("attention_factor", 1.0), context=context
     )
     if family.bands:
-        return replace(rope, kind="mrope", axes=mrope_axes(family.bands, values["mrope_section"], pairs))
+        return replace(
+            rope, kind="mrope", axes=mrope_axes(family.bands, values.get("mrope_section", []), pairs)
+        )
     return rope

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, partialmethod
 from typing import Any
 from unittest import mock
 
@@ -67,6 +67,10 @@ def _bypass(helper: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return tuple(given[: len(result)]) if isinstance(result, tuple) else given[0]
 
 
+def _heads_first(module: nn.Module, attend: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return attend(module, *args, **kwargs)[0].transpose(1, 2), None
+
+
 def _capture(
     model: nn.Module, run: Callable[[], object], layers: Collection[str]
 ) -> dict[str, dict[str, Tensor]]:
@@ -76,12 +80,16 @@ def _capture(
     seen: dict[str, dict[str, Tensor]] = {}
 
     def attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
-        seen.setdefault(names[module], {"q": q.float(), "k": k.float()})
+        # Some layers append the keys of an encoder, which have no positions.
+        seen.setdefault(names[module], {"q": q.float(), "k": k[:, :, : q.shape[2]].float()})
         if layers and seen.keys() >= set(layers):
             raise _EnoughError
         return v.new_zeros(q.shape[0], q.shape[2], q.shape[1], v.shape[3]), None
 
-    interface = mock.patch.object(AttentionInterface, "get_interface", lambda *_, **__: attend)
-    with interface, torch.no_grad(), suppress(_EnoughError):
+    with ExitStack() as patches, torch.no_grad(), suppress(_EnoughError):
+        patches.enter_context(mock.patch.object(AttentionInterface, "get_interface", lambda *_, **__: attend))
+        # Older layers have the product in a method of their own.
+        for kind in {type(module) for module in names if hasattr(module, "_attn")}:
+            patches.enter_context(mock.patch.object(kind, "_attn", partialmethod(_heads_first, attend)))
         run()
     return seen

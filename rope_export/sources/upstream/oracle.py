@@ -1,7 +1,6 @@
 """One part of a model, ready to be asked what its layers do at given positions."""
 
 import copy
-import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -10,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from rope_export.core.sizes import Grid
+from rope_export.sources.config_spec import layer_types_of
 from rope_export.sources.families import Family
 from rope_export.sources.upstream.capture import Observation, observe
-from rope_export.sources.upstream.drivers import DRIVERS
+from rope_export.sources.upstream.drivers import DRIVERS, layer_index
 from rope_export.sources.upstream.quiet import quiet_transformers
 from rope_export.sources.variant import Upstream
 
@@ -42,14 +42,11 @@ class Oracle:
 
     def survey(self) -> list[Layer]:
         """Every attention layer, at three positions that differ on every axis."""
-        axes = 3 if self._family.bands else 2 if self._family.axial or self._family.reader == "dinov3" else 1
-        positions = np.array([[[1, 2, 3]], [[3, 1, 2]], [[2, 3, 1]]])[:axes]
+        positions = np.array([[[1, 2, 3]], [[3, 1, 2]], [[2, 3, 1]]])[: self._family.axis_count]
         return [self._layer(name, seen) for name, seen in self.observe(positions, SURVEY_GRID).items()]
 
     def _layer(self, name: str, observation: Observation) -> Layer:
-        number = re.search(r"\.(\d+)\.", f".{name}.")
-        index = int(number[1]) if number else None
-        layer_types = getattr(self._config, "layer_types", None) or []
+        index, layer_types = layer_index(name), layer_types_of(self._config)
         layer_type = layer_types[index] if index is not None and index < len(layer_types) else None
         return Layer(name, index, layer_type, observation)
 

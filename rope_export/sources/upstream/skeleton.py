@@ -10,7 +10,7 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import lru_cache, partial
 from importlib.util import find_spec
 from types import ModuleType
@@ -21,7 +21,11 @@ import torch
 from torch import Tensor, nn
 
 ROTARY = re.compile(r"\w*(Rotary|Rope)\w*Embedding")
-PASSED_ON = re.compile(r"(Norm|Experts|Mixer|MambaLayer|DeltaNet|DeltaAttention|ShortConv)$")
+PASSED_ON = re.compile(
+    r"((?<!QK)(?<!Unweighted)(?<!UnweightedRMS)Norm|Experts|Mixer|MambaLayer|DeltaNet|DeltaAttention|ShortConv)$"
+)
+LOSS = re.compile(r"[A-Z]\w+Loss")
+CLASSIFIER = "transformers.AutoModelForImageClassification.from_config"
 MAX_NOISE_ELEMENTS = 2**26
 # Not 1, which would hide a learned factor on the angles.
 WEIGHT = 0.75
@@ -48,11 +52,15 @@ class Skeleton:
 
     def __init__(self, config: Any) -> None:
         config._attn_implementation = "eager"
-        namespace = vars(modeling_module(type(config)))
+        namespace = vars(modeling := modeling_module(type(config)))
         for model_class in model_classes(type(config)):
             with ExitStack() as stack:
                 for rotary in (value for name, value in namespace.items() if ROTARY.fullmatch(name)):
                     stack.enter_context(mock.patch.object(rotary, "__init__", _on_cpu(rotary.__init__)))
+                # Losses and borrowed encoders need packages that the RoPE does not.
+                for name in filter(LOSS.fullmatch, namespace):
+                    stack.enter_context(mock.patch.object(modeling, name, nn.Identity))
+                stack.enter_context(mock.patch(CLASSIFIER, nn.Identity))
                 stack.enter_context(torch.device("meta"))
                 self.model: nn.Module = model_class(config).eval()
             self._pristine = {
@@ -97,9 +105,15 @@ def model_classes(config_class: type) -> Iterator[type[nn.Module]]:
             constructor = inspect.unwrap(candidate.__init__)
             declared = constructor.__annotations__.get("config") or getattr(candidate, "config_class", None)
             builds_rotary = any(map(ROTARY.fullmatch, constructor.__code__.co_names))
-            if declared is config_class and builds_rotary and "layer_idx" not in constructor.__annotations__:
+            is_layer = "layer_idx" in constructor.__annotations__ or candidate.__name__.endswith("Layer")
+            # T5Gemma's encoder and decoder name no config of their own.
+            is_for_it = declared is config_class or set(getattr(declared, "sub_configs", {}).values()) == {
+                config_class
+            }
+            if is_for_it and builds_rotary and not is_layer:
                 yield candidate
-    if config_class in MODEL_MAPPING:
+    # transformers maps some types to a class that it does not export.
+    with suppress(KeyError, ValueError):
         yield MODEL_MAPPING[config_class]
 
 
@@ -112,6 +126,8 @@ def _hollow_out(model: nn.Module) -> None:
                     tensors[name] = filler.expand(tensor.shape)  # type: ignore[assignment]
         if isinstance(module, nn.Linear) and type(module).__name__.endswith("Linear"):
             module.forward = partial(_project, module.out_features)  # type: ignore[method-assign]
+        elif type(module).__name__.endswith("ParallelExperts"):
+            module.forward = partial(_project, module.output_size)  # type: ignore[arg-type]
         elif isinstance(module, nn.Embedding):
             module.forward = partial(_embed, module.embedding_dim)  # type: ignore[method-assign]
         elif PASSED_ON.search(type(module).__name__) and not _holds_attention(module):
@@ -122,7 +138,7 @@ def _holds_attention(module: nn.Module) -> bool:
     return any(type(child).__name__.endswith("Attention") for child in module.children())
 
 
-def _project(width: int, x: Tensor) -> Tensor:
+def _project(width: int, x: Tensor, *_: Any) -> Tensor:
     return noise((*x.shape[:-1], width)).clone()
 
 
