@@ -22,8 +22,10 @@ def python_with(extra: str) -> Path:
     print(f"Installing into {ENVIRONMENT}. This takes a few minutes, once.", file=sys.stderr)
     if not PYTHON.exists():
         venv.create(ENVIRONMENT, with_pip=True)
-    install = [str(PYTHON), "-m", "pip", "install", "--quiet", "-c", "constraints.txt", "-e", f".[{extra}]"]
-    if subprocess.call(install, cwd=ROOT, stdout=sys.stderr):
-        sys.exit("pip could not install the requirements; its message is above.")
+    install = [str(PYTHON), "-m", "pip", "install", "--quiet", "-c", "constraints.txt"]
+    # timm asks for torchvision, whose wheels do not import beside a CPU build of torch. No model needs it.
+    for wanted in (["-e", f".[{extra}]"], *[["--no-deps", "timm"]] * (extra == "test")):
+        if subprocess.call([*install, *wanted], cwd=ROOT, stdout=sys.stderr):
+            sys.exit("pip could not install the requirements; its message is above.")
     stamp.write_text(digest)
     return PYTHON

@@ -8,12 +8,14 @@ import onnx_ir as ir
 
 from rope_export.api.options import AgainstOptions
 from rope_export.core.errors import RequestError
+from rope_export.core.examples import Examples
 from rope_export.core.sizes import Size
 from rope_export.onnx_files.cache_roles import is_cache_name
 from rope_export.onnx_files.feeding import Feeder
 from rope_export.onnx_files.roles import infer_signature
 from rope_export.onnx_files.signature import Role
 from rope_export.sources.checkpoint import has_weights, is_function
+from rope_export.sources.hub import located
 from rope_export.sources.resolve import load, select
 from rope_export.sources.variant import Variant
 from rope_export.verification.whole_file import Against
@@ -23,18 +25,29 @@ if TYPE_CHECKING:
 
 
 def load_against(
-    options: AgainstOptions, model: ir.Model, sizes: list[Size], rope_only: bool = False
+    options: AgainstOptions,
+    model: ir.Model,
+    sizes: list[Size],
+    examples: Examples | None,
+    rope_only: bool = False,
 ) -> tuple[Against, Feeder]:
     """With an eager model, the file is fed as that describes its inputs."""
     source, part, layer_type = options.against, options.part, options.layer_type
     if source is None:
-        for option, value in (("--part", part), ("--layer-type", layer_type), ("--rope-only", rope_only)):
+        for option, value in (
+            ("--part", part),
+            ("--layer-type", layer_type),
+            ("--rope-only", rope_only),
+            ("--revision", options.revision),
+            ("--subfolder", options.subfolder),
+        ):
             if value:
                 raise RequestError(
                     f"{option} needs a model to compare with.",
                     "Add --against, or use `show` for the file alone.",
                 )
         return Against(), Feeder(infer_signature(model))
+    source = located(source, options.revision, options.subfolder)
     if (
         isinstance(source, str | os.PathLike)
         and not is_function(source)
@@ -54,7 +67,7 @@ def load_against(
         for name, width in widths.items()
         if not is_cache_name(name)
     }
-    backbone = load_backbone(source, part, outputs)
+    backbone = load_backbone(source, part, outputs, examples)
     against = against_backbone(backbone, layer_type)
     if rope_only and not against.variants:
         raise RequestError(

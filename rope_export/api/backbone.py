@@ -1,17 +1,17 @@
 """`backbone`: make a whole model's RoPE exportable, export the model, and verify it."""
 
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rope_export.api.against import against_backbone
 from rope_export.api.options import BackboneOptions, taking
-from rope_export.api.requests import Gate, Shape, require_sizes_suit
-from rope_export.core import codes
+from rope_export.api.requests import Gate, Shape, require_sizes_suit, require_whole_blocks
 from rope_export.core.dtypes import DType, parse_dtype
-from rope_export.core.errors import RequestError, UnsupportedError, root_cause
+from rope_export.core.errors import RequestError, UnsupportedError
+from rope_export.core.examples import Examples, read_examples
 from rope_export.core.files import scratch_beside
-from rope_export.core.findings import finding
 from rope_export.core.protection import writing
 from rope_export.core.results import Report, Subject
 from rope_export.core.sizes import Size
@@ -22,11 +22,15 @@ from rope_export.onnx_files.writing import write_draft
 from rope_export.rewrite.base import Workspace
 from rope_export.rewrite.pipeline import rewrite_for
 from rope_export.rules.interface import input_findings, opset_findings
+from rope_export.sources.hub import located
 from rope_export.verification.inspection import apply_rules, require_reach, show_signature
 from rope_export.verification.whole_file import Runnable, WholeFile
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from rope_export.backbones.eager import Backbone
+    from rope_export.backbones.forms import Form
 
 
 @taking(BackboneOptions)
@@ -36,24 +40,64 @@ def backbone(options: BackboneOptions) -> Report:
     `model` may also be a torch module, or a module with its inputs. It is left unpatched.
     Raises RequestError where the command line ends with status 2.
     """
-    gate, dtype, size = Gate.of(options), parse_dtype(options.dtype), Shape.of(options).model_size()
+    gate, dtype, shape = Gate.of(options), parse_dtype(options.dtype), Shape.of(options)
     where = f"Target {gate.target.name} on {gate.provider.name}"
     if dtype.name not in set(gate.target.dtypes) & set(gate.provider.dtypes):
         raise UnsupportedError(f"{where} has no {dtype.name}.", "Use fp32 or fp16.")
-    if gate.static and size is None:
-        raise RequestError(f"{where} takes fixed sizes only.", "Add --grid or --length.")
+    _require_sizes(options, gate, shape)
     output = None if options.output is None else Path(options.output)
     with writing([output]), scratch_beside(output) if output else tempfile.TemporaryDirectory() as scratch:
         from rope_export.backbones.loading import load_backbone
 
-        export = _Export(load_backbone(options.model, options.part), gate, dtype, size)
+        source, examples = (
+            located(options.model, options.revision, options.subfolder),
+            read_examples(options.inputs),
+        )
+        model = load_backbone(source, options.part, {"logits": None} if options.cache else None, examples)
+        export = _Export(model, gate, dtype, shape, options.cache, examples)
         return export.carry_out(Path(scratch), output).after_running("backbone", "fix")
 
 
+def _require_sizes(options: BackboneOptions, gate: Gate, shape: Shape) -> None:
+    if gate.static and shape.model_size() is None and (options.cache or not options.inputs):
+        raise RequestError(
+            f"Target {gate.target.name} on {gate.provider.name} takes fixed sizes only.",
+            "Add --length N and --past N." if options.cache else "Add --grid or --length.",
+        )
+    if shape.past and not options.cache:
+        raise RequestError("--past is the length of a decoder's cache.", "Add --cache.")
+    if options.cache and shape.length and not shape.past:
+        raise RequestError(
+            "With its past fixed at 0, a decoder could not generate.",
+            "Add --past N: the most tokens that come before a step.",
+        )
+
+
 class _Export:
-    def __init__(self, model: "Backbone", gate: Gate, dtype: DType, size: Size | None) -> None:
+    def __init__(
+        self,
+        model: "Backbone",
+        gate: Gate,
+        dtype: DType,
+        shape: Shape,
+        cache: bool,
+        examples: Examples | None,
+    ) -> None:
+        from rope_export.backbones.diffusers_models import Latents
+        from rope_export.backbones.inputs import OnlyExamples
+        from rope_export.backbones.towers import Patches
+
+        size = shape.model_size()
+        if size and isinstance(model.inputs, Latents | OnlyExamples):
+            raise RequestError(
+                "--grid and --length do not say what all of this model's sizes are.",
+                "Leave them out. For a target of fixed sizes, --inputs FILE.npz gives every one.",
+            )
+        if examples and gate.static and size is None:
+            model = replace(model, inputs=OnlyExamples.of(examples), from_config=None)
         self._model, self._gate, self._dtype, self._size = model, gate, dtype, size
-        self._report, self._sizes = gate.new_report(), [size] if size else []
+        self._cache, self._past, self._examples = cache, shape.past, examples
+        self._report, self._sizes = gate.new_report(), [size] if size and not cache else []
         self._subject = Subject(
             source=model.name,
             label=model.name,
@@ -62,19 +106,16 @@ class _Export:
             target=gate.target.name,
             graph="model",
         )
-        require_sizes_suit(self._sizes, model.inputs.grid)
-        if size and size.batch > 1 and not model.inputs.batched:
+        if size:
+            require_sizes_suit([size], model.inputs.grid)
+            require_whole_blocks(size, getattr(model.inputs, "merge", 1))
+        if size and size.batch > 1 and (not model.inputs.batched or isinstance(model.inputs, Patches)):
             raise RequestError("The model takes one image at a time.", "Leave out --batch.")
-        if model.takes("grid_thw"):
-            raise UnsupportedError(
-                "This vision tower builds its positions and attention windows in Python loops over grid_thw, "
-                "so an export would be right for one grid only.",
-                "Export its RoPE alone with `rope-export export --part vision`, which takes position_ids.",
-            )
-        # With a fixed size, no position past it can occur.
-        self._last = size.longest_side - 1 if size and gate.max_position is None else gate.max_position
-        if size and self._last is not None and size.longest_side > self._last + 1:
-            raise RequestError(f"{size} goes past position {self._last}.", "Raise --max-position.")
+        # With fixed sizes, no position past them can occur.
+        count = size and size.longest_side + (shape.past or 0)
+        self._last = count - 1 if count and gate.max_position is None else gate.max_position
+        if count and self._last is not None and count > self._last + 1:
+            raise RequestError(f"The sizes go past position {self._last}.", "Raise --max-position.")
         for rope in (each.rope for each in model.variants if each.rope.integer_positions):
             reach = default_max_position(rope) if self._last is None else self._last
             require_expressible(rope, gate.target, reach, gate.provider.fp16_only)
@@ -82,23 +123,33 @@ class _Export:
     def carry_out(self, scratch: Path, output: Path | None) -> Report:
         import torch
 
-        from rope_export.backbones.tracing import interface_of
+        from rope_export.backbones.failures import export_finding
+        from rope_export.backbones.forms import cached_form, plain_form
+        from rope_export.backbones.tracing import exportable_copy, interface_of
         from rope_export.verification.model_inputs import ModelInputs
 
         gate, report, subject = self._gate, self._report, self._subject
         work, drafts = scratch / "work", scratch / "draft"
         for folder in (work, drafts):
             folder.mkdir()
+        # Copied before it has run, since a model may keep tables for the sizes that it has seen.
+        module = exportable_copy(self._model.module, self._dtype)
+        self._model.lift_bf16()
+        form = (
+            cached_form(self._model, self._size, self._past)
+            if self._cache
+            else plain_form(self._model, self._size)
+        )
         try:
-            source, branches = self._exported(work)
+            source, branches = self._exported(module, form, work)
         except torch.onnx.OnnxExporterError as error:
-            report.add_finding(subject, finding(codes.EXPORT_FAILED, root_cause(error)))
+            report.add_finding(subject, export_finding(error))
             return report.ignore(gate.ignored)
         feeder = ModelInputs(self._model, source.model, self._sizes).feeder
         rewrite_for(Workspace(source, feeder, subject, report), gate.target, None, self._last)
         draft = write_draft(source, drafts / (output.name if output else "model.onnx"))
         apply_rules(draft.path, source.model, gate.target, subject, report)
-        wanted = interface_of(self._model, gate.target, self._dtype, self._size)
+        wanted = interface_of(form, gate.target, self._dtype)
         for found in (
             *input_findings(source.model, wanted),
             *opset_findings(source.model, gate.target.opset),
@@ -113,6 +164,7 @@ class _Export:
             report,
             gate.max_position,
             self._sizes,
+            self._examples,
         )
         file.judge(
             Runnable(source, draft.path, work, gate.provider, gate.further_providers(source.model)), branches
@@ -124,20 +176,27 @@ class _Export:
             report.written += draft.publish(output)
         return report
 
-    def _exported(self, work: Path) -> tuple[OpenModel, list[Size]]:
-        from rope_export.backbones.patching import patch
-        from rope_export.backbones.tracing import export_copy, exportable_copy
+    def _exported(self, module: "nn.Module", form: "Form", work: Path) -> tuple[OpenModel, list[Size]]:
+        from rope_export.backbones.axes import traced_size
+        from rope_export.backbones.finding import find_rope
+        from rope_export.backbones.inputs import Image
+        from rope_export.backbones.known_modules import swap_known
+        from rope_export.backbones.tracing import export_copy
 
-        target, report = self._gate.target, self._report
-        module = exportable_copy(self._model.module, self._dtype)
-        patched = patch(module, target=target.name, max_position=self._last)
+        target, report, inputs = self._gate.target, self._report, self._model.inputs
+        traced = self._size or traced_size(inputs)
+        found = find_rope(self._model.module, inputs.make(traced))
+        patched = swap_known(module, target, self._last)
         report.changed += [
             f"{name}: {kind} was swapped for an exportable module" for name, kind in patched.swapped.items()
         ]
         report.left_alone += [f"{name}: {reason}" for name, reason in patched.left.items()]
-        if not self._model.inputs.batched:
+        if isinstance(inputs, Image) and not inputs.batched:
             report.notes.append("The model takes one image at a time, so the graph's batch is 1.")
-        model, branches = export_copy(module, self._model, target, self._dtype, self._size)
-        valid = position_range(patched.max_position)
+        model, branches = export_copy(module, form, found.spellings, target, self._dtype, traced)
+        report.changed += [f"{where}: {what}" for what, where in found.spellings.mended.items()]
+        valid = position_range(patched.max_position) | (
+            {"grid": traced.grid} if self._size and traced.grid else {}
+        )
         model.metadata_props.update(graph_metadata(target.name, "model", self._dtype.name, valid))
         return opened(model, work), branches

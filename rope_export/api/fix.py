@@ -7,6 +7,7 @@ from rope_export.api.options import FixOptions, taking
 from rope_export.api.repair import RepairJob
 from rope_export.api.requests import Gate, Shape, require_sizes_suit
 from rope_export.core.errors import RequestError
+from rope_export.core.examples import read_examples
 from rope_export.core.files import scratch_beside
 from rope_export.core.protection import writing
 from rope_export.core.results import Report
@@ -26,10 +27,18 @@ def fix(options: FixOptions) -> Report:
     with writing([destination]), scratch_beside(destination) as scratch:
         work = scratch / "work"
         work.mkdir()
+        examples = read_examples(options.inputs)
         source, size = opened(read_model(Path(options.file)), work), shape.model_size()
-        against, feeder = load_against(options, source.model, [size] if size else [])
+        against, feeder = load_against(options, source.model, [size] if size else [], examples)
         job = RepairJob(
-            options, gate, source, feeder, against, _fixed_step(shape, feeder.signature, gate.target), work
+            options,
+            gate,
+            source,
+            feeder,
+            against,
+            _fixed_step(shape, feeder.signature, gate.target),
+            work,
+            examples,
         )
         report, draft = job.best_attempt()
         if report.passed and draft:

@@ -22,8 +22,8 @@ File = str | os.PathLike[str]
 Progress = Callable[[int, int], None]
 
 SOURCE_HELP = "A built-in's name, a spec file, a config.json or its folder, or a Hugging Face id."
-MODEL_HELP = "A Hugging Face folder or id, or file.py:function."
-GRAPH, SIZES, REPORTS = "Graph", "Sizes", "Reports"
+MODEL_HELP = "A transformers, timm or diffusers folder or id, or file.py:function."
+MODEL, GRAPH, SIZES, REPORTS = "Model", "Graph", "Sizes", "Reports"
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,7 @@ AGAINST_HELP = (
     "folder or id that has weights, or with file.py:function."
 )
 Against = Annotated[Model | None, Option("SOURCE", AGAINST_HELP)]
+Past = Annotated[int | None, _size("The fixed length of a decoder's cache.")]
 DType = Annotated[str, Option("TYPE", "fp32, fp16 or bf16.", GRAPH)]
 GraphKind = Annotated[str, Option("KIND", "apply rotates q and k; tables gives cos and sin.", GRAPH)]
 
@@ -103,6 +104,17 @@ class GateOptions(RunOptions):
         str | Iterable[str],
         Option("CODE", "List findings of this code, but do not fail on them.", REPORTS, list[str]),
     ] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    revision: Annotated[
+        str | None, Option("NAME", "A branch, tag or commit of a Hugging Face id.", MODEL)
+    ] = None
+    subfolder: Annotated[str | None, Option("NAME", "Where the model is in its id or folder.", MODEL)] = None
+    inputs: Annotated[File | None, Option("FILE.npz", "Your own example inputs, by name.", MODEL, Path)] = (
+        None
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,7 +178,7 @@ class ExportOptions(FixedSizeOptions, LayerOptions, GateOptions):
 
 
 @dataclass(frozen=True)
-class BackboneOptions(FixedSizeOptions, GateOptions):
+class BackboneOptions(ModelOptions, FixedSizeOptions, GateOptions):
     """Make a whole model's RoPE exportable, export the model, and verify it."""
 
     model: Annotated[Model, Option("MODEL", MODEL_HELP, positional=True)]
@@ -175,10 +187,14 @@ class BackboneOptions(FixedSizeOptions, GateOptions):
     ] = None
     _: KW_ONLY
     dtype: DType = "fp32"
+    cache: Annotated[
+        bool, Option("", "Write a decoder that takes and returns its cache.", GRAPH, bool, ("--cache",))
+    ] = False
+    past: Past = None
 
 
 @dataclass(frozen=True)
-class CheckOptions(SweepOptions, LayerOptions, GateOptions):
+class CheckOptions(ModelOptions, SweepOptions, LayerOptions, GateOptions):
     """Gate an ONNX file that something else wrote. Only --against compares numbers."""
 
     file: OnnxFile
@@ -196,14 +212,14 @@ class CheckOptions(SweepOptions, LayerOptions, GateOptions):
 
 
 @dataclass(frozen=True)
-class FixOptions(FixedSizeOptions, LayerOptions, GateOptions):
+class FixOptions(ModelOptions, FixedSizeOptions, LayerOptions, GateOptions):
     """Repair the RoPE inside an ONNX file, and write it once the repair is proven."""
 
     file: OnnxFile
     output: Output
     _: KW_ONLY
     against: Against = None
-    past: Annotated[int | None, _size("The fixed length of a decoder's cache.")] = None
+    past: Past = None
     same_weights: Annotated[
         bool,
         Option(

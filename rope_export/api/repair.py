@@ -15,6 +15,7 @@ from rope_export.api.requests import Gate, require_runnable
 from rope_export.core import codes
 from rope_export.core.codes import Code
 from rope_export.core.errors import RunError
+from rope_export.core.examples import Examples
 from rope_export.core.findings import finding
 from rope_export.core.results import Report, Subject
 from rope_export.core.scenarios import Step
@@ -31,6 +32,7 @@ from rope_export.rewrite.mending import MendRope
 from rope_export.rewrite.pipeline import normalise, rewrite_for
 from rope_export.rewrite.quantization import DequantizeRope
 from rope_export.rewrite.replacing import Tracer, tracer_elsewhere
+from rope_export.verification.example_scenario import example_scenario
 from rope_export.verification.inspection import (
     apply_rules,
     file_subject,
@@ -69,6 +71,7 @@ class RepairJob:
     against: Against
     fixed: Step | None
     work: Path
+    examples: Examples | None
     # The differences that weights can make up for, as far as the file has them.
     _excusable: set[Code] = field(default_factory=set, init=False)
     # Those of them that nothing at hand can settle, and that therefore stay.
@@ -145,14 +148,14 @@ class RepairJob:
         grid = backbone.inputs.grid if backbone else feeder.signature.two_dimensional
         further = gate.further_providers(source.model)
         if not is_mended or is_dequantized or len(report.changed) > changes:
-            context = min(filter(None, (variant.context for variant in self.against.variants)), default=None)
-            last = context - 1 if context and gate.max_position is None else gate.max_position
+            last = self.against.last_position if gate.max_position is None else gate.max_position
             reach = Reach(
                 last,
                 gate.max_position is not None and not has_model,
                 thresholds,
                 long_inputs=False,
                 must_reach_thresholds=False,
+                example=example_scenario(self.examples, feeder.signature, grid, bool(backbone)),
             )
             scenarios = model_scenarios(feeder.signature, grid, [], reach)
             fixes_past = feeder.signature.fixed("past") != self.feeder.signature.fixed("past")
@@ -168,7 +171,9 @@ class RepairJob:
                     runner.run(scenarios, [reference])
                 del reference
         sizes = [self.fixed.size] if self.fixed and grid else []
-        file = WholeFile(source.model, feeder, self.against, subject, report, gate.max_position, sizes)
+        file = WholeFile(
+            source.model, feeder, self.against, subject, report, gate.max_position, sizes, self.examples
+        )
         runs = backbone or ("runs" not in report.checked and has_model)
         file.judge(Runnable(source, draft.path, self.work, gate.provider, further) if runs else None)
         file.tell_angles(gate.fp16_device)

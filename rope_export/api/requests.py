@@ -157,6 +157,14 @@ def require_runnable(signature: Signature, provider: Provider) -> None:
         )
 
 
+def require_whole_blocks(size: Size, merge: int) -> None:
+    if size.grid and any(side % merge for side in size.grid):
+        raise RequestError(
+            f"The model merges patches in blocks of {merge}x{merge}, which do not fill {size}.",
+            f"Make each side a multiple of {merge}.",
+        )
+
+
 def require_sizes_suit(
     sizes: list[Size], two_dimensional: bool, signature: Signature | None = None, in_one_step: bool = False
 ) -> None:
@@ -167,6 +175,7 @@ def require_sizes_suit(
             raise RequestError(f"The model does not take {size}.", f"Use {wanted}.")
         fitted = signature.fitted(size) if signature else size
         in_steps = signature and signature.decodes and not in_one_step and not size.tokens % fitted.tokens
+        require_whole_blocks(size, signature.merge if signature else 1)
         if (fitted.tokens, fitted.grid) != (size.tokens, size.grid) and not in_steps:
             raise RequestError(
                 f"The file is fixed at {fitted}, so it cannot take {size}.", "Leave the size out."

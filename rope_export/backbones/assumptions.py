@@ -13,6 +13,8 @@ from rope_export.core.sizes import Size
 from rope_export.graphs.plan import MIN_SEQUENCE_POSITIONS
 
 MAX_SIDE, MAX_BATCH = 256, 64
+# Axes that grow with the tokens.
+LIKE = {"past": "tokens", "total": "tokens", "patches": "area", "merged_patches": "area"}
 
 
 def sizes_past_assumptions(
@@ -32,8 +34,10 @@ def sizes_past_assumptions(
     unbroken, found = set(_assumptions(program, axes[0][0].shape_env)), []
     for size in _ladder(traced):
         scale = {role: length / lengths_of(traced)[role] for role, length in lengths_of(size).items()}
+        scale["area"] = size.tokens / traced.tokens
         values = {
-            axis.expr: round(axis.hint * math.prod(scale[role] for role in roles)) for axis, roles in axes
+            axis.expr: round(axis.hint * math.prod(scale.get(LIKE.get(role, role), 1) for role in roles))
+            for axis, roles in axes
         }
         if broken := {each for each in unbroken if str(each.xreplace(values)) == "False"}:
             unbroken -= broken

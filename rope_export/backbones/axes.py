@@ -17,7 +17,8 @@ from rope_export.onnx_files.signature import Role, Signature, TensorInfo
 def traced_size(inputs: Inputs) -> Size:
     """Distinct, above 1, and not among the sizes that are verified."""
     if inputs.grid:
-        return Size(24, (4, 6), 5 if inputs.batched else 1)
+        height, width = (side * getattr(inputs, "merge", 1) for side in (4, 6))
+        return Size(height * width, (height, width), 5 if inputs.batched else 1)
     return Size(13, batch=4 if inputs.batched else 1)
 
 
@@ -60,7 +61,9 @@ def describe(inputs: Inputs) -> Description:
         axes = tuple(dim if isinstance(dim, str) else "" for dim in dims)
         role = _role(inputs, name, examples[name], axes)
         described[name] = TensorInfo(name, role, examples[name].dtype, axes)
-    return Description(described, inputs.patch_size if isinstance(inputs, Image) else None)
+    return Description(
+        described, inputs.patch_size if isinstance(inputs, Image) else None, getattr(inputs, "merge", None)
+    )
 
 
 def _role(inputs: Inputs, name: str, example: np.ndarray, axes: tuple[str, ...]) -> Role:

@@ -9,7 +9,7 @@ import torch
 
 from rope_export.backbones.eager import WINDOWS, Backbone
 from rope_export.core.dtypes import Arrays
-from rope_export.core.errors import ModelLimitError
+from rope_export.core.errors import ModelLimitError, UnsupportedError
 from rope_export.core.scenarios import Step
 
 
@@ -52,6 +52,21 @@ class Decoder:
         state = next((getattr(layers[layer], name) for name in names if hasattr(layers[layer], name)), None)
         state = state.get(0) if isinstance(state, Mapping) else state
         return np.asarray(state) if isinstance(state, torch.Tensor | int) else None
+
+    def keys_and_values(self) -> list[tuple[int, str, np.ndarray]]:
+        """Raises UnsupportedError if the model keeps anything else."""
+        from transformers import DynamicLayer
+
+        layers = getattr(self._cache, "layers", ())
+        if not layers or any(type(layer) is not DynamicLayer or layer.keys is None for layer in layers):
+            raise UnsupportedError(
+                "The model's cache holds more than the keys and values of each layer.", "Leave out --cache."
+            )
+        return [
+            (index, kind, getattr(layer, f"{kind}s").numpy())
+            for index, layer in enumerate(layers)
+            for kind in ("key", "value")
+        ]
 
     def _new_cache(self) -> Any:
         """One that keeps every token, as most files do. A recurrent model makes its own."""

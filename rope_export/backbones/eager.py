@@ -1,8 +1,8 @@
 """A model in eager PyTorch, with how it is fed and what its own settings say about sizes."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -10,9 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rope_export.backbones import rounding
+from rope_export.backbones.axes import traced_size
 from rope_export.backbones.calling import MAIN_OUTPUT, call, named_tensors, takes
-from rope_export.backbones.inputs import Custom, Inputs, Tokens
-from rope_export.backbones.patching import is_as_configured, is_from_transformers, rope_modules, variants_of
+from rope_export.backbones.finding import spare_copy
+from rope_export.backbones.inputs import Custom, Inputs, InputsError, Tokens
+from rope_export.backbones.known_modules import (
+    is_as_configured,
+    is_from_transformers,
+    rope_modules,
+    variants_of,
+)
 from rope_export.core.dtypes import Arrays
 from rope_export.core.errors import RequestError
 from rope_export.core.protection import watching_reads
@@ -24,6 +32,7 @@ from rope_export.sources.variant import Variant
 
 # The layer types that attend to a part of the sequence, and the setting that says how long it is.
 WINDOWS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
+LARGE = {False: Size(1024), True: Size(1024, (32, 32))}
 Output = TypeVar("Output")
 
 
@@ -41,6 +50,20 @@ class Backbone:
     def __post_init__(self) -> None:
         self.module.eval()
         self._pristine = dict(rope_modules(self.module))
+        self._arithmetic: Callable[[], AbstractContextManager[object]] = nullcontext
+
+    def lift_bf16(self) -> None:
+        """From here on, whatever the model would round to bf16 stays in fp32."""
+
+        def running_at(size: Size) -> Callable[[], object]:
+            inputs = {name: torch.tensor(array) for name, array in self.inputs.make(size).items()}
+            return lambda: call(spare_copy(self.module), inputs)
+
+        small = replace(traced_size(self.inputs), batch=1)
+        with suppress(InputsError), torch.no_grad():
+            if self._arithmetic is nullcontext and rounding.rounds_to_bf16(running_at(small)):
+                rounding.require_same_tables(running_at(size) for size in (LARGE[self.inputs.grid], small))
+                self._arithmetic, self.notes = rounding.without_bf16, [*self.notes, rounding.NOTE]
 
     @cached_property
     def variants(self) -> list[Variant]:
@@ -154,7 +177,7 @@ class Backbone:
     ) -> tuple[Arrays, Any]:
         """Every output, and the cache. A head's own outputs come first, then those of the model under it."""
         inner: dict[str, Tensor] = {}
-        with self._as_new(), ExitStack() as stack, torch.no_grad(), watching_reads():
+        with self._as_new(), ExitStack() as stack, torch.no_grad(), watching_reads(), self._arithmetic():
             if not own_outputs_only and (base := getattr(self.module, "base_model", None)) not in (
                 None,
                 self.module,
@@ -170,7 +193,9 @@ class Backbone:
         if self.exported_output:
             tensors |= self.exported(tensors)
         tensors |= {name: each for name, each in inner.items() if name not in tensors}
-        arrays = {name: (t.float() if t.is_floating_point() else t).numpy() for name, t in tensors.items()}
+        arrays = {
+            name: (t.float() if t.is_floating_point() else t).detach().numpy() for name, t in tensors.items()
+        }
         return arrays, getattr(result, "cache", None)
 
     @contextmanager

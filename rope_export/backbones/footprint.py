@@ -1,6 +1,5 @@
 """What can be said of a size without running the model there: the memory that it takes, and its limits."""
 
-import copy
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -14,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from rope_export.backbones.axes import traced_size
 from rope_export.backbones.calling import call
 from rope_export.backbones.eager import Backbone
+from rope_export.backbones.finding import spare_copy
 from rope_export.backbones.noise import ATTENTION
 from rope_export.core.errors import summary
 from rope_export.core.scenarios import Step
@@ -61,10 +61,7 @@ class Footprint:
     def _shape_error(self, size: Size) -> str | None:
         module = self._backbone.module
         try:
-            # A copy, since a model may keep what it computes.
-            spare = copy.deepcopy(
-                module, {id(each): each for each in (*module.parameters(), *module.buffers())}
-            )
+            spare = spare_copy(module)
             arrays = self._backbone.inputs.make(size)
             with FakeTensorMode(allow_non_fake_inputs=True) as mode, torch.no_grad(), quiet_exporter():
                 call(spare, {name: mode.from_tensor(torch.from_numpy(x)) for name, x in arrays.items()})

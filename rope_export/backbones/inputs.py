@@ -8,6 +8,7 @@ import numpy as np
 
 from rope_export.core.dtypes import Arrays
 from rope_export.core.errors import RequestError, summary
+from rope_export.core.examples import Examples
 from rope_export.core.protection import watching_reads
 from rope_export.core.sizes import Size
 
@@ -69,6 +70,23 @@ class Custom:
                 raise InputsError(
                     f"At {size}, the inputs' function raised {summary(error)}", "Mend it."
                 ) from error
+
+    def axis_name(self, name: str, axis: int, found: int | str) -> int | str:
+        """That of a graph's input. `found` is the parts of the size that it follows, or its fixed length."""
+        return found
+
+    def needs(self, name: str, taken: set[str | None], static: bool) -> bool:
+        """Whether a file that has the inputs in `taken` is wrong to lack this one."""
+        return True
+
+
+@dataclass(frozen=True)
+class OnlyExamples(Custom):
+    """Nothing is known of the inputs but one example of each."""
+
+    @classmethod
+    def of(cls, examples: Examples) -> "OnlyExamples":
+        return cls(lambda _: examples.arrays, batched=False)
 
 
 class InputsError(RequestError):

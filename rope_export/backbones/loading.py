@@ -1,53 +1,92 @@
 """What a MODEL names, and how that model is fed."""
 
-import inspect
 import os
 import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
+from rope_export.backbones.calling import MAIN_OUTPUT, takes
+from rope_export.backbones.diffusers_models import DIFFUSERS_WEIGHTS, is_diffusers, load_diffusers
 from rope_export.backbones.eager import Backbone
-from rope_export.backbones.inputs import Custom, Image, Inputs, Tokens
+from rope_export.backbones.inputs import Inputs, OnlyExamples
+from rope_export.backbones.known_inputs import known_inputs
 from rope_export.backbones.pretrained import FileOutputs, load_pretrained
+from rope_export.backbones.random_weights import RANDOM_WEIGHTS
+from rope_export.backbones.timm_models import TIMM_WEIGHTS, is_timm, load_timm
+from rope_export.backbones.towers import GRID, Tower
 from rope_export.backbones.user_code import RETURN_THIS, run_function
-from rope_export.core.errors import RequestError
-from rope_export.core.sizes import Size
+from rope_export.core.errors import RequestError, summary
+from rope_export.core.examples import Examples
+from rope_export.sources.checkpoint import WEIGHT_FILES, has_weights, weights_beside
+from rope_export.sources.config_file import json_object
 from rope_export.sources.hub import is_hub_id
+from rope_export.sources.resolve import config_path
+from rope_export.sources.text_file import read_text
 
 Model = str | os.PathLike[str] | nn.Module | tuple[nn.Module, Inputs]
-# These join a batch of images into one sequence, in a Python loop.
-ONE_IMAGE_AT_A_TIME = ("pixtral",)
 
 
-def load_backbone(model: Model, part: str | None = None, file_outputs: FileOutputs | None = None) -> Backbone:
+def load_backbone(
+    model: Model,
+    part: str | None = None,
+    file_outputs: FileOutputs | None = None,
+    examples: Examples | None = None,
+) -> Backbone:
     """With `file_outputs`, a transformers checkpoint gets the head that gives them."""
     if isinstance(model, nn.Module | tuple):
         module, inputs = model if isinstance(model, tuple) else (model, None)
-        return Backbone(type(module).__name__, _in_fp32(module), inputs or _inputs_of(module))
+        return Backbone(type(module).__name__, *_fed(_in_fp32(module), inputs, examples))
     name = os.fspath(model)
     try:
         if function := re.fullmatch(r"(.+\.py):(\w+)", name):
             module, inputs = run_function(Path(function[1]), function[2])
-            return Backbone(name, _in_fp32(module), inputs or _inputs_of(module))
+            return Backbone(name, *_fed(_in_fp32(module), inputs, examples))
         if name.endswith(".py") or not (os.path.exists(name) or is_hub_id(name)):
             raise RequestError(
                 "That is not a model.", "Give a Hugging Face folder or id, or file.py:function."
             )
-        loaded = load_pretrained(name, part, file_outputs or {})
-        return Backbone(
-            name,
-            loaded.module,
-            _inputs_of(loaded.module),
-            loaded.notes,
-            loaded.exported_output,
-            loaded.variants,
-        )
+        if Path(name).is_file() and any(map(Path(name).match, WEIGHT_FILES)):
+            raise RequestError(
+                "That is a file of weights.", "Name the folder that holds it and its config.json."
+            )
+        path = config_path(name)
+        document, notes = json_object(read_text(path)), [] if has_weights(name) else [RANDOM_WEIGHTS]
+        if is_timm(document):
+            module = _loaded(load_timm, name, path, document, TIMM_WEIGHTS)
+            return Backbone(name, *_fed(module, None, examples), notes, MAIN_OUTPUT)
+        if is_diffusers(document):
+            module = _loaded(load_diffusers, name, path, document, DIFFUSERS_WEIGHTS)
+            return Backbone(name, *_fed(module, None, examples), notes)
+        loaded = load_pretrained(name, path, part, file_outputs or {})
+        module, inputs = _fed(loaded.module, None, examples)
+        if isinstance(module, Tower) or isinstance(inputs, OnlyExamples):
+            return Backbone(name, module, inputs, notes)
+        return Backbone(name, module, inputs, notes, loaded.exported_output, loaded.variants)
     except RequestError as error:
         raise error.within(name) from error
+
+
+def _loaded(
+    load: Callable[[Mapping[str, Any], Path | None], nn.Module],
+    name: str,
+    config: Path,
+    document: Mapping[str, Any],
+    entries: tuple[str, ...],
+) -> nn.Module:
+    weights = weights_beside(name, config, entries) if has_weights(name) else None
+    try:
+        return load(document, weights).float()
+    except RequestError:
+        raise
+    except Exception as error:  # safetensors and each model raise their own kinds
+        raise RequestError(
+            f"The model cannot be loaded. {summary(error)}",
+            "Check its config, and that its weights are whole and match that.",
+        ) from error
 
 
 def _in_fp32(module: nn.Module) -> nn.Module:
@@ -59,31 +98,15 @@ def _in_fp32(module: nn.Module) -> nn.Module:
     return module
 
 
-def _inputs_of(module: nn.Module) -> Inputs:
-    config: Any = getattr(module, "config", module)
-    wanted, patch = inspect.signature(module.forward).parameters, getattr(config, "patch_size", None)
-    if "grid_thw" in wanted:
-        return _packed_patches(config, next(iter(wanted)))
-    if "input_ids" in wanted and hasattr(config, "get_text_config"):
-        text = config.get_text_config()
-        return Tokens(text.vocab_size, bos_token_id=getattr(text, "bos_token_id", None))
-    if isinstance(patch, int):
-        batched = getattr(config, "model_type", None) not in ONE_IMAGE_AT_A_TIME
-        return Image(patch, getattr(config, "num_channels", 3), batched=batched)
-    raise RequestError("Its inputs are not known.", f"Build it in file.py:function. {RETURN_THIS}")
-
-
-def _packed_patches(config: Any, name: str) -> Custom:
-    """Qwen2-VL's towers. A grid here counts merged blocks, and the batch counts frames."""
-    merge = config.spatial_merge_size
-    width = config.in_channels * config.temporal_patch_size * config.patch_size**2
-
-    def make(size: Size) -> dict[str, np.ndarray]:
-        assert size.grid is not None
-        grid = np.array([[size.batch, merge * size.grid[0], merge * size.grid[1]]])
-        return {
-            name: np.random.default_rng(0).standard_normal((grid.prod(), width), np.float32),
-            "grid_thw": grid,
-        }
-
-    return Custom(make, grid=True)
+def _fed(module: nn.Module, inputs: Inputs | None, examples: Examples | None) -> tuple[nn.Module, Inputs]:
+    if inputs is None and takes(module, GRID) and hasattr(module, "config"):
+        module = Tower(module)
+    if inputs := inputs or known_inputs(module):
+        return module, inputs
+    if examples:
+        return module, OnlyExamples.of(examples)
+    raise RequestError(
+        "Its inputs are not known.",
+        "Give an example of each with --inputs FILE.npz. For dynamic sizes, use file.py:function. "
+        f"{RETURN_THIS}",
+    )

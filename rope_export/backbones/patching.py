@@ -1,201 +1,161 @@
-"""`patch`: swap a model's RoPE modules for exportable ones, each only if it behaves the same on probes."""
+"""`patch`: make a model's RoPE exportable in place, however it is written."""
 
-import copy
-import itertools
-import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
-from typing import Any, get_args
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental import _config as shapes_config
 
-from rope_export.backbones.replacements import (
-    ExportableImageRotary,
-    ExportableRotary,
-    TableForm,
-    dinov3_drop_in,
-    is_dinov3_class,
-)
-from rope_export.core.dtypes import FP32
+from rope_export.backbones.axes import dynamic_dims, traced_size
+from rope_export.backbones.calling import call, named_tensors
+from rope_export.backbones.failures import export_finding
+from rope_export.backbones.finding import Found, find_rope, spare_copy, tables_in, tensors_for
+from rope_export.backbones.inputs import Inputs
+from rope_export.backbones.known_inputs import known_inputs
+from rope_export.backbones.known_modules import OURS, Patched, rope_modules, swap_known
+from rope_export.backbones.perturbation import Table
+from rope_export.backbones.rounding import without_bf16
+from rope_export.backbones.spellings.mending import MendedMethod
 from rope_export.core.errors import RequestError, summary
-from rope_export.core.float64 import ANGLE_ROUNDINGS
-from rope_export.core.layouts import Pairing
-from rope_export.core.sizes import parse_max_position
-from rope_export.core.targets import Target, parse_target
-from rope_export.graphs.plan import default_max_position
-from rope_export.graphs.tables import PositionTables
-from rope_export.sources.families import part_family
-from rope_export.sources.model_config import Part, part_variants
-from rope_export.sources.upstream.skeleton import fresh_copy
-from rope_export.sources.variant import Variant
-from rope_export.variants.dinov3 import RopePositionEmbedding
+from rope_export.core.sizes import Size, parse_max_position
+from rope_export.core.targets import parse_target
+from rope_export.graphs.quiet import quiet_exporter
 
-LOOKS_LIKE_ROPE = re.compile(r"Rotary|Rope|RoPE")
-OURS = (ExportableRotary, ExportableImageRotary, RopePositionEmbedding)
-PROBED_GRIDS = ((1, 1), (3, 5), (5, 3), (8, 8))
+PROBES = {False: (Size(7, batch=2), Size(70)), True: (Size(24, (6, 4), 2), Size(80, (8, 10)))}
+# Of cos and sin at such small sizes, whose angles are formed in fp32.
+TOLERANCE = 1e-4
+UNKNOWN_INPUTS = "its class is not known here, and neither are the model's inputs: pass them as `inputs`"
 
 
-@dataclass
-class Patched:
-    """By each module's name: what it was, or why it stays."""
+def patch(
+    model: nn.Module,
+    *,
+    target: str = "portable",
+    max_position: int | None = None,
+    inputs: Inputs | None = None,
+) -> Patched:
+    """Change `model` in place. Its state dict keeps its keys, and it still trains.
 
-    swapped: dict[str, str] = field(default_factory=dict)
-    left: dict[str, str] = field(default_factory=dict)
-    # The last position that the swapped modules take, if they look positions up.
-    max_position: int | None = None
-
-
-class _LeaveError(Exception):
-    pass
-
-
-def rope_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    for name, child in model.named_children():
-        named_so = LOOKS_LIKE_ROPE.search(type(child).__name__) and next(child.children(), None) is None
-        if named_so or is_dinov3_class(child) or isinstance(child, OURS):
-            yield name, child
-        else:
-            yield from ((f"{name}.{inner}", module) for inner, module in rope_modules(child))
-
-
-def patch(model: nn.Module, *, target: str = "portable", max_position: int | None = None) -> Patched:
-    """Change `model` in place. Its state dict keeps its keys, and it still trains."""
+    Args:
+        target: Decides the operators of the lookups that replace transformers' rotary modules.
+        max_position: The last position of those lookups.
+        inputs: How the model is fed, where neither its config nor its first layer says.
+    """
     if not isinstance(model, nn.Module):
         raise RequestError(
             f"patch takes a torch module, not {type(model).__name__}.", "Pass the loaded model."
         )
-    parse_max_position(max_position)
-    chosen, result, done = parse_target(target), Patched(), dict[nn.Module, nn.Module]()
-    for name, module in list(rope_modules(model)):
-        try:
-            done[module] = done.get(module) or _replacement(module, chosen, max_position)
-        except _LeaveError as error:
-            result.left[name] = str(error)
-            continue
-        model.set_submodule(name, done[module].train(module.training))
-        result.swapped[name] = type(module).__name__
-    limits = [each.guard.max_position for each in model.modules() if isinstance(each, PositionTables)]
-    result.max_position = min(limits, default=None)
+    result = swap_known(model, parse_target(target), parse_max_position(max_position))
+    named = [name for name, module in rope_modules(model) if not isinstance(module, OURS)]
+    if any(isinstance(each, OURS) for each in model.modules()) and not named:
+        return result
+    if isinstance(vars(model).get("forward"), MendedMethod):
+        result.left |= dict.fromkeys(named or ["model"], "it is exportable already")
+    elif (inputs := inputs or known_inputs(model)) is None:
+        result.left = dict.fromkeys(named or ["model"], UNKNOWN_INPUTS) | result.left
+    else:
+        _mend(model, inputs, named, result)
     return result
 
 
-def variants_of(module: nn.Module) -> list[Variant]:
-    """The RoPEs of a transformers rotary module, each proven to be what its model's config means."""
-    config: Any = copy.deepcopy(module.config)
-    return part_variants(Part((), config, {}), part_family(type(config).model_type))
-
-
-def is_from_transformers(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("transformers.") and hasattr(module, "config")
-
-
-def is_as_configured(module: nn.Module) -> bool:
-    """Whether it is transformers' own, with the frequencies and the factor that its config gives."""
-    if not is_from_transformers(module):
-        return False
+def _mend(model: nn.Module, inputs: Inputs, named: list[str], result: Patched) -> None:
+    sizes = list(_sizes_taken(model, inputs))
     try:
-        new = type(module)(module.config)
-    except (TypeError, ValueError):
-        return False
-    buffers = dict(module.named_buffers())
-    # Dynamic scaling changes inv_freq as it runs, and keeps the original beside it.
-    grows = "dynamic" in str(getattr(module, "rope_type", "")) or "longrope" in str(
-        getattr(module, "rope_type", "")
+        found = find_rope(model, inputs.make(sizes[0] if sizes else traced_size(inputs)))
+    except Exception as error:  # a model raises whatever its code does
+        result.left = (
+            dict.fromkeys(named or ["model"], f"the model does not run. {summary(error)}") | result.left
+        )
+        return
+    origins = {each.path: each.label for each in found.origins} or {"model": "its own forward"}
+    reason = (
+        _difference(model, inputs, sizes, found)
+        if found.rotates
+        else "nothing in the model rotates by cos and sin"
     )
-    return getattr(new, "attention_scaling", 1) == getattr(module, "attention_scaling", 1) and all(
-        (name in buffers and torch.equal(buffer, buffers[name])) or (grows and "original" not in name)
-        for name, buffer in new.named_buffers()
-    )
+    # A known module that was left for being other than its config says has nothing to gain.
+    if reason or (result.left and not found.spellings.mended):
+        result.left = dict.fromkeys(origins if reason else (), reason or "") | result.left
+        return
+    methods = {(each.module, each.name) for each in found.origins if each.is_method} | {("", "forward")}
+    for path, name in methods:
+        owner = model.get_submodule(path or "")
+        setattr(owner, name, MendedMethod(model, owner, name, found.spellings))
+    result.swapped |= origins
+    result.left = {name: why for name, why in result.left.items() if name not in origins}
 
 
-def _replacement(module: nn.Module, target: Target, max_position: int | None) -> nn.Module:
-    if isinstance(module, OURS):
-        raise _LeaveError("it is exportable already")
-    if any(tensor.is_meta for tensor in module.buffers()):
-        raise _LeaveError("it is on the meta device; patch the model once it is loaded")
+def _sizes_taken(model: nn.Module, inputs: Inputs) -> Iterator[Size]:
+    """The first is traced. A model that takes one size only has no other."""
+    own: Any = next(
+        (each.grid_size for each in model.modules() if isinstance(getattr(each, "grid_size", None), tuple)),
+        None,
+    )
+    trained = [Size(own[0] * own[1], own, 2)] if own and len(own) == 2 and inputs.grid else []
+    for sizes in ((traced_size(inputs), *PROBES[inputs.grid]), trained):
+        taken = []
+        for size in (each if inputs.batched else replace(each, batch=1) for each in sizes):
+            with suppress(Exception), torch.no_grad():  # a model raises whatever its code does
+                call(spare_copy(model), tensors_for(model, inputs.make(size)))
+                taken.append(size)
+        if taken:
+            yield from taken
+            return
+
+
+class _Probe(nn.Module):
+    def __init__(self, model: nn.Module, names: list[str], found: Found) -> None:
+        super().__init__()
+        self.model, self.names, self.spellings = spare_copy(model), names, found.spellings
+
+    def forward(self, *inputs: Tensor) -> list[Tensor]:
+        named = dict(zip(self.names, inputs, strict=True))
+        return list(named_tensors(self.spellings.call(self.model, call, self.model, named)).values())
+
+
+def _difference(model: nn.Module, inputs: Inputs, sizes: list[Size], found: Found) -> str | None:
+    """Why a trace with the spellings mended does not give the model's own tables at other sizes."""
+    examples = tensors_for(model, inputs.make(sizes[0]))
+    dims = dynamic_dims(inputs, sizes[0]) if sizes[1:] else dict.fromkeys(examples, ())
+    dynamic = tuple(
+        {axis: torch.export.Dim.AUTO for axis, dim in enumerate(dims[name]) if isinstance(dim, str)}
+        for name in examples
+    )
     try:
-        with torch.no_grad():
-            replacement = _matching(module, target, max_position)
-    except RequestError as error:
-        raise _LeaveError(error.cause.rstrip(".")) from error
-    except (TypeError, ValueError, RuntimeError, IndexError) as error:
-        raise _LeaveError(f"it cannot be called as its kind usually is. {summary(error)}") from error
-    if list(replacement.state_dict()) != list(module.state_dict()):
-        raise _LeaveError("it keeps other values in the checkpoint")
-    return replacement.to(next(module.buffers(), torch.zeros(0)).device)
+        with quiet_exporter(), shapes_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+            probe = _Probe(model, list(examples), found)
+            traced = torch.export.export(
+                probe, tuple(examples.values()), dynamic_shapes=(dynamic,), strict=False
+            ).module()
+    except Exception as error:  # the exporter raises many kinds
+        return export_finding(error).message
+    for size in sizes:
+        tensors = tensors_for(model, inputs.make(size))
+        in_fp32 = all(each.dtype != torch.bfloat16 for each in model.parameters())
+        with without_bf16() if in_fp32 else nullcontext():
+            own = tables_in(partial(call, spare_copy(model), tensors))
+        try:
+            ours = tables_in(partial(traced, *tensors.values()))
+        except Exception as error:  # a guard of the trace, or an operator on a size that it baked in
+            return f"a trace of it does not run at {size}. {summary(error)}"
+        if not _same_values(own, ours):
+            return f"a trace of it gives other tables at {size}"
+    return None
 
 
-def _matching(module: nn.Module, target: Target, max_position: int | None) -> nn.Module:
-    if is_dinov3_class(module):
-        return _same_on_grids(module, dinov3_drop_in(module), lambda each, h, w: each(H=h, W=w))
-    if not is_from_transformers(module):
-        raise _LeaveError("its class is not one that is known here")
-    variants = variants_of(module)
-    assert variants[0].upstream is not None
-    driver = variants[0].upstream.family.driver
-    if driver == "pixels":
-        ours = ExportableImageRotary(module)
-        high, wide = ours.patch_size
-        return _same_on_grids(module, ours, lambda each, h, w: each(torch.zeros(1, 3, h * high, w * wide)))
-    if driver != "positions":
-        raise _LeaveError("it reads a fixed table or takes padded positions, and exports as it is")
-    tables = {
-        variant.layer_type: _matching_tables(module, variant, target, max_position) for variant in variants
-    }
-    return ExportableRotary(module.config, tables)
-
-
-def _fresh(module: nn.Module) -> nn.Module:
-    return fresh_copy(module).cpu().eval()
-
-
-def _same_on_grids(
-    original: nn.Module, ours: nn.Module, call: Callable[[nn.Module, int, int], Any]
-) -> nn.Module:
-    for grid in PROBED_GRIDS:
-        for theirs, mine in zip(call(_fresh(original), *grid), call(_fresh(ours), *grid), strict=True):
-            # Angles reach a few turns, and upstream forms them in the tables' own type.
-            tolerance = max(64 * torch.finfo(theirs.dtype).eps, 1e-4)
-            if theirs.shape != mine.shape or not torch.allclose(theirs.float(), mine.float(), 0, tolerance):
-                raise _LeaveError(f"it does not compute DINOv3's tables at {grid[0]}x{grid[1]}")
-    return ours
-
-
-def _matching_tables(
-    module: nn.Module, variant: Variant, target: Target, max_position: int | None
-) -> tuple[PositionTables, TableForm]:
-    rope, extra = variant.rope, [variant.layer_type] if variant.layer_type else []
-    last = default_max_position(rope) if max_position is None else max_position
-    threshold, random = rope.schedule.threshold or 8, torch.Generator().manual_seed(0)
-    shape = {"sequence": (2, 6), "mrope": (3, 2, 6), "axial": (6, 2)}[rope.kind]
-    probes = []
-    for reach in {min(each, last) for each in (7, threshold - 1, threshold, 2 * threshold, last)}:
-        positions = torch.randint(0, reach + 1, shape, generator=random)
-        positions.view(-1)[-1] = reach
-        probes.append((positions, _fresh(module)(torch.zeros(1), positions, *extra)))
-    positions, answer = probes[0]
-    if not isinstance(answer, tuple):
-        raise _LeaveError("it returns complex numbers, which the exporter splits into real ones itself")
-    halved = _fresh(module)(torch.zeros(1, dtype=torch.float16), positions, *extra)[0].dtype == torch.float16
-    leading_axes = answer[0].dim() - (2 if rope.kind == "axial" else 3)
-    for pairing, sin_first in itertools.product((None, *get_args(Pairing)), (False, True)):
-        if pairing == "half-per-axis" and rope.layout.pairs % 2:
-            continue
-        laid_out = replace(rope, layout=replace(rope.layout, pairing=pairing)) if pairing else rope
-        tables = PositionTables(laid_out, target, last, "channels" if pairing else "pairs")
-        form = TableForm(sin_first, leading_axes, halved)
-        ours = ExportableRotary(None, {None: (tables, form)})
-        if all(_close(answer, ours(torch.zeros(1), positions), positions) for positions, answer in probes):
-            return tables, form
-    raise _LeaveError(
-        "its tables are not those that its config describes; were its buffers changed or rounded?"
+def _same_values(own: list[Table], ours: list[Table]) -> bool:
+    """A complex table counts as its two parts."""
+    theirs, mine = (
+        [part.double() for table in tables for part in _parts(table.values)] for tables in (own, ours)
+    )
+    return bool(mine) and all(
+        any(a.shape == b.shape and torch.allclose(a, b, 0, TOLERANCE) for b in mine) for a in theirs
     )
 
 
-def _close(theirs: tuple[Tensor, ...], ours: tuple[Tensor, ...], positions: Tensor) -> bool:
-    """Upstream's fp32 angles lose accuracy in proportion to the position."""
-    tolerance = 4 * ANGLE_ROUNDINGS * FP32.roundoff * (int(positions.max()) + 1)
-    return all(
-        a.shape == b.shape and torch.allclose(a, b, 0, tolerance) for a, b in zip(theirs, ours, strict=True)
-    )
+def _parts(values: Tensor) -> tuple[Tensor, ...]:
+    return (values.real, values.imag) if values.is_complex() else (values,)

@@ -1,33 +1,26 @@
-"""A MODEL that is a Hugging Face folder or id. Remote code never runs."""
+"""A MODEL that is a transformers folder or id. Remote code never runs."""
 
 import copy
 import functools
-import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from torch import nn
 
 from rope_export.backbones.calling import MAIN_OUTPUT
+from rope_export.backbones.random_weights import initialised, require_room
 from rope_export.core.errors import RequestError, UnsupportedError, brief, choose, summary
-from rope_export.sources.checkpoint import WEIGHT_FILES, fetch_weights, has_weights, will_read_checkpoint
+from rope_export.sources.checkpoint import ENTRY_FILES, has_weights, weights_beside
 from rope_export.sources.model_config import Part, config_variants, parts_of
-from rope_export.sources.resolve import config_path, reading_config
+from rope_export.sources.resolve import reading_config
 from rope_export.sources.upstream.quiet import quiet_transformers
 from rope_export.sources.upstream.skeleton import model_classes
 from rope_export.sources.variant import Variant
 
-RANDOM_WEIGHTS = (
-    "The model has no weights, so it was given seeded random ones, scaled so that RoPE matters. "
-    "The graph's structure is tested; it is not the trained model."
-)
-# The eager model, the exported one, and the runtime's.
-COPIES_IN_MEMORY = 3
 BASE_OUTPUT = re.compile(r"last_hidden_state|pooler_output|hidden_states|attentions")
 # The outputs of a file that the model is to be compared with, and the length of each one's last axis.
 FileOutputs = Mapping[str, int | None]
@@ -36,19 +29,15 @@ FileOutputs = Mapping[str, int | None]
 @dataclass(frozen=True)
 class Pretrained:
     module: nn.Module
-    notes: list[str]
     # The output that `backbone` writes. None for a model with a head, which is loaded for `check` alone.
     exported_output: str | None
     variants: Callable[[], list[Variant]]
 
 
-def load_pretrained(name: str, part: str | None, file_outputs: FileOutputs) -> Pretrained:
-    if Path(name).is_file() and any(map(Path(name).match, WEIGHT_FILES)):
-        raise RequestError("That is a file of weights.", "Name the folder that holds it and its config.json.")
-    path = config_path(name)
+def load_pretrained(name: str, path: Path, part: str | None, file_outputs: FileOutputs) -> Pretrained:
+    """`path` is that of its config."""
     with reading_config(path, part) as (document, config):
         chosen = _chosen_part([each for each in parts_of(config, document) if each.has_rope], part, config)
-    on_hub = not Path(name).exists()
     is_trained = has_weights(name)
     if is_trained and document.get("quantization_config"):
         raise UnsupportedError(
@@ -57,14 +46,14 @@ def load_pretrained(name: str, part: str | None, file_outputs: FileOutputs) -> P
     with quiet_transformers():
         model_class, exported = _model_class(config, chosen, file_outputs)
         try:
-            _require_room(model_class, config)
-            if on_hub:
-                fetch_weights(name, path, document)
-            if is_trained:
-                will_read_checkpoint(path.parent)
-            model = (
-                _loaded(model_class, path.parent, config) if is_trained else _initialised(model_class, config)
+            build = functools.partial(
+                model_class._from_config, config, attn_implementation="eager", dtype=torch.float32
             )
+            require_room(build)
+            if is_trained:
+                named = document.get("transformers_weights")
+                weights_beside(name, path, (named,) if isinstance(named, str) else ENTRY_FILES)
+            model = _loaded(model_class, path.parent, config) if is_trained else initialised(build)
         except RequestError:
             raise
         except Exception as error:  # safetensors and each model raise their own kinds
@@ -75,7 +64,6 @@ def load_pretrained(name: str, part: str | None, file_outputs: FileOutputs) -> P
     module = _submodel(model, chosen) if exported == MAIN_OUTPUT else model
     return Pretrained(
         module,
-        [] if is_trained else [RANDOM_WEIGHTS],
         exported,
         lambda: config_variants(copy.deepcopy(config), document, chosen.name),
     )
@@ -130,17 +118,6 @@ def _model_class(config: Any, part: Part, file_outputs: FileOutputs) -> tuple[An
     return bases[0], MAIN_OUTPUT
 
 
-def _require_room(model_class: Any, config: Any) -> None:
-    with torch.device("meta"):
-        size = 4 * model_class._from_config(config, attn_implementation="eager").num_parameters()
-    if COPIES_IN_MEMORY * size > (memory := psutil.virtual_memory().total):
-        raise RequestError(
-            f"Its fp32 weights take {size / 1e9:.1f} GB, and comparing needs {COPIES_IN_MEMORY} times that. "
-            f"This machine has {memory / 1e9:.0f} GB.",
-            "Use a larger machine. For the RoPE alone, `check --rope-only` and `verify` need no weights.",
-        )
-
-
 def _loaded(model_class: Any, folder: Path, config: Any) -> nn.Module:
     model, account = model_class.from_pretrained(
         folder,
@@ -157,21 +134,6 @@ def _loaded(model_class: Any, folder: Path, config: Any) -> nn.Module:
         raise RequestError(
             f"The checkpoint lacks {brief(missing)}.", "Give a whole checkpoint of this model."
         )
-    return model
-
-
-def _initialised(model_class: Any, config: Any) -> nn.Module:
-    """transformers' own small weights make attention uniform, and then RoPE changes almost nothing."""
-    with torch.random.fork_rng([]), torch.no_grad():
-        torch.manual_seed(0)
-        model = model_class._from_config(config, attn_implementation="eager", dtype=torch.float32)
-        for module in model.modules():
-            for name, weight in module.named_parameters(recurse=False):
-                if weight.dim() > 1:
-                    fan_in = weight.shape[-1] if weight.dim() == 3 else math.prod(weight.shape[1:])
-                    weight.normal_(0, fan_in**-0.5)
-                elif name.startswith(("lambda", "gamma")):  # LayerScale starts near 0
-                    weight.fill_(1)
     return model
 
 

@@ -2,7 +2,9 @@
 
 import copy
 import re
+from collections import Counter
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -10,11 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from rope_export.backbones.assumptions import sizes_past_assumptions
-from rope_export.backbones.axes import dynamic_dims, traced_size
-from rope_export.backbones.calling import call, named_tensors
-from rope_export.backbones.eager import Backbone
+from rope_export.backbones.forms import Form
+from rope_export.backbones.spellings.mending import Spellings
 from rope_export.core.dtypes import FP16, Dims, DType, Interface
-from rope_export.core.errors import RequestError, summary
 from rope_export.core.sizes import Size
 from rope_export.core.targets import Target
 from rope_export.graphs.finishing import anonymise, name_axes
@@ -24,15 +24,16 @@ from rope_export.graphs.tracing import export_arguments, traced_program
 
 
 class _Exported(nn.Module):
-    def __init__(self, model: nn.Module, backbone: Backbone, names: list[str], dtype: DType) -> None:
+    def __init__(self, model: nn.Module, form: Form, spellings: Spellings, dtype: DType) -> None:
         super().__init__()
-        self.model, self.names, self.dtype, self.chosen = model, names, torch_dtype(dtype), backbone.exported
+        self.model, self.form, self.spellings, self.dtype = model, form, spellings, torch_dtype(dtype)
         self.inner_type = torch.float16 if dtype == FP16 else torch.float32
         self.eval()
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         inputs = tuple(x.to(self.inner_type) if x.is_floating_point() else x for x in inputs)
-        outputs = self.chosen(named_tensors(call(self.model, dict(zip(self.names, inputs, strict=True)))))
+        named = dict(zip(self.form.examples, inputs, strict=True))
+        outputs = self.spellings.call(self.model, self.form.call, self.model, named)
         # Each output needs a tensor of its own to bear its name, even if the model returns one twice.
         return tuple((y.to(self.dtype) if y.is_floating_point() else y).clone() for y in outputs.values())
 
@@ -44,52 +45,52 @@ def exportable_copy(module: nn.Module, dtype: DType) -> nn.Module:
         for weight in module.parameters()
     }
     result = copy.deepcopy(module, weights)
-    for config in (each.config for each in result.modules() if hasattr(each, "config")):
+    for each in result.modules():
+        config: Any = getattr(each, "config", None)
         if hasattr(config, "_experts_implementation"):
             # The one form of transformers' mixture of experts that the exporter can translate.
             config._experts_implementation = "batched_mm"
+        for name, buffer in each.named_buffers(recurse=False):
+            if buffer.dtype in (torch.float64, torch.bfloat16):
+                setattr(each, name, buffer.float())
     return result
 
 
-def interface_of(backbone: Backbone, target: Target, dtype: DType, size: Size | None) -> Interface:
-    examples = backbone.inputs.make(size or traced_size(backbone.inputs))
-    dims = {name: array.shape for name, array in examples.items()} if size else dynamic_dims(backbone.inputs)
+def interface_of(form: Form, target: Target, dtype: DType) -> Interface:
     types = {"f": np.dtype(dtype.numpy), "i": np.dtype(target.index_type)}
-    return {name: (types.get(array.dtype.kind, array.dtype), dims[name]) for name, array in examples.items()}
-
-
-def output_names(backbone: Backbone, size: Size | None) -> list[str]:
-    size = size or traced_size(backbone.inputs)
-    inputs = backbone.inputs.make(size)
-    try:
-        outputs = backbone.exported(backbone.run(inputs, own_outputs_only=True)[0])
-    except Exception as error:  # a model raises whatever its code does
-        raise RequestError(
-            f"The model does not run in PyTorch at {size}. {summary(error)}",
-            "Check the description of its inputs, or give a size that it takes with --grid or --length.",
-        ) from error
-    # A graph cannot have an input and an output of one name.
-    return [f"output.{name}" if name in inputs else name for name in outputs]
+    return {name: (types.get(x.dtype.kind, x.dtype), form.dims[name]) for name, x in form.examples.items()}
 
 
 def export_copy(
-    module: nn.Module, backbone: Backbone, target: Target, dtype: DType, size: Size | None
+    module: nn.Module, form: Form, spellings: Spellings, target: Target, dtype: DType, traced: Size
 ) -> tuple[ir.Model, list[Size]]:
     """The graph, and the sizes at which the trace itself says that it may not hold."""
-    interface = interface_of(backbone, target, dtype, size)
-    arrays = backbone.inputs.make(size or traced_size(backbone.inputs))
-    examples = {name: to_torch(array.astype(interface[name][0])) for name, array in arrays.items()}
-    dims = {name: shape for name, (_, shape) in interface.items()}
+    interface = interface_of(form, target, dtype)
+    examples = {name: to_torch(array.astype(interface[name][0])) for name, array in form.examples.items()}
     # Never at opset 23, where the exporter fuses RoPE with tables that fail at batch 2.
-    arguments = export_arguments(examples, dims, output_names(backbone, size), min(target.opset, 22))
-    program = traced_program(_Exported(module, backbone, list(examples), dtype), arguments)
-    model = program.model
+    arguments = export_arguments(examples, form.dims, form.outputs, min(target.opset, 22))
+    program = traced_program(_Exported(module, form, spellings, dtype), arguments)
+    model, dims = program.model, _named_apart(form)
     assert program.exported_program is not None
     anonymise(model)
     lower_opset(model, target.opset)
-    name_axes(model.graph, dims | _output_dims(model.graph, dims))
+    name_axes(model.graph, dims | _output_dims(model.graph, dims) | form.output_dims)
     model.ir_version = target.ir_version
-    return model, sizes_past_assumptions(program.exported_program, dims, traced_size(backbone.inputs))
+    return model, sizes_past_assumptions(program.exported_program, form.dims, traced)
+
+
+def _named_apart(form: Form) -> dict[str, Dims]:
+    """onnxruntime takes two axes of one name to have one length, which two that follow one size need not."""
+    names, counts = dict[tuple[int | str, int], int | str](), Counter[int | str]()
+    for name, dims in form.dims.items():
+        for dim, length in zip(dims, form.examples[name].shape, strict=True):
+            if (dim, length) not in names:
+                counts[dim] += 1
+                names[dim, length] = dim if counts[dim] == 1 else f"{dim}_{counts[dim]}"
+    return {
+        name: tuple(names[each] for each in zip(dims, form.examples[name].shape, strict=True))
+        for name, dims in form.dims.items()
+    }
 
 
 def _output_dims(graph: ir.Graph, dims: Mapping[str, Dims]) -> dict[str, Dims]:

@@ -27,6 +27,8 @@ class Coverage:
         return sides - 1 if self.max_position is None else self.max_position
 
     def include(self, step: Step) -> None:
+        if step.given and step.size.tokens == 1:  # the size of a user's own inputs is not known
+            return
         if step.size.grid:
             self.max_height = max(self.max_height or 0, step.size.grid[0])
             self.max_width = max(self.max_width or 0, step.size.grid[1])

@@ -1,9 +1,10 @@
 """A request that cannot be carried out (exit status 2), and a graph that a runtime cannot run."""
 
 import difflib
+import importlib
 import reprlib
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -33,6 +34,18 @@ def missing_extra(need: str, package: str, extra: str) -> RequestError:
         f"{need} needs {package}, which is not installed.",
         f"Install the `{extra}` extra: pip install '.[{extra}]' in the rope-export checkout.",
     )
+
+
+def importing(package: str, need: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(package)
+    except Exception as error:  # a package whose own dependencies are broken raises what they do
+        if isinstance(error, ModuleNotFoundError) and error.name == package:
+            raise missing_extra(need, package, extra) from error
+        raise RequestError(
+            f"{need} needs {package}, which cannot be imported. {summary(error)}",
+            "Install the packages that it needs, in versions that suit your torch.",
+        ) from error
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:

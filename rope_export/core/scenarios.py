@@ -1,10 +1,11 @@
 """What a graph is asked to do: a list of steps, in which one step's present is the next one's past."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rope_export.core.dtypes import Arrays
 from rope_export.core.sizes import Size
 
 Positions = NDArray[np.int64]
@@ -24,6 +25,8 @@ class Step:
     # The graph does not run it, and gets the reference's cache in its place.
     skipped: bool = False
     seed: int = 0
+    # A user's own values, by the file's names.
+    given: Arrays = field(default_factory=dict)
 
     @property
     def total(self) -> int:
@@ -79,4 +82,7 @@ class Scenario:
     @property
     def plain(self) -> bool:
         """Whether it is a whole number of patches, or a sequence from position 0, with no padding."""
-        return all(s.positions is None and s.mask is None and not any(s.size.remainder) for s in self.steps)
+        return all(
+            s.positions is None and s.mask is None and not s.given and not any(s.size.remainder)
+            for s in self.steps
+        )

@@ -1,21 +1,33 @@
 """Keeps the exporter's and the converter's logs off the terminal."""
 
+import io
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 
 
 @contextmanager
 def quiet_exporter() -> Iterator[None]:
     """Its notes concern its own internals. What matters about the graph is checked afterwards."""
-    names = "torch.onnx", "torch.export", "torch._subclasses.fake_tensor", "onnxscript", "onnx_ir"
+    names = (
+        "torch.onnx",
+        "torch.export",
+        "torch._subclasses.fake_tensor",
+        "torch.fx.experimental.symbolic_shapes",
+        "torch.fx.experimental.recording",
+        "torch._export",
+        "torch._dynamo",
+        "onnxscript",
+        "onnx_ir",
+    )
     loggers = [logging.getLogger(name) for name in names]
     levels = [logger.level for logger in loggers]
     for logger in loggers:
         logger.setLevel(logging.CRITICAL)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        # It prints the graph so far when a trace fails.
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
             yield
     finally:
         for logger, level in zip(loggers, levels, strict=True):

@@ -15,8 +15,6 @@ from rope_export.core.sizes import MAX_ELEMENTS
 from rope_export.onnx_files.cache import Cache, padded
 from rope_export.onnx_files.signature import Role, Signature, TensorInfo
 
-# Qwen2-VL merges patches in blocks of 2 x 2.
-MERGED = 2
 # Finite in fp16, and far enough down that softmax gives exactly 0.
 MASKED = -1e4
 # A cache that is written in place, and whose size is the caller's choice, gets a multiple of this.
@@ -36,7 +34,7 @@ class Feeder:
 
     def feeds(self, step: Step, cache: Cache | None = None) -> Arrays:
         self._require_room(step, [info for info in self.signature.inputs if info.role != Role.PAST])
-        given = self.given(step)
+        given = self.given(step) | step.given
         return {info.name: self._array(info, step, given, cache) for info in self.signature.inputs}
 
     def input(self, name: str, step: Step) -> np.ndarray:
@@ -85,7 +83,7 @@ class Feeder:
         )
         lengths = {
             "batch": size.batch,
-            "tokens": size.tokens * (MERGED**2 if self._merges else 1),
+            "tokens": size.tokens,
             "past": past,
             "total": max(past, step.total) if layout == "written in place" else past + size.tokens,
             "height": height,
@@ -97,10 +95,6 @@ class Feeder:
         }
         pairs = zip(info.axes, info.shape, strict=True)
         return tuple(lengths.get(axis, 1) if dim is None else dim for axis, dim in pairs)
-
-    @property
-    def _merges(self) -> bool:
-        return any("thw" in info.name for info in self.signature.having(Role.GRID))
 
     def _made(self, info: TensorInfo, shape: tuple[int, ...], step: Step) -> np.ndarray:
         height, width = step.size.grid or (1, 1)
@@ -117,9 +111,7 @@ class Feeder:
             case Role.CACHE_POSITIONS:
                 return np.resize(np.arange(step.past, step.total), shape)
             case Role.GRID:
-                return np.resize(
-                    [1, MERGED * height, MERGED * width] if self._merges else [height, width], shape
-                )
+                return np.resize([1, height, width] if "thw" in info.name else [height, width], shape)
             case Role.IMAGE_SIZES:
                 return np.resize(
                     [height * self.signature.patch_size, width * self.signature.patch_size], shape

@@ -43,6 +43,8 @@ NAMES = {
 LOOKUPS = ("Gather", "com.microsoft:GatherBlockQuantized")
 # A multiple of both usual patch sizes, for a file that does not show its own.
 ANY_PATCH = 112
+# Qwen2-VL merges patches in blocks of 2 x 2.
+MERGE = 2
 NONPAD_INPUT = 6
 DESCRIBE_THEM = "Describe the inputs with rope_export.Custom in file.py:function."
 
@@ -53,6 +55,7 @@ class Description:
 
     inputs: Mapping[str, TensorInfo]
     patch_size: int | None = None
+    merge: int | None = None
 
 
 def infer_signature(model: ir.Model, description: Description | None = None) -> Signature:
@@ -79,6 +82,8 @@ def infer_signature(model: ir.Model, description: Description | None = None) -> 
         tuple(_output_info(value, value.name in presents) for value in model.graph.outputs),
         cache,
         patch_size=(description and description.patch_size) or (_patch_size(image) if image else 1),
+        merge=(description and description.merge)
+        or (MERGE if any("grid_thw" in i.name for i in inputs) else 1),
         vocab_size=min((rows for value in values if (rows := _table_rows(value, roles[value]))), default=2),
         last_position=recorded_last_position(model),
         attends_by_length=any(map(_attends_by_length, all_nodes(model))),

@@ -93,6 +93,8 @@ class Signature:
     outputs: tuple[TensorInfo, ...] = ()
     cache: tuple[CacheEntry, ...] = ()
     patch_size: int = 1
+    # Each side of a grid is a multiple of this.
+    merge: int = 1
     vocab_size: int = 2
     # The last position that the file says it takes.
     last_position: int | None = None
@@ -203,6 +205,7 @@ class Signature:
             divmod(pixels, self.patch_size) if (pixels := self.fixed(axis)) else (side, remainder)
             for axis, side, remainder in zip(("height", "width"), size.grid, size.remainder, strict=True)
         )
+        height, width = (-(-side // self.merge) * self.merge for side in (height, width))
         return replace(size, tokens=height * width, grid=(height, width), remainder=(below, beside))
 
     def fixed_at(self, size: Size, feeds: Arrays) -> Self:

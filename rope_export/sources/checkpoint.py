@@ -3,13 +3,12 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from rope_export.core.errors import RequestError
 from rope_export.core.protection import will_read
-from rope_export.sources.hub import fetch, is_hub_id
+from rope_export.sources.hub import HubName, fetch, is_hub_id
 
 WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*.msgpack", "*.index.json")
 # In the order in which transformers prefers them.
@@ -49,16 +48,23 @@ def will_read_checkpoint(folder: Path) -> None:
     will_read([*(folder / name for name in SETTINGS_FILES), *weight_files(folder), *shards])
 
 
-def fetch_weights(repository: str, config: Path, document: Mapping[str, Any]) -> None:
-    """Into the folder of `config`. Given an id, transformers would also send it to a conversion service."""
-    revision, named = config.parent.name, document.get("transformers_weights")
-    for name in [named] if isinstance(named, str) else ENTRY_FILES:
-        if (path := fetch(repository, name, revision)) is not None:
-            for shard in _shards(path) if name.endswith(".json") else ():
-                fetch(repository, shard, revision)
-            return
+def weights_beside(name: str, config: Path, entries: Sequence[str]) -> Path:
+    """The first of `entries` that the model has. Given an id, transformers would send it to a conversion
+    service.
+    """
+    on_hub = not Path(name).exists()
+    # The cache names a snapshot after its commit, so that the weights are those of this very config.
+    commit = config.parents[len(Path(HubName.parse(name).subfolder).parts)].name if on_hub else None
+    for entry in entries:
+        path = fetch(name, entry, commit) if on_hub else config.with_name(Path(entry).name)
+        if path is not None and path.exists():
+            for shard in _shards(path) if on_hub and entry.endswith(".json") else ():
+                fetch(name, shard, commit)
+            will_read_checkpoint(config.parent)
+            return path
     raise RequestError(
-        "The model has no weights that transformers reads.", "Name one with safetensors or .bin weights."
+        f"The model has no weights under the names {' or '.join(entries)}.",
+        "Name one that has, or rename its file.",
     )
 
 

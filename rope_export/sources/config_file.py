@@ -14,6 +14,7 @@ from rope_export.sources.suggestion import suggesting_spec
 from rope_export.sources.upstream.quiet import quiet_transformers
 from rope_export.sources.validation import require_shallow, too_deep, whole_if_integral
 
+NO_MODEL_TYPE = "The JSON has no model_type, so it is not the config of a transformers model."
 MAX_LAYERS = 1024
 MAX_COUNT = 2**20
 LAYER_COUNT = re.compile(r"(num|n)_\w*layers?|depth")
@@ -26,6 +27,14 @@ LOADER_KEYS = re.compile(
 
 
 def parse_json(text: str) -> dict[str, Any]:
+    document = json_object(text)
+    with suggesting_spec(document):
+        if not isinstance(document.get("model_type"), str):
+            raise UnsupportedError(NO_MODEL_TYPE, START_FROM_SPEC)
+    return document
+
+
+def json_object(text: str) -> dict[str, Any]:
     try:
         document = json.loads(text, parse_float=lambda number: whole_if_integral(float(number)))
     except ValueError as error:
@@ -33,12 +42,8 @@ def parse_json(text: str) -> dict[str, Any]:
     except RecursionError as error:
         raise too_deep() from error
     require_shallow(document)
-    with suggesting_spec(document):
-        if not isinstance(document, dict) or not isinstance(document.get("model_type"), str):
-            raise UnsupportedError(
-                "The JSON has no model_type, so it is not the config of a transformers model.",
-                START_FROM_SPEC,
-            )
+    if not isinstance(document, dict):
+        raise UnsupportedError(NO_MODEL_TYPE, START_FROM_SPEC)
     for key, value in entries(document):
         limit = MAX_LAYERS if LAYER_COUNT.fullmatch(key) else MAX_COUNT if COUNT.fullmatch(key) else None
         if limit and isinstance(value, int) and value > limit:

@@ -1,29 +1,76 @@
 """Hugging Face ids: the downloads and nothing else, and a plain account of why one could not be had."""
 
+import os
 import re
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 from unittest import mock
 
-from rope_export.core.errors import RequestError, missing_extra, summary
+from rope_export.core.errors import RequestError, brief, missing_extra, suggest, summary
 
-HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?(?::(\w[\w.-]*(?:/\w[\w.-]*)*))?")
 FILE_SUFFIXES = (".json", ".toml", ".onnx", ".py")
+NO_CONFIG = (
+    "For a diffusers pipeline, name its model with --subfolder transformer. "
+    "A RoPE alone can go in a spec file."
+)
+Source = TypeVar("Source")
+
+
+class HubName(NamedTuple):
+    """Written `repository@revision:subfolder`, with or without the last two."""
+
+    repository: str
+    revision: str = ""
+    subfolder: str = ""
+
+    @classmethod
+    def parse(cls, name: str) -> "HubName":
+        match = HUB_ID.fullmatch(name)
+        return cls(*match.groups("")) if match else cls(name)
+
+    def __str__(self) -> str:
+        return f"{f'{self.repository}@{self.revision}'.rstrip('@')}:{self.subfolder}".rstrip(":")
 
 
 def is_hub_id(name: str) -> bool:
     """A mistyped path is not sent to the Hub."""
-    is_path = name.endswith(FILE_SUFFIXES) or Path(name.partition("/")[0]).exists()
+    is_path = HubName.parse(name).repository.endswith(FILE_SUFFIXES) or Path(name.partition("/")[0]).exists()
     return bool(HUB_ID.fullmatch(name)) and not is_path
 
 
-def fetch_config(repository: str) -> Path:
-    if (path := fetch(repository, "config.json")) is None:
-        raise RequestError("The model has no config.json.", "Describe its RoPE in a spec file.")
+def located(source: Source, revision: str | None, subfolder: str | None) -> Source | str:
+    """The source that --revision and --subfolder choose."""
+    if revision is None and subfolder is None:
+        return source
+    name = str(source) if isinstance(source, str | os.PathLike) else ""
+    if revision is None and subfolder and os.path.isdir(name):
+        if not os.path.isdir(inner := os.path.join(name, subfolder)):
+            raise RequestError(
+                f"{name} has no subfolder {brief(subfolder)}.", suggest(subfolder, sorted(os.listdir(name)))
+            )
+        return inner
+    if not is_hub_id(name):
+        raise RequestError(
+            "--revision is for a Hugging Face id, and --subfolder for an id or a folder.", "Leave it out."
+        )
+    own = HubName.parse(name)
+    chosen = str(HubName(own.repository, revision or own.revision, (subfolder or own.subfolder).strip("/")))
+    if not is_hub_id(chosen):
+        raise RequestError(f"{brief(chosen)} names no revision and subfolder.", "Check their spelling.")
+    return chosen
+
+
+def fetch_config(name: str) -> Path:
+    if (path := fetch(name, "config.json")) is None:
+        raise RequestError("The model has no config.json.", NO_CONFIG)
     return path
 
 
-def fetch(repository: str, name: str, revision: str | None = None) -> Path | None:
+def fetch(model: str, file: str, commit: str | None = None) -> Path | None:
     """None if the repository has no such file."""
+    repository, asked, subfolder = HubName.parse(model)
+    name, revision = f"{subfolder}/{file}".lstrip("/"), commit or asked or None
     try:
         from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
     except ImportError as error:
@@ -36,6 +83,10 @@ def fetch(repository: str, name: str, revision: str | None = None) -> Path | Non
         raise RequestError(
             "The model is gated.", "Accept its licence on Hugging Face, then run `hf auth login`."
         ) from error
+    except errors.RevisionNotFoundError as error:
+        raise RequestError(
+            f"The model has no revision {brief(revision)}.", "Give a branch, a tag or a commit."
+        ) from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise RequestError(
             "There is no such file or folder, and Hugging Face has no public model with this id.",
@@ -45,9 +96,7 @@ def fetch(repository: str, name: str, revision: str | None = None) -> Path | Non
         return None
     except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
         # Offline, the cache still knows which files the repository lacks: it gives a marker for those.
-        if revision and not isinstance(
-            try_to_load_from_cache(repository, name, revision=revision), str | None
-        ):
+        if commit and not isinstance(try_to_load_from_cache(repository, name, revision=revision), str | None):
             return None
         cause = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__ or error
         answered = isinstance(cause, errors.HfHubHTTPError)

@@ -10,7 +10,7 @@ from typing import Any
 from rope_export.core.errors import RequestError, brief, choose, nearest, suggest
 from rope_export.sources.checkpoint import will_read_checkpoint
 from rope_export.sources.config_file import auto_config, parse_json
-from rope_export.sources.hub import fetch_config, is_hub_id
+from rope_export.sources.hub import NO_CONFIG, fetch_config, is_hub_id
 from rope_export.sources.spec_file import builtin_texts, parse_spec
 from rope_export.sources.suggestion import suggesting_spec
 from rope_export.sources.text_file import read_text
@@ -72,7 +72,9 @@ def config_path(name: str) -> Path:
     if not os.path.isdir(name):
         return Path(name) if os.path.exists(name) else fetch_config(name)
     if not (path := Path(name, "config.json")).exists():
-        raise RequestError("The folder holds no config.json.", "Name a model's folder, or the file itself.")
+        raise RequestError(
+            "The folder holds no config.json.", f"Name a model's folder, or the file itself. {NO_CONFIG}"
+        )
     will_read_checkpoint(path.parent)
     return path
 

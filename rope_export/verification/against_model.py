@@ -8,14 +8,16 @@ import numpy as np
 import torch
 
 from rope_export.backbones.eager import Backbone
-from rope_export.backbones.inputs import Image
+from rope_export.backbones.inputs import Image, OnlyExamples
 from rope_export.core import codes
 from rope_export.core.dtypes import BF16, FP16
 from rope_export.core.findings import finding
 from rope_export.core.results import Report, Subject
+from rope_export.core.scenarios import Scenario
 from rope_export.core.sizes import Size
 from rope_export.onnx_files.precision import output_precisions, quantized_outputs
 from rope_export.onnx_files.reading import OpenModel
+from rope_export.onnx_files.roles import DESCRIBE_THEM
 from rope_export.runtimes.providers import Provider
 from rope_export.verification.control import run_control
 from rope_export.verification.eager import EagerReference
@@ -24,6 +26,8 @@ from rope_export.verification.model_inputs import ModelInputs
 from rope_export.verification.model_scenarios import Limits, Reach, model_scenarios
 from rope_export.verification.rope.sweep import SIDES
 from rope_export.verification.routers import with_routes_shown
+
+ONE_SIZE = "The file takes any size, and the model's inputs are known at one only."
 
 
 @dataclass(frozen=True)
@@ -43,10 +47,12 @@ class ModelComparison:
         limits: Limits,
         branches: Sequence[Size] = (),
         is_further: bool = False,
+        example: Scenario | None = None,
     ) -> None:
         backbone, model, subject = self.backbone, self.source.model, self.subject
         inputs, quantized = ModelInputs(backbone, model, list(asked)), quantized_outputs(model)
         signature, first = inputs.feeder.signature, len(report.cases)
+        backbone.lift_bf16()
         report.notes += () if is_further else backbone.notes
         for name in () if is_further else inputs.dropped:
             report.add_finding(subject, finding(codes.DROPPED_INPUT, f"The file has no input {name}."))
@@ -63,12 +69,17 @@ class ModelComparison:
             inputs.takes_padding,
             odd_images=isinstance(backbone.inputs, Image),
             must_reach_thresholds=not limits.rope_is_compared,
+            example=example,
         )
         if not reference.name:
             reach = replace(reach, must_reach_last=False, thresholds=(), windows=(), compared=False)
         if is_further:
             reach = replace(reach, must_reach_last=False, thresholds=(), windows=(), long_inputs=False)
         scenarios = model_scenarios(signature, backbone.inputs.grid, asked, reach)
+        if isinstance(backbone.inputs, OnlyExamples) and example:
+            scenarios = [example]
+            if not signature.static and not is_further:
+                report.add_finding(subject, finding(codes.UNTESTED_RANGE, ONE_SIZE, remedy=DESCRIBE_THEM))
         content = with_routes_shown(self.source, signature, self.scratch / "routed.onnx") or self.path
         with running(content, model, self.provider, inputs.feeder, subject, report) as runner:
             passed = runner.run(scenarios, [reference])

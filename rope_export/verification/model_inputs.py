@@ -10,13 +10,14 @@ import torch
 from rope_export.backbones.axes import describe, with_own_sizes
 from rope_export.backbones.decoding import ModelStep
 from rope_export.backbones.eager import Backbone
-from rope_export.backbones.inputs import Tokens
+from rope_export.backbones.inputs import Custom, Tokens
 from rope_export.core.dtypes import Arrays
 from rope_export.core.errors import RequestError
 from rope_export.core.float64 import angles_of, phasors_of
 from rope_export.core.scenarios import Step
 from rope_export.core.sizes import Size
 from rope_export.onnx_files.feeding import WINDOWED_MASK, Feeder, arranged, as_table
+from rope_export.onnx_files.metadata import recorded_grid
 from rope_export.onnx_files.roles import DESCRIBE_THEM, infer_signature
 from rope_export.onnx_files.signature import CONTENT, Role, TensorInfo
 from rope_export.sources.variant import Variant
@@ -25,10 +26,12 @@ from rope_export.sources.variant import Variant
 class ModelInputs:
     def __init__(self, backbone: Backbone, model: ir.Model, asked: list[Size]) -> None:
         self._backbone, self._description = backbone, describe(backbone.inputs)
+        if not asked and (grid := recorded_grid(model)):
+            asked = [Size(grid[0] * grid[1], grid)]
         signature = with_own_sizes(infer_signature(model, self._description), backbone.inputs, asked)
         self._signature = signature
         # A user's function may give other values each time, and every run of a step must get the same.
-        self._made = lru_cache(maxsize=256)(lambda step: backbone.inputs.make(step.size, step.past))
+        self._made = lru_cache(maxsize=256)(self._make)
         has_queries = any("tokens" in info.axes for info in signature.having(Role.MASK))
         self.feeder = Feeder(
             signature,
@@ -38,14 +41,23 @@ class ModelInputs:
             every_layer_slides=backbone.every_layer_slides,
         )
 
+    def _make(self, step: Step) -> Arrays:
+        made = self._backbone.inputs.make(step.size, step.past)
+        names = {info.name: info.model_name for info in self._signature.inputs if info.model_name}
+        given = {names[name]: array for name, array in step.given.items()}
+        return made | {
+            name: x if x.dtype.kind == "f" else x.astype(made[name].dtype) for name, x in given.items()
+        }
+
     @property
     def dropped(self) -> list[str]:
         """The model's inputs that the file lacks. It may do without a mask, if it is never padded."""
-        taken = {info.model_name for info in self._signature.inputs}
+        taken, inputs = {info.model_name for info in self._signature.inputs}, self._backbone.inputs
         return [
             name
             for name, info in self._description.inputs.items()
             if name not in taken and info.role != Role.MASK
+            if not isinstance(inputs, Custom) or inputs.needs(name, taken, self._signature.static)
         ]
 
     @property

@@ -41,6 +41,8 @@ class Reach:
     # Whether the reference says where the model does not run, so that odd images can be tried.
     odd_images: bool = False
     must_reach_thresholds: bool = True
+    # On the user's own inputs.
+    example: Scenario | None = None
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ def model_scenarios(signature: Signature, grid: bool, asked: Sequence[Size], rea
     """Plain sizes come first and ascend, so that the first scenario to fail points to the cause."""
     maker = _Grids(signature, reach) if grid else _Sequences(signature, reach)
     scenarios: dict[str, Scenario] = {}
-    for each in filter(None, maker.scenarios(asked)):
+    for each in filter(None, [*maker.scenarios(asked), reach.example]):
         first = scenarios.setdefault(each.label, each)
         scenarios[each.label] = replace(
             first, asked=first.asked or each.asked, covers=first.covers or each.covers

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,8 +10,10 @@ import onnx_ir as ir
 
 from rope_export.core import codes
 from rope_export.core.errors import RunError
+from rope_export.core.examples import Examples
 from rope_export.core.findings import analysis_finding, finding
 from rope_export.core.results import Report, Subject, ToolRun
+from rope_export.core.scenarios import Scenario
 from rope_export.core.sizes import Size
 from rope_export.detect.angles import angle_findings
 from rope_export.detect.description import describe
@@ -20,6 +23,7 @@ from rope_export.onnx_files.reading import OpenModel
 from rope_export.runtimes.providers import Provider
 from rope_export.sources.variant import Variant
 from rope_export.verification import suspects
+from rope_export.verification.example_scenario import example_scenario
 from rope_export.verification.loop import running
 from rope_export.verification.model_scenarios import Limits, Reach, model_scenarios
 from rope_export.verification.original import OriginalFile
@@ -50,6 +54,10 @@ class Against:
     backbone: "Backbone | None" = None
     notes: Sequence[str] = ()
 
+    @property
+    def last_position(self) -> int | None:
+        return min((variant.context - 1 for variant in self.variants if variant.context), default=None)
+
 
 @dataclass(frozen=True)
 class Runnable:
@@ -71,6 +79,7 @@ class WholeFile:
     report: Report
     max_position: int | None = None
     sizes: Sequence[Size] = ()
+    examples: Examples | None = None
     _found: Detection | None = field(default=None, init=False)
     _failure: RunError | None = field(default=None, init=False)
     _evidence: RopeEvidence | None = field(default=None, init=False)
@@ -124,7 +133,7 @@ class WholeFile:
             comparison = ModelComparison(
                 backbone, runnable.source, path, runnable.scratch, provider, self.subject
             )
-            comparison.run(report, self.sizes, limits, branches)
+            comparison.run(report, self.sizes, limits, branches, example=self._example)
         if provider.name != "cpu" and (not backbone or report.signal_to_noise):
             self._run_on(runnable, provider)
         elif not backbone:
@@ -132,6 +141,7 @@ class WholeFile:
                 self._last_position,
                 self.max_position is not None and not limits.rope_is_compared,
                 compared=False,
+                example=self._example,
             )
             with running(path, self.model, provider, self.feeder, self.subject, report) as runner:
                 runner.run(
@@ -172,19 +182,25 @@ class WholeFile:
             comparison = ModelComparison(
                 self.against.backbone, source, runnable.path, runnable.scratch, provider, subject
             )
-            comparison.run(self.report, self.sizes, self._limits, is_further=True)
+            comparison.run(self.report, self.sizes, self._limits, is_further=True, example=self._example)
             return
         must_reach = (
             provider is runnable.provider
             and self.max_position is not None
             and not self._limits.rope_is_compared
         )
-        reach = Reach(self._last_position, must_reach, long_inputs=False)
+        reach = Reach(self._last_position, must_reach, long_inputs=False, example=self._example)
         scenarios = model_scenarios(signature, signature.two_dimensional, self._own_sizes, reach)
         with running(runnable.path, self.model, provider, self.feeder, subject, self.report) as runner:
             reference = OriginalFile.for_run(source, self.feeder, source, provider)
             reference.prepare([] if runner.is_idle else scenarios, fixes_past=False)
             runner.run(scenarios, [reference])
+
+    @cached_property
+    def _example(self) -> Scenario | None:
+        signature, backbone = self.feeder.signature, self.against.backbone
+        grid = backbone.inputs.grid if backbone else signature.two_dimensional
+        return example_scenario(self.examples, signature, grid, backbone is not None)
 
     @property
     def _limits(self) -> Limits:
@@ -194,8 +210,7 @@ class WholeFile:
 
     @property
     def _last_position(self) -> int | None:
-        context = min(filter(None, (variant.context for variant in self.against.variants)), default=None)
-        return self._limits.last_of(context and context - 1)
+        return self._limits.last_of(self.against.last_position)
 
     @property
     def _own_sizes(self) -> list[Size]:

@@ -1,0 +1,43 @@
+"""Why an export failed, and at which line of the model."""
+
+import re
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+from rope_export.backbones.spellings.mending import is_models_code
+from rope_export.core import codes
+from rope_export.core.errors import root_cause
+from rope_export.core.findings import Finding, finding
+
+# What the exporter appends to its own first sentences.
+ADVICE = re.compile(
+    r" (Caused by:|For more information|For extended logs|consider using data-dependent|Failure message).*"
+)
+
+
+def export_finding(error: BaseException) -> Finding:
+    message = ADVICE.sub("", root_cause(error))
+    if not (lines := list(_models_lines(error))):
+        return finding(codes.EXPORT_FAILED, message)
+    file, number = lines[-1]
+    code = traceback.FrameSummary(file, number, "").line
+    return finding(
+        codes.EXPORT_FAILED, f"{Path(file).name}, line {number}, does not export: `{code}`. {message}"
+    )
+
+
+def _models_lines(error: BaseException | None) -> Iterator[tuple[str, int]]:
+    """Outermost first. A trace fails in the model's frames; a translation, at a node that names them."""
+    while error is not None:
+        for frame, number in traceback.walk_tb(error.__traceback__):
+            if is_models_code(frame):
+                yield frame.f_code.co_filename, number
+            stack = getattr(frame.f_locals.get("node"), "meta", {}).get("stack_trace") or ""
+            places = re.findall(r'File "([^"]+)", line (\d+)', stack)
+            yield from (
+                (file, int(line))
+                for file, line in places
+                if not {"torch", "rope_export"} & set(Path(file).parts)
+            )
+        error = error.__cause__

@@ -1,0 +1,45 @@
+"""Weights for a model that has none, and the room that a model needs."""
+
+import math
+from collections.abc import Callable
+
+import psutil
+import torch
+from torch import nn
+
+from rope_export.core.errors import RequestError
+
+RANDOM_WEIGHTS = (
+    "The model has no weights, so it was given seeded random ones, scaled so that RoPE matters. "
+    "The graph's structure is tested; it is not the trained model."
+)
+# The eager model, the exported one, and the runtime's.
+COPIES_IN_MEMORY = 3
+
+
+def require_room(build: Callable[[], nn.Module]) -> None:
+    with torch.device("meta"):
+        size = 4 * sum(weight.numel() for weight in build().parameters())
+    if COPIES_IN_MEMORY * size > (memory := psutil.virtual_memory().total):
+        raise RequestError(
+            f"Its fp32 weights take {size / 1e9:.1f} GB, and comparing needs {COPIES_IN_MEMORY} times that. "
+            f"This machine has {memory / 1e9:.0f} GB.",
+            "Use a larger machine. For the RoPE alone, `check --rope-only` and `verify` need no weights.",
+        )
+
+
+def initialised(build: Callable[[], nn.Module]) -> nn.Module:
+    """The usual small weights make attention uniform, and then RoPE changes almost nothing."""
+    with torch.random.fork_rng([]), torch.no_grad():
+        torch.manual_seed(0)
+        model = build()
+        for module in model.modules():
+            for name, weight in module.named_parameters(recurse=False):
+                if "freq" in name:  # learned frequencies start as a RoPE's
+                    continue
+                if weight.dim() > 1:
+                    fan_in = weight.shape[-1] if weight.dim() == 3 else math.prod(weight.shape[1:])
+                    weight.normal_(0, max(fan_in, 1) ** -0.5)
+                elif name.startswith(("lambda", "gamma")):  # LayerScale starts near 0
+                    weight.fill_(1)
+    return model

@@ -1,0 +1,101 @@
+"""Every spelling at once, around a call of a model or of one of its methods."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map
+
+from rope_export.backbones.spellings.caches import fresh_caches
+from rope_export.backbones.spellings.complex_numbers import Complex, native
+from rope_export.backbones.spellings.operators import ExportableOperators
+from rope_export.backbones.spellings.sizes import converts_numbers, symbolic_numbers
+
+LIBRARIES = frozenset(
+    {"torch", "numpy", "sympy", "rope_export", "onnxscript", "onnx_ir", *sys.stdlib_module_names}
+)
+
+
+def is_models_code(frame: FrameType) -> bool:
+    name = str(frame.f_globals.get("__name__"))
+    return name in sys.modules and name.partition(".")[0] not in LIBRARIES
+
+
+@dataclass
+class Spellings:
+    # The names of the Python modules whose code runs in the model, and of those that call float or int there.
+    running: set[str] = field(default_factory=set)
+    converting: set[str] = field(default_factory=set)
+    # What was mended, and the first line where it was.
+    mended: dict[str, str] = field(default_factory=dict)
+    _active: ClassVar[bool] = False
+
+    def note(self, frame: FrameType, seen: set[CodeType]) -> None:
+        """Takes in a frame of an eager run."""
+        if frame.f_code not in seen:
+            seen.add(frame.f_code)
+            self.running.add(name := frame.f_globals["__name__"])
+            self.converting |= {name} if converts_numbers(frame.f_code) else set()
+
+    def call(self, model: nn.Module, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if Spellings._active or not torch.compiler.is_exporting():
+            return function(*args, **kwargs)
+        with self._applied(model):
+            result = function(*args, **kwargs)
+        return (
+            tree_map(native, result)
+            if any(isinstance(each, Complex) for each in tree_leaves(result))
+            else result
+        )
+
+    @contextmanager
+    def _applied(self, model: nn.Module) -> Iterator[None]:
+        in_bf16 = any(weight.dtype == torch.bfloat16 for weight in model.parameters())
+        in_float64 = any(weight.dtype == torch.float64 for weight in model.parameters())
+        dtypes = [
+            dtype for dtype, meant in ((torch.bfloat16, in_bf16), (torch.float64, in_float64)) if not meant
+        ]
+        Spellings._active = True
+        try:
+            with (
+                fresh_caches(model, self.running, self._tell),
+                symbolic_numbers(self.converting, self.running, self._tell),
+                ExportableOperators(dtypes, self._tell),
+            ):
+                yield
+        finally:
+            Spellings._active = False
+
+    def _tell(self, what: str) -> None:
+        frame: FrameType | None = sys._getframe()
+        while what not in self.mended and frame:
+            if is_models_code(frame):
+                self.mended[what] = f"{Path(frame.f_code.co_filename).name}, line {frame.f_lineno}"
+            frame = frame.f_back
+
+
+class MendedMethod:
+    """Takes the place of a module's method. Outside an export it is that method."""
+
+    def __init__(self, model: nn.Module, owner: nn.Module, name: str, spellings: Spellings) -> None:
+        self._model, self._owner, self.__name__, self._spellings = model, owner, name, spellings
+        self._own = vars(owner).get(name)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self._own or getattr(type(self._owner), self.__name__).__get__(self._owner)
+
+    @property
+    def __code__(self) -> CodeType:
+        """torch.export reads it."""
+        return getattr(type(self._owner), self.__name__).__code__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._spellings.call(self._model, partial(self.__wrapped__, *args, **kwargs))

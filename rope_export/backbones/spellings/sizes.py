@@ -1,0 +1,71 @@
+"""float(size), int(tensor) and math.sqrt(size) keep a size symbolic, where Python's own would bake it in."""
+
+import dis
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import CodeType
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat)
+Told = Callable[[str], None]
+
+
+def converts_numbers(code: CodeType) -> bool:
+    """Whether it calls float or int. Other modules are left alone, since they may compare types with them."""
+    return not {"float", "int"}.isdisjoint(code.co_names) and any(
+        each.opname == "LOAD_GLOBAL" and each.argval in ("float", "int") and "NULL" in each.argrepr
+        for each in dis.get_instructions(code)
+    )
+
+
+def _stand_in(kind: type, symbolic: Callable[[Any], Any], told: Told) -> type:
+    class StandIn(type):
+        def __instancecheck__(cls, value: object) -> bool:
+            return isinstance(value, kind)
+
+        def __subclasscheck__(cls, other: type) -> bool:
+            return issubclass(other, kind)
+
+        def __eq__(cls, other: object) -> bool:
+            return other is cls or other is kind
+
+        def __hash__(cls) -> int:
+            return hash(kind)
+
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            value = args[0].item() if args and isinstance(args[0], Tensor) else next(iter(args), None)
+            if not isinstance(value, SYMBOLIC):
+                return kind(*args, **kwargs)
+            told(f"{kind.__name__}() keeps a size dynamic")
+            return symbolic(value)
+
+    return StandIn(kind.__name__, (kind,), {})
+
+
+@contextmanager
+def symbolic_numbers(converting: Iterable[str], running: Iterable[str], told: Told) -> Iterator[None]:
+    """The arguments name Python modules: those that call float or int, and all whose code runs."""
+    root = math.sqrt
+
+    def sqrt(value: Any) -> Any:
+        if not isinstance(value, SYMBOLIC):
+            return root(value)
+        told("math.sqrt() keeps a size dynamic")
+        return torch.sym_sqrt(value)
+
+    with ExitStack() as stack:
+        for kind, symbolic in ((float, torch.sym_float), (int, torch.sym_int)):
+            stand_in = _stand_in(kind, symbolic, told)
+            for module in (sys.modules[name] for name in converting):
+                if kind.__name__ not in vars(module):
+                    stack.enter_context(mock.patch.object(module, kind.__name__, stand_in, create=True))
+        for module in (math, *(sys.modules[name] for name in running)):
+            if vars(module).get("sqrt") is root:
+                stack.enter_context(mock.patch.object(module, "sqrt", sqrt))
+        yield
