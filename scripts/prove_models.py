@@ -1,23 +1,24 @@
 """Lists each model type of the installed transformers that uses RoPE as proven, refused or wrong.
 
-    python scripts/prove_models.py [MODEL_TYPE...] [--page docs/models.md]
+    python scripts/prove_models.py [MODEL_TYPE...] [--only rope|backbone] [--page docs/models.md]
 
 Proven: `verify` passes on the type's default config, which diffs the exported graph against upstream's
 attention. The row must also hold under each of VARIATIONS, or the variation must be refused.
+A small model of each text and vision type then goes through `backbone`, and is passing, refused or failing.
 """
 
 import argparse
-import copy
 import json
+import re
 import sys
 import tempfile
-import tomllib
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import transformers
+from small_configs import default_config, document_of, small_document
 
 import rope_export
 from rope_export.core.float64 import angles_of, phasors_of, rotate
@@ -27,12 +28,19 @@ from rope_export.sources.model_config import Part
 from rope_export.sources.upstream.oracle import oracle_of
 from rope_export.sources.variant import Variant
 
-SETTINGS = tomllib.loads(Path(__file__).with_name("model_settings.toml").read_text("utf-8"))
 VARIATIONS = (
     {"partial_rotary_factor": 0.5},
     {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64},
 )
-TABLE_START = "<!-- scripts/prove_models.py writes the rest of this page. -->"
+NEITHER_TEXT_NOR_VISION = re.compile(
+    r"audio|asr|speech|tts|codec|talker|transcribe|wav2vec|voxtral|timesfm|esmfold|omni_dit"
+    r"|^(clvp|csm|dia_|mimi|moonshine|moshi|musicflamingo|seamless)"
+)
+# For each table: its verdicts, and the heading of the column that explains each.
+VERDICTS = {
+    "rope": {"proven": "Family", "refused": "Reason", "wrong": "Finding"},
+    "backbone": {"passing": "Sizes", "refused": "Reason", "failing": "Finding"},
+}
 
 
 def rope_types() -> list[str]:
@@ -43,8 +51,8 @@ def rope_types() -> list[str]:
 
 def write_config(model_type: str, folder: Path, variation: dict[str, Any] | None = None) -> tuple[Path, str]:
     """The file, and the name of the part that the type itself stands for."""
-    config = transformers.CONFIG_MAPPING[model_type](**copy.deepcopy(SETTINGS.get(model_type, {})))
-    document = json.loads(config.to_json_string(use_diff=False))
+    config = default_config(model_type)
+    document = document_of(config)
     parameters = document.get("rope_parameters") or {}
     for table in [value for value in parameters.values() if isinstance(value, dict)] or [parameters]:
         table |= variation or {}
@@ -89,34 +97,67 @@ def judge(model_type: str) -> tuple[str, str, str]:
     return model_type, "proven", family.name
 
 
-def table(results: list[tuple[str, str, str]], totals: str) -> str:
-    text = f"{TABLE_START}\n\n{totals}\n"
-    for verdict, heading in (("proven", "Family"), ("refused", "Reason"), ("wrong", "Finding")):
+def judge_whole(model_type: str) -> tuple[str, str, str]:
+    """With dynamic sizes, or at its own grid if the model takes no other."""
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    with tempfile.TemporaryDirectory() as folder:
+        document = small_document(model_type)
+        Path(folder, "config.json").write_text(json.dumps(document), "utf-8")
+        grid = document.pop("grid", None)
+        try:
+            report = rope_export.backbone(
+                folder, part=Part((), default_config(model_type), document).name, grid=grid
+            )
+        except rope_export.RequestError as error:
+            return model_type, "refused", error.cause.replace(f"{folder}: ", "").replace(folder, "")
+    if report.passed:
+        return model_type, "passing", "its own grid" if grid else "dynamic"
+    found = next(each for each in report.findings if each.severity == "error")
+    return model_type, "failing", f"{found.code}: {found.message}"
+
+
+def table(results: list[tuple[str, str, str]], totals: str, verdicts: dict[str, str]) -> str:
+    text = f"\n\n{totals}\n"
+    for verdict, heading in verdicts.items():
         rows = defaultdict(list)
         for model_type, _, detail in (result for result in results if result[1] == verdict):
-            rows[detail].append(model_type)
+            rows[detail.replace("|", r"\|")].append(model_type)
         if rows:
             text += f"\n### {verdict.title()}\n\n| {heading} | Model types |\n|---|---|\n"
             text += "".join(f"| {detail} | {', '.join(rows[detail])} |\n" for detail in sorted(rows))
-    return text
+    return f"{text}\n"
+
+
+def prove(kind: str, model_types: list[str], page: Path | None) -> bool:
+    if kind == "backbone":
+        model_types = [each for each in model_types if not NEITHER_TEXT_NOR_VISION.search(each)]
+    results = run_all(
+        judge if kind == "rope" else judge_whole,
+        model_types,
+        core_count(),
+        lambda row: print(*row, flush=True),
+    )
+    verdicts = [verdict for _, verdict, _ in results]
+    counts = ", ".join(f"{verdicts.count(verdict)} {verdict}" for verdict in VERDICTS[kind])
+    totals = f"transformers {transformers.__version__}, {len(results)} types: {counts}."
+    print(totals)
+    if page:
+        start, end = f"<!-- scripts/prove_models.py writes the {kind} table -->", "<!-- end of the table -->"
+        before, _, rest = page.read_text("utf-8").partition(start)
+        after = rest.partition(end)[2]
+        page.write_text(before + start + table(results, totals, VERDICTS[kind]) + end + after, "utf-8")
+    return "wrong" not in verdicts
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model_types", nargs="*")
-    parser.add_argument("--page", type=Path, help="rewrite the table in this page")
+    parser.add_argument("--only", choices=VERDICTS, help="one of the two tables")
+    parser.add_argument("--page", type=Path, help="rewrite the tables in this page")
     arguments = parser.parse_args()
-    results = run_all(
-        judge, arguments.model_types or rope_types(), core_count(), lambda row: print(*row, flush=True)
-    )
-    verdicts = [verdict for _, verdict, _ in results]
-    counts = ", ".join(f"{verdicts.count(verdict)} {verdict}" for verdict in ("proven", "refused", "wrong"))
-    totals = f"transformers {transformers.__version__}: {counts}."
-    print(totals)
-    if arguments.page:
-        introduction = arguments.page.read_text("utf-8").partition(TABLE_START)[0]
-        arguments.page.write_text(introduction + table(results, totals), "utf-8")
-    return int("wrong" in verdicts)
+    kinds = [arguments.only] if arguments.only else VERDICTS
+    held = [prove(kind, arguments.model_types or rope_types(), arguments.page) for kind in kinds]
+    return int(not all(held))
 
 
 if __name__ == "__main__":

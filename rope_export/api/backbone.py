@@ -83,8 +83,7 @@ class _Export:
         cache: bool,
         examples: Examples | None,
     ) -> None:
-        from rope_export.backbones.diffusers_models import Latents
-        from rope_export.backbones.inputs import OnlyExamples
+        from rope_export.backbones.inputs import Latents, OnlyExamples
         from rope_export.backbones.towers import Patches
 
         size = shape.model_size()

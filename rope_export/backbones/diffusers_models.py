@@ -1,7 +1,6 @@
 """A MODEL that is a diffusers folder or id, and the inputs of those whose config says what they are."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rope_export.backbones.inputs import Custom
+from rope_export.backbones.inputs import Latents
 from rope_export.backbones.random_weights import initialised, require_room
-from rope_export.core.dtypes import Dims
 from rope_export.core.errors import RequestError, UnsupportedError, brief, importing
 from rope_export.core.sizes import Size
 
@@ -19,17 +17,6 @@ DIFFUSERS_WEIGHTS = tuple(
     f"diffusion_pytorch_model.{ending}"
     for ending in ("safetensors", "safetensors.index.json", "bin", "bin.index.json")
 )
-
-
-@dataclass(frozen=True)
-class Latents(Custom):
-    """The lengths of the prompt and of a clip vary with the grid, so that the sweep tries several."""
-
-    names: Mapping[str, Dims] = field(default_factory=dict)
-
-    def axis_name(self, name: str, axis: int, found: int | str) -> int | str:
-        own = self.names.get(name, ())
-        return own[axis] if axis < len(own) and own[axis] else found
 
 
 def is_diffusers(document: Mapping[str, Any]) -> bool:

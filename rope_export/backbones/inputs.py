@@ -1,12 +1,12 @@
 """How a model is fed. A `file.py:function` returns one of these beside its model."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
 
-from rope_export.core.dtypes import Arrays
+from rope_export.core.dtypes import Arrays, Dims
 from rope_export.core.errors import RequestError, summary
 from rope_export.core.examples import Examples
 from rope_export.core.protection import watching_reads
@@ -87,6 +87,17 @@ class OnlyExamples(Custom):
     @classmethod
     def of(cls, examples: Examples) -> "OnlyExamples":
         return cls(lambda _: examples.arrays, batched=False)
+
+
+@dataclass(frozen=True)
+class Latents(Custom):
+    """They have lengths besides the grid, of a prompt or a clip. Those vary with it, to try several."""
+
+    names: Mapping[str, Dims] = field(default_factory=dict)
+
+    def axis_name(self, name: str, axis: int, found: int | str) -> int | str:
+        own = self.names.get(name, ())
+        return own[axis] if axis < len(own) and own[axis] else found
 
 
 class InputsError(RequestError):

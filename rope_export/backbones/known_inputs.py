@@ -1,16 +1,20 @@
 """A model's inputs, where its config or its first layer says what they are."""
 
 import inspect
+from functools import partial
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from rope_export.backbones.diffusers_models import diffusers_inputs
-from rope_export.backbones.inputs import Image, Inputs, Tokens
+from rope_export.backbones.inputs import Image, Inputs, Latents, Tokens
 from rope_export.backbones.towers import Tower
+from rope_export.core.sizes import Size
 
 # These join a batch of images into one sequence, in a Python loop.
 ONE_IMAGE_AT_A_TIME = ("pixtral",)
+CLIPS = "pixel_values_videos"
 
 
 def known_inputs(module: nn.Module) -> Inputs | None:
@@ -31,6 +35,12 @@ def known_inputs(module: nn.Module) -> Inputs | None:
     ]
     if len(required) > 1 or not (patch := _patch_size(config, module)):
         return None
+    if CLIPS in wanted and hasattr(config, "tubelet_size"):
+        return Latents(
+            partial(_clips, config), grid=True, names={CLIPS: ("", "frames", "", "height", "width")}
+        )
+    if any(isinstance(each, nn.Conv3d) for each in module.modules()):
+        return None
     first = next((each for each in module.modules() if isinstance(each, nn.Conv2d)), None)
     stated = (
         getattr(each, name, None)
@@ -41,9 +51,15 @@ def known_inputs(module: nn.Module) -> Inputs | None:
     return Image(patch, channels, batched=getattr(config, "model_type", None) not in ONE_IMAGE_AT_A_TIME)
 
 
+def _clips(config: Any, size: Size) -> dict[str, Tensor]:
+    assert size.grid is not None
+    frames, sides = config.tubelet_size * (1 + sum(size.grid) % 3), (config.patch_size * n for n in size.grid)
+    return {CLIPS: torch.randn(size.batch, frames, config.in_chans, *sides)}
+
+
 def _patch_size(config: Any, module: nn.Module) -> int | None:
     stated = [getattr(each, "patch_size", None) for each in (config, *module.modules())]
-    first = next((each for each in module.modules() if isinstance(each, nn.Conv2d | nn.Conv3d)), None)
+    first = next((each for each in module.modules() if isinstance(each, nn.Conv2d)), None)
     stated += [first.stride] if first and first.stride == first.kernel_size else []
     size = next((each for each in stated if isinstance(each, int | tuple | list)), None)
     if isinstance(size, tuple | list):

@@ -1,12 +1,12 @@
 """A MODEL that is a timm folder or id."""
 
 import inspect
-import sys
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from rope_export.backbones.calling import MAIN_OUTPUT
@@ -17,6 +17,7 @@ from rope_export.core.errors import RequestError, UnsupportedError, brief, impor
 TIMM_WEIGHTS = ("model.safetensors", "pytorch_model.bin", "pytorch_model.pth", "model.pth")
 # The config's arguments go to timm's constructor, where these would name other files or downloads.
 LOADER_ARGUMENTS = ("pretrained", "checkpoint", "cache_dir")
+ANY_SIZE = "dynamic_img_size"
 
 
 def is_timm(document: Mapping[str, Any]) -> bool:
@@ -42,9 +43,6 @@ def load_timm(document: Mapping[str, Any], weights: Path | None) -> nn.Module:
     if refused := [key for key in given if key.startswith(LOADER_ARGUMENTS)]:
         raise RequestError(f"model_args.{refused[0]} names other weights.", "Remove it from config.json.")
     settings = {key: document[key] for key in ("num_classes", "global_pool") if key in document} | given
-    # Otherwise a ViT takes only the size that it was trained at.
-    source = inspect.getsource(sys.modules[timm.models.model_entrypoint(name).__module__])
-    settings = {"dynamic_img_size": True} | settings if "dynamic_img_size" in source else settings
     # A tag can stand for another input size, which decides the size of a position embedding.
     sizes = {
         key: value
@@ -52,6 +50,10 @@ def load_timm(document: Mapping[str, Any], weights: Path | None) -> nn.Module:
         if key.endswith("input_size")
     }
     build = partial(timm.create_model, name, pretrained_cfg_overlay=sizes, **settings)
+    with torch.device("meta"):
+        # Otherwise a ViT takes only the size that it was trained at.
+        if ANY_SIZE in inspect.signature(type(build())).parameters and ANY_SIZE not in settings:
+            build = partial(build, **{ANY_SIZE: True})
     require_room(build)
     if weights is None:
         return Features(initialised(build))

@@ -5,6 +5,8 @@ and its results are then constants of a graph, or its inputs.
 """
 
 import inspect
+import itertools
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,7 +46,14 @@ class Tower(nn.Module):
         super().__init__()
         self.model, config = model, model.config
         self.merge = getattr(model, "spatial_merge_size", None) or getattr(config, "spatial_merge_size", 1)
-        self._shape = _patch_shape(model)
+        layers = getattr(model, "patch_embed", model).modules()
+        first = next(each for each in layers if isinstance(each, nn.Conv2d | nn.Conv3d | nn.Linear))
+        patch = first.weight[0]
+        # Some take each patch unflattened, and some take a clip only frame by frame.
+        for self._shape, self._frames in itertools.product(((patch.numel(),), patch.shape), (2, 1)):
+            with suppress(Exception), torch.no_grad():  # if none runs, the first real run says why
+                self(*map(torch.tensor, self._arrays(Size(4, (2, 2), 3)).values()))
+                break
         self.inputs = Patches(self._arrays, grid=True, merge=self.merge)
 
     def forward(self, pixel_values: Tensor, grid_thw: Tensor, *_: Tensor) -> Any:
@@ -70,7 +79,7 @@ class Tower(nn.Module):
 
         assert size.grid is not None
         sides = [-(-side // self.merge) * self.merge for side in size.grid]
-        frames = [*[1] * (size.batch - 2), 2] if size.batch > 2 else [1] * size.batch
+        frames = [*[1] * (size.batch - 2), self._frames] if size.batch > 2 else [1] * size.batch
         grid = torch.tensor([[count, *sides[:: (-1) ** index]] for index, count in enumerate(frames)])
         layout = {GRID: grid} | self._merge_sizes(grid)
         precompute_export_inputs(self.model, layout)
@@ -79,11 +88,6 @@ class Tower(nn.Module):
         pixels = torch.randn(int(grid.prod(1).sum()), *self._shape)
         arrays = {PIXELS: pixels.numpy()} | {name: each.numpy() for name, each in tensors.items()}
         return {name: x.astype(np.int64) if x.dtype.kind == "i" else x for name, x in arrays.items()}
-
-
-def _patch_shape(model: Any) -> tuple[int, ...]:
-    first = next(each for each in model.modules() if isinstance(each, nn.Conv2d | nn.Conv3d | nn.Linear))
-    return (first.weight[0].numel(),)
 
 
 def _attend_within_segments(

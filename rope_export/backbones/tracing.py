@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from rope_export.backbones.assumptions import sizes_past_assumptions
 from rope_export.backbones.forms import Form
 from rope_export.backbones.spellings.mending import Spellings
+from rope_export.backbones.spellings.stored_values import short_buffers
 from rope_export.core.dtypes import FP16, Dims, DType, Interface
 from rope_export.core.sizes import Size
 from rope_export.core.targets import Target
@@ -69,6 +70,7 @@ def export_copy(
     examples = {name: to_torch(array.astype(interface[name][0])) for name, array in form.examples.items()}
     # Never at opset 23, where the exporter fuses RoPE with tables that fail at batch 2.
     arguments = export_arguments(examples, form.dims, form.outputs, min(target.opset, 22))
+    spellings.buffers = short_buffers(module)
     program = traced_program(_Exported(module, form, spellings, dtype), arguments)
     model, dims = program.model, _named_apart(form)
     assert program.exported_program is not None

@@ -27,7 +27,8 @@ class _Reordering(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.gathers:
-            return x.index_select(-1, self.order)
+            # RKNN 2.3.2 fails on an axis of -1 where this follows a Transpose.
+            return x.index_select(x.dim() - 1, self.order)
         if x.shape[-1] == len(self.order):
             return x @ self.order
         # Qualcomm's compiler fails on this product unless the matrix has four axes too.

@@ -12,6 +12,7 @@ from rope_export.onnx_files.functions import inline_functions
 from rope_export.rewrite.base import Rewrite, Workspace
 from rope_export.rewrite.branches import FoldBranches
 from rope_export.rewrite.causal_mask import FoldCausalMasks
+from rope_export.rewrite.dialect import LowerOperators
 from rope_export.rewrite.fixed_sizes import FixSizes, FoldConstants
 from rope_export.rewrite.fp16_range import BoundMasks, ScaleNorms
 from rope_export.rewrite.gathers import GatherLoneHeads, SimplifyGathers
@@ -53,6 +54,7 @@ def rewrite_for(
         # The RoPE is described before its tables become constants.
         passes += [DescribeRope(workspace), FoldConstants(workspace), rebuild, FoldConstants(workspace)]
         passes += [SimplifyGathers(workspace), GroupConstants(workspace)] if target.static else []
+        passes += [LowerOperators(workspace, target)] if target.static else []
         passes += [GatherLoneHeads(workspace), FoldCausalMasks(workspace)] if target.fp16_only else []
     else:
         passes.append(rebuild)

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map
@@ -17,6 +18,7 @@ from rope_export.backbones.spellings.caches import fresh_caches
 from rope_export.backbones.spellings.complex_numbers import Complex, native
 from rope_export.backbones.spellings.operators import ExportableOperators
 from rope_export.backbones.spellings.sizes import converts_numbers, symbolic_numbers
+from rope_export.backbones.spellings.stored_values import StoredConditions
 
 LIBRARIES = frozenset(
     {"torch", "numpy", "sympy", "rope_export", "onnxscript", "onnx_ir", *sys.stdlib_module_names}
@@ -35,6 +37,8 @@ class Spellings:
     converting: set[str] = field(default_factory=set)
     # What was mended, and the first line where it was.
     mended: dict[str, str] = field(default_factory=dict)
+    # By name. Only for a model that is traced right away, since they go stale.
+    buffers: dict[str, np.ndarray] = field(default_factory=dict)
     _active: ClassVar[bool] = False
 
     def note(self, frame: FrameType, seen: set[CodeType]) -> None:
@@ -68,6 +72,7 @@ class Spellings:
                 fresh_caches(model, self.running, self._tell),
                 symbolic_numbers(self.converting, self.running, self._tell),
                 ExportableOperators(dtypes, self._tell),
+                StoredConditions(model, self.buffers, self._tell),
             ):
                 yield
         finally:

@@ -1,5 +1,6 @@
 """Torch operators that export badly, in a form that exports well."""
 
+import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -14,6 +15,10 @@ CASTS = {"double": torch.float64, "bfloat16": torch.bfloat16}
 NAMES = {torch.float64: "float64", torch.bfloat16: "bf16"}
 
 
+def writes_in_place(name: str) -> bool:
+    return bool(re.fullmatch(r"__setitem__|__i(add|sub|mul|truediv|and|or)__|.*[^_]_", name))
+
+
 class InFp32(TorchFunctionMode):
     """Whatever would be computed in one of `dtypes` is computed in fp32."""
 
@@ -24,7 +29,7 @@ class InFp32(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         # A write into a copy would be lost.
-        writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        writes = writes_in_place(name)
         if name != "__get__" and any(map(self._is_other, [CASTS.get(name), *tree_leaves((args, kwargs))])):
             func = Tensor.float if name in CASTS else func
             rest, kwargs = tree_map(self._in_fp32, (tuple(args[writes:]), kwargs))

@@ -1,0 +1,56 @@
+"""An `if` on a buffer's values takes the branch that it takes in PyTorch. A trace does not know them."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from rope_export.backbones.spellings.operators import writes_in_place
+from rope_export.backbones.spellings.sizes import SYMBOLIC, Told
+
+# Switches and schedules are short.
+MAX_ELEMENTS = 256
+
+
+def short_buffers(model: nn.Module) -> dict[str, np.ndarray]:
+    return {name: x.detach().numpy() for name, x in model.named_buffers() if x.numel() <= MAX_ELEMENTS}
+
+
+class StoredConditions(TorchFunctionMode):
+    def __init__(self, model: nn.Module, values: Mapping[str, np.ndarray], told: Told) -> None:
+        super().__init__()
+        self._told = told
+        # How to compute each traced tensor that follows from buffers alone. Tensors hash by identity.
+        self._recipes: dict[Tensor, Callable[[], Any]] = {
+            traced: partial(torch.tensor, values[name])
+            for name, traced in model.named_buffers()
+            if name in values
+        }
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        given = [each for each in tree_leaves((args, kwargs)) if isinstance(each, (Tensor, *SYMBOLIC))]
+        known = [isinstance(each, Tensor) and each in self._recipes for each in given]
+        if any(known[:1]) and writes_in_place(name):
+            self._recipes.clear()
+        elif known and all(known) and not any(word in name for word in ("rand", "bernoulli", "dropout")):
+            recipe = partial(_computed, func, tree_map_only(Tensor, self._recipes.get, (args, kwargs)))
+            if name == "__bool__":
+                self._told("a condition on a buffer was decided")
+                with _disable_current_modes(), torch._C.DisableTorchFunction():
+                    return recipe()
+            if isinstance(result := func(*args, **kwargs), Tensor):
+                self._recipes.setdefault(result, recipe)
+            return result
+        return func(*args, **kwargs)
+
+
+def _computed(func: Any, arguments: Any) -> Any:
+    args, kwargs = tree_map_only(partial, lambda recipe: recipe(), arguments)
+    return func(*args, **kwargs)
