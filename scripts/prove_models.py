@@ -10,6 +10,7 @@ A small model of each text and vision type then goes through `backbone`, and is 
 import argparse
 import json
 import re
+import signal
 import sys
 import tempfile
 from collections import defaultdict
@@ -36,6 +37,7 @@ NEITHER_TEXT_NOR_VISION = re.compile(
     r"audio|asr|speech|tts|codec|talker|transcribe|wav2vec|voxtral|timesfm|esmfold|omni_dit"
     r"|^(clvp|csm|dia_|mimi|moonshine|moshi|musicflamingo|seamless)"
 )
+MAX_SECONDS = 75
 # For each table: its verdicts, and the heading of the column that explains each.
 VERDICTS = {
     "rope": {"proven": "Family", "refused": "Reason", "wrong": "Finding"},
@@ -97,6 +99,14 @@ def judge(model_type: str) -> tuple[str, str, str]:
     return model_type, "proven", family.name
 
 
+class TooSlow(BaseException):
+    """Not an Exception, which the exporter would catch."""
+
+
+def _too_slow(*_: object) -> None:
+    raise TooSlow
+
+
 def judge_whole(model_type: str) -> tuple[str, str, str]:
     """With dynamic sizes, or at its own grid if the model takes no other."""
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
@@ -104,12 +114,18 @@ def judge_whole(model_type: str) -> tuple[str, str, str]:
         document = small_document(model_type)
         Path(folder, "config.json").write_text(json.dumps(document), "utf-8")
         grid = document.pop("grid", None)
+        signal.signal(signal.SIGALRM, _too_slow)
+        signal.alarm(MAX_SECONDS)
         try:
             report = rope_export.backbone(
                 folder, part=Part((), default_config(model_type), document).name, grid=grid
             )
         except rope_export.RequestError as error:
             return model_type, "refused", error.cause.replace(f"{folder}: ", "").replace(folder, "")
+        except TooSlow:
+            return model_type, "failing", f"It takes over {MAX_SECONDS} seconds."
+        finally:
+            signal.alarm(0)
     if report.passed:
         return model_type, "passing", "its own grid" if grid else "dynamic"
     found = next(each for each in report.findings if each.severity == "error")

@@ -108,9 +108,13 @@ def text_export(model, path, position_axes=0, **options):
     return stock_export(model, path, inputs, axes, **options)
 
 
-def image_export(model, path, **options):
+def image_export(model, path, side=4, **options):
     return stock_export(
-        model, path, {"pixel_values": torch.zeros(2, 3, 16, 24)}, {"pixel_values": (0, 2, 3)}, **options
+        model,
+        path,
+        {"pixel_values": torch.zeros(2, 3, 4 * side, 6 * side)},
+        {"pixel_values": (0, 2, 3)},
+        **options,
     )
 
 

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
     from rope_export.backbones.eager import Backbone
     from rope_export.backbones.forms import Form
+    from rope_export.backbones.spellings.mending import Spellings
 
 
 @taking(BackboneOptions)
@@ -122,7 +123,9 @@ class _Export:
     def carry_out(self, scratch: Path, output: Path | None) -> Report:
         import torch
 
+        from rope_export.backbones.axes import traced_size
         from rope_export.backbones.failures import export_finding
+        from rope_export.backbones.finding import find_rope
         from rope_export.backbones.forms import cached_form, plain_form
         from rope_export.backbones.tracing import exportable_copy, interface_of
         from rope_export.verification.model_inputs import ModelInputs
@@ -139,10 +142,12 @@ class _Export:
             if self._cache
             else plain_form(self._model, self._size)
         )
+        inputs = self._model.inputs
+        spellings = find_rope(self._model.module, inputs.make(self._size or traced_size(inputs))).spellings
         try:
-            source, branches = self._exported(module, form, work)
+            source, branches = self._exported(module, form, spellings, work)
         except torch.onnx.OnnxExporterError as error:
-            report.add_finding(subject, export_finding(error))
+            report.add_finding(subject, export_finding(error, spellings))
             return report.ignore(gate.ignored)
         feeder = ModelInputs(self._model, source.model, self._sizes).feeder
         rewrite_for(Workspace(source, feeder, subject, report), gate.target, None, self._last)
@@ -175,16 +180,16 @@ class _Export:
             report.written += draft.publish(output)
         return report
 
-    def _exported(self, module: "nn.Module", form: "Form", work: Path) -> tuple[OpenModel, list[Size]]:
+    def _exported(
+        self, module: "nn.Module", form: "Form", spellings: "Spellings", work: Path
+    ) -> tuple[OpenModel, list[Size]]:
         from rope_export.backbones.axes import traced_size
-        from rope_export.backbones.finding import find_rope
         from rope_export.backbones.inputs import Image
         from rope_export.backbones.known_modules import swap_known
         from rope_export.backbones.tracing import export_copy
 
         target, report, inputs = self._gate.target, self._report, self._model.inputs
         traced = self._size or traced_size(inputs)
-        found = find_rope(self._model.module, inputs.make(traced))
         patched = swap_known(module, target, self._last)
         report.changed += [
             f"{name}: {kind} was swapped for an exportable module" for name, kind in patched.swapped.items()
@@ -192,8 +197,8 @@ class _Export:
         report.left_alone += [f"{name}: {reason}" for name, reason in patched.left.items()]
         if isinstance(inputs, Image) and not inputs.batched:
             report.notes.append("The model takes one image at a time, so the graph's batch is 1.")
-        model, branches = export_copy(module, form, found.spellings, target, self._dtype, traced)
-        report.changed += [f"{where}: {what}" for what, where in found.spellings.mended.items()]
+        model, branches = export_copy(module, form, spellings, target, self._dtype, traced)
+        report.changed += [f"{where}: {what}" for what, where in spellings.mended.items()]
         valid = position_range(patched.max_position) | (
             {"grid": traced.grid} if self._size and traced.grid else {}
         )

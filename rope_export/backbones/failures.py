@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
-from rope_export.backbones.spellings.mending import is_models_code
+from rope_export.backbones.spellings.mending import Spellings, is_models_code
 from rope_export.core import codes
 from rope_export.core.errors import root_cause
 from rope_export.core.findings import Finding, finding
@@ -14,11 +14,14 @@ from rope_export.core.findings import Finding, finding
 ADVICE = re.compile(
     r" (Caused by:|For more information|For extended logs|consider using data-dependent|Failure message).*"
 )
+BAKED = "It fixes a size at that of the trace. Write it with tensors, or give --grid or --length."
 
 
-def export_finding(error: BaseException) -> Finding:
-    message = ADVICE.sub("", root_cause(error))
-    if not (lines := list(_models_lines(error))):
+def export_finding(error: BaseException, spellings: Spellings) -> Finding:
+    message, lines = ADVICE.sub("", root_cause(error)), list(_models_lines(error))
+    if not lines and spellings.baked and "static shape" in message:
+        message, lines = BAKED, [spellings.baked]
+    if not lines:
         return finding(codes.EXPORT_FAILED, message)
     file, number = lines[-1]
     code = traceback.FrameSummary(file, number, "").line
@@ -38,6 +41,6 @@ def _models_lines(error: BaseException | None) -> Iterator[tuple[str, int]]:
             yield from (
                 (file, int(line))
                 for file, line in places
-                if not {"torch", "rope_export"} & set(Path(file).parts)
+                if not {"torch", "rope_export"} & set(Path(file).parts) and Path(file).is_file()
             )
         error = error.__cause__

@@ -132,7 +132,7 @@ def _difference(model: nn.Module, inputs: Inputs, sizes: list[Size], found: Foun
                 probe, tuple(examples.values()), dynamic_shapes=(dynamic,), strict=False
             ).module()
     except Exception as error:  # the exporter raises many kinds
-        return export_finding(error).message
+        return export_finding(error, found.spellings).message
     for size in sizes:
         tensors = tensors_for(model, inputs.make(size))
         in_fp32 = all(each.dtype != torch.bfloat16 for each in model.parameters())

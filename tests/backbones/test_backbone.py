@@ -100,8 +100,6 @@ def test_a_size_that_does_not_fit_is_shown_as_not_run(tmp_path):
 
 
 def test_refusals(tmp_path):
-    with pytest.raises(RequestError, match="Python loops over grid_thw"):
-        rope_export.backbone(folder_of("qwen2-vl-vision", tmp_path))
     with pytest.raises(RequestError, match="--max-position 47"):
         rope_export.backbone(folder_of("dynamic", tmp_path), target="qnn", length=64)
     model_of("llama", tmp_path).save_pretrained(tmp_path / "llama")

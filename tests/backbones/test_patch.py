@@ -1,7 +1,10 @@
 import copy
+import pickle
 
 import pytest
+import spelled
 import torch
+from other_packages import SMALL, TIMM, import_timm
 from small_models import AreaRope, model_of, vit
 
 from rope_export import patch
@@ -31,9 +34,12 @@ def test_dinov3s_own_class_keeps_its_loaded_periods():
     assert list(model.state_dict()) == keys
 
 
-def test_a_module_that_only_looks_the_part_is_left(tmp_path):
+def test_a_module_that_only_looks_the_part_is_not_replaced(tmp_path):
     model, _ = vit(AreaRope)
-    assert "does not compute DINOv3's tables" in patch(model).left["rope"]
+    expected = model.rope(H=5, W=2)
+    patch(model)
+    assert type(model.rope) is AreaRope
+    torch.testing.assert_close(model.rope(H=5, W=2), expected)
     model = model_of("llama", tmp_path)
     model.rotary_emb.inv_freq *= 1.01
     assert "not those that its config describes" in patch(model).left["rotary_emb"]
@@ -45,3 +51,42 @@ def test_half_does_not_round_the_frequencies(tmp_path):
     expected = model.rotary_emb(x, positions)
     patch(model)
     torch.testing.assert_close(model.half().rotary_emb(x, positions), expected, atol=1e-3, rtol=0)
+
+
+def stock_program(model, example, axes):
+    shapes = (dict.fromkeys(axes, torch.export.Dim.DYNAMIC),)
+    return torch.export.export(model, (example,), dynamic_shapes=shapes, strict=False).module()
+
+
+@pytest.mark.parametrize("rotate", [spelled.float_size, spelled.complex_numbers, spelled.cached_function])
+def test_a_function_is_found_and_a_users_own_export_then_holds(rotate):
+    model, inputs = spelled.encoder(rotate)
+    result = patch(model, inputs=inputs)
+    assert result.swapped
+    assert not result.left
+    ids = torch.randint(0, 9, (2, 23))
+    actual = stock_program(model, ids[:, :5].clone(), [1])(ids)
+    torch.testing.assert_close(actual, spelled.encoder(rotate)[0](ids))
+
+
+@pytest.mark.parametrize("name", ["dinov3", "mixed"])
+def test_timm(name):
+    original = import_timm().create_model(TIMM[name], dynamic_img_size=True, **SMALL).eval()
+    result = patch(model := copy.deepcopy(original))
+    assert list(result.swapped) == ["rope.get_embed"]
+    model = pickle.loads(pickle.dumps(model))
+    model.load_state_dict(original.state_dict())
+    image = torch.randn(2, 3, 48, 112)
+    assert torch.equal(model(image), original(image))
+    actual = stock_program(model, torch.randn(2, 3, 64, 96), [2, 3])(image)
+    torch.testing.assert_close(actual, original(image))
+    model.train()(image).sum().backward()
+    assert all(weight.grad.any() for weight in model.rope.parameters())
+
+
+def test_the_report_says_why_a_model_was_left():
+    model, inputs = spelled.encoder(spelled.by_the_data)
+    assert "pass them as `inputs`" in patch(model).left["model"]
+    assert "does not export" in str(patch(model, inputs=inputs).left)
+    model.rotate = lambda _, x: x
+    assert patch(model, inputs=inputs).left == {"model": "nothing in the model rotates by cos and sin"}

@@ -101,3 +101,8 @@ def test_a_model_with_only_bin_weights_is_downloaded_and_nothing_else_is_sent(hu
     assert not any("agent/" in agent or "torch/" in agent or "session" in agent for agent in hub.agents)
     del hub.files["pytorch_model.bin"]
     assert "has no weights" in show("someone/other", hub.server_port, tmp_path / "home", "backbone").stderr
+
+
+def test_a_revision_and_a_subfolder(hub, tmp_path):
+    assert show("someone/model@v2:text", hub.server_port, tmp_path).returncode == 0
+    assert set(hub.paths) == {"/someone/model/resolve/v2/text/config.json"}

@@ -1,7 +1,7 @@
 """Complex tensors as pairs of real ones. The exporter lacks most operators on complex tensors."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, partialmethod
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 LINEAR = frozenset(
     """__getitem__ broadcast_to cat chunk clone concat contiguous detach embedding expand expand_as flatten
     flip gather index_select movedim narrow neg permute repeat repeat_interleave reshape select split squeeze
-    stack sum tile transpose unbind unflatten unsqueeze view view_as add sub __add__ __sub__""".split()  # noqa: SIM905
+    resolve_conj stack sum tile transpose unbind unflatten unsqueeze view view_as add sub __add__ __sub__""".split()  # noqa: SIM905
 )
 PRODUCTS = ("mul", "multiply", "__mul__", "__rmul__")
 # A stored tensor stays as it is through these, since a model may assign the result back to its buffer.
@@ -50,17 +50,15 @@ class Complex:
     def __len__(self) -> int:
         return len(self.real)
 
-    def __mul__(self, other: Any) -> Any:
-        return self._call(torch.mul, other)
-
-    def __add__(self, other: Any) -> Any:
-        return self._call(torch.add, other)
-
-    __rmul__, __radd__ = __mul__, __add__
+    __add__, __radd__ = partialmethod(_call, Tensor.__add__), partialmethod(_call, Tensor.__add__)
+    __mul__, __rmul__ = partialmethod(_call, Tensor.__mul__), partialmethod(_call, Tensor.__mul__)
+    __sub__, __rsub__ = partialmethod(_call, Tensor.__sub__), partialmethod(_call, Tensor.__rsub__)
+    __neg__, __truediv__ = partialmethod(_call, Tensor.neg), partialmethod(_call, Tensor.__truediv__)
 
 
 def native(value: Any) -> Any:
-    return torch.complex(value.real, value.imag) if isinstance(value, Complex) else value
+    # torch.complex would be turned into a pair again.
+    return torch.ops.aten.complex.default(value.real, value.imag) if isinstance(value, Complex) else value
 
 
 def involves_complex(name: str, arguments: list[Any]) -> bool:

@@ -1,6 +1,7 @@
 """Every spelling at once, around a call of a model or of one of its methods."""
 
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from rope_export.backbones.spellings.caches import fresh_caches
 from rope_export.backbones.spellings.complex_numbers import Complex, native
 from rope_export.backbones.spellings.operators import ExportableOperators
-from rope_export.backbones.spellings.sizes import converts_numbers, symbolic_numbers
+from rope_export.backbones.spellings.sizes import converts_numbers, symbolic_numbers, watching_sizes
 from rope_export.backbones.spellings.stored_values import StoredConditions
 
 LIBRARIES = frozenset(
@@ -27,7 +28,8 @@ LIBRARIES = frozenset(
 
 def is_models_code(frame: FrameType) -> bool:
     name = str(frame.f_globals.get("__name__"))
-    return name in sys.modules and name.partition(".")[0] not in LIBRARIES
+    is_generated = frame.f_code.co_filename.startswith("<eval_with_key>")
+    return name in sys.modules and name.partition(".")[0] not in LIBRARIES and not is_generated
 
 
 @dataclass
@@ -37,6 +39,8 @@ class Spellings:
     converting: set[str] = field(default_factory=set)
     # What was mended, and the first line where it was.
     mended: dict[str, str] = field(default_factory=dict)
+    # The first line that fixed a dynamic size.
+    baked: tuple[str, int] | None = None
     # By name. Only for a model that is traced right away, since they go stale.
     buffers: dict[str, np.ndarray] = field(default_factory=dict)
     _active: ClassVar[bool] = False
@@ -71,6 +75,7 @@ class Spellings:
             with (
                 fresh_caches(model, self.running, self._tell),
                 symbolic_numbers(self.converting, self.running, self._tell),
+                watching_sizes(self._note_baked),
                 ExportableOperators(dtypes, self._tell),
                 StoredConditions(model, self.buffers, self._tell),
             ):
@@ -79,11 +84,16 @@ class Spellings:
             Spellings._active = False
 
     def _tell(self, what: str) -> None:
-        frame: FrameType | None = sys._getframe()
-        while what not in self.mended and frame:
-            if is_models_code(frame):
-                self.mended[what] = f"{Path(frame.f_code.co_filename).name}, line {frame.f_lineno}"
-            frame = frame.f_back
+        if what not in self.mended and (place := _models_line()):
+            self.mended[what] = f"{Path(place[0]).name}, line {place[1]}"
+
+    def _note_baked(self) -> None:
+        self.baked = self.baked or _models_line()
+
+
+def _models_line() -> tuple[str, int] | None:
+    stack = traceback.walk_stack(sys._getframe())
+    return next(((frame.f_code.co_filename, line) for frame, line in stack if is_models_code(frame)), None)
 
 
 class MendedMethod:

@@ -11,6 +11,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.sym_node import SymNode
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat)
 Told = Callable[[str], None]
@@ -49,6 +50,20 @@ def _stand_in(kind: type, symbolic: Callable[[Any], Any], told: Told) -> type:
 
 
 @contextmanager
+def watching_sizes(baked: Callable[[], None]) -> Iterator[None]:
+    """Calls `baked` wherever a dynamic size must become a plain number, as for range(size)."""
+    own = SymNode.guard_int
+
+    def guard_int(node: SymNode, *place: Any) -> int:
+        if node.expr.free_symbols:
+            baked()
+        return own(node, *place)
+
+    with mock.patch.object(SymNode, "guard_int", guard_int):
+        yield
+
+
+@contextmanager
 def symbolic_numbers(converting: Iterable[str], running: Iterable[str], told: Told) -> Iterator[None]:
     """The arguments name Python modules: those that call float or int, and all whose code runs."""
     root = math.sqrt
@@ -57,7 +72,7 @@ def symbolic_numbers(converting: Iterable[str], running: Iterable[str], told: To
         if not isinstance(value, SYMBOLIC):
             return root(value)
         told("math.sqrt() keeps a size dynamic")
-        return torch.sym_sqrt(value)
+        return torch.sym_float(value) ** 0.5
 
     with ExitStack() as stack:
         for kind, symbolic in ((float, torch.sym_float), (int, torch.sym_int)):
