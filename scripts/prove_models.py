@@ -37,7 +37,9 @@ NEITHER_TEXT_NOR_VISION = re.compile(
     r"audio|asr|speech|tts|codec|talker|transcribe|wav2vec|voxtral|timesfm|esmfold|omni_dit"
     r"|^(clvp|csm|dia_|mimi|moonshine|moshi|musicflamingo|seamless)"
 )
-MAX_SECONDS = 75
+MAX_SECONDS = 120
+# More than one of a delta rule's chunks.
+LENGTH = 80
 # For each table: its verdicts, and the heading of the column that explains each.
 VERDICTS = {
     "rope": {"proven": "Family", "refused": "Reason", "wrong": "Finding"},
@@ -107,27 +109,27 @@ def _too_slow(*_: object) -> None:
     raise TooSlow
 
 
-def judge_whole(model_type: str) -> tuple[str, str, str]:
-    """With dynamic sizes, or at its own grid if the model takes no other."""
+def judge_whole(model_type: str, length: int | None = None) -> tuple[str, str, str]:
+    """With dynamic sizes, unless the model takes one grid only or `backbone` asks for a length."""
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     with tempfile.TemporaryDirectory() as folder:
         document = small_document(model_type)
+        grid, part = document.pop("grid", None), Part((), default_config(model_type), document).name
         Path(folder, "config.json").write_text(json.dumps(document), "utf-8")
-        grid = document.pop("grid", None)
         signal.signal(signal.SIGALRM, _too_slow)
         signal.alarm(MAX_SECONDS)
         try:
-            report = rope_export.backbone(
-                folder, part=Part((), default_config(model_type), document).name, grid=grid
-            )
+            report = rope_export.backbone(folder, part=part, grid=grid, length=length)
         except rope_export.RequestError as error:
+            if error.remedy.startswith("Fix the length"):
+                return judge_whole(model_type, LENGTH)
             return model_type, "refused", error.cause.replace(f"{folder}: ", "").replace(folder, "")
         except TooSlow:
             return model_type, "failing", f"It takes over {MAX_SECONDS} seconds."
         finally:
             signal.alarm(0)
     if report.passed:
-        return model_type, "passing", "its own grid" if grid else "dynamic"
+        return model_type, "passing", "its own grid" if grid else "a fixed length" if length else "dynamic"
     found = next(each for each in report.findings if each.severity == "error")
     return model_type, "failing", f"{found.code}: {found.message}"
 

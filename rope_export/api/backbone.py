@@ -1,5 +1,6 @@
 """`backbone`: make a whole model's RoPE exportable, export the model, and verify it."""
 
+import re
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -32,6 +33,9 @@ if TYPE_CHECKING:
     from rope_export.backbones.eager import Backbone
     from rope_export.backbones.forms import Form
     from rope_export.backbones.spellings.mending import Spellings
+
+# transformers' names for them. A trace would take minutes to find the same.
+DELTA_RULE = re.compile(r"(torch_)?chunk_\w*delta_\w+")
 
 
 @taking(BackboneOptions)
@@ -143,11 +147,16 @@ class _Export:
             else plain_form(self._model, self._size)
         )
         inputs = self._model.inputs
-        spellings = find_rope(self._model.module, inputs.make(self._size or traced_size(inputs))).spellings
+        ran = find_rope(self._model.module, inputs.make(self._size or traced_size(inputs)))
+        if not self._size and any(map(DELTA_RULE.fullmatch, ran.functions)):
+            raise UnsupportedError(
+                "Its delta-rule layers loop over chunks of tokens, and a graph here has no Loop.",
+                "Fix the length with --length N.",
+            )
         try:
-            source, branches = self._exported(module, form, spellings, work)
+            source, branches = self._exported(module, form, ran.spellings, work)
         except torch.onnx.OnnxExporterError as error:
-            report.add_finding(subject, export_finding(error, spellings))
+            report.add_finding(subject, export_finding(error, ran.spellings))
             return report.ignore(gate.ignored)
         feeder = ModelInputs(self._model, source.model, self._sizes).feeder
         rewrite_for(Workspace(source, feeder, subject, report), gate.target, None, self._last)

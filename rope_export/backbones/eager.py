@@ -26,6 +26,7 @@ from rope_export.core.errors import RequestError
 from rope_export.core.protection import watching_reads
 from rope_export.core.schedules import Dynamic
 from rope_export.core.sizes import Size
+from rope_export.graphs.quiet import quiet_exporter
 from rope_export.sources.upstream.quiet import quiet_transformers
 from rope_export.sources.upstream.skeleton import fresh_copy
 from rope_export.sources.variant import Variant
@@ -60,7 +61,7 @@ class Backbone:
             return lambda: call(spare_copy(self.module), inputs)
 
         small = replace(traced_size(self.inputs), batch=1)
-        with suppress(InputsError), torch.no_grad():
+        with suppress(InputsError), quiet_exporter(), torch.no_grad():
             if self._arithmetic is nullcontext and rounding.rounds_to_bf16(running_at(small)):
                 rounding.require_same_tables(running_at(size) for size in (LARGE[self.inputs.grid], small))
                 self._arithmetic, self.notes = rounding.without_bf16, [*self.notes, rounding.NOTE]

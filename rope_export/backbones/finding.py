@@ -15,6 +15,7 @@ from rope_export.backbones.calling import call
 from rope_export.backbones.perturbation import Table, TableFinder
 from rope_export.backbones.spellings.mending import Spellings, is_models_code
 from rope_export.core.dtypes import Arrays
+from rope_export.graphs.quiet import quiet_exporter
 
 # Of each table's values, this many are looked for.
 SAMPLES = 64
@@ -45,6 +46,8 @@ class Found:
     spellings: Spellings = field(default_factory=Spellings)
     origins: list[Origin] = field(default_factory=list)
     rotates: bool = False
+    # The name of each function that ran.
+    functions: set[str] = field(default_factory=set)
 
 
 def spare_copy(model: nn.Module) -> nn.Module:
@@ -53,7 +56,7 @@ def spare_copy(model: nn.Module) -> nn.Module:
 
 
 def tables_in(run: Callable[[], object]) -> list[Table]:
-    with torch.no_grad(), TableFinder() as finder:
+    with quiet_exporter(), torch.no_grad(), TableFinder() as finder:
         run()
     return finder.tables
 
@@ -96,8 +99,9 @@ def find_rope(model: nn.Module, arrays: Arrays) -> Found:
         elif event == "return":
             returned[:] = [(at if at <= depth else -1, each) for at, each in returned]
 
-    with torch.no_grad(), _profiled(watch):
+    with quiet_exporter(), torch.no_grad(), _profiled(watch):
         call(spare, tensors_for(model, arrays))
+    found.functions = {code.co_name for code in seen}
     found.origins = list(dict.fromkeys(origin for _, origin in returned)) or list(_stored(model, samples))
     return found
 

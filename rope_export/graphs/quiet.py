@@ -20,6 +20,7 @@ def quiet_exporter() -> Iterator[None]:
         "torch._dynamo",
         "onnxscript",
         "onnx_ir",
+        "transformers",
     )
     loggers = [logging.getLogger(name) for name in names]
     levels = [logger.level for logger in loggers]

@@ -50,13 +50,15 @@ def test_a_failure_names_the_users_line(rotate, code, capfd):
 @given(
     st.lists(st.integers(1, 3), min_size=1, max_size=3), st.lists(st.integers(0, 6), min_size=3, max_size=4)
 )
-def test_repeats_give_what_torch_gives(shape, counts):
+def test_other_operators_give_what_torch_gives(shape, counts):
     x = torch.arange(np.prod(shape)).reshape(shape)
     calls = [
         lambda: x.repeat(*counts),
         lambda: torch.tile(x, counts[:2]),
         lambda: x.repeat_interleave(counts[0]),
         lambda: torch.repeat_interleave(x, repeats=counts[1], dim=-1),
+        lambda: torch.stack(list((x * 5 % 3).cummax(0))),
+        lambda: torch.searchsorted(x // 2, x, right=counts[2] > 3),
     ]
     with ExportableOperators([], lambda _: None):
         actual = [call() for call in calls]

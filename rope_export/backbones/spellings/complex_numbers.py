@@ -10,9 +10,10 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 # These treat both parts alike.
 LINEAR = frozenset(
-    """__getitem__ broadcast_to cat chunk clone concat contiguous detach embedding expand expand_as flatten
-    flip gather index_select movedim narrow neg permute repeat repeat_interleave reshape select split squeeze
-    resolve_conj stack sum tile transpose unbind unflatten unsqueeze view view_as add sub __add__ __sub__""".split()  # noqa: SIM905
+    """__add__ __getitem__ __sub__ add broadcast_to cat chunk clone concat contiguous detach embedding expand
+    expand_as flatten flip gather index_select movedim narrow neg permute repeat repeat_interleave reshape
+    resolve_conj select split squeeze stack sub sum tile transpose unbind unflatten unsqueeze view
+    view_as""".split()  # noqa: SIM905
 )
 PRODUCTS = ("mul", "multiply", "__mul__", "__rmul__")
 # A stored tensor stays as it is through these, since a model may assign the result back to its buffer.

@@ -76,6 +76,10 @@ class ExportableOperators(InFp32):
             return _repeated(
                 args[0], [n for each in counts for n in (each if isinstance(each, torch.Size) else [each])]
             )
+        if name == "cummax":
+            return _running_maximum(*args, **kwargs)
+        if name == "searchsorted" and "sorter" not in kwargs and isinstance(args[-1], Tensor) and args[1:]:
+            return _places_among(*args, **kwargs)
         if name == "repeat_interleave":
             return _interleaved(func, *args, **kwargs)
         return func(*args, **kwargs)
@@ -104,6 +108,24 @@ def _interleaved(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return func(x, *args, **kwargs)
     x, axis = (x.flatten(), 0) if given.get("dim") is None else (x, given["dim"] % x.dim())
     return _expanded(x, axis + 1, given["repeats"]).flatten(axis, axis + 1).clone()
+
+
+def _running_maximum(x: Tensor, dim: int) -> Any:
+    """ONNX has none. It takes a square of memory, as attention does."""
+    places = torch.arange(x.shape[dim], device=x.device)
+    x, so_far = x.movedim(dim, -1)[..., None], places <= places[:, None]
+    candidates = torch.where(so_far, x.mT, x)
+    values = candidates.amax(-1, keepdim=True)
+    indices = torch.where(so_far & (candidates == values), places, 0).amax(-1)
+    return torch.return_types.cummax((values[..., 0].movedim(-1, dim), indices.movedim(-1, dim)))
+
+
+def _places_among(
+    ascending: Tensor, x: Tensor, *, right: bool = False, side: str = "", out_int32: bool = False
+) -> Tensor:
+    ascending = ascending[..., None, :] if ascending.dim() > 1 else ascending
+    below = ascending <= x[..., None] if right or side == "right" else ascending < x[..., None]
+    return below.sum(-1, dtype=torch.int32 if out_int32 else torch.int64)
 
 
 def _expanded(x: Tensor, axis: int, count: Any) -> Tensor:
