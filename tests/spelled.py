@@ -85,6 +85,11 @@ def by_a_python_list(_, x):
     return by_angles(x, torch.stack([angles(2)[1] * place for place in range(x.shape[2])]))
 
 
+@torch.no_grad()
+def by_a_rare_operator(_, x):
+    return by_angles(x, torch.special.bessel_j0(angles(x.shape[2])))
+
+
 MENDED = (float_size, root_size, float64, bf16, complex_numbers, cached_by_largest, cached_function, operator)
 MENDED += (switched, learned_for_each_head)
 

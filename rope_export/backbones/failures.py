@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
-from rope_export.backbones.spellings.mending import Spellings, is_models_code
+from rope_export.backbones.spellings.mending import FIXES_A_SIZE, Spellings, is_models_code
 from rope_export.core import codes
 from rope_export.core.errors import root_cause
 from rope_export.core.findings import Finding, finding
@@ -14,13 +14,17 @@ from rope_export.core.findings import Finding, finding
 ADVICE = re.compile(
     r" (Caused by:|For more information|For extended logs|consider using data-dependent|Failure message).*"
 )
+LACKING = re.compile(r"No ONNX function found for <OpOverload\(op='aten\.(\w+)")
 BAKED = "It fixes a size at that of the trace. Write it with tensors, or give --grid or --length."
 
 
 def export_finding(error: BaseException, spellings: Spellings) -> Finding:
     message, lines = ADVICE.sub("", root_cause(error)), list(_models_lines(error))
-    if not lines and spellings.baked and "static shape" in message:
-        message, lines = BAKED, [spellings.baked]
+    if not lines and "static shape" in message and (line := spellings.lines.get(FIXES_A_SIZE)):
+        message, lines = BAKED, [line]
+    # A node remembers only the frames of `forward`, and none at all under no_grad.
+    if (lacking := LACKING.search(message)) and (line := spellings.lines.get(lacking[1])):
+        message, lines = f"The exporter has no ONNX form of {lacking[1]}.", [line]
     if not lines:
         return finding(codes.EXPORT_FAILED, message)
     file, number = lines[-1]

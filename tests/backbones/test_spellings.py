@@ -1,3 +1,5 @@
+import inspect
+
 import numpy as np
 import onnx
 import pytest
@@ -35,13 +37,19 @@ def test_angles_in_bf16_are_another_model():
 
 
 @pytest.mark.parametrize(
-    ("rotate", "code"), [(spelled.by_the_data, "x.mean() > -5"), (spelled.by_a_python_list, "for place in")]
+    ("rotate", "code"),
+    [
+        (spelled.by_the_data, "x.mean() > -5"),
+        (spelled.by_a_python_list, "for place in"),
+        (spelled.by_a_rare_operator, "bessel_j0("),
+    ],
 )
 def test_a_failure_names_the_users_line(rotate, code, capfd):
     report = rope_export.backbone(encoder(rotate))
     assert codes_of(report) == {"export-failed"}
     message = finding_of(report, "export-failed").message
-    assert f"spelled.py, line {rotate.__code__.co_firstlineno + 1}," in message
+    lines, first = inspect.getsourcelines(rotate)
+    assert f"spelled.py, line {first + len(lines) - 1}," in message
     assert code in message
     assert len(message) < 500
     assert capfd.readouterr() == ("", "")

@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from rope_export.backbones.spellings.caches import fresh_caches
@@ -21,6 +22,7 @@ from rope_export.backbones.spellings.operators import ExportableOperators
 from rope_export.backbones.spellings.sizes import converts_numbers, symbolic_numbers, watching_sizes
 from rope_export.backbones.spellings.stored_values import StoredConditions
 
+FIXES_A_SIZE = "fixes a size"
 LIBRARIES = frozenset(
     {"torch", "numpy", "sympy", "rope_export", "onnxscript", "onnx_ir", *sys.stdlib_module_names}
 )
@@ -39,8 +41,8 @@ class Spellings:
     converting: set[str] = field(default_factory=set)
     # What was mended, and the first line where it was.
     mended: dict[str, str] = field(default_factory=dict)
-    # The first line that fixed a dynamic size.
-    baked: tuple[str, int] | None = None
+    # The first line that called each of torch's functions, and under FIXES_A_SIZE the first that did so.
+    lines: dict[str, tuple[str, int] | None] = field(default_factory=dict)
     # By name. Only for a model that is traced right away, since they go stale.
     buffers: dict[str, np.ndarray] = field(default_factory=dict)
     _active: ClassVar[bool] = False
@@ -75,9 +77,10 @@ class Spellings:
             with (
                 fresh_caches(model, self.running, self._tell),
                 symbolic_numbers(self.converting, self.running, self._tell),
-                watching_sizes(self._note_baked),
+                watching_sizes(partial(self._note_line, FIXES_A_SIZE)),
                 ExportableOperators(dtypes, self._tell),
                 StoredConditions(model, self.buffers, self._tell),
+                _Watching(self._note_line),
             ):
                 yield
         finally:
@@ -87,8 +90,19 @@ class Spellings:
         if what not in self.mended and (place := _models_line()):
             self.mended[what] = f"{Path(place[0]).name}, line {place[1]}"
 
-    def _note_baked(self) -> None:
-        self.baked = self.baked or _models_line()
+    def _note_line(self, name: str) -> None:
+        if name not in self.lines:
+            self.lines[name] = _models_line()
+
+
+class _Watching(TorchFunctionMode):
+    def __init__(self, called: Callable[[str], None]) -> None:
+        super().__init__()
+        self._called = called
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._called(getattr(func, "__name__", ""))
+        return func(*args, **kwargs or {})
 
 
 def _models_line() -> tuple[str, int] | None:
