@@ -38,8 +38,8 @@ NEITHER_TEXT_NOR_VISION = re.compile(
     r"|^(clvp|csm|dia_|mimi|moonshine|moshi|musicflamingo|seamless)"
 )
 MAX_SECONDS = 120
-# More than one of a delta rule's chunks.
-LENGTH = 80
+# A model refuses the one that is not for it. The length is over one of a delta rule's chunks.
+FIXED_SIZES = {"length": 80}, {"grid": "4x8"}
 # For each table: its verdicts, and the heading of the column that explains each.
 VERDICTS = {
     "rope": {"proven": "Family", "refused": "Reason", "wrong": "Finding"},
@@ -109,29 +109,39 @@ def _too_slow(*_: object) -> None:
     raise TooSlow
 
 
-def judge_whole(model_type: str, length: int | None = None) -> tuple[str, str, str]:
-    """With dynamic sizes, unless the model takes one grid only or `backbone` asks for a length."""
+def judge_whole(model_type: str) -> tuple[str, str, str]:
+    """With dynamic sizes, or else with fixed ones."""
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    document = small_document(model_type)
+    if grid := document.pop("grid", None):
+        verdict, detail = _backbone(model_type, document, grid=grid)
+        return model_type, verdict, detail or "Fixed: the model takes one grid"
+    verdict, detail = _backbone(model_type, document)
+    if verdict == "passing":
+        return model_type, verdict, "Dynamic"
+    for size in FIXED_SIZES:
+        if _backbone(model_type, document, **size)[0] == "passing":
+            return model_type, "passing", f"Fixed. With dynamic sizes: {detail.partition(': ')[0]}"
+    return model_type, verdict, detail
+
+
+def _backbone(model_type: str, document: dict[str, Any], **size: Any) -> tuple[str, str]:
+    signal.signal(signal.SIGALRM, _too_slow)
     with tempfile.TemporaryDirectory() as folder:
-        document = small_document(model_type)
-        grid, part = document.pop("grid", None), Part((), default_config(model_type), document).name
         Path(folder, "config.json").write_text(json.dumps(document), "utf-8")
-        signal.signal(signal.SIGALRM, _too_slow)
-        signal.alarm(MAX_SECONDS)
         try:
-            report = rope_export.backbone(folder, part=part, grid=grid, length=length)
+            signal.alarm(MAX_SECONDS)
+            report = rope_export.backbone(
+                folder, part=Part((), default_config(model_type), document).name, **size
+            )
         except rope_export.RequestError as error:
-            if error.remedy.startswith("Fix the length"):
-                return judge_whole(model_type, LENGTH)
-            return model_type, "refused", error.cause.replace(f"{folder}: ", "").replace(folder, "")
+            return "refused", error.cause.replace(f"{folder}: ", "").replace(folder, "")
         except TooSlow:
-            return model_type, "failing", f"It takes over {MAX_SECONDS} seconds."
+            return "failing", f"It takes over {MAX_SECONDS} seconds."
         finally:
             signal.alarm(0)
-    if report.passed:
-        return model_type, "passing", "its own grid" if grid else "a fixed length" if length else "dynamic"
-    found = next(each for each in report.findings if each.severity == "error")
-    return model_type, "failing", f"{found.code}: {found.message}"
+    errors = [f"{each.code}: {each.message}" for each in report.findings if each.severity == "error"]
+    return ("passing", "") if report.passed else ("failing", errors[0])
 
 
 def table(results: list[tuple[str, str, str]], totals: str, verdicts: dict[str, str]) -> str:

@@ -24,6 +24,7 @@ CEILINGS = {
     r"num_(key_value|kv)_heads|num_sliding_attention_heads": HEADS,
     r"n_group|num_expert_group|topk_group|first_k_dense_replace": 1,
     r"sliding_window|local_attention|attention_chunk_size|attention_window_size|mamba_chunk_size": 16,
+    r"index_topk|indexer_budget": 16,
     r"(mamba_d_state|linear_(key_|value_)?head_dim|hidden_size_per_layer_input)": 16,
 }
 

@@ -162,7 +162,9 @@ class _Export:
         rewrite_for(Workspace(source, feeder, subject, report), gate.target, None, self._last)
         draft = write_draft(source, drafts / (output.name if output else "model.onnx"))
         apply_rules(draft.path, source.model, gate.target, subject, report)
-        wanted = interface_of(form, gate.target, self._dtype)
+        left_out = set(form.optional) - {value.name for value in source.model.graph.inputs}
+        interface = interface_of(form, gate.target, self._dtype)
+        wanted = {name: each for name, each in interface.items() if name not in left_out}
         for found in (
             *input_findings(source.model, wanted),
             *opset_findings(source.model, gate.target.opset),

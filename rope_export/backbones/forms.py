@@ -14,7 +14,7 @@ from rope_export.backbones.calling import call, named_tensors
 from rope_export.backbones.decoding import Decoder, ModelStep
 from rope_export.backbones.eager import Backbone
 from rope_export.backbones.inputs import Custom, Tokens
-from rope_export.backbones.towers import GRID, PIXELS, Patches
+from rope_export.backbones.towers import PIXELS, Patches
 from rope_export.core.dtypes import Arrays, Dims
 from rope_export.core.errors import RequestError, UnsupportedError, summary
 from rope_export.core.scenarios import Step
@@ -34,6 +34,8 @@ class Form:
     call: Callable[[Any, Tensors], Tensors]
     # Where the exporter's own formula for an output's axes would say less.
     output_dims: dict[str, Dims] = field(default_factory=dict)
+    # The inputs that are left out of a graph that does not read them.
+    optional: list[str] = field(default_factory=list)
 
 
 def plain_form(backbone: Backbone, size: Size | None) -> Form:
@@ -49,13 +51,14 @@ def plain_form(backbone: Backbone, size: Size | None) -> Form:
     names = [f"output.{name}" if name in examples else name for name in outputs]
     if not isinstance(inputs, Patches):
         return Form(examples, dims, names, lambda model, x: backbone.exported(named_tensors(call(model, x))))
-    taken = [PIXELS] if size else [name for name in examples if name != GRID]
-    constants = {name: torch.tensor(examples[name]) for name in examples if size and name not in taken}
+    taken = [PIXELS] if size else list(examples)
+    constants = {name: torch.tensor(examples[name]) for name in examples if name not in taken}
     return Form(
         {name: examples[name] for name in taken},
         {name: dims[name] for name in taken},
         names,
         lambda model, x: named_tensors(model.laid_out(**x, **constants)),
+        optional=taken[1:],
     )
 
 

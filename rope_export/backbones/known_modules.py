@@ -139,7 +139,12 @@ def _matching(module: nn.Module, target: Target, max_position: int | None) -> nn
     tables = {
         variant.layer_type: _matching_tables(module, variant, target, max_position) for variant in variants
     }
-    return ExportableRotary(module.config, tables)
+    replacement = ExportableRotary(module.config, tables)
+    # A model may read its rotary module's settings, such as `layer_types`.
+    for name, value in vars(module).items():
+        if not hasattr(replacement, name) and not callable(value) and not isinstance(value, Tensor):
+            setattr(replacement, name, value)
+    return replacement
 
 
 def _fresh(module: nn.Module) -> nn.Module:

@@ -35,7 +35,8 @@ def initialised(build: Callable[[], nn.Module]) -> nn.Module:
         model = build()
         for module in model.modules():
             for name, weight in module.named_parameters(recurse=False):
-                if "freq" in name:  # learned frequencies start as a RoPE's
+                # Learned frequencies start as a RoPE's, and a frozen table may be one.
+                if "freq" in name or not weight.requires_grad:
                     continue
                 if weight.dim() > 1:
                     fan_in = weight.shape[-1] if weight.dim() == 3 else math.prod(weight.shape[1:])

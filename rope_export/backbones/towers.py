@@ -22,6 +22,7 @@ PIXELS, GRID = "pixel_values", "grid_thw"
 # With "flash" in its name, an attention function is given all images at once, and where each begins.
 BY_MASK = "flash_by_mask"
 AXES = {
+    GRID: "images",
     "cu_seqlens": "frames_plus_1",
     "cu_window_seqlens": "windows_plus_1",
     "window_index": "merged_patches",
@@ -35,7 +36,7 @@ class Patches(Custom):
     merge: int = 1
 
     def axis_name(self, name: str, axis: int, found: int | str) -> int | str:
-        return AXES.get(name, "patches" if axis == 0 and isinstance(found, str) else found)
+        return AXES.get(name, "patches") if axis == 0 and isinstance(found, str) else found
 
     def needs(self, name: str, taken: set[str | None], static: bool) -> bool:
         return name == PIXELS or (name == GRID and not static and "position_ids" not in taken)
@@ -60,15 +61,14 @@ class Tower(nn.Module):
         """As the reference: the model works out for itself what a graph is given."""
         return self.model(pixel_values, grid_thw=grid_thw, **self._merge_sizes(grid_thw))
 
-    def laid_out(self, pixel_values: Tensor, **layout: Tensor) -> Any:
+    def laid_out(self, pixel_values: Tensor, grid_thw: Tensor, **layout: Tensor) -> Any:
         from transformers import AttentionInterface
 
         AttentionInterface.register(BY_MASK, _attend_within_segments)
         for config in (each.config for each in self.model.modules() if hasattr(each, "config")):
             config._attn_implementation_internal = BY_MASK
         longest = {name.replace("cu_", "max_").removesuffix("s"): 0 for name in layout if "seqlens" in name}
-        grid = layout.pop(GRID, torch.ones(1, 3, dtype=torch.int64))
-        return self.model(pixel_values, grid_thw=grid, **self._merge_sizes(grid), **layout, **longest)
+        return self.model(pixel_values, grid_thw=grid_thw, **self._merge_sizes(grid_thw), **layout, **longest)
 
     def _merge_sizes(self, grid: Tensor) -> dict[str, Tensor]:
         takes = "merge_sizes" in inspect.signature(self.model.forward).parameters

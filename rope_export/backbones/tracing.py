@@ -74,6 +74,8 @@ def export_copy(
     program = traced_program(_Exported(module, form, spellings, dtype), arguments)
     model, dims = program.model, _named_apart(form)
     assert program.exported_program is not None
+    for value in [each for each in model.graph.inputs if each.name in form.optional and not each.uses()]:
+        model.graph.inputs.remove(value)
     anonymise(model)
     lower_opset(model, target.opset)
     name_axes(model.graph, dims | _output_dims(model.graph, dims) | form.output_dims)

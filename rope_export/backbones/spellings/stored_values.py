@@ -1,4 +1,4 @@
-"""An `if` on a buffer's values takes the branch that it takes in PyTorch. A trace does not know them."""
+"""An `if` or a loop on a buffer's values goes as it does in PyTorch. A trace does not know them."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -16,6 +16,7 @@ from rope_export.backbones.spellings.sizes import SYMBOLIC, Told
 
 # Switches and schedules are short.
 MAX_ELEMENTS = 256
+TO_PYTHON = ("__bool__", "__index__", "__int__", "item", "tolist")
 
 
 def short_buffers(model: nn.Module) -> dict[str, np.ndarray]:
@@ -36,13 +37,15 @@ class StoredConditions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         given = [each for each in tree_leaves((args, kwargs)) if isinstance(each, (Tensor, *SYMBOLIC))]
+        for real in (each for each in given if type(each) is Tensor and each.numel() <= MAX_ELEMENTS):
+            self._recipes.setdefault(real, partial(real.clone))
         known = [isinstance(each, Tensor) and each in self._recipes for each in given]
-        if any(known[:1]) and writes_in_place(name):
+        if "out" in kwargs or (writes_in_place(name) and any(known[:1])):
             self._recipes.clear()
         elif known and all(known) and not any(word in name for word in ("rand", "bernoulli", "dropout")):
             recipe = partial(_computed, func, tree_map_only(Tensor, self._recipes.get, (args, kwargs)))
-            if name == "__bool__":
-                self._told("a condition on a buffer was decided")
+            if name in TO_PYTHON:
+                self._told("a buffer's values became constants")
                 with _disable_current_modes(), torch._C.DisableTorchFunction():
                     return recipe()
             if isinstance(result := func(*args, **kwargs), Tensor):

@@ -33,6 +33,11 @@ from rope_export.verification.rope.wiring import Wiring
 TABLES_ARE_INPUTS = "The file takes its cos and sin as inputs, so only the pairing of its RoPE was judged."
 ANY_LAYER = "The source does not say which layers have which RoPE, so each was held to the nearest."
 TEXT_ONLY = "The file takes token ids and no positions, so it serves for text alone."
+# By the driver of a family whose positions do not simply run over the grid.
+OWN_ORDERS = {
+    "fixed-grid": "the model counts patches from 1, and puts its class token last",
+    "windows": "the model orders its patches by windows",
+}
 ONE_AXIS = "the file takes positions on one axis, and the model on three: time, height and width"
 
 
@@ -182,6 +187,9 @@ def _compare(
     signature = sampler.signature
     if any("thw" in info.name for info in signature.having(Role.GRID)):
         use.differences.append(Difference(codes.ROPE_UNREADABLE, "the file orders its patches by grid_thw"))
+        return
+    if family and family.driver in OWN_ORDERS and signature.two_dimensional:
+        use.differences.append(Difference(codes.ROPE_UNREADABLE, OWN_ORDERS[family.driver]))
         return
     if variant.rope.kind == "mrope" and not any(
         "axes" in info.axes for info in signature.having(Role.POSITIONS)
