@@ -117,7 +117,9 @@ class _Export:
             raise RequestError("The model takes one image at a time.", "Leave out --batch.")
         # With fixed sizes, no position past them can occur.
         count = size and size.longest_side + (shape.past or 0)
-        self._last = count - 1 if count and gate.max_position is None else gate.max_position
+        # A grid's positions become constants, and need not start at 0.
+        is_bounded = gate.max_position is None and not model.inputs.grid
+        self._last = count - 1 if count and is_bounded else gate.max_position
         if count and self._last is not None and count > self._last + 1:
             raise RequestError(f"The sizes go past position {self._last}.", "Raise --max-position.")
         for rope in (each.rope for each in model.variants if each.rope.integer_positions):

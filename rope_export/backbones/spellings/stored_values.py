@@ -16,6 +16,7 @@ from rope_export.backbones.spellings.sizes import SYMBOLIC, Told
 
 # Switches and schedules are short.
 MAX_ELEMENTS = 256
+RANDOM = ("rand", "bernoulli", "dropout", "normal", "multinomial")
 TO_PYTHON = ("__bool__", "__index__", "__int__", "item", "tolist")
 
 
@@ -37,21 +38,34 @@ class StoredConditions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         given = [each for each in tree_leaves((args, kwargs)) if isinstance(each, (Tensor, *SYMBOLIC))]
-        for real in (each for each in given if type(each) is Tensor and each.numel() <= MAX_ELEMENTS):
-            self._recipes.setdefault(real, partial(real.clone))
+        is_constant = [type(each) is Tensor and each.dtype == torch.int64 for each in given]
+        is_pure = _is_pure(func, name) and "out" not in kwargs
+        if given and all(is_constant) and is_pure and name != "__get__":
+            # As from a tower's fixed grid, whose values decide shapes.
+            return _untraced(partial(func, *args, **kwargs))
         known = [isinstance(each, Tensor) and each in self._recipes for each in given]
         if "out" in kwargs or (writes_in_place(name) and any(known[:1])):
             self._recipes.clear()
-        elif known and all(known) and not any(word in name for word in ("rand", "bernoulli", "dropout")):
+        elif known and all(known) and is_pure:
             recipe = partial(_computed, func, tree_map_only(Tensor, self._recipes.get, (args, kwargs)))
             if name in TO_PYTHON:
                 self._told("a buffer's values became constants")
-                with _disable_current_modes(), torch._C.DisableTorchFunction():
-                    return recipe()
+                return _untraced(recipe)
             if isinstance(result := func(*args, **kwargs), Tensor):
                 self._recipes.setdefault(result, recipe)
             return result
         return func(*args, **kwargs)
+
+
+def _is_pure(func: Any, name: str) -> bool:
+    """A custom operator may be a placeholder, as torch.onnx.ops.symbolic is."""
+    is_custom = isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    return not is_custom and not writes_in_place(name) and not any(word in name for word in RANDOM)
+
+
+def _untraced(compute: Callable[[], Any]) -> Any:
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        return compute()
 
 
 def _computed(func: Any, arguments: Any) -> Any:
