@@ -4,12 +4,15 @@ import importlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import MISSING, fields
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin
 
 import typer
+from typer.core import TyperCommand
 
 from rope_export.api.options import REPORTS, Option
+from rope_export.core.errors import RequestError
 
 REPORT_HELP = {
     "json": "Write a JSON report; - prints it.",
@@ -17,12 +20,22 @@ REPORT_HELP = {
     "markdown": "Write a summary for CI.",
     "html": "Write one page.",
 }
-VERBOSE = typer.Option("--verbose", "-v", help="List every case, not only each graph's worst.")
+VERBOSE = typer.Option("--verbose", "-v", help="List every case, and show the stack behind a finding.")
+
+
+class OneValueEach(TyperCommand):
+    """Otherwise the last value wins, and a run would pass for one that was never checked."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        *_, given = self.make_parser(ctx).parse_args(list(args))
+        for each in (each for each in given if given.count(each) > 1):
+            if not each.multiple and not getattr(each, "is_flag", False):
+                raise RequestError(f"{each.opts[0]} takes one value, and was given several.", "Give it once.")
+        return super().parse_args(ctx, args)
 
 
 def command(name: str, options: type, reports: Sequence[str] = tuple(REPORT_HELP)) -> Callable[..., None]:
     """It imports the function of that name only when it runs, so that `--help` starts at once."""
-    names = {each.name for each in fields(options)}
 
     def run(verbose: bool = False, **given: Any) -> None:
         from rope_export.cli.results import judge
@@ -32,17 +45,13 @@ def command(name: str, options: type, reports: Sequence[str] = tuple(REPORT_HELP
         sources = given.pop("sources", None) or []
         keywords = {key: _split(value) for key, value in given.items() if value not in (None, [])}
 
-        def call(progress: Callable[[int, int], None]) -> Any:
-            return function(*sources, **keywords, **({"progress": progress} if "progress" in names else {}))
-
-        judge(call, destinations, keywords.get("output"), verbose)
+        judge(partial(function, *sources, **keywords), destinations, keywords.get("output"), verbose)
 
     parameters = list(_parameters(options))
     for kind in reports:
         option = typer.Option(f"--{kind}", metavar="FILE", help=REPORT_HELP[kind], rich_help_panel=REPORTS)
         parameters.append(_parameter(kind, Path | None, option, None))
-    if name == "verify":
-        parameters.append(_parameter("verbose", bool, VERBOSE, False))
+    parameters.append(_parameter("verbose", bool, VERBOSE, False))
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {each.name: each.annotation for each in parameters}
     run.__name__, run.__doc__ = name, options.__doc__
@@ -64,7 +73,7 @@ def _parameters(options: type) -> Iterator[inspect.Parameter]:
             yield _parameter(each.name, option.type, info, inspect.Parameter.empty)
         else:
             yield _parameter(
-                each.name, option.type | None, info, None if each.default == () else each.default
+                each.name, option.type | None, info, None if isinstance(each.default, tuple) else each.default
             )
 
 

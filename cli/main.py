@@ -1,18 +1,24 @@
 """The commands. Each imports what it needs when it runs, so that `--help` and `explain` start at once."""
 
 import io
+import os
 import sys
+import traceback
+from contextlib import suppress
+from importlib import metadata
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 from rope_export.api import options
 from rope_export.cli import terminal
-from rope_export.cli.commands import command
+from rope_export.cli.commands import OneValueEach, command
+from rope_export.cli.older_reports import withdraw_reports
+from rope_export.cli.supervisor import CrashedError, supervised
 from rope_export.cli.terminal import say
 from rope_export.core.codes import CODES, parse_code
-from rope_export.core.errors import RequestError
+from rope_export.core.errors import RequestError, summary
 
 app = typer.Typer(
     help="Export rotary position embeddings to ONNX, and prove that the graph is right.\n\n"
@@ -24,11 +30,26 @@ app = typer.Typer(
 )
 
 
-app.command()(command("verify", options.VerifyOptions))
-app.command()(command("export", options.ExportOptions))
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        say(terminal.console(), f"rope-export {metadata.version('rope-export')}")
+        raise typer.Exit
 
 
-@app.command()
+@app.callback()
+def _before_any(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    pass
+
+
+app.command(cls=OneValueEach)(command("verify", options.VerifyOptions))
+app.command(cls=OneValueEach)(command("export", options.ExportOptions))
+
+
+@app.command(cls=OneValueEach)
 def show(
     source: Annotated[
         str | None, typer.Argument(metavar="[SOURCE]", help=f"{options.SOURCE_HELP} Or FILE.onnx.")
@@ -50,13 +71,13 @@ def show(
         show_catalogue()
 
 
-app.command()(command("backbone", options.BackboneOptions))
-app.command()(command("check", options.CheckOptions))
-app.command()(command("fix", options.FixOptions))
-app.command()(command("bench", options.BenchOptions, reports=["json"]))
+app.command(cls=OneValueEach)(command("backbone", options.BackboneOptions))
+app.command(cls=OneValueEach)(command("check", options.CheckOptions))
+app.command(cls=OneValueEach)(command("fix", options.FixOptions))
+app.command(cls=OneValueEach)(command("bench", options.BenchOptions, reports=["json"]))
 
 
-@app.command()
+@app.command(cls=OneValueEach)
 def install(
     providers: Annotated[list[str], typer.Argument(metavar="PROVIDER...", help="`show` lists them.")],
 ) -> None:
@@ -68,7 +89,7 @@ def install(
         install(provider, lambda line: say(screen, line))
 
 
-@app.command()
+@app.command(cls=OneValueEach)
 def explain(
     code: Annotated[str | None, typer.Argument(metavar="[CODE]", help="A finding's code.")] = None,
 ) -> None:
@@ -83,14 +104,51 @@ def explain(
     say(screen, f"How to mend it: {found.remedy}")
 
 
-def main() -> None:
+def main() -> NoReturn:
+    try:
+        sys.exit(supervised(_run))
+    except CrashedError as error:
+        remedy = "A runtime may have crashed on a damaged file, or memory may have run out."
+        _refuse(RequestError(f"The run was ended by {error}.", remedy))
+    except OSError as error:
+        _refuse(_explained(error))
+
+
+def _run() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        withdraw_reports(sys.argv[1:], "The run did not finish, or its command line was wrong.")
         app(prog_name="rope-export")
-    except RequestError as error:
+    except Exception as error:  # whatever it is, it is no verdict
+        if {"-v", "--verbose"} & set(sys.argv):
+            # The frames alone, since some messages hold a whole graph.
+            for line in "".join(traceback.format_tb(error.__traceback__)).splitlines():
+                say(terminal.console(stderr=True), line)
+        _refuse(error if isinstance(error, RequestError) else _explained(error))
+    raise AssertionError("typer always exits")
+
+
+def _explained(error: Exception) -> RequestError:
+    if isinstance(error, OSError | MemoryError):
+        return RequestError(
+            f"The machine refused. {summary(error)}",
+            "Check its memory, and its room for TMPDIR and the outputs.",
+        )
+    return RequestError(
+        f"The run could not be finished. {summary(error)}",
+        "If the input is sound, report this to rope-export, with the stack that --verbose shows.",
+    )
+
+
+def _refuse(error: RequestError) -> NoReturn:
+    with suppress(RequestError, OSError):
+        withdraw_reports(sys.argv[1:], str(error))
+    with suppress(OSError):
         screen = terminal.console(stderr=True)
         say(screen, f"error: {error.cause}", "bold red")
         for line in error.remedy.splitlines():
             say(screen, line)
-        sys.exit(2)
+    # Python would flush it again, and end with status 120.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    sys.exit(2)

@@ -1,6 +1,6 @@
 """A report on the terminal and in files, and the exit status that it earns."""
 
-import sys
+import math
 from collections.abc import Callable, Mapping
 from itertools import groupby
 from pathlib import Path
@@ -30,7 +30,7 @@ SHOWN_OF_EACH_CODE = 10
 
 
 def judge(
-    run: Callable[[Callable[[int, int], None]], Report],
+    run: Callable[[], Report],
     destinations: Mapping[str, Path | None],
     output: Path | None = None,
     verbose: bool = False,
@@ -38,14 +38,14 @@ def judge(
     """Check that the reports can be written, run, write them, print, and exit."""
     wanted = {kind: path for kind, path in destinations.items() if path is not None}
     files = [path for path in wanted.values() if path != STANDARD_OUTPUT]
-    with writing([output], files), terminal.progress("Verifying") as progress:
-        report = run(progress)
-    _print(terminal.console(stderr=STANDARD_OUTPUT in wanted.values()), report, verbose)
+    with writing([output], files), terminal.showing_stages():
+        report = run()
     for kind, path in wanted.items():
         if path == STANDARD_OUTPUT:
-            sys.stdout.write(RENDERERS[kind](report))
+            terminal.console().out(RENDERERS[kind](report), end="")
         else:
-            write_whole(path, RENDERERS[kind](report).encode())
+            write_whole(path, RENDERERS[kind](report).encode(errors="backslashreplace"))
+    _print(terminal.console(stderr=STANDARD_OUTPUT in wanted.values()), report, verbose)
     raise typer.Exit(0 if report.passed else 1)
 
 
@@ -63,7 +63,7 @@ def _print(screen: Console, report: Report, verbose: bool) -> None:
         labels = list(dict.fromkeys(subject.label for subject, why in skipped if why == reason))
         who = ", ".join(labels) if len(labels) <= 3 else f"{len(labels)} RoPEs"
         say(screen, f"Not run ({who}): {reason}", "yellow")
-    _print_findings(screen, report)
+    _print_findings(screen, report, verbose)
     for line in remarks(report, SHOWN_OF_EACH_CODE):
         say(screen, line)
     say(screen, verdict(report), "bold green" if report.passed else "bold red")
@@ -128,37 +128,56 @@ def _safe_range(group: Group) -> str:
 
 
 def _print_summary(screen: Console, grouped: list[Group]) -> None:
-    target, providers = (
-        grouped[0].subject.target,
-        list(dict.fromkeys(each.subject.provider for each in grouped)),
+    """A row for each RoPE or file, and a column for each type."""
+    targets, providers, dtypes = (
+        list(dict.fromkeys(getattr(group.subject, name) for group in grouped))
+        for name in ("target", "provider", "dtype")
     )
-    say(screen, f"Target {target}, on {', '.join(providers)}. Each row is the case closest to its budget.")
-    roomy = screen.width >= 120
+    say(screen, f"Target {', '.join(targets)}, on {', '.join(providers)}.")
+    say(screen, "Under each type is the largest share of its budget that an error took.")
+    rows: dict[str, list[Group]] = {}
+    for group in grouped:
+        rows.setdefault(group.subject.label, []).append(group)
     terminal.table(
         screen,
-        ["Graph", "Result", "Cases", "Error", "Budget", "Safe to", "Worst element"],
+        ["RoPE" if grouped[0].subject.graph != "model" else "File", "Result", "Cases", *dtypes, "Safe to"],
         (
             [
-                (f"{group.subject.title}, on {group.subject.provider}")
-                if providers[1:]
-                else group.subject.title,
-                group.status.replace("_", " "),
-                group.tally,
-                *_margin_cells(group.worst),
-                _safe_range(group),
-                f"{group.worst.worst.where} at {group.worst.size}" if roomy and group.worst.worst else "",
+                label,
+                _status(own),
+                f"{sum(c.status == 'passed' for g in own for c in g.cases)}/{sum(len(g.cases) for g in own)}",
+                *(_share([group for group in own if group.subject.dtype == dtype]) for dtype in dtypes),
+                _safe_range(min(own, key=_safe_position)),
             ]
-            for group in grouped
+            for label, own in rows.items()
         ),
     )
 
 
-def _print_findings(screen: Console, report: Report) -> None:
+def _safe_position(group: Group) -> float:
+    return math.inf if group.graph is None or group.graph.safe_position is None else group.graph.safe_position
+
+
+def _status(grouped: list[Group]) -> str:
+    statuses = {group.status for group in grouped}
+    return next((each for each in ("failed", "passed") if each in statuses), "not run")
+
+
+def _share(grouped: list[Group]) -> str:
+    shares = [group.worst.worst.share for group in grouped if group.worst.worst]
+    if shares and _status(grouped) == "passed":
+        return f"{max(shares):.0%}"
+    return _status(grouped) if grouped else ""
+
+
+def _print_findings(screen: Console, report: Report, verbose: bool) -> None:
     for code in dict.fromkeys(found.code for found in report.findings):
         alike = [found for found in report.findings if found.code == code]
         say(screen, f"{alike[0].severity}: {code}", "bold red" if alike[0].severity == "error" else "yellow")
         for found in alike[:SHOWN_OF_EACH_CODE]:
             say(screen, f"  {finding_line(found)}")
+            for line in (found.stack or "").splitlines() if verbose else ():
+                say(screen, f"    {line}")
         if len(alike) > SHOWN_OF_EACH_CODE:
             say(screen, f"  And {len(alike) - SHOWN_OF_EACH_CODE} more, which the reports list.")
         for remedy in dict.fromkeys(found.remedy for found in alike):

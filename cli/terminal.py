@@ -1,24 +1,36 @@
 """Printing. Everything goes out as `Text`, so nothing that a user typed is read as markup."""
 
+import logging
+import os
+import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
+from rope_export.core.stages import LOGGER
 from rope_export.reports.escaping import printable
 
 STYLES = {"passed": "green", "failed": "bold red", "not run": "yellow"}
-# In a pipe or a CI log, a row stays on one line.
-UNWRAPPED = 10_000
+# Of a table in a pipe or a CI log. Other lines are never wrapped.
+PIPE_WIDTH = 100
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """A reader that has left, as `head` does, changes no verdict."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
 
 def console(stderr: bool = False) -> Console:
-    screen = Console(stderr=stderr, highlight=False)
-    return screen if screen.is_terminal else Console(stderr=stderr, highlight=False, width=UNWRAPPED)
+    file = sys.__stderr__ if stderr else None
+    width = None if Console(file=file).is_terminal else PIPE_WIDTH
+    return _Console(file=file, highlight=False, width=width)
 
 
 def say(screen: Console, text: object = "", style: str = "") -> None:
@@ -38,10 +50,36 @@ def table(screen: Console, headings: Sequence[str], rows: Iterable[Sequence[obje
     screen.print(grid)
 
 
+class _Stages(logging.Handler):
+    def __init__(self, show: Callable[[str], None]) -> None:
+        super().__init__()
+        self._show = show
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._show(record.getMessage())
+
+
 @contextmanager
-def progress(activity: str) -> Iterator[Callable[[int, int], None]]:
-    screen = console(stderr=True)
-    columns = SpinnerColumn(), activity, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=screen, transient=True, disable=not screen.is_terminal) as bar:
-        task = bar.add_task(activity, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+def showing_stages() -> Iterator[None]:
+    """On a terminal beside a spinner, and in a pipe as a line each, with the seconds so far."""
+    screen, start = console(stderr=True), time.monotonic()
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    with Progress(
+        *columns,
+        console=screen,
+        transient=True,
+        disable=not screen.is_terminal,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    ) as bar:
+        task = bar.add_task("Starting", total=None)
+
+        def show(activity: str) -> None:
+            bar.update(task, description=printable(activity))
+            if not screen.is_terminal:
+                say(screen, f"[{time.monotonic() - start:4.0f} s] {activity}")
+
+        LOGGER.addHandler(_Stages(show))
+        LOGGER.setLevel(logging.INFO)
+        LOGGER.propagate = False
+        yield

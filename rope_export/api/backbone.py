@@ -13,9 +13,11 @@ from rope_export.core.dtypes import DType, parse_dtype
 from rope_export.core.errors import RequestError, UnsupportedError
 from rope_export.core.examples import Examples, read_examples
 from rope_export.core.files import scratch_beside
+from rope_export.core.findings import with_stack
 from rope_export.core.protection import writing
 from rope_export.core.results import Report, Subject
 from rope_export.core.sizes import Size
+from rope_export.core.stages import stage
 from rope_export.graphs.plan import default_max_position, require_expressible
 from rope_export.onnx_files.metadata import graph_metadata, position_range
 from rope_export.onnx_files.reading import OpenModel, opened
@@ -155,10 +157,11 @@ class _Export:
                 "Its delta-rule layers loop over chunks of tokens, and a graph here has no Loop.",
                 "Fix the length with --length N.",
             )
+        stage("Exporting")
         try:
             source, branches = self._exported(module, form, ran.spellings, work)
         except torch.onnx.OnnxExporterError as error:
-            report.add_finding(subject, export_finding(error, ran.spellings))
+            report.add_finding(subject, with_stack(export_finding(error, ran.spellings), error))
             return report.ignore(gate.ignored)
         feeder = ModelInputs(self._model, source.model, self._sizes).feeder
         rewrite_for(Workspace(source, feeder, subject, report), gate.target, None, self._last)

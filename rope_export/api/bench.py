@@ -13,6 +13,7 @@ from rope_export.core.errors import RequestError, missing_extra
 from rope_export.core.results import Report, Timing
 from rope_export.core.scenarios import Step
 from rope_export.core.sizes import Grid, Size, parse_grid
+from rope_export.core.stages import stage
 from rope_export.core.targets import parse_target
 from rope_export.graphs.plan import Plan
 from rope_export.runtimes.providers import available_provider
@@ -49,6 +50,7 @@ def bench(*sources: Source, **keywords: Any) -> Report:
     for done, (variant, size) in enumerate(work):
         if options.progress:
             options.progress(done, len(work))
+        stage(f"Timing {variant.label} at {size}")
         last = max_position_for(variant, None, [size])
         plans = [Plan(variant, parse_target(target), "apply", dtype, last) for target in TARGETS]
         report.extend(_race([Job(plan, provider, (size,)) for plan in plans], options.seconds))

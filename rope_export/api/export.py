@@ -10,6 +10,7 @@ from rope_export.core.dtypes import parse_dtype
 from rope_export.core.files import write_whole
 from rope_export.core.protection import writing
 from rope_export.core.results import Report
+from rope_export.core.stages import stage
 from rope_export.graphs.plan import Plan
 from rope_export.sources.resolve import load, only_one
 from rope_export.verification.device_data import require_test_data_folder, write_test_data
@@ -30,6 +31,7 @@ def export(options: ExportOptions) -> Report:
     fixed = shape.fixed_size(variant, kind)
     last = max_position_for(variant, gate.max_position, [fixed] if fixed else [])
     plan = Plan(variant, gate.target, kind, dtype, last, fixed)
+    stage(f"Exporting and verifying {variant.label}")
     content, report = Job(plan, gate.provider, (), gate.vendors).build_and_verify()
     report.tools += gate.not_run
     if report.ignore(gate.ignored).passed:

@@ -1,5 +1,6 @@
 """`fix`: repair an ONNX file, and write it only if the repair is proven."""
 
+import os
 from pathlib import Path
 
 from rope_export.api.against import load_against
@@ -12,8 +13,9 @@ from rope_export.core.files import scratch_beside
 from rope_export.core.protection import writing
 from rope_export.core.results import Report
 from rope_export.core.scenarios import Step
+from rope_export.core.stages import stage
 from rope_export.core.targets import Target
-from rope_export.onnx_files.reading import opened, read_model
+from rope_export.onnx_files.reading import open_file
 from rope_export.onnx_files.signature import Signature
 
 
@@ -28,7 +30,8 @@ def fix(options: FixOptions) -> Report:
         work = scratch / "work"
         work.mkdir()
         examples = read_examples(options.inputs)
-        source, size = opened(read_model(Path(options.file)), work), shape.model_size()
+        stage(f"Reading {os.fspath(options.file)}")
+        (source, _), size = open_file(Path(options.file), work), shape.model_size()
         against, feeder = load_against(options, source.model, [size] if size else [], examples)
         job = RepairJob(
             options,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rope_export.core import codes
 from rope_export.core.errors import RequestError, UnsupportedError, choose, root_cause
-from rope_export.core.findings import finding
+from rope_export.core.findings import finding, with_stack
 from rope_export.core.results import Report, Subject
 from rope_export.core.sizes import Size
 from rope_export.graphs.plan import GraphKind, Plan, default_max_position, require_expressible
@@ -64,7 +64,9 @@ class Job:
             content = build(self.plan)
         except torch.onnx.OnnxExporterError as error:
             report = Report()
-            report.add_finding(self.subject, finding(codes.EXPORT_FAILED, root_cause(error)))
+            report.add_finding(
+                self.subject, with_stack(finding(codes.EXPORT_FAILED, root_cause(error)), error)
+            )
             return b"", report
         return content, verify_graph(self.plan, content, self.provider, self.sizes, self.vendors)
 

@@ -70,6 +70,10 @@ AGAINST_HELP = (
 )
 Against = Annotated[Model | None, Option("SOURCE", AGAINST_HELP)]
 Past = Annotated[int | None, _size("The fixed length of a decoder's cache.")]
+Targets = Annotated[
+    str | Sequence[str],
+    Option("NAME", "What the graph may contain; several allowed. Default: portable.", GRAPH, list[str]),
+]
 DType = Annotated[str, Option("TYPE", "fp32, fp16 or bf16.", GRAPH)]
 GraphKind = Annotated[str, Option("KIND", "apply rotates q and k; tables gives cos and sin.", GRAPH)]
 
@@ -195,11 +199,12 @@ class BackboneOptions(ModelOptions, FixedSizeOptions, GateOptions):
 
 @dataclass(frozen=True)
 class CheckOptions(ModelOptions, SweepOptions, LayerOptions, GateOptions):
-    """Gate an ONNX file that something else wrote. Only --against compares numbers."""
+    """Gate ONNX files that something else wrote. Only --against compares numbers."""
 
-    file: OnnxFile
+    file: Annotated[File | Sequence[File], Option("FILE...", "ONNX files.", type=list[Path], positional=True)]
     against: Against = None
     _: KW_ONLY
+    target: Targets = ("portable",)  # type: ignore[assignment]
     rope_only: Annotated[
         bool,
         Option(

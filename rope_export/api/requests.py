@@ -39,8 +39,11 @@ class Gate:
     not_run: tuple[ToolRun, ...] = ()
 
     @classmethod
-    def of(cls, options: GateOptions) -> Self:
-        target, asked = parse_target(options.target), available_provider(options.provider or "cpu")
+    def of(cls, options: GateOptions, target_name: str | None = None) -> Self:
+        target, asked = (
+            parse_target(target_name or options.target),
+            available_provider(options.provider or "cpu"),
+        )
         provider, *own = on_chip([asked, *(PROVIDERS[name] for name in target.providers)], options.chip)
         # The CPU's run has given the numbers that a compiler's stand-in would.
         vendors = [replace(each, stand_in=None) for each in own if each.is_installed and not options.provider]

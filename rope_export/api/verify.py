@@ -9,7 +9,8 @@ from rope_export.api.requests import Gate, asked_sizes, several
 from rope_export.core.dtypes import DTYPES, parse_dtype
 from rope_export.core.errors import RequestError, UnsupportedError
 from rope_export.core.results import CaseResult, Report
-from rope_export.core.sizes import Grid, Size
+from rope_export.core.sizes import Grid, Size, counted
+from rope_export.core.stages import stage
 from rope_export.core.workers import core_count, run_all
 from rope_export.graphs.plan import GraphKind, Plan
 from rope_export.sources.resolve import Source, load, load_builtin, select
@@ -104,7 +105,10 @@ def _run(jobs: Sequence[Job], progress: Progress) -> list[Report]:
     def count(result: Report) -> None:
         finished.append(result)
         progress(len(finished), len(jobs))
+        if len(finished) % -(-len(jobs) // 10) == 0:
+            stage(f"Verified {len(finished)} of {counted(len(jobs), 'graph')}")
 
+    stage(f"Exporting and verifying {counted(len(jobs), 'graph')}")
     progress(0, len(jobs))
     processes = min(core_count(), -(-len(jobs) // GRAPHS_PER_PROCESS))
     return run_all(Job.verify, jobs, processes, count)

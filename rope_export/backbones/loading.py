@@ -21,6 +21,7 @@ from rope_export.backbones.towers import GRID, Tower
 from rope_export.backbones.user_code import RETURN_THIS, run_function
 from rope_export.core.errors import RequestError, summary
 from rope_export.core.examples import Examples
+from rope_export.core.stages import stage
 from rope_export.sources.checkpoint import WEIGHT_FILES, has_weights, weights_beside
 from rope_export.sources.config_file import json_object
 from rope_export.sources.hub import is_hub_id
@@ -41,6 +42,7 @@ def load_backbone(
         module, inputs = model if isinstance(model, tuple) else (model, None)
         return Backbone(type(module).__name__, *_fed(_in_fp32(module), inputs, examples))
     name = os.fspath(model)
+    stage(f"Loading {name}")
     try:
         if function := re.fullmatch(r"(.+\.py):(\w+)", name):
             module, inputs = run_function(Path(function[1]), function[2])

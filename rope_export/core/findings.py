@@ -1,6 +1,7 @@
 """A finding: one thing wrong with one graph."""
 
 import re
+import traceback
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -9,6 +10,7 @@ from rope_export.core import codes
 from rope_export.core.codes import Code, Severity
 from rope_export.core.errors import CrashError, FallbackError, Fp16OverflowError, RunError
 
+STACK_TRACE = "pkg.torch.onnx.stack_trace"
 WRAPPERS = re.compile(r"-packages[/\\](torch|kernels)[/\\]")
 
 
@@ -22,11 +24,26 @@ class Finding:
     subject: str = ""
     node: str | None = None
     location: str | None = None
+    # The whole stack behind that line, or behind an export that failed.
+    stack: str | None = None
 
 
 def finding(code: Code, message: str, node: ir.Node | None = None, remedy: str | None = None) -> Finding:
-    name, location = (node_name(node), source_line(node)) if node else (None, None)
-    return Finding(code.name, message, remedy or code.remedy, code.severity, node=name, location=location)
+    found = Finding(code.name, message, remedy or code.remedy, code.severity)
+    return at_node(found, node) if node else found
+
+
+def at_node(found: Finding, node: ir.Node) -> Finding:
+    location = source_line(node)
+    stack = node.metadata_props.get(STACK_TRACE) or node.doc_string if location else None
+    return replace(found, node=node_name(node), location=location, stack=stack)
+
+
+def with_stack(found: Finding, error: BaseException) -> Finding:
+    """The frames alone. The exporter's messages hold whole graphs."""
+    while error.__cause__:
+        error = error.__cause__
+    return replace(found, stack="".join(traceback.format_tb(error.__traceback__)))
 
 
 def node_name(node: ir.Node) -> str:
@@ -35,7 +52,7 @@ def node_name(node: ir.Node) -> str:
 
 def source_line(node: ir.Node) -> str | None:
     # Dynamo's stack trace has the innermost frame last; TorchScript's doc string has it first.
-    frames = re.findall(r'File "(.+)", line (\d+)', node.metadata_props.get("pkg.torch.onnx.stack_trace", ""))
+    frames = re.findall(r'File "(.+)", line (\d+)', node.metadata_props.get(STACK_TRACE, ""))
     frames = frames[::-1] or re.findall(r"^(.+\.py)\((\d+)\):", node.doc_string or "", re.MULTILINE)
     lines = (":".join(frame) for frame in frames if not WRAPPERS.search(frame[0]))
     return next(lines, None)

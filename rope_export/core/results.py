@@ -106,6 +106,18 @@ class FoundRope:
     # From the comparison with a model.
     model_frequencies: list[float] | None = None
     profile: list[ProfilePoint] = field(default_factory=list)
+    # Which file, in a report on several.
+    subject: str = ""
+
+
+@dataclass(frozen=True)
+class CheckedFile:
+    path: str
+    target: str
+    # Of the .onnx file itself.
+    sha256: str
+    passed: bool
+    checked: list[Evidence]
 
 
 @dataclass(frozen=True)
@@ -154,18 +166,28 @@ class Report:
     # In decibels, for each output of a quantized file.
     signal_to_noise: dict[str, float] = field(default_factory=dict)
     tools: list[ToolRun] = field(default_factory=list)
+    files: list[CheckedFile] = field(default_factory=list)
+    # Why the run gave no verdict. Only in a report that takes the place of an older one.
+    refused: str | None = None
 
     @property
     def checked(self) -> list[Evidence]:
         """The kinds of evidence that were obtained, whether they speak for the graph or against it."""
         obtained = {each.evidence for each in self.coverage}
+        # Of several files, only what holds for every one.
+        obtained = obtained.intersection(*(each.checked for each in self.files))
         return [evidence for evidence in get_args(Evidence) if evidence in obtained]
 
     @property
     def passed(self) -> bool:
         statuses = {case.status for case in self.cases}
         clean = all(found.severity != "error" for found in self.findings)
-        return clean and "passed" in statuses and "failed" not in statuses
+        return (
+            clean
+            and all(each.passed for each in self.files)
+            and "passed" in statuses
+            and "failed" not in statuses
+        )
 
     def __bool__(self) -> bool:
         """So that `assert verify(...)` cannot pass by accident."""
@@ -205,6 +227,10 @@ class Report:
         self.timings += other.timings
         self.tools += other.tools
         self.coverage += other.coverage
+        self.files += other.files
+        self.ropes += other.ropes
+        self.signatures += other.signatures
+        self.signal_to_noise |= other.signal_to_noise
         self.changed += other.changed
         self.left_alone += other.left_alone
         self.notes += [note for note in other.notes if note not in self.notes]

@@ -112,7 +112,9 @@ def run_all(
                 on_result(results[index])
 
     def drain_into(worker: Worker) -> None:
-        drain(lambda job: worker.call(function, job))
+        # What a lost worker had begun is done here at the end.
+        with suppress(WorkerLostError):
+            drain(lambda job: worker.call(function, job))
 
     # The workers end first, which frees the threads that wait on them if this one is interrupted.
     with ThreadPoolExecutor(max(processes, 1)) as threads, ExitStack() as workers:
@@ -120,4 +122,7 @@ def run_all(
         drain(function)
         for helper in helpers:
             helper.result()
+    for index in sorted(set(range(len(jobs))) - results.keys()):
+        results[index] = function(jobs[index])
+        on_result(results[index])
     return [results[index] for index in range(len(jobs))]

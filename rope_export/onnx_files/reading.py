@@ -2,6 +2,7 @@
 
 import gc
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from onnx_ir.passes.common import TopologicalSortPass
 from rope_export.core.errors import RequestError, brief, summary
 from rope_export.core.protection import will_read
 from rope_export.onnx_files.nodes import all_nodes, read_by
+from rope_export.onnx_files.soundness import DamagedError, require_sound
 
 MAX_FILE_BYTES = 2**31 - 1
 # Smaller tensors are shapes and scalars, which shape inference must find inside the file.
@@ -34,21 +36,26 @@ class OpenModel:
 
 def read_model(path: Path, needs_weights: bool = True) -> ir.Model:
     will_read([path])
+    require_file(path)
     try:
         model = _parse(path)
         will_read(data_files(model))
         for tensor in external_tensors(model):
-            _require_data(tensor, path.parent, needs_weights)
+            _require_data(tensor, path, needs_weights)
+        if not needs_weights and _has_linked_data(model):
+            _follow_links(model)
     except RequestError as error:
         raise error.within(path) from error
     return model
 
 
+def require_file(path: Path) -> None:
+    if not os.path.isfile(path):
+        cause = "That is a folder." if os.path.isdir(path) else "There is no such file."
+        raise RequestError(cause, "Name an .onnx file.").within(path)
+
+
 def _parse(path: Path) -> ir.Model:
-    if not path.is_file():
-        raise RequestError(
-            "That is a folder." if path.is_dir() else "There is no such file.", "Name an .onnx file."
-        )
     if path.stat().st_size > MAX_FILE_BYTES:
         raise RequestError("The file is past ONNX's limit of 2 GB.", "Name the .onnx file, not its data.")
     try:
@@ -70,6 +77,10 @@ def _parse(path: Path) -> ir.Model:
         raise RequestError("The file is truncated: it has no graph or no opset.", AGAIN)
     # The standard domain has two names, and a graph may use none of its operators.
     model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx", OLDEST_OPSET))
+    try:
+        require_sound(model)
+    except DamagedError as error:
+        raise RequestError(f"The file is damaged. {error}", AGAIN) from error
     for value in (*model.graph.inputs, *model.graph.outputs):
         if not isinstance(value.type, ir.TensorType | None) or value.dtype == ir.DataType.STRING:
             raise RequestError(f"{value.name} is not a tensor of numbers.", "Give the backbone alone.")
@@ -94,17 +105,55 @@ def external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:
     return (tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor))
 
 
-def _require_data(tensor: ir.ExternalTensor, folder: Path, needed: bool) -> None:
+def _lies_with(model: Path, location: str) -> bool:
+    """In the model's folder. In the Hugging Face cache, both are links into one folder of blobs."""
+    if "\0" in location or os.path.isabs(location) or ".." in Path(location).parts:
+        return False
+    data = Path(os.path.realpath(model.parent / location))
+    return data.is_relative_to(model.parent.resolve()) or data.parent == model.resolve().parent
+
+
+def _has_linked_data(model: ir.Model) -> bool:
+    """onnx and onnx_ir refuse such a file, wherever the link leads."""
+    return any(
+        each.is_symlink() or (each.exists() and each.stat().st_nlink > 1) for each in data_files(model)
+    )
+
+
+def _follow_links(model: ir.Model) -> None:
+    def followed(tensor: ir.ExternalTensor) -> ir.ExternalTensor:
+        place = os.path.realpath(tensor.path), tensor.offset, tensor.length
+        return ir.ExternalTensor(*place, tensor.dtype, shape=tensor.shape, name=str(tensor.name))
+
+    for value in (value for graph in model.graphs() for value in graph.initializers.values()):
+        if isinstance(value.const_value, ir.ExternalTensor):
+            value.const_value = followed(value.const_value)
+    for node in all_nodes(model):
+        for attribute in list(node.attributes.values()):
+            if isinstance(attribute.value, ir.ExternalTensor):
+                node.attributes[attribute.name] = ir.AttrTensor(attribute.name, followed(attribute.value))
+
+
+def open_file(path: Path, scratch: Path) -> tuple[OpenModel, Path]:
+    """With the file to hand to a runtime: `path`, or a copy of it if its data is a link."""
+    if not _has_linked_data(model := read_model(path)):
+        return opened(model, scratch), path
+    copy = scratch / "unlinked" / path.name
+    for location in {path.name, *(str(tensor.location) for tensor in external_tensors(model))}:
+        (copy.parent / location).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path.parent / location, copy.parent / location)
+    return opened(read_model(copy), scratch), copy
+
+
+def _require_data(tensor: ir.ExternalTensor, model: Path, needed: bool) -> None:
     name = brief(str(tensor.location))
-    if "\0" in str(tensor.location) or not (data := (folder / tensor.location).resolve()).is_relative_to(
-        folder.resolve()
-    ):
+    if not _lies_with(model, str(tensor.location)):
         raise RequestError(
             f"Its external data {name} lies outside its folder.", "Put the data file itself beside the model."
         )
     if not needed:
         return
-    if not data.is_file():
+    if not os.path.isfile(tensor.path):
         remedy = "Put that file beside the model. `check --rope-only` does without it."
         raise RequestError(f"Its external data {name} is missing.", remedy)
     if is_absent(tensor):

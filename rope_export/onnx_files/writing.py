@@ -1,6 +1,9 @@
 """Writes a whole model as a draft beside its destination, to be verified there and then moved into place."""
 
 import hashlib
+import mmap
+import os
+import re
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -12,12 +15,14 @@ import onnx_ir as ir
 from onnx import external_data_helper
 
 from rope_export.core.errors import RequestError
+from rope_export.core.files import put_in_place
 from rope_export.onnx_files.nodes import all_nodes
 from rope_export.onnx_files.reading import MAX_FILE_BYTES, SMALLEST_WEIGHT_BYTES, OpenModel
 
 # Room for the graph itself beside the weights.
 MAX_EMBEDDED_BYTES = MAX_FILE_BYTES - 2**26
 GRAPH_FIELD, INITIALIZER_FIELD = 7, 5
+DATA_NAME = re.compile(r".+\.[0-9a-f]{12}\.data")
 
 
 @dataclass(frozen=True)
@@ -33,10 +38,36 @@ class Draft:
                 f"{destination} links to another folder, where its external data could not be found.",
                 "Name the file itself.",
             )
+        final = destination.resolve()
+        older = [
+            each
+            for each in final.parent.iterdir()
+            if DATA_NAME.fullmatch(each.name) and _refers_to(final, each)
+        ]
         if self.data:
-            written.append(str(self.data.replace(destination.resolve().with_name(self.data.name))))
-        self.path.replace(destination.resolve())
+            data = final.with_name(self.data.name)
+            for mode_of in older[:1]:
+                shutil.copymode(mode_of, self.data)
+            written.append(str(self.data.replace(data)))
+        put_in_place(self.path, destination)
+        # A copy of the older model may still need its data.
+        for each in older:
+            if not any(_refers_to(other, each) for other in final.parent.iterdir()):
+                each.unlink()
         return written
+
+
+def _refers_to(model: Path, data: Path) -> bool:
+    if not model.is_file() or DATA_NAME.fullmatch(model.name):
+        return False
+    try:
+        with model.open("rb") as file:
+            if file.read(1) != b"\x08":
+                return False
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+                return content.find(os.fsencode(data.name)) >= 0
+    except OSError:  # it may, for all that is known
+        return model.suffix == ".onnx"
 
 
 def write_draft(source: OpenModel, path: Path, external: bool = False) -> Draft:

@@ -16,6 +16,8 @@ def to_json(report: Report) -> str:
     document = {
         "schema": SCHEMA,
         "passed": report.passed,
+        "refused": report.refused,
+        "files": [asdict(each) for each in report.files],
         "checked": report.checked,
         "coverage": [asdict(each) for each in report.coverage],
         "signatures": [asdict(each) for each in report.signatures],

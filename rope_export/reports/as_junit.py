@@ -1,10 +1,11 @@
 """The JUnit report: a suite for each graph, with a test for each case and for each kind of finding."""
 
+from collections import Counter
 from xml.etree import ElementTree as xml
 
 from rope_export.core.results import Report
 from rope_export.reports.escaping import printable
-from rope_export.reports.text import finding_line, number, remarks
+from rope_export.reports.text import finding_line, number, remarks, verdict
 
 OUTCOMES = {"failed": "failure", "not_run": "skipped", "error": "failure", "ignored": "skipped"}
 
@@ -12,22 +13,34 @@ OUTCOMES = {"failed": "failure", "not_run": "skipped", "error": "failure", "igno
 def to_junit(report: Report) -> str:
     root, suites = xml.Element("testsuites", name="rope-export"), dict[str, xml.Element]()
 
+    counts = Counter[tuple[str, str]]()
+
     def add(title: str, name: str, outcome: str, message: str) -> None:
+        title, name, message = map(printable, (title, name, message))
         if title not in suites:
-            suites[title] = xml.SubElement(root, "testsuite", name=printable(title))
-        test = xml.SubElement(suites[title], "testcase", classname=printable(title), name=printable(name))
+            suites[title] = xml.SubElement(root, "testsuite", name=title)
+        # GitLab shows only the first test of a name, and a failure's body but not its message.
+        counts[title, name] += 1
+        name = name if counts[title, name] == 1 else f"{name} ({counts[title, name]})"
+        test = xml.SubElement(suites[title], "testcase", classname=title, name=name)
         if outcome in OUTCOMES:
-            xml.SubElement(test, OUTCOMES[outcome], message=printable(message))
+            xml.SubElement(test, OUTCOMES[outcome], message=message).text = message
         else:
-            xml.SubElement(test, "system-out").text = printable(message)
+            xml.SubElement(test, "system-out").text = message
 
     for case in report.cases:
         figures = f"error {number(case.error)}, budget {number(case.budget)}"
-        add(case.subject.title, case.size, case.status, case.reason or figures)
+        name = case.size if case.subject.provider == "cpu" else f"{case.size} on {case.subject.provider}"
+        add(case.subject.title, name, case.status, case.reason or figures)
     for found in report.findings:
         name = f"{found.code} at {found.node}" if found.node else found.code
         add(found.subject, name, found.severity, f"{finding_line(found)} {found.remedy}")
-    add("rope-export", "verdict", "passed" if report.passed else "failed", " ".join(remarks(report)))
+    add(
+        "rope-export",
+        "verdict",
+        "passed" if report.passed else "failed",
+        " ".join([verdict(report), *remarks(report)]),
+    )
     for element in (root, *suites.values()):
         for attribute, tag in (("tests", "testcase"), ("failures", "failure"), ("skipped", "skipped")):
             element.set(attribute, str(len(list(element.iter(tag)))))

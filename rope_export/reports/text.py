@@ -10,6 +10,7 @@ from rope_export.core.coverage import Coverage
 from rope_export.core.findings import Finding
 from rope_export.core.results import (
     CaseResult,
+    CheckedFile,
     FileSignature,
     FoundRope,
     GraphResult,
@@ -58,6 +59,8 @@ def groups(report: Report) -> Iterator[Group]:
 
 def verdict(report: Report) -> str:
     """The last line: what the verdict is, and on what evidence."""
+    if report.refused:
+        return "REFUSED. Nothing was checked."
     statuses = [case.status for case in report.cases]
     counts = ", ".join(f"{statuses.count(s)} {s.replace('_', ' ')}" for s in ("passed", "failed", "not_run"))
     reaches = {each: _reach([c for c in report.coverage if c.evidence == each]) for each in report.checked}
@@ -121,7 +124,8 @@ def _signature_lines(signature: FileSignature) -> Iterator[str]:
 def remarks(report: Report, limit: int | None = None) -> Iterator[str]:
     """Everything but the cases and the findings, a line each. `limit` shortens the long lists."""
     for heading, lines in (
-        ("Fed", [line for each in report.signatures for line in _signature_lines(each)]),
+        ("File", [_file_line(each) for each in report.files]),
+        ("Fed", list(dict.fromkeys(line for each in report.signatures for line in _signature_lines(each)))),
         ("Found", [rope_line(rope) for rope in report.ropes]),
         ("Left on the CPU", list(_cpu_lines(report))),
         ("Changed", report.changed),
@@ -136,10 +140,16 @@ def remarks(report: Report, limit: int | None = None) -> Iterator[str]:
             "Signal-to-noise ratio against eager PyTorch, not judged since the file is quantized: "
             f"{', '.join(ratios[:limit])}."
         )
+    yield from [f"Refused: {report.refused}"] if report.refused else ()
     yield from (f"Note: {note}" for note in report.notes)
     if report.ignored:
         yield f"Ignored on request: {', '.join(report.ignored)}."
     yield from (f"Wrote {path}" for path in report.written)
+
+
+def _file_line(file: CheckedFile) -> str:
+    outcome = "passed" if file.passed else "failed"
+    return f"{file.path} {outcome} for {file.target}; checked {', '.join(file.checked)}; sha256 {file.sha256}"
 
 
 def finding_line(found: Finding) -> str:
@@ -173,4 +183,5 @@ def rope_line(rope: FoundRope) -> str:
     }
     facts += [text.format(value) for text, value in limits.items() if value is not None]
     where = f" in {named_layers(rope.layers)}" if rope.layers else ""
+    where = f"{where} of {rope.subject}" if rope.subject else where
     return f"{counted(len(rope.outputs), 'rotation')}{where} with {', '.join(facts)}"

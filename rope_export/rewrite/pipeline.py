@@ -5,6 +5,7 @@ from functools import cache
 from rope_export.core.errors import RunError
 from rope_export.core.findings import analysis_finding
 from rope_export.core.scenarios import Step
+from rope_export.core.stages import stage
 from rope_export.core.targets import Target
 from rope_export.graphs.finishing import drop_allowzero
 from rope_export.onnx_files.editing import name_apart
@@ -45,6 +46,7 @@ def rewrite_for(
 ) -> None:
     """Change the workspace's file in place. `fixed` gives the sizes to fix it at."""
     model, report = workspace.source.model, workspace.report
+    stage(f"Rewriting for {target.name}")
     normalise(workspace)
     if fixed:
         FixSizes(workspace, fixed)(model)

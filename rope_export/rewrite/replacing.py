@@ -4,13 +4,15 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from rope_export.core.errors import RequestError
 from rope_export.core.layouts import Layout
 from rope_export.core.targets import Target
-from rope_export.core.workers import Worker
+from rope_export.core.workers import Worker, WorkerLostError
 from rope_export.detect.regions import Region
 from rope_export.detect.rotations import Rotation
 from rope_export.onnx_files.editing import Editor, substitute
@@ -31,7 +33,16 @@ def trace_piece(name: str, *arguments: object) -> bytes:
 def tracer_elsewhere(stack: ExitStack) -> Tracer:
     """In a process that is started when first needed, so that torch's memory is free again afterwards."""
     worker = cache(lambda: stack.enter_context(Worker()))
-    return cache(lambda *arguments: worker().call(trace_piece, *arguments))
+
+    def trace(*arguments: Any) -> bytes:
+        try:
+            return worker().call(trace_piece, *arguments)
+        except WorkerLostError as error:
+            raise RequestError(
+                f"The exporter was lost. {error}", "Check the machine's free memory."
+            ) from error
+
+    return cache(trace)
 
 
 @dataclass(frozen=True)

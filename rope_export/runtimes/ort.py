@@ -4,6 +4,7 @@ import ctypes
 import json
 import re
 import tempfile
+import threading
 from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
@@ -15,13 +16,15 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from rope_export.core.dtypes import Arrays
-from rope_export.core.errors import FallbackError, RequestError, RunError, choose, summary
+from rope_export.core.errors import CrashError, FallbackError, RequestError, RunError, choose, summary
 from rope_export.onnx_files.dataflow import downstream
-from rope_export.onnx_files.nodes import operator
+from rope_export.onnx_files.nodes import all_nodes, operator
 from rope_export.runtimes.session import Content, Session, Setup, as_file
 
 CPU, CUDA, QNN = "CPUExecutionProvider", "CUDAExecutionProvider", "QNNExecutionProvider"
 FATAL_ONLY = 4
+# For a run of a graph with a Loop. The first run is at the smallest size.
+FIRST_LOOP_SECONDS, LATER_LOOP_SECONDS = 30, 600
 TENSOR_MAKERS = ("Range", "ConstantOfShape", "Expand", "Tile")
 OLD_CUDA_HINT = " onnxruntime-gpu 1.24 to 1.26 have no Sin and Cos at opset 23, and 1.32 has."
 # QNN's number for each chip, and the version of its Hexagon processor.
@@ -48,6 +51,8 @@ def session_options(folder: Path | None = None) -> ort.SessionOptions:
 
 
 class CpuSession(Session):
+    _seconds: float | None = None
+
     def __init__(self, content: Content, folder: Path | None = None) -> None:
         self._load(content, session_options(folder), [CPU])
 
@@ -57,13 +62,29 @@ class CpuSession(Session):
         except Exception as error:  # onnxruntime's errors share no narrower base
             raise RunError(summary(error)) from error
 
+    def limit_loops(self, model: ir.Model) -> None:
+        has_loop = any(operator(node) == "Loop" for node in all_nodes(model))
+        self._seconds = FIRST_LOOP_SECONDS if has_loop else None
+
     def run(self, feeds: Arrays) -> Arrays:
-        names = [output.name for output in self._session.get_outputs()]
+        names, options = [output.name for output in self._session.get_outputs()], ort.RunOptions()
+        options.log_severity_level = FATAL_ONLY
+        timer = threading.Timer(self._seconds or 0, setattr, [options, "terminate", True])
         try:
-            values = self._session.run_with_ort_values(names, {n: _wrap(a) for n, a in feeds.items()})
+            if self._seconds:
+                timer.start()
+            values = self._session.run_with_ort_values(
+                names, {n: _wrap(a) for n, a in feeds.items()}, options
+            )
+            outputs = {name: _unwrap(value) for name, value in zip(names, values, strict=True)}
         except Exception as error:
+            if options.terminate:
+                raise CrashError(f"A Loop was stopped after {self._seconds} s.") from error
             raise RunError(summary(error)) from error
-        return {name: _unwrap(value) for name, value in zip(names, values, strict=True)}
+        finally:
+            timer.cancel()
+        self._seconds = self._seconds and LATER_LOOP_SECONDS
+        return outputs
 
 
 class FrugalSession(CpuSession):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
+import onnx_ir as ir
 
 from rope_export.core.dtypes import Arrays
 
@@ -31,6 +32,9 @@ class Session:
 
     def run(self, feeds: Arrays) -> Arrays:
         raise NotImplementedError
+
+    def limit_loops(self, model: ir.Model) -> None:
+        """Says which graph this is, to a session that can stop one whose Loop never ends."""
 
 
 @contextmanager

@@ -107,3 +107,8 @@ def fetch(model: str, file: str, commit: str | None = None) -> Path | None:
             if answered
             else "Connect, or give the path of a config.json.",
         ) from error
+    except Exception as error:  # the client passes on its transport's own kinds
+        raise RequestError(
+            f"The download of {name} broke off. {summary(error)}",
+            "Check the network and the room in the Hugging Face cache, and run it again.",
+        ) from error

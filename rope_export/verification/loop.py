@@ -11,11 +11,12 @@ import onnx_ir as ir
 from rope_export.core import codes
 from rope_export.core.dtypes import Arrays
 from rope_export.core.errors import CrashError, FallbackError, ModelLimitError, NotRunError, RunError
-from rope_export.core.findings import Finding, finding, node_name, run_finding, source_line
+from rope_export.core.findings import Finding, at_node, finding, run_finding
 from rope_export.core.margins import Margin
 from rope_export.core.results import CaseResult, Report, Status, Subject, ToolRun
 from rope_export.core.scenarios import Scenario, Step
-from rope_export.core.sizes import Size
+from rope_export.core.sizes import Size, counted
+from rope_export.core.stages import stage
 from rope_export.onnx_files.cache import Cache
 from rope_export.onnx_files.feeding import Feeder
 from rope_export.runtimes.providers import Provider
@@ -46,6 +47,7 @@ class Runner:
         self.feeder, self.subject, self.report = feeder, subject, report
         self.session: Session | None = None
         self._nodes = {node.name: node for node in model.graph if node.name}
+        self._model = model
         self._told = set[str]()
         # Whether there is nothing to run: a compiler has done all that it can.
         self.is_idle = False
@@ -64,6 +66,7 @@ class Runner:
             self.session = (
                 stack.enter_context(provider.stand_in.open(content)) if provider.stand_in else session
             )
+            self.session.limit_loops(self._model)
         except RunError as error:
             self._tell(self.located(error, "The runtime cannot load it"))
         self.report.tools += [run] if provider.tool else []
@@ -73,6 +76,8 @@ class Runner:
         if self.is_idle:
             return []
         first = len(self.report.cases)
+        if self.subject.graph == "model":
+            stage(f"Running {counted(len(scenarios), 'case')} on {self.subject.provider}")
         passed = [each for each in scenarios if self._case(each, references) == "passed"]
         cases = self.report.cases[first:]
         compared = {margin.against for case in cases for margin in case.comparisons}
@@ -196,7 +201,7 @@ class Runner:
         names = (name for groups in NAMED_NODE.findall(str(error)) for name in groups)
         if (node := next((self._nodes[name] for name in names if name in self._nodes), None)) is None:
             return found
-        found = replace(found, node=node_name(node), location=source_line(node))
+        found = at_node(found, node)
         if OUT_OF_BOUNDS.search(str(error)):
             return replace(found, remedy=SHORT_TABLE)
         return (

@@ -214,7 +214,9 @@ class OriginalFile(Reference):
 
 
 def whole_session(source: OpenModel) -> Session:
-    return FrugalSession(ir.to_proto(source.model).SerializeToString(), source.folder)
+    session = FrugalSession(ir.to_proto(source.model).SerializeToString(), source.folder)
+    session.limit_loops(source.model)
+    return session
 
 
 def sin_cos_count(model: ir.Model) -> int:

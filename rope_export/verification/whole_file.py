@@ -15,6 +15,7 @@ from rope_export.core.findings import analysis_finding, finding
 from rope_export.core.results import Report, Subject, ToolRun
 from rope_export.core.scenarios import Scenario
 from rope_export.core.sizes import Size
+from rope_export.core.stages import stage
 from rope_export.detect.angles import angle_findings
 from rope_export.detect.description import describe
 from rope_export.detect.sites import Detection, detect_rope
@@ -88,6 +89,7 @@ class WholeFile:
         """With nothing to run, that is its RoPE alone."""
         report, against = self.report, self.against
         report.notes += against.notes
+        stage("Comparing the RoPE" if against.variants else "Finding the RoPE")
         self._read()
         if self._evidence:
             report_cases(self._evidence, self.subject, report)
