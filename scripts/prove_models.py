@@ -37,7 +37,7 @@ NEITHER_TEXT_NOR_VISION = re.compile(
     r"audio|asr|speech|tts|codec|talker|transcribe|wav2vec|voxtral|timesfm|esmfold|omni_dit"
     r"|^(clvp|csm|dia_|mimi|moonshine|moshi|musicflamingo|seamless)"
 )
-MAX_SECONDS = 120
+MAX_SECONDS = 180
 # A model refuses the one that is not for it. The length is over one of a delta rule's chunks.
 FIXED_SIZES = {"length": 80}, {"grid": "4x8"}
 # For each table: its verdicts, and the heading of the column that explains each.

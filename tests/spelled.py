@@ -1,5 +1,6 @@
 """One small encoder, with its RoPE spelled in the ways that do not export as they stand."""
 
+import collections
 import functools
 import math
 
@@ -73,6 +74,40 @@ def learned_for_each_head(model, x):
     return by_angles(x, torch.arange(x.shape[2])[:, None] * model.frequencies)
 
 
+class Places:
+    def __init__(self):
+        self.kept = collections.OrderedDict()
+
+    def of(self, count):
+        return self.kept.setdefault(count, torch.arange(count))
+
+    @staticmethod
+    @functools.cache
+    def angles(count):
+        return angles(count)
+
+
+def cached_by_a_helper(model, x):
+    return by_angles(x, model.places.angles(x.shape[2])[model.places.of(x.shape[2])])
+
+
+def grown(model, x):
+    if x.shape[2] > model.longest:
+        model.longest, model.table = x.shape[2], angles(x.shape[2])
+    return by_angles(x, model.table[: x.shape[2]])
+
+
+def special_at_one_size(_, x):
+    is_special = x.shape[2] > 100 and x.shape[2] % 71 == 0
+    return by_angles(x, angles(x.shape[2]) * (2 if is_special else 1))
+
+
+def under_autocast(_, x):
+    with torch.autocast("cpu"):
+        of = angles(x.shape[2]) @ torch.eye(PAIRS)
+    return by_angles(x, of.float())
+
+
 def angles_in_bf16(_, x):
     return by_angles(x, angles(x.shape[2], torch.bfloat16))
 
@@ -91,7 +126,7 @@ def by_a_rare_operator(_, x):
 
 
 MENDED = (float_size, root_size, float64, bf16, complex_numbers, cached_by_largest, cached_function, operator)
-MENDED += (switched, learned_for_each_head)
+MENDED += (cached_by_a_helper, switched, learned_for_each_head)
 
 
 class Encoder(nn.Module):
@@ -99,6 +134,7 @@ class Encoder(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.embed, self.qk, self.rotate, self.tables = nn.Embedding(9, 16), nn.Linear(16, 32), rotate, {}
+        self.places, self.longest = Places(), 0
         self.switches = nn.Buffer(torch.tensor([0.0, 1.0]))
         self.frequencies = nn.Parameter(torch.rand(2, 1, PAIRS))
 

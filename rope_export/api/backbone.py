@@ -3,6 +3,7 @@
 import re
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -199,9 +200,11 @@ class _Export:
     def _exported(
         self, module: "nn.Module", form: "Form", spellings: "Spellings", work: Path
     ) -> tuple[OpenModel, list[Size]]:
+        from rope_export.backbones.assumptions import Trace, sizes_past_assumptions
         from rope_export.backbones.axes import traced_size
         from rope_export.backbones.inputs import Image
         from rope_export.backbones.known_modules import swap_known
+        from rope_export.backbones.quick_trace import quick_trace
         from rope_export.backbones.tracing import export_copy
 
         target, report, inputs = self._gate.target, self._report, self._model.inputs
@@ -213,7 +216,9 @@ class _Export:
         report.left_alone += [f"{name}: {reason}" for name, reason in patched.left.items()]
         if isinstance(inputs, Image) and not inputs.batched:
             report.notes.append("The model takes one image at a time, so the graph's batch is 1.")
-        model, branches = export_copy(module, form, spellings, target, self._dtype, traced)
+        model, program = export_copy(module, form, spellings, target, self._dtype)
+        retrace = partial(quick_trace, self._model.module, inputs, spellings)
+        branches = sizes_past_assumptions(Trace(program, form.dims, traced, spellings.conditions), retrace)
         report.changed += [f"{where}: {what}" for what, where in spellings.mended.items()]
         valid = position_range(patched.max_position) | (
             {"grid": traced.grid} if self._size and traced.grid else {}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -11,10 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from rope_export.backbones import rounding
-from rope_export.backbones.axes import traced_size
 from rope_export.backbones.calling import MAIN_OUTPUT, call, named_tensors, takes
-from rope_export.backbones.finding import spare_copy
-from rope_export.backbones.inputs import Custom, Inputs, InputsError, Tokens
+from rope_export.backbones.inputs import Custom, Inputs, Tokens
 from rope_export.backbones.known_modules import (
     is_as_configured,
     is_from_transformers,
@@ -26,14 +24,12 @@ from rope_export.core.errors import RequestError
 from rope_export.core.protection import watching_reads
 from rope_export.core.schedules import Dynamic
 from rope_export.core.sizes import Size
-from rope_export.graphs.quiet import quiet_exporter
 from rope_export.sources.upstream.quiet import quiet_transformers
 from rope_export.sources.upstream.skeleton import fresh_copy
 from rope_export.sources.variant import Variant
 
 # The layer types that attend to a part of the sequence, and the setting that says how long it is.
 WINDOWS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
-LARGE = {False: Size(1024), True: Size(1024, (32, 32))}
 Output = TypeVar("Output")
 
 
@@ -55,16 +51,8 @@ class Backbone:
 
     def lift_bf16(self) -> None:
         """From here on, whatever the model would round to bf16 stays in fp32."""
-
-        def running_at(size: Size) -> Callable[[], object]:
-            inputs = {name: torch.tensor(array) for name, array in self.inputs.make(size).items()}
-            return lambda: call(spare_copy(self.module), inputs)
-
-        small = replace(traced_size(self.inputs), batch=1)
-        with suppress(InputsError), quiet_exporter(), torch.no_grad():
-            if self._arithmetic is nullcontext and rounding.rounds_to_bf16(running_at(small)):
-                rounding.require_same_tables(running_at(size) for size in (LARGE[self.inputs.grid], small))
-                self._arithmetic, self.notes = rounding.without_bf16, [*self.notes, rounding.NOTE]
+        if self._arithmetic is nullcontext and rounding.is_only_rounded(self.module, self.inputs):
+            self._arithmetic, self.notes = rounding.without_bf16, [*self.notes, rounding.NOTE]
 
     @cached_property
     def variants(self) -> list[Variant]:

@@ -14,16 +14,18 @@ from rope_export.core.findings import Finding, finding
 ADVICE = re.compile(
     r" (Caused by:|For more information|For extended logs|consider using data-dependent|Failure message).*"
 )
-LACKING = re.compile(r"No ONNX function found for <OpOverload\(op='aten\.(\w+)")
+LACKING = re.compile(r"No ONNX function found for <OpOverload\(op='(?:aten|prims)\.(\w+)")
 BAKED = "It fixes a size at that of the trace. Write it with tensors, or give --grid or --length."
 
 
 def export_finding(error: BaseException, spellings: Spellings) -> Finding:
     message, lines = ADVICE.sub("", root_cause(error)), list(_models_lines(error))
-    if not lines and "static shape" in message and (line := spellings.lines.get(FIXES_A_SIZE)):
+    if re.search("static shape|specialized it to be a constant", message) and (
+        line := spellings.lines.get(FIXES_A_SIZE)
+    ):
         message, lines = BAKED, [line]
     # A node remembers only the frames of `forward`, and none at all under no_grad.
-    if (lacking := LACKING.search(message)) and (line := spellings.lines.get(lacking[1])):
+    if (lacking := LACKING.search(message)) and (line := _first_call(lacking[1], spellings)):
         message, lines = f"The exporter has no ONNX form of {lacking[1]}.", [line]
     if not lines:
         return finding(codes.EXPORT_FAILED, message)
@@ -32,6 +34,11 @@ def export_finding(error: BaseException, spellings: Spellings) -> Finding:
     return finding(
         codes.EXPORT_FAILED, f"{Path(file).name}, line {number}, does not export: `{code}`. {message}"
     )
+
+
+def _first_call(operator: str, spellings: Spellings) -> tuple[str, int] | None:
+    """torch.special.erf goes by special_erf, and its primitive by erf."""
+    return next((line for name, line in spellings.lines.items() if f"_{name}".endswith(f"_{operator}")), None)
 
 
 def _models_lines(error: BaseException | None) -> Iterator[tuple[str, int]]:

@@ -1,6 +1,5 @@
 """Finds where a model's RoPE is written, by running it: a module, a method, a function or a stored table."""
 
-import copy
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from rope_export.backbones.calling import call
+from rope_export.backbones.copying import spare_copy
 from rope_export.backbones.perturbation import Table, TableFinder
 from rope_export.backbones.spellings.mending import Spellings, is_models_code
 from rope_export.core.dtypes import Arrays
@@ -48,11 +48,6 @@ class Found:
     rotates: bool = False
     # The name of each function that ran.
     functions: set[str] = field(default_factory=set)
-
-
-def spare_copy(model: nn.Module) -> nn.Module:
-    """It shares the weights. A model may keep what it computes, and the copy keeps that from the original."""
-    return copy.deepcopy(model, {id(each): each for each in (*model.parameters(), *model.buffers())}).eval()
 
 
 def tables_in(run: Callable[[], object]) -> list[Table]:
@@ -101,6 +96,12 @@ def find_rope(model: nn.Module, arrays: Arrays) -> Found:
 
     with quiet_exporter(), torch.no_grad(), _profiled(watch):
         call(spare, tensors_for(model, arrays))
+    found.spellings.counters = {
+        (path, name): own
+        for (path, module), ran in zip(model.named_modules(), spare.modules(), strict=False)
+        for name, own in vars(module).items()
+        if (own is None or type(own) is int) and type(now := vars(ran).get(name)) is int and now != own
+    }
     found.functions = {code.co_name for code in seen}
     found.origins = list(dict.fromkeys(origin for _, origin in returned)) or list(_stored(model, samples))
     return found

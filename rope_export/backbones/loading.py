@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from rope_export.backbones.calling import MAIN_OUTPUT, takes
+from rope_export.backbones.copying import spare_copy
 from rope_export.backbones.diffusers_models import DIFFUSERS_WEIGHTS, is_diffusers, load_diffusers
 from rope_export.backbones.eager import Backbone
 from rope_export.backbones.inputs import Inputs, OnlyExamples
@@ -40,7 +41,7 @@ def load_backbone(
     """With `file_outputs`, a transformers checkpoint gets the head that gives them."""
     if isinstance(model, nn.Module | tuple):
         module, inputs = model if isinstance(model, tuple) else (model, None)
-        return Backbone(type(module).__name__, *_fed(_in_fp32(module), inputs, examples))
+        return Backbone(type(module).__name__, *_fed(spare_copy(_in_fp32(module)), inputs, examples))
     name = os.fspath(model)
     stage(f"Loading {name}")
     try:

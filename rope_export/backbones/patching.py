@@ -8,26 +8,28 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx.experimental import _config as shapes_config
 
-from rope_export.backbones.axes import dynamic_dims, traced_size
-from rope_export.backbones.calling import call, named_tensors
+from rope_export.backbones.assumptions import sizes_past_assumptions
+from rope_export.backbones.axes import traced_size
+from rope_export.backbones.calling import call
+from rope_export.backbones.copying import spare_copy
 from rope_export.backbones.failures import export_finding
-from rope_export.backbones.finding import Found, find_rope, spare_copy, tables_in, tensors_for
+from rope_export.backbones.finding import Found, find_rope, tables_in, tensors_for
 from rope_export.backbones.inputs import Inputs
 from rope_export.backbones.known_inputs import known_inputs
 from rope_export.backbones.known_modules import OURS, Patched, rope_modules, swap_known
 from rope_export.backbones.perturbation import Table
-from rope_export.backbones.rounding import without_bf16
+from rope_export.backbones.quick_trace import quick_trace
+from rope_export.backbones.rounding import is_only_rounded, without_bf16
 from rope_export.backbones.spellings.mending import MendedMethod
 from rope_export.core.errors import RequestError, summary
 from rope_export.core.sizes import Size, parse_max_position
 from rope_export.core.targets import parse_target
-from rope_export.graphs.quiet import quiet_exporter
 
 PROBES = {False: (Size(7, batch=2), Size(70)), True: (Size(24, (6, 4), 2), Size(80, (8, 10)))}
 # Of cos and sin at such small sizes, whose angles are formed in fp32.
 TOLERANCE = 1e-4
+MAX_PROBED_TOKENS = 1400
 UNKNOWN_INPUTS = "its class is not known here, and neither are the model's inputs: pass them as `inputs`"
 
 
@@ -63,20 +65,19 @@ def patch(
 
 
 def _mend(model: nn.Module, inputs: Inputs, named: list[str], result: Patched) -> None:
-    sizes = list(_sizes_taken(model, inputs))
+    sizes = list(_sizes_taken(model, inputs)) or [traced_size(inputs)]
     try:
-        found = find_rope(model, inputs.make(sizes[0] if sizes else traced_size(inputs)))
+        found = find_rope(model, inputs.make(sizes[0]))
     except Exception as error:  # a model raises whatever its code does
         result.left = (
             dict.fromkeys(named or ["model"], f"the model does not run. {summary(error)}") | result.left
         )
         return
     origins = {each.path: each.label for each in found.origins} or {"model": "its own forward"}
-    reason = (
-        _difference(model, inputs, sizes, found)
-        if found.rotates
-        else "nothing in the model rotates by cos and sin"
-    )
+    try:
+        untried, reason = _compare_with_trace(model, inputs, sizes, found), None
+    except _DifferenceError as error:
+        untried, reason = [], str(error)
     # A known module that was left for being other than its config says has nothing to gain.
     if reason or (result.left and not found.spellings.mended):
         result.left = dict.fromkeys(origins if reason else (), reason or "") | result.left
@@ -87,6 +88,8 @@ def _mend(model: nn.Module, inputs: Inputs, named: list[str], result: Patched) -
         setattr(owner, name, MendedMethod(model, owner, name, found.spellings))
     result.swapped |= origins
     result.left = {name: why for name, why in result.left.items() if name not in origins}
+    if untried:
+        result.left["a branch"] = f"the model may do something else at {untried[0]}, which no trace holds"
 
 
 def _sizes_taken(model: nn.Module, inputs: Inputs) -> Iterator[Size]:
@@ -107,44 +110,42 @@ def _sizes_taken(model: nn.Module, inputs: Inputs) -> Iterator[Size]:
             return
 
 
-class _Probe(nn.Module):
-    def __init__(self, model: nn.Module, names: list[str], found: Found) -> None:
-        super().__init__()
-        self.model, self.names, self.spellings = spare_copy(model), names, found.spellings
-
-    def forward(self, *inputs: Tensor) -> list[Tensor]:
-        named = dict(zip(self.names, inputs, strict=True))
-        return list(named_tensors(self.spellings.call(self.model, call, self.model, named)).values())
+class _DifferenceError(Exception):
+    pass
 
 
-def _difference(model: nn.Module, inputs: Inputs, sizes: list[Size], found: Found) -> str | None:
-    """Why a trace with the spellings mended does not give the model's own tables at other sizes."""
-    examples = tensors_for(model, inputs.make(sizes[0]))
-    dims = dynamic_dims(inputs, sizes[0]) if sizes[1:] else dict.fromkeys(examples, ())
-    dynamic = tuple(
-        {axis: torch.export.Dim.AUTO for axis, dim in enumerate(dims[name]) if isinstance(dim, str)}
-        for name in examples
-    )
+def _compare_with_trace(model: nn.Module, inputs: Inputs, sizes: list[Size], found: Found) -> list[Size]:
+    """Raises _DifferenceError unless a trace with the spellings mended gives the model's own tables.
+
+    Returns the sizes at which the trace's assumptions fail, and that are too large to try.
+    """
+    if not found.rotates:
+        raise _DifferenceError("nothing in the model rotates by cos and sin")
     try:
-        with quiet_exporter(), shapes_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-            probe = _Probe(model, list(examples), found)
-            traced = torch.export.export(
-                probe, tuple(examples.values()), dynamic_shapes=(dynamic,), strict=False
-            ).module()
-    except Exception as error:  # the exporter raises many kinds
-        return export_finding(error, found.spellings).message
-    for size in sizes:
-        tensors = tensors_for(model, inputs.make(size))
         in_fp32 = all(each.dtype != torch.bfloat16 for each in model.parameters())
-        with without_bf16() if in_fp32 else nullcontext():
-            own = tables_in(partial(call, spare_copy(model), tensors))
+        arithmetic = without_bf16 if in_fp32 and is_only_rounded(model, inputs) else nullcontext
+    except RequestError as error:
+        raise _DifferenceError(error.cause.rstrip(".")) from error
+    try:
+        trace = quick_trace(model, inputs, found.spellings, sizes[0], is_dynamic=len(sizes) > 1)
+    except Exception as error:  # the exporter raises many kinds
+        raise _DifferenceError(export_finding(error, found.spellings).message) from error
+    branches = sizes_past_assumptions(trace, partial(quick_trace, model, inputs, found.spellings))
+    traced = trace.program.module(check_guards=False)
+    for size in (*sizes, *(each for each in branches if each.tokens <= MAX_PROBED_TOKENS)):
+        try:
+            tensors = tensors_for(model, inputs.make(size))
+            with arithmetic():
+                own = tables_in(partial(call, spare_copy(model), tensors))
+        except Exception:  # the model itself does not run there
+            continue
         try:
             ours = tables_in(partial(traced, *tensors.values()))
-        except Exception as error:  # a guard of the trace, or an operator on a size that it baked in
-            return f"a trace of it does not run at {size}. {summary(error)}"
+        except Exception as error:  # an operator on a size that the trace baked in
+            raise _DifferenceError(f"a trace of it does not run at {size}. {summary(error)}") from error
         if not _same_values(own, ours):
-            return f"a trace of it gives other tables at {size}"
-    return None
+            raise _DifferenceError(f"a trace of it gives other tables at {size}")
+    return [each for each in branches if each.tokens > MAX_PROBED_TOKENS]
 
 
 def _same_values(own: list[Table], ours: list[Table]) -> bool:

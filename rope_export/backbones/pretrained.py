@@ -113,7 +113,9 @@ def _model_class(config: Any, part: Part, file_outputs: FileOutputs) -> tuple[An
         kind = f"{config.model_type!r} that gives logits" if wants_logits else repr(config.model_type)
         raise UnsupportedError(
             f"transformers has no model of type {kind}.",
-            "Build the model in a file, and pass file.py:function.",
+            "Leave out --cache. For a head of your own, pass file.py:function."
+            if wants_logits
+            else "Build the model in a file, and pass file.py:function.",
         )
     return bases[0], MAIN_OUTPUT
 

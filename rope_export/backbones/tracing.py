@@ -1,6 +1,5 @@
 """Exports a patched copy of a model. The model itself stays as it is, to be the reference."""
 
-import copy
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -11,12 +10,11 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
-from rope_export.backbones.assumptions import sizes_past_assumptions
+from rope_export.backbones.copying import spare_copy
 from rope_export.backbones.forms import Form
 from rope_export.backbones.spellings.mending import Spellings
 from rope_export.backbones.spellings.stored_values import short_buffers
 from rope_export.core.dtypes import FP16, Dims, DType, Interface
-from rope_export.core.sizes import Size
 from rope_export.core.targets import Target
 from rope_export.graphs.finishing import anonymise, name_axes
 from rope_export.graphs.module import to_torch, torch_dtype
@@ -41,11 +39,9 @@ class _Exported(nn.Module):
 
 def exportable_copy(module: nn.Module, dtype: DType) -> nn.Module:
     """It shares the weights, or has them in fp16. onnxruntime has no bf16 arithmetic, so bf16 keeps fp32."""
-    weights = {
-        id(weight): nn.Parameter(weight.half()) if dtype == FP16 and weight.is_floating_point() else weight
-        for weight in module.parameters()
-    }
-    result = copy.deepcopy(module, weights)
+    result = spare_copy(
+        module, lambda own: nn.Parameter(own.half()) if dtype == FP16 and own.is_floating_point() else own
+    )
     for each in result.modules():
         config: Any = getattr(each, "config", None)
         if hasattr(config, "_experts_implementation"):
@@ -63,9 +59,8 @@ def interface_of(form: Form, target: Target, dtype: DType) -> Interface:
 
 
 def export_copy(
-    module: nn.Module, form: Form, spellings: Spellings, target: Target, dtype: DType, traced: Size
-) -> tuple[ir.Model, list[Size]]:
-    """The graph, and the sizes at which the trace itself says that it may not hold."""
+    module: nn.Module, form: Form, spellings: Spellings, target: Target, dtype: DType
+) -> tuple[ir.Model, torch.export.ExportedProgram]:
     interface = interface_of(form, target, dtype)
     examples = {name: to_torch(array.astype(interface[name][0])) for name, array in form.examples.items()}
     # Never at opset 23, where the exporter fuses RoPE with tables that fail at batch 2.
@@ -80,7 +75,7 @@ def export_copy(
     lower_opset(model, target.opset)
     name_axes(model.graph, dims | _output_dims(model.graph, dims) | form.output_dims)
     model.ir_version = target.ir_version
-    return model, sizes_past_assumptions(program.exported_program, form.dims, traced)
+    return model, program.exported_program
 
 
 def _named_apart(form: Form) -> dict[str, Dims]:

@@ -46,7 +46,7 @@ def read_examples(file: str | os.PathLike[str] | None) -> Examples | None:
         raise examples.refusal("It holds no named arrays.")
     for name, array in examples.arrays.items():
         if not isinstance(array, np.ndarray) or array.dtype.kind not in "fiub" or not array.size:
-            raise examples.refusal(f"{brief(name)} is not an array of numbers.")
+            raise examples.refusal(f"{brief(name)} is empty, or is not an array of numbers.")
         if array.dtype.kind == "f":
             # numpy's float64 is seldom meant, and the eager model is in fp32.
             examples.arrays[name] = array.astype(np.float32)

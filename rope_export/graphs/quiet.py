@@ -17,6 +17,7 @@ def quiet_exporter() -> Iterator[None]:
         "torch.fx.experimental.symbolic_shapes",
         "torch.fx.experimental.recording",
         "torch._export",
+        "torch.utils._sympy",
         "torch._dynamo",
         "onnxscript",
         "onnx_ir",

@@ -109,14 +109,16 @@ def _node_faults(node: ir.Node, model: ir.Model) -> Iterator[str]:
     # The last formal input may stand for any number of them.
     omitted = [min(at, len(schema.inputs) - 1) for at, value in enumerate(node.inputs) if value is None]
     if len(node.inputs) < schema.min_input or any(
-        schema.inputs[at].option.name != "Optional" for at in omitted
+        schema.inputs[at].option != OpSchema.FormalParameterOption.Optional for at in omitted
     ):
         yield "has too few inputs"
     for name, formal in schema.attributes.items():
         attribute = node.attributes.get(name)
         if attribute is None and formal.required:
             yield f"lacks its attribute {name}"
-        if attribute is not None and attribute.type.value != formal.type.value:
+        if attribute is not None and str(formal.type) != f"AttrType.{attribute.type.name}":
             yield f"has another type for its attribute {name}"
+    if node.op_type == "If" and any(len(body.outputs) != len(node.outputs) for body in subgraphs(node)):
+        yield "has other outputs than its branches"
     if node.op_type == "Constant" and [name in schema.attributes for name in node.attributes] != [True]:
         yield "has no one value"

@@ -112,7 +112,7 @@ def _block_lookup(node: ir.Node, types: list[TensorType]) -> list[TensorType]:
 
 def _attention(node: ir.Node, types: list[TensorType]) -> list[TensorType]:
     batch, tokens, width, *_ = (*(types[0].shape or ()), None, None)
-    heads = node.attributes.get_int("num_heads", 1)
+    heads = node.attributes.get_int("num_heads") or 1
     kv_heads = node.attributes.get_int("kv_num_heads", heads)
     is_packed = len(types) < 2 or types[1].shape is None
     head = width and width // (heads + 2 * kv_heads if is_packed else heads)

@@ -47,7 +47,8 @@ def located(source: Source, revision: str | None, subfolder: str | None) -> Sour
     if revision is None and subfolder and os.path.isdir(name):
         if not os.path.isdir(inner := os.path.join(name, subfolder)):
             raise RequestError(
-                f"{name} has no subfolder {brief(subfolder)}.", suggest(subfolder, sorted(os.listdir(name)))
+                f"{name} has no subfolder {brief(subfolder)}.",
+                suggest(subfolder, sorted(each.name for each in os.scandir(name) if each.is_dir())),
             )
         return inner
     if not is_hub_id(name):

@@ -22,6 +22,7 @@ from rope_export.onnx_files.feeding import Feeder
 from rope_export.runtimes.providers import Provider
 from rope_export.runtimes.session import Content, Session
 from rope_export.verification.reference import Reference, WrongOutputError
+from rope_export.verification.suspects import BRANCH
 
 OUT_OF_MEMORY = re.compile(r"bad_alloc|bad allocation|Failed to allocate memory")
 NAMED_NODE = re.compile(r"Name:'([^']+)'|[Nn]ode(?: name:)? ?[(']([^)']+)[)']|with name '([^']+)'")
@@ -118,6 +119,7 @@ class Runner:
             self._tell(error.finding)
         except RunError as error:
             found = self.located(error, f"At {scenario.label}")
+            found = replace(found, remedy=BRANCH) if scenario.suspect == BRANCH else found
             status, reason = "failed", found.message
             self._tell(found)
             if isinstance(error, CrashError | FallbackError):

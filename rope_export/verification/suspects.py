@@ -14,7 +14,10 @@ FAR = "Its positions wrap, stop or are rounded, or its slow frequencies differ f
 THRESHOLD = "The RoPE's threshold was frozen at export, or lies elsewhere."
 WINDOW = "The file does not limit attention to the model's window."
 REMAINDER = "The grid must count whole patches, and the file counts the pixels past the last one too."
-BRANCH = "The model branches in Python on a size, and a trace holds one branch. Select with torch.where."
+BRANCH = (
+    "The model branches in Python on a size, and a trace holds one branch. Select with torch.where, "
+    "or say where you stop with --max-position."
+)
 NOT_ROPE = (
     "One token has no other to be rotated against, so the fault lies outside RoPE. Check that the file has "
     "this model's weights and settings."

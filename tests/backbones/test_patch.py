@@ -58,13 +58,14 @@ def stock_program(model, example, axes):
     return torch.export.export(model, (example,), dynamic_shapes=shapes, strict=False).module()
 
 
-@pytest.mark.parametrize("rotate", [spelled.float_size, spelled.complex_numbers, spelled.cached_function])
+@pytest.mark.parametrize("rotate", [spelled.float_size, spelled.complex_numbers, spelled.grown])
 def test_a_function_is_found_and_a_users_own_export_then_holds(rotate):
     model, inputs = spelled.encoder(rotate)
     result = patch(model, inputs=inputs)
     assert result.swapped
     assert not result.left
     ids = torch.randint(0, 9, (2, 23))
+    model(ids[:, :9])
     actual = stock_program(model, ids[:, :5].clone(), [1])(ids)
     torch.testing.assert_close(actual, spelled.encoder(rotate)[0](ids))
 
@@ -88,5 +89,7 @@ def test_the_report_says_why_a_model_was_left():
     model, inputs = spelled.encoder(spelled.by_the_data)
     assert "pass them as `inputs`" in patch(model).left["model"]
     assert "does not export" in str(patch(model, inputs=inputs).left)
+    model.rotate = spelled.special_at_one_size
+    assert "does not run at 101 tokens" in str(patch(model, inputs=inputs).left)
     model.rotate = lambda _, x: x
     assert patch(model, inputs=inputs).left == {"model": "nothing in the model rotates by cos and sin"}

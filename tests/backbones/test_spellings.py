@@ -31,9 +31,27 @@ def test_the_operator_is_fused_again(tmp_path):
     assert operators(tmp_path / "m.onnx").count("RotaryEmbedding") == 2
 
 
-def test_angles_in_bf16_are_another_model():
-    with pytest.raises(rope_export.RequestError, match="forms its angles in bf16"):
-        rope_export.backbone(encoder(spelled.angles_in_bf16))
+@pytest.mark.parametrize(
+    ("rotate", "cause"), [(spelled.angles_in_bf16, "angles in bf16"), (spelled.under_autocast, "autocast")]
+)
+def test_angles_in_bf16_are_another_model(rotate, cause):
+    model, inputs = encoder(rotate)
+    with pytest.raises(rope_export.RequestError, match=cause):
+        rope_export.backbone((model, inputs))
+    assert cause in str(rope_export.patch(model, inputs=inputs).left)
+
+
+def test_the_second_half_of_a_condition_is_found():
+    assert (
+        "142 tokens"
+        in finding_of(rope_export.backbone(encoder(spelled.special_at_one_size)), "mismatch").message
+    )
+
+
+def test_the_users_model_stays_as_it_was():
+    model, inputs = encoder(spelled.grown)
+    rope_export.backbone((model.train(), inputs)).raise_for_failure()
+    assert (model.training, model.longest) == (True, 0)
 
 
 @pytest.mark.parametrize(

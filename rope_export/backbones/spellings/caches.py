@@ -1,6 +1,7 @@
 """Tables that a model keeps between calls are made anew in a trace, and the trace leaves none behind."""
 
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -11,15 +12,16 @@ from torch.utils._pytree import tree_leaves
 
 from rope_export.backbones.spellings.sizes import SYMBOLIC
 
+DICTS = (dict, OrderedDict)
 TORCHS_OWN = frozenset(vars(nn.Module()))
 
 
-class _BySymbols(dict[Any, Any]):
+class _BySymbols(OrderedDict[Any, Any]):
     """A symbolic size has no hash, so a key that holds one goes by its formula."""
 
     def __init__(self, entries: dict[Any, Any], told: Callable[[str], None]) -> None:
-        super().__init__(entries)
         self._told = told
+        super().__init__(entries)
 
     def _key(self, key: Any) -> Any:
         if not any(isinstance(each, SYMBOLIC) for each in tree_leaves(key)):
@@ -39,6 +41,9 @@ class _BySymbols(dict[Any, Any]):
     def get(self, key: Any, default: Any = None) -> Any:
         return super().get(self._key(key), default)
 
+    def move_to_end(self, key: Any, last: bool = True) -> None:
+        super().move_to_end(self._key(key), last)
+
     def setdefault(self, key: Any, default: Any = None) -> Any:
         return super().setdefault(self._key(key), default)
 
@@ -47,23 +52,35 @@ class _BySymbols(dict[Any, Any]):
 def fresh_caches(model: nn.Module, running: Iterable[str], told: Callable[[str], None]) -> Iterator[None]:
     """`running` names the Python modules whose code runs."""
     with ExitStack() as stack:
-        for module in model.modules():
-            # This also undoes whatever the trace assigns to the module.
-            stack.enter_context(mock.patch.dict(vars(module)))
-            for name, value in list(vars(module).items()):
-                if type(value) is dict and name not in TORCHS_OWN and (not value or _holds_tensors(value)):
-                    vars(module)[name] = _BySymbols(value, told)
         names = set(running)
-        classes = {
-            kind for each in model.modules() for kind in type(each).__mro__ if kind.__module__ in names
-        }
+        helpers = [each for module in model.modules() for each in vars(module).values()]
+        holders = [*model.modules(), *(each for each in helpers if _is_plain_object(each, names))]
+        for holder in holders:
+            # This also undoes whatever the trace assigns to it.
+            stack.enter_context(mock.patch.dict(vars(holder)))
+            for name, value in list(vars(holder).items()):
+                if type(value) in DICTS and name not in TORCHS_OWN and (not value or _holds_tensors(value)):
+                    vars(holder)[name] = _BySymbols(value, told)
+        classes = {kind for each in holders for kind in type(each).__mro__ if kind.__module__ in names}
         for owner in (*classes, *(sys.modules[name] for name in names)):
             for name, value in list(vars(owner).items()):
-                if type(value) is dict and not name.startswith("__") and _holds_tensors(value):
+                function: Any = value.__func__ if isinstance(value, staticmethod | classmethod) else value
+                if type(value) in DICTS and not name.startswith("__") and _holds_tensors(value):
                     stack.enter_context(mock.patch.object(owner, name, _BySymbols(value, told)))
-                elif hasattr(type(value), "cache_clear") and not value.__module__.startswith("transformers."):
-                    stack.enter_context(mock.patch.object(owner, name, value.__wrapped__))
+                elif hasattr(type(function), "cache_clear") and not value.__module__.startswith(
+                    "transformers."
+                ):
+                    bare = function.__wrapped__
+                    stack.enter_context(
+                        mock.patch.object(owner, name, bare if function is value else type(value)(bare))
+                    )
         yield
+
+
+def _is_plain_object(value: object, running: set[str]) -> bool:
+    """As CroCo's PositionGetter. transformers' configs are no caches."""
+    module = type(value).__module__
+    return module in running and hasattr(value, "__dict__") and not module.startswith("transformers.")
 
 
 def _holds_tensors(entries: dict[Any, Any]) -> bool:

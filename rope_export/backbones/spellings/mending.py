@@ -3,12 +3,13 @@
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, ClassVar
+from unittest import mock
 
 import numpy as np
 import torch
@@ -19,7 +20,12 @@ from torch.utils._pytree import tree_leaves, tree_map
 from rope_export.backbones.spellings.caches import fresh_caches
 from rope_export.backbones.spellings.complex_numbers import Complex, native
 from rope_export.backbones.spellings.operators import ExportableOperators
-from rope_export.backbones.spellings.sizes import converts_numbers, symbolic_numbers, watching_sizes
+from rope_export.backbones.spellings.sizes import (
+    converts_numbers,
+    names_types,
+    symbolic_numbers,
+    watching_sizes,
+)
 from rope_export.backbones.spellings.stored_values import StoredConditions
 
 FIXES_A_SIZE = "fixes a size"
@@ -39,10 +45,16 @@ class Spellings:
     # The names of the Python modules whose code runs in the model, and of those that call float or int there.
     running: set[str] = field(default_factory=set)
     converting: set[str] = field(default_factory=set)
+    # Those that pass them to torch as types.
+    naming_types: set[str] = field(default_factory=set)
     # What was mended, and the first line where it was.
     mended: dict[str, str] = field(default_factory=dict)
     # The first line that called each of torch's functions, and under FIXES_A_SIZE the first that did so.
     lines: dict[str, tuple[str, int] | None] = field(default_factory=dict)
+    # By module and attribute: each cached length as it was before the model ran, to make its table anew.
+    counters: dict[tuple[str, str], int | None] = field(default_factory=dict)
+    # What held at each `if` on sizes in the latest trace.
+    conditions: list[Any] = field(default_factory=list)
     # By name. Only for a model that is traced right away, since they go stale.
     buffers: dict[str, np.ndarray] = field(default_factory=dict)
     _active: ClassVar[bool] = False
@@ -52,10 +64,12 @@ class Spellings:
         if frame.f_code not in seen:
             seen.add(frame.f_code)
             self.running.add(name := frame.f_globals["__name__"])
+            self.naming_types |= {name} if names_types(frame.f_code) else set()
             self.converting |= {name} if converts_numbers(frame.f_code) else set()
 
     def call(self, model: nn.Module, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if Spellings._active or not torch.compiler.is_exporting():
+        # torch.export's strict mode reads bytecode, and cannot follow any of this.
+        if torch.compiler.is_dynamo_compiling() or Spellings._active or not torch.compiler.is_exporting():
             return function(*args, **kwargs)
         with self._applied(model):
             result = function(*args, **kwargs)
@@ -76,15 +90,29 @@ class Spellings:
         try:
             with (
                 fresh_caches(model, self.running, self._tell),
-                symbolic_numbers(self.converting, self.running, self._tell),
+                symbolic_numbers(self.converting - self.naming_types, self.running, self._tell),
                 watching_sizes(partial(self._note_line, FIXES_A_SIZE)),
                 ExportableOperators(dtypes, self._tell),
                 StoredConditions(model, self.buffers, self._tell),
+                self._noting_conditions(),
                 _Watching(self._note_line),
             ):
+                for (path, name), value in self.counters.items():
+                    setattr(model.get_submodule(path), name, value)
                 yield
         finally:
             Spellings._active = False
+
+    def _noting_conditions(self) -> AbstractContextManager[object]:
+        own, self.conditions = torch.SymBool.__bool__, []
+
+        def noting(condition: Any) -> bool:
+            formula, holds = condition.node.expr, own(condition)
+            if is_models_code(sys._getframe(1)):
+                self.conditions.append(formula if holds else ~formula)
+            return holds
+
+        return mock.patch.object(torch.SymBool, "__bool__", noting)
 
     def _tell(self, what: str) -> None:
         if what not in self.mended and (place := _models_line()):

@@ -40,7 +40,7 @@ class InFp32(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _is_other(self, value: object) -> bool:
-        dtype = value.dtype if isinstance(value, Tensor) else value
+        dtype = value.dtype if isinstance(value, Tensor) else torch.float64 if value is float else value
         if found := isinstance(dtype, torch.dtype) and dtype in self._dtypes:
             self.told(f"{NAMES[dtype]} became fp32")
         return found

@@ -1,6 +1,7 @@
 """float(size), int(tensor) and math.sqrt(size) keep a size symbolic, where Python's own would bake it in."""
 
 import dis
+import itertools
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +15,8 @@ from torch import Tensor
 from torch.fx.experimental.sym_node import SymNode
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat)
+# What follows the last keyword argument of a call, before Python 3.13 and since.
+KEYWORD_NAMES = ("KW_NAMES", "LOAD_CONST")
 Told = Callable[[str], None]
 
 
@@ -22,6 +25,17 @@ def converts_numbers(code: CodeType) -> bool:
     return not {"float", "int"}.isdisjoint(code.co_names) and any(
         each.opname == "LOAD_GLOBAL" and each.argval in ("float", "int") and "NULL" in each.argrepr
         for each in dis.get_instructions(code)
+    )
+
+
+def names_types(code: CodeType) -> bool:
+    """As in dtype=float, where torch takes nothing but the real one."""
+    return ("dtype",) in [each[-1:] for each in code.co_consts if isinstance(each, tuple)] and any(
+        each.opname == "LOAD_GLOBAL"
+        and each.argval in ("float", "int")
+        and "NULL" not in each.argrepr
+        and after.opname in KEYWORD_NAMES
+        for each, after in itertools.pairwise(dis.get_instructions(code))
     )
 
 
@@ -52,14 +66,19 @@ def _stand_in(kind: type, symbolic: Callable[[Any], Any], told: Told) -> type:
 @contextmanager
 def watching_sizes(baked: Callable[[], None]) -> Iterator[None]:
     """Calls `baked` wherever a dynamic size must become a plain number, as for range(size)."""
-    own = SymNode.guard_int
 
-    def guard_int(node: SymNode, *place: Any) -> int:
-        if node.expr.free_symbols:
-            baked()
-        return own(node, *place)
+    def watched(own: Callable[..., Any]) -> Callable[..., Any]:
+        def guard(node: SymNode, *place: Any) -> Any:
+            if node.expr.free_symbols:
+                baked()
+            return own(node, *place)
 
-    with mock.patch.object(SymNode, "guard_int", guard_int):
+        return guard
+
+    guards = {"guard_int": watched(SymNode.guard_int), "guard_float": watched(SymNode.guard_float)}
+    with ExitStack() as stack:
+        for name, guard in guards.items():
+            stack.enter_context(mock.patch.object(SymNode, name, guard))
         yield
 
 
