@@ -70,16 +70,20 @@ def _print(screen: Console, report: Report, verbose: bool) -> None:
 
 
 def _print_timings(screen: Console, timings: list[Timing]) -> None:
-    for work, rows in groupby(timings, lambda timing: timing.work):
+    for work, group in groupby(timings, lambda timing: timing.work):
+        rows = list(group)
+        # The copy of q and k comes last.
+        copy = rows[-1].median_seconds
         say(screen, work, "bold")
         terminal.table(
             screen,
-            ["Graph", "Median", "Against stock", "Remark"],
+            ["Graph", "Median", "Against stock", "Copies", "Remark"],
             (
                 [
                     row.graph,
-                    f"{row.median_seconds * 1e6:,.0f} us" if row.median_seconds else "not run",
+                    f"{row.median_seconds * 1e6:,.1f} us" if row.median_seconds else "not run",
                     f"{row.speedup:.2f}x" if row.speedup else "",
+                    f"{row.median_seconds / copy:.2f}" if row.median_seconds and copy else "",
                     row.remark,
                 ]
                 for row in rows

@@ -10,6 +10,7 @@ from rope_export.api.options import BenchOptions
 from rope_export.api.requests import Shape
 from rope_export.core.dtypes import BF16, parse_dtype
 from rope_export.core.errors import RequestError, missing_extra
+from rope_export.core.packing import Packing
 from rope_export.core.results import Report, Timing
 from rope_export.core.scenarios import Step
 from rope_export.core.sizes import Grid, Size, parse_grid
@@ -23,6 +24,7 @@ from rope_export.sources.variant import Variant
 STANDARD_WORK = (
     ("dinov3-vits16", Shape(grid=(14, 14))),
     ("dinov3-vits16", Shape(grid=(64, 64))),
+    ("llama-3.1", Shape(length=1)),
     ("llama-3.1", Shape(length=512)),
     ("tarflow", Shape(grid=(32, 32), heads=6, kv_heads=6)),
 )
@@ -53,6 +55,9 @@ def bench(*sources: Source, **keywords: Any) -> Report:
         stage(f"Timing {variant.label} at {size}")
         last = max_position_for(variant, None, [size])
         plans = [Plan(variant, parse_target(target), "apply", dtype, last) for target in TARGETS]
+        plans += [replace(plan, packing=Packing(size.heads, size.kv_heads)) for plan in plans]
+        # A grid's tables then are constants.
+        plans += [replace(plans[-1], fixed=size)] if variant.rope.kind == "grid" else []
         report.extend(_race([Job(plan, provider, (size,)) for plan in plans], options.seconds))
     return report
 
@@ -84,9 +89,11 @@ def _race(jobs: Sequence[Job], seconds: float) -> Report:
     for job in jobs:
         content, result = job.build_and_verify()
         report.extend(result)
-        ours = Contender(job.plan.target.name, content, rivals.feeds)
+        own, feeds = job.plan, {name: rivals.feeds[name] for name in job.plan.inputs}
+        name = own.target.name + (", packed" if own.packing else "") + (", fixed" if own.fixed else "")
+        ours = Contender(name, content, own.packing.packed(feeds) if own.packing else feeds)
         contenders.append(ours if result.passed else replace(ours, feeds=None, remark="failed verification"))
-    contenders += [rivals.kernel(), rivals.copy()]
+    contenders += [rivals.kernel(), rivals.kernel(Packing(size.heads, size.kv_heads)), rivals.copy()]
     runners = {
         each.name: runner(each.content, each.feeds, provider.name) for each in contenders if each.feeds
     }

@@ -30,7 +30,7 @@ def export(options: ExportOptions) -> Report:
         variant = only_one(load(options.source, part=options.part, layer_type=options.layer_type))
     fixed = shape.fixed_size(variant, kind)
     last = max_position_for(variant, gate.max_position, [fixed] if fixed else [])
-    plan = Plan(variant, gate.target, kind, dtype, last, fixed)
+    plan = Plan(variant, gate.target, kind, dtype, last, fixed, shape.packing(variant))
     stage(f"Exporting and verifying {variant.label}")
     content, report = Job(plan, gate.provider, (), gate.vendors).build_and_verify()
     report.tools += gate.not_run

@@ -17,6 +17,10 @@ def parse_graph(name: str) -> GraphKind:
     return "apply" if choose("graph", name, ("apply", "tables")) == "apply" else "tables"
 
 
+def is_packed(layout: str) -> bool:
+    return choose("layout", layout, ("heads", "packed")) == "packed"
+
+
 def max_position_for(variant: Variant, asked: int | None, sizes: Iterable[Size] = ()) -> int:
     default = max([default_max_position(variant.rope), *(size.longest_side - 1 for size in sizes)])
     return default if asked is None else asked
@@ -43,7 +47,7 @@ class Job:
         if plan.has_range:
             require_expressible(plan.rope, plan.target, plan.max_position, provider.fp16_only)
         for size in (plan.fixed,) if plan.fixed else self.sizes:
-            size.require_room(plan.rope.layout.head_dim)
+            (plan.packing.fitted(size) if plan.packing else size).require_room(plan.rope.layout.head_dim)
             if plan.has_range and size.longest_side > plan.max_position + 1:
                 raise RequestError(
                     f"{size} goes past the graph's last position, {plan.max_position}.",

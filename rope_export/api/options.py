@@ -75,6 +75,10 @@ Targets = Annotated[
     Option("NAME", "What the graph may contain; several allowed. Default: portable.", GRAPH, list[str]),
 ]
 DType = Annotated[str, Option("TYPE", "fp32, fp16 or bf16.", GRAPH)]
+Layout = Annotated[
+    str,
+    Option("NAME", "q and k with their heads first, or packed as [batch, tokens, heads * head_dim].", GRAPH),
+]
 GraphKind = Annotated[str, Option("KIND", "apply rotates q and k; tables gives cos and sin.", GRAPH)]
 
 
@@ -158,6 +162,7 @@ class VerifyOptions(SweepOptions, LayerOptions, GateOptions):
         Option("TYPE", "fp32, fp16 or bf16; several allowed. Default: all.", GRAPH, list[str]),
     ] = None
     graph: GraphKind = "apply"
+    layout: Layout = "heads"
     # Gets the graphs done, and their total.
     progress: Progress | None = None
 
@@ -171,6 +176,7 @@ class ExportOptions(FixedSizeOptions, LayerOptions, GateOptions):
     _: KW_ONLY
     dtype: DType = "fp32"
     graph: GraphKind = "apply"
+    layout: Layout = "heads"
     heads: Annotated[int | None, _size("The fixed query heads. Default: the source's, or 1.")] = None
     kv_heads: Annotated[int | None, _size("The fixed key heads. Default: the source's.")] = None
     prefix_tokens: Annotated[
@@ -242,7 +248,7 @@ AgainstOptions = CheckOptions | FixOptions
 
 @dataclass(frozen=True)
 class BenchOptions(OneSizeOptions, LayerOptions, RunOptions):
-    """Time our graphs beside the stock export. With no source: four standard pieces of work."""
+    """Time our graphs beside the stock export. With no source: the standard work."""
 
     sources: Sources = ()
     _: KW_ONLY

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
-from typing import Self
+from typing import Any, Self
 
 import onnx_ir as ir
 
+from rope_export.api.jobs import is_packed
 from rope_export.api.options import GateOptions, OneSizeOptions, SweepOptions
 from rope_export.core.codes import parse_ignored
 from rope_export.core.errors import RequestError
+from rope_export.core.packing import Packing
 from rope_export.core.results import Report, ToolRun
 from rope_export.core.sizes import MAX_HEADS, Grid, Size, in_range, parse_grid, parse_max_position
 from rope_export.core.targets import Target, parse_target
@@ -91,14 +93,16 @@ class Shape:
     kv_heads: int | None = None
     prefix_tokens: int | None = None
     past: int | None = None
+    # Then the heads are fixed, even where nothing else is.
+    packed: bool = False
 
     def __post_init__(self) -> None:
         limits = {"heads": (1, MAX_HEADS), "kv_heads": (1, MAX_HEADS), "prefix_tokens": (0, 4096)}
         for name, value in vars(self).items():
             option = f"--{name.replace('_', '-')}"
-            if name != "grid" and value is not None:
+            if name not in ("grid", "packed") and value is not None:
                 in_range(option, value, *limits.get(name, ()))
-                if self.grid is None and self.length is None:
+                if self.grid is None and self.length is None and not (self.packed and "heads" in name):
                     raise RequestError(
                         f"{option} {value} sets a fixed size.", "Add --grid HxW or --length N."
                     )
@@ -107,7 +111,10 @@ class Shape:
 
     @classmethod
     def of(cls, options: OneSizeOptions) -> Self:
-        given = {each.name: getattr(options, each.name, None) for each in fields(cls) if each.name != "grid"}
+        given: dict[str, Any] = {
+            each.name: getattr(options, each.name, None) for each in fields(cls) if each.name != "grid"
+        }
+        given["packed"] = is_packed(getattr(options, "layout", "heads"))
         return cls(None if options.grid is None else parse_grid(options.grid), **given)
 
     def model_size(self) -> Size | None:
@@ -129,8 +136,14 @@ class Shape:
             return None
         if kind == "tables":
             return Size(tokens, self.grid, 1 if rope.two_dimensional else self.batch or 1)
+        return Size(tokens, self.grid, self.batch or 1, *self._heads(variant))
+
+    def packing(self, variant: Variant) -> Packing | None:
+        return Packing(*self._heads(variant)) if self.packed else None
+
+    def _heads(self, variant: Variant) -> tuple[int, int]:
         heads = self.heads or variant.heads
-        return Size(tokens, self.grid, self.batch or 1, heads, self.kv_heads or min(variant.kv_heads, heads))
+        return heads, self.kv_heads or min(variant.kv_heads, heads)
 
 
 def several(value: object) -> list:

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from rope_export.api.jobs import Job, max_position_for, parse_graph
+from rope_export.api.jobs import Job, is_packed, max_position_for, parse_graph
 from rope_export.api.options import Progress, VerifyOptions
 from rope_export.api.requests import Gate, asked_sizes, several
 from rope_export.core.dtypes import DTYPES, parse_dtype
 from rope_export.core.errors import RequestError, UnsupportedError
+from rope_export.core.packing import Packing
 from rope_export.core.results import CaseResult, Report
 from rope_export.core.sizes import Grid, Size, counted
 from rope_export.core.stages import stage
@@ -36,7 +37,7 @@ def verify(*sources: Source | Sequence[Source], **keywords: Any) -> Report:
     options = VerifyOptions(names, **keywords)
     dtypes = list(dict.fromkeys(parse_dtype(name) for name in several(options.dtype)))
     asked, gate, kind = asked_sizes(options), Gate.of(options), parse_graph(options.graph)
-    target, provider = gate.target, gate.provider
+    target, provider, packed = gate.target, gate.provider, is_packed(options.layout)
     grids, lengths = (
         [size.grid for size in asked if size.grid],
         [size.tokens for size in asked if not size.grid],
@@ -50,13 +51,10 @@ def verify(*sources: Source | Sequence[Source], **keywords: Any) -> Report:
         last = max_position_for(variant, gate.max_position, sizes)
         for dtype in dtypes or DTYPES:
             try:
-                if gate.static:
-                    jobs += [
-                        Job(Plan(variant, target, kind, dtype, last, size), provider, (), gate.vendors)
-                        for size in sizes
-                    ]
-                else:
-                    jobs.append(Job(Plan(variant, target, kind, dtype, last), provider, sizes, gate.vendors))
+                for fixed in sizes if gate.static else [None]:
+                    packing = Packing(*(fixed.heads, fixed.kv_heads) if fixed else (4, 2)) if packed else None
+                    plan = Plan(variant, target, kind, dtype, last, fixed, packing)
+                    jobs.append(Job(plan, provider, () if fixed else sizes, gate.vendors))
             except UnsupportedError as error:
                 lacks_dtype = dtype.name not in set(target.dtypes) & set(provider.dtypes)
                 if dtypes if lacks_dtype else names:

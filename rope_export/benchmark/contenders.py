@@ -14,6 +14,7 @@ from rope_export.benchmark.stock import Stock, candidates, stock_inputs
 from rope_export.core.dtypes import FP32, Arrays
 from rope_export.core.errors import RunError, root_cause
 from rope_export.core.float64 import angles_of
+from rope_export.core.packing import Packing
 from rope_export.core.scenarios import Step
 from rope_export.graphs.build import plan_arguments
 from rope_export.graphs.module import to_torch
@@ -59,24 +60,29 @@ class Rivals:
             slimmed = onnxslim.slim(onnx.load_from_string(default.content)).SerializeToString()
             yield self._checked(replace(default, name=SLIMMED, content=slimmed, remark=""))
 
-    def kernel(self) -> Contender:
+    def kernel(self, packing: Packing | None = None) -> Contender:
         """The fused operator on tables that cost nothing, which no fused graph can beat."""
         layout, table = self._plan.rope.layout, self.feeds["q"][:, 0, :, : self._plan.rope.layout.pairs]
-        attributes = f"<interleaved={int(layout.pairing == 'adjacent')}, rotary_embedding_dim={layout.width}>"
-        tables = {"cos": table.copy(), "sin": table.copy()}
+        attributes = f"interleaved={int(layout.pairing == 'adjacent')}, rotary_embedding_dim={layout.width}"
+        feeds = {name: self.feeds[name] for name in "qk"}
+        operations = {
+            name: f"RotaryEmbedding<{attributes}, num_heads={x.shape[1]}>({name}, cos, sin)"
+            for name, x in feeds.items()
+        }
+        feeds = (packing.packed(feeds) if packing else feeds) | {"cos": table.copy(), "sin": table.copy()}
         return self._bare(
-            KERNEL, f"RotaryEmbedding{attributes}({{}}, cos, sin)", tables, "the floor for fused"
+            f"{KERNEL}, packed" if packing else KERNEL, operations, feeds, "the floor for fused"
         )
 
     def copy(self) -> Contender:
-        return self._bare(COPY, "Identity({})", {}, "the floor")
+        feeds = {name: self.feeds[name] for name in "qk"}
+        return self._bare(COPY, {name: f"Identity({name})" for name in feeds}, feeds, "the floor")
 
-    def _bare(self, name: str, operation: str, more: Arrays, remark: str) -> Contender:
-        feeds = {"q": self.feeds["q"], "k": self.feeds["k"]} | more
+    def _bare(self, name: str, operations: dict[str, str], feeds: Arrays, remark: str) -> Contender:
         number = "float" if self._plan.dtype == FP32 else "float16"
         inputs = ", ".join(f"{number}{list(array.shape)} {name}" for name, array in feeds.items())
         outputs = ", ".join(f"{number}{list(feeds[name].shape)} {name}_rot" for name in "qk")
-        body = " ".join(f"{name}_rot = {operation.format(name)}" for name in "qk")
+        body = " ".join(f"{name}_rot = {operation}" for name, operation in operations.items())
         text = f'<ir_version: 11, opset_import: ["": 23]> bare ({inputs}) => ({outputs}) {{ {body} }}'
         return Contender(name, onnx.parser.parse_model(text).SerializeToString(), feeds, remark)
 

@@ -1,6 +1,7 @@
 """Writing files whole or not at all."""
 
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -48,3 +49,8 @@ def write_whole(path: Path, content: bytes) -> None:
             file.flush()
             os.fsync(file.fileno())
         put_in_place(draft, path)
+
+
+def require_utf8(path: Path) -> None:
+    if re.search("[\ud800-\udfff]", os.path.realpath(path)):
+        raise RequestError(f"The path {path} is not UTF-8, and onnxruntime takes no other.", "Rename it.")

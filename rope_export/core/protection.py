@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from rope_export.core.errors import RequestError
-from rope_export.core.files import scratch_beside
+from rope_export.core.files import require_utf8, scratch_beside
 
 ANOTHER_PATH = "Choose another path."
 # safetensors, zip (torch and npz), pickle, GGUF, npy and HDF5. Native code reads some of these unseen.
@@ -28,6 +28,7 @@ def writing(outputs: Iterable[Path | None], reports: Iterable[Path] = ()) -> Ite
     for index, path in enumerate(paths):
         if os.path.realpath(path) in map(os.path.realpath, paths[:index]):
             raise RequestError(f"{path} is also an input or another output.", ANOTHER_PATH)
+        require_utf8(path)
         with scratch_beside(path):
             _require_replaceable(path, path in reports)
     existing = [path for path in paths if path.exists()]

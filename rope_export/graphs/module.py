@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from rope_export.core.dtypes import BF16, DType
 from rope_export.graphs.phasors import Phasor
 from rope_export.graphs.plan import Plan
-from rope_export.graphs.rotations import rotation_for
+from rope_export.graphs.rotations import PackedRotation, rotation_for
 from rope_export.graphs.tables import ConstantTables, GridTables, PositionTables
 
 
@@ -28,8 +28,9 @@ class RopeModule(nn.Module):
         rope, applies = plan.rope, plan.kind == "apply"
         self.input_names = list(plan.inputs)
         self.dtype, self.table_dtype = torch_dtype(plan.dtype), torch_dtype(plan.rotation_dtype)
-        self.rotation = rotation_for(rope.layout, plan.target, self.table_dtype) if applies else None
-        columns = self.rotation.columns if self.rotation else "channels"
+        rotation = rotation_for(rope.layout, plan.target, self.table_dtype) if applies else None
+        self.rotation = PackedRotation(rotation) if rotation and plan.packing else rotation
+        columns = rotation.columns if rotation else "channels"
         self.tables: nn.Module
         if rope.kind != "grid":
             self.tables = PositionTables(rope, plan.target, plan.max_position, columns)
@@ -55,5 +56,5 @@ class RopeModule(nn.Module):
             return self.tables()
         assert isinstance(self.tables, GridTables)
         return self.tables.of_grid(
-            named["grid"], named["q"].shape[2] if "q" in named else None, self.table_dtype
+            named["grid"], named["q"].shape[-2] if "q" in named else None, self.table_dtype
         )

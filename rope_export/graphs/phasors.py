@@ -33,6 +33,15 @@ class Computed(nn.Module):
         return angles.cos(), angles.sin()
 
 
+def is_exporting() -> bool:
+    return torch.onnx.is_in_onnx_export() and torch.compiler.is_exporting()
+
+
+def _as_one_node(operator: str, values: Tensor, number: int) -> Tensor:
+    operands = (values, values.new_tensor(number))
+    return torch.onnx.ops.symbolic(f"::{operator}", operands, dtype=values.dtype, shape=values.shape)
+
+
 class IntegerIndexing:
     """Selects rows with Gather. Positions stay integers, which fp16 devices keep exact."""
 
@@ -44,11 +53,11 @@ class IntegerIndexing:
         return torch.where(values < low, low, torch.where(values > high, high, values))
 
     def quotient(self, values: Tensor, divisor: int) -> Tensor:
-        if torch.onnx.is_in_onnx_export() and torch.compiler.is_exporting():
-            # The exporter would divide through floats, or add Mod, which is inexact on Qualcomm's NPU.
-            operands = (values, values.new_tensor(divisor))
-            return torch.onnx.ops.symbolic("::Div", operands, dtype=values.dtype, shape=values.shape)
-        return values // divisor
+        # The exporter would divide through floats, or add Mod, which is inexact on Qualcomm's NPU.
+        return _as_one_node("Div", values, divisor) if is_exporting() else values // divisor
+
+    def last_digit(self, values: Tensor, quotient: Tensor, radix: int) -> Tensor:
+        return values - quotient * radix
 
     def rows(self, table: Tensor, index: Tensor) -> Tensor:
         return nn.functional.embedding(index, table)
@@ -68,6 +77,18 @@ class IntegerIndexing:
         # Qualcomm's compiler fails where such a condition becomes a float directly.
         flags = torch.where(self.quotient(positions, first) == 0, zero, one).float()
         return flags.reshape(1, -1).amax(1).to(positions.dtype)
+
+
+class ModuloIndexing(IntegerIndexing):
+    """In fewer nodes, where Mod is exact. At one token, the count of nodes is the whole cost."""
+
+    def last_digit(self, values: Tensor, quotient: Tensor, radix: int) -> Tensor:
+        return _as_one_node("Mod", values, radix) if is_exporting() else values % radix
+
+    def guarded(self, positions: Tensor, count: int, one_zero: Tensor) -> tuple[Tensor, Tensor]:
+        inside = self.last_digit(positions, positions, count)
+        index = torch.where(inside == positions, positions.new_tensor(0), positions.new_tensor(3))
+        return inside, self.rows(one_zero, index)
 
 
 class OneHotIndexing(IntegerIndexing):
@@ -138,17 +159,21 @@ class Lookup(nn.Module):
             for level, radix in enumerate(radices)
         )
 
-    def forward(self, positions: Tensor, chosen_set: Tensor | None = None) -> Phasor:
-        parts = []
+    def forward(
+        self, positions: Tensor, chosen_set: Tensor | None = None, factor: Tensor | None = None
+    ) -> Phasor:
+        parts: list[tuple[Tensor, ...]] = []
         for digit in self.digits:
             assert isinstance(digit, _Digit)
             index = positions
             if digit is not self.digits[-1]:
                 positions = self.indexing.quotient(positions, digit.radix)
-                index = index - positions * digit.radix
+                index = self.indexing.last_digit(index, positions, digit.radix)
             if chosen_set is not None:
                 index = index + chosen_set * digit.radix
-            parts.append(self.indexing.rows(digit.table, index).split(digit.table.shape[1] // 2, dim=-1))
+            rows = self.indexing.rows(digit.table, index)
+            rows = rows if parts or factor is None else rows * factor
+            parts.append(rows.split(digit.table.shape[1] // 2, dim=-1))
         cos, sin = parts[0]
         for more_cos, more_sin in parts[1:]:
             cos, sin = cos * more_cos - sin * more_sin, sin * more_cos + cos * more_sin

@@ -1,13 +1,14 @@
 """Everything that decides one graph, and the interface that the graph must then have. No torch."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
 from rope_export.core.dtypes import BF16, FP32, Dims, DType, Interface
 from rope_export.core.errors import RequestError, UnsupportedError
+from rope_export.core.packing import Packing
 from rope_export.core.results import Subject
 from rope_export.core.rope import Rope
 from rope_export.core.schedules import Dynamic
@@ -70,8 +71,13 @@ class Plan:
     dtype: DType
     max_position: int
     fixed: Size | None = None
+    packing: Packing | None = None
 
     def __post_init__(self) -> None:
+        if self.packing and self.kind != "apply":
+            raise RequestError(
+                "--layout is that of q and k, which a graph of tables does not take.", "Leave it out."
+            )
         if self.dtype.name not in self.target.dtypes:
             raise UnsupportedError(
                 f"Target {self.target.name} has no {self.dtype.name}.",
@@ -102,6 +108,10 @@ class Plan:
     def rotation_dtype(self) -> DType:
         """onnxruntime has no bf16 arithmetic on the CPU, so a bf16 graph rotates in fp32."""
         return FP32 if self.dtype == BF16 else self.dtype
+
+    @property
+    def heads_first(self) -> "Plan":
+        return replace(self, packing=None)
 
     def computes_angles(self, length: int) -> bool:
         """Whether Sin and Cos produce the result when the positions end at `length`."""
@@ -134,6 +144,7 @@ class Plan:
         if self.rope.kind == "grid":
             valid["grid"] = self.fixed.grid if self.fixed else "any"
         shared = graph_metadata(self.target.name, self.kind, self.dtype.name, valid)
+        shared |= {"rope_export.layout": "packed"} if self.packing else {}
         return shared | {"rope_export.spec": spec_text(self.variant.spec)}
 
     def subject(self, provider: str) -> Subject:
@@ -148,6 +159,15 @@ class Plan:
 
     def _heads(self, suffix: str) -> Interface:
         batch, heads, kv_heads, tokens = self._dims()
+        if packing := self.packing:
+            counts = {"q": packing.heads, "k": packing.kv_heads}
+            return {
+                name + suffix: (
+                    np.dtype(self.dtype.numpy),
+                    (batch, tokens, count * self.rope.layout.head_dim),
+                )
+                for name, count in counts.items()
+            }
         return {
             name + suffix: (np.dtype(self.dtype.numpy), (batch, count, tokens, self.rope.layout.head_dim))
             for name, count in (("q", heads), ("k", kv_heads))

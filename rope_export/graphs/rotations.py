@@ -8,11 +8,20 @@ from torch import Tensor, nn
 
 from rope_export.core.layouts import Layout
 from rope_export.core.targets import Target
+from rope_export.graphs.phasors import is_exporting
 from rope_export.graphs.tables import Columns
 
 # Adjacent channels are swapped in runs of this many, since a MatMul's cost grows with its width.
 SWAP_RUN = 16
 Operands = tuple[Tensor, ...]
+
+
+def _shaped_as(values: Tensor, x: Tensor) -> Tensor:
+    if not is_exporting() or all(isinstance(length, int) for length in x.shape):
+        return values.reshape(x.shape)
+    # The exporter would read each length by itself, and join them again.
+    shape = torch.onnx.ops.symbolic("::Shape", (x,), dtype=torch.int64, shape=(x.dim(),))
+    return torch.onnx.ops.symbolic("::Reshape", (values, shape), dtype=x.dtype, shape=x.shape)
 
 
 class _Reordering(nn.Module):
@@ -87,7 +96,7 @@ class PlainRotation(Rotation):
             return self.swap(x)
         span = self.layout.pairs // self.blocks
         if self.swap_by_gather:
-            return x.reshape(-1, 2 * self.blocks, span).index_select(1, self.block_order).reshape(x.shape)
+            return _shaped_as(x.reshape(-1, 2 * self.blocks, span).index_select(1, self.block_order), x)
         halves = x.split([span] * 2 * self.blocks, dim=-1)
         return torch.cat([halves[index ^ 1] for index in range(len(halves))], dim=-1)
 
@@ -111,7 +120,7 @@ class FusedRotation(Rotation):
             return self.rotate(x, *operands)
         return super().forward(x, operands)
 
-    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, *rows: Tensor) -> Tensor:
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, *rows: Tensor, heads: int = 0) -> Tensor:
         width, per_axis = 2 * cos.shape[-1], self.layout.pairing == "half-per-axis"
         blocks = x.reshape(*x.shape[:2], -1, width) if per_axis else x
         rotated = torch.onnx.ops.rotary_embedding(
@@ -120,9 +129,33 @@ class FusedRotation(Rotation):
             sin,
             rows[0] if rows else None,
             interleaved=self.layout.pairing == "adjacent",
-            rotary_embedding_dim=width if width < blocks.shape[-1] else 0,
+            num_heads=heads,
+            rotary_embedding_dim=width if width < blocks.shape[-1] // (heads or 1) else 0,
         )
         return rotated.reshape(x.shape) if per_axis else rotated
+
+
+class PackedRotation(nn.Module):
+    """Of `[batch, tokens, heads * head_dim]`, as a projection gives it."""
+
+    def __init__(self, rotation: Rotation) -> None:
+        super().__init__()
+        self.rotation, self.layout = rotation, rotation.layout
+
+    def operands(self, x: Tensor, cos: Tensor, sin: Tensor) -> Operands:
+        if isinstance(self.rotation, PlainRotation):
+            return cos[..., None, :], sin[..., None, :]
+        return self.rotation.operands(x[:, None], cos, sin)
+
+    def forward(self, x: Tensor, operands: Operands) -> Tensor:
+        rotation, heads = self.rotation, x.shape[-1] // self.layout.head_dim
+        if isinstance(rotation, FusedRotation) and self.layout.pairing in ("half", "adjacent"):
+            return rotation.rotate(x, *operands, heads=heads)
+        x = x.unflatten(-1, (heads, self.layout.head_dim))
+        if isinstance(rotation, PlainRotation):
+            return rotation(x, operands).flatten(2)
+        # The operator's two tables for a head's two axes need the heads first.
+        return rotation(x.transpose(1, 2), operands).transpose(1, 2).flatten(2)
 
 
 def rotation_for(layout: Layout, target: Target, dtype: torch.dtype) -> Rotation:

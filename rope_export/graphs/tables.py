@@ -15,6 +15,7 @@ from rope_export.graphs.phasors import (
     Computed,
     IntegerIndexing,
     Lookup,
+    ModuloIndexing,
     OneHotIndexing,
     Phasor,
     RangeGuard,
@@ -33,6 +34,7 @@ class PositionTables(nn.Module):
         super().__init__()
         self.rope, self.columns = rope, columns
         self.indexing = IntegerIndexing() if target.has("Gather") else OneHotIndexing()
+        self.indexing = ModuloIndexing() if target.operators is None else self.indexing
         self.guard = RangeGuard(max_position, self.indexing)
         schedule, count = rope.schedule, max_position + 1
         self.threshold = schedule.threshold if (schedule.threshold or count) < count else None
@@ -51,7 +53,10 @@ class PositionTables(nn.Module):
 
     def forward(self, position_ids: Tensor, dtype: torch.dtype) -> Phasor:
         positions, one_or_nan = self.guard(position_ids)
-        cos, sin = (table * one_or_nan for table in self._phasors(positions))
+        if self.threshold is None and isinstance(self.indexing, ModuloIndexing):
+            cos, sin = self.lookup(positions, factor=one_or_nan)
+        else:
+            cos, sin = (table * one_or_nan for table in self._phasors(positions))
         if self.rope.axis_count > 1:
             axis = 0 if self.rope.kind == "mrope" else -2
             cos, sin = ((table * self.axis_masks).sum(axis) for table in (cos, sin))

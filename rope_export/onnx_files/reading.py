@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 from onnx_ir.passes.common import TopologicalSortPass
 
 from rope_export.core.errors import RequestError, brief, summary
+from rope_export.core.files import require_utf8
 from rope_export.core.protection import will_read
 from rope_export.onnx_files.nodes import all_nodes, read_by
 from rope_export.onnx_files.soundness import DamagedError, require_sound
@@ -50,6 +51,7 @@ def read_model(path: Path, needs_weights: bool = True) -> ir.Model:
 
 
 def require_file(path: Path) -> None:
+    require_utf8(path)
     if not os.path.isfile(path):
         cause = "That is a folder." if os.path.isdir(path) else "There is no such file."
         raise RequestError(cause, "Name an .onnx file.").within(path)

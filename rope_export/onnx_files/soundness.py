@@ -49,6 +49,8 @@ def _require_graph(graph: ir.Graph, outer: set[ir.Value]) -> None:
         _require_text([value.name, value.doc_string, *(getattr(d, "value", d) for d in value.shape or ())])
         if value.const_value is not None:
             _require_tensor(value.const_value)
+    for value in (each for each in (*graph.inputs, *graph.outputs) if each.dtype == ir.DataType.UNDEFINED):
+        raise DamagedError(f"{brief(value.name)} has an undefined type.")
     names = [value.name for value in graph.inputs]
     if not all(names) or len(set(names)) < len(names):
         raise DamagedError("An input has no name of its own.")

@@ -18,6 +18,7 @@ from rope_export.rewrite.fixed_sizes import FixSizes, FoldConstants
 from rope_export.rewrite.fp16_range import BoundMasks, ScaleNorms
 from rope_export.rewrite.gathers import GatherLoneHeads, SimplifyGathers
 from rope_export.rewrite.gelu import FuseGelu
+from rope_export.rewrite.packing import RotateBeforeTransposing
 from rope_export.rewrite.prefix_tokens import GroupConstants
 from rope_export.rewrite.quantization import DivideQuantized, QuantizeRope
 from rope_export.rewrite.rebuilding import DescribeRope, RebuildRotations
@@ -60,6 +61,7 @@ def rewrite_for(
         passes += [GatherLoneHeads(workspace), FoldCausalMasks(workspace)] if target.fp16_only else []
     else:
         passes.append(rebuild)
+    passes += [RotateBeforeTransposing(workspace)] if target.fused else []
     passes += [ScaleNorms(workspace, target), BoundMasks(workspace, target), QuantizeRope(workspace)]
     passes += [DivideQuantized(workspace)] if "qnn" in target.providers else []
     if target.has("Gelu") and not target.has("Erf"):

@@ -52,6 +52,7 @@ def session_options(folder: Path | None = None) -> ort.SessionOptions:
 
 class CpuSession(Session):
     _seconds: float | None = None
+    _was_stopped = False
 
     def __init__(self, content: Content, folder: Path | None = None) -> None:
         self._load(content, session_options(folder), [CPU])
@@ -68,7 +69,7 @@ class CpuSession(Session):
 
     def run(self, feeds: Arrays) -> Arrays:
         names, options = [output.name for output in self._session.get_outputs()], ort.RunOptions()
-        options.log_severity_level = FATAL_ONLY
+        options.log_severity_level, options.terminate = FATAL_ONLY, self._was_stopped
         timer = threading.Timer(self._seconds or 0, setattr, [options, "terminate", True])
         try:
             if self._seconds:
@@ -79,12 +80,14 @@ class CpuSession(Session):
             outputs = {name: _unwrap(value) for name, value in zip(names, values, strict=True)}
         except Exception as error:
             if options.terminate:
+                self._was_stopped = True
                 raise CrashError(f"A Loop was stopped after {self._seconds} s.") from error
             raise RunError(summary(error)) from error
         finally:
             timer.cancel()
         self._seconds = self._seconds and LATER_LOOP_SECONDS
-        return outputs
+        # An output that is an input points into the feed's memory, and does not keep it alive.
+        return {name: feeds[name].copy() if name in feeds else array for name, array in outputs.items()}
 
 
 class FrugalSession(CpuSession):

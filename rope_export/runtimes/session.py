@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from rope_export.core.dtypes import Arrays
+from rope_export.core.packing import Packing
 
 # A serialized model, or the path of one that may have external data.
 Content = bytes | Path
@@ -50,3 +51,13 @@ def interface(path: Path) -> tuple[list[str], list[onnx.ValueInfoProto]]:
     graph = onnx.load(path, "protobuf", load_external_data=False).graph
     stored = {tensor.name for tensor in graph.initializer}
     return [value.name for value in graph.input if value.name not in stored], list(graph.output)
+
+
+class PackedSession(Session):
+    """Takes and gives the heads first, around a graph that has them packed."""
+
+    def __init__(self, session: Session, packing: Packing) -> None:
+        self._session, self._packing = session, packing
+
+    def run(self, feeds: Arrays) -> Arrays:
+        return self._packing.unpacked(self._session.run(self._packing.packed(feeds)))

@@ -13,6 +13,7 @@ from rope_export.core.scenarios import Scenario, Step
 from rope_export.graphs.module import RopeModule
 from rope_export.graphs.plan import Plan
 from rope_export.runtimes.emulation import ExactSession, Fp16DeviceSession
+from rope_export.runtimes.session import PackedSession
 from rope_export.verification.budget import Arithmetic
 from rope_export.verification.comparison import FLOAT64, Comparison, Run, StepComparer
 from rope_export.verification.diagnosis import what_would_match
@@ -38,11 +39,11 @@ class Float64Reference(Reference):
         emulates: bool = True,
     ) -> None:
         self._emulates = emulates
-        self._plan, self._fp16_provider, self._graph = plan, fp16_provider, graph
-        self._module, self._exact, self._device = (
-            RopeModule(plan),
-            ExactSession(proto),
-            Fp16DeviceSession(proto),
+        self._plan, self._fp16_provider, self._graph = plan.heads_first, fp16_provider, graph
+        self._module = RopeModule(self._plan)
+        self._exact, self._device = (
+            PackedSession(each, plan.packing) if plan.packing else each
+            for each in (ExactSession(proto), Fp16DeviceSession(proto))
         )
         self._profile, self._device_profile = (
             PositionProfile(plan.rope.schedule.threshold) for _ in range(2)

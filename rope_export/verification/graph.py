@@ -53,12 +53,14 @@ def verify_graph(
     if plan.variant.upstream:
         references.append(UpstreamReference(plan, plan.variant.upstream, provider.fp16_only))
         report.notes.append(f"Models' RoPEs were also compared with transformers {version('transformers')}.")
-    with running(content, model, provider, feeder_of(plan), subject, report) as runner:
+    with running(content, model, provider, feeder_of(plan), subject, report, plan.packing) as runner:
         runner.run(sweep(plan, sizes), references)
     float64.finish()
     for vendor in vendors:
         reference = Float64Reference(plan, proto, vendor.fp16_only, GraphResult(subject), emulates=False)
-        with running(content, model, vendor, feeder_of(plan), plan.subject(vendor.name), report) as runner:
+        with running(
+            content, model, vendor, feeder_of(plan), plan.subject(vendor.name), report, plan.packing
+        ) as runner:
             runner.run(sweep(plan, sizes), [reference])
     if graph.safe_position is not None and plan.target.may_be_fp16:
         graph.safe_position = min(graph.safe_position, graph.fp16_safe_position or 0)

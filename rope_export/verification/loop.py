@@ -13,6 +13,7 @@ from rope_export.core.dtypes import Arrays
 from rope_export.core.errors import CrashError, FallbackError, ModelLimitError, NotRunError, RunError
 from rope_export.core.findings import Finding, at_node, finding, run_finding
 from rope_export.core.margins import Margin
+from rope_export.core.packing import Packing
 from rope_export.core.results import CaseResult, Report, Status, Subject, ToolRun
 from rope_export.core.scenarios import Scenario, Step
 from rope_export.core.sizes import Size, counted
@@ -20,7 +21,7 @@ from rope_export.core.stages import stage
 from rope_export.onnx_files.cache import Cache
 from rope_export.onnx_files.feeding import Feeder
 from rope_export.runtimes.providers import Provider
-from rope_export.runtimes.session import Content, Session
+from rope_export.runtimes.session import Content, PackedSession, Session
 from rope_export.verification.reference import Reference, WrongOutputError
 from rope_export.verification.suspects import BRANCH
 
@@ -53,11 +54,11 @@ class Runner:
         # Whether there is nothing to run: a compiler has done all that it can.
         self.is_idle = False
 
-    def open(self, content: Content, provider: Provider, stack: ExitStack) -> None:
+    def open(self, content: Content, provider: Provider, stack: ExitStack, packing: Packing | None) -> None:
         run = ToolRun(provider.name, provider.tool, "failed", provider.chip, self.subject.title)
         self.is_idle = provider.compiles_only and not provider.stand_in
         try:
-            examples = _examples(self.feeder) if provider.needs_examples else ()
+            examples = _examples(self.feeder, packing) if provider.needs_examples else ()
             session = stack.enter_context(provider.open(content, examples))
             run = replace(run, status="ran", left_on_cpu=tuple(session.left_on_cpu))
             if provider.compiles_only:
@@ -68,6 +69,7 @@ class Runner:
                 stack.enter_context(provider.stand_in.open(content)) if provider.stand_in else session
             )
             self.session.limit_loops(self._model)
+            self.session = PackedSession(self.session, packing) if packing else self.session
         except RunError as error:
             self._tell(self.located(error, "The runtime cannot load it"))
         self.report.tools += [run] if provider.tool else []
@@ -213,9 +215,11 @@ class Runner:
         )
 
 
-def _examples(feeder: Feeder) -> list[Arrays]:
+def _examples(feeder: Feeder, packing: Packing | None) -> list[Arrays]:
     signature = feeder.signature
     sizes = EXAMPLE_GRIDS if signature.two_dimensional else EXAMPLE_LENGTHS
+    if packing:
+        return [packing.packed(feeder.feeds(Step(packing.fitted(signature.fitted(size))))) for size in sizes]
     pasts = EXAMPLE_PASTS if signature.decodes and not signature.fixed("past") else (0, 0)
     return [
         feeder.feeds(Step(signature.fitted(size), past=past)) for size, past in zip(sizes, pasts, strict=True)
@@ -233,7 +237,13 @@ def _untested(scenario: Scenario, error: NotRunError) -> Finding:
 
 @contextmanager
 def running(
-    content: Content, model: ir.Model, provider: Provider, feeder: Feeder, subject: Subject, report: Report
+    content: Content,
+    model: ir.Model,
+    provider: Provider,
+    feeder: Feeder,
+    subject: Subject,
+    report: Report,
+    packing: Packing | None = None,
 ) -> Iterator[Runner]:
     runner = Runner(model, feeder, subject, report)
     with ExitStack() as stack:
@@ -243,7 +253,7 @@ def running(
                 ToolRun(provider.name, provider.tool, "not_run", remark=("it takes fixed sizes"))
             )
         else:
-            runner.open(content, provider, stack)
+            runner.open(content, provider, stack, packing)
         try:
             yield runner
         finally:

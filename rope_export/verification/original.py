@@ -92,6 +92,7 @@ class OriginalFile(Reference):
     def prepare(self, scenarios: Sequence[Scenario], fixes_past: bool) -> None:
         """Ahead of the repaired file, to bound the memory, and with the session options that it will get."""
         session = CpuSession(ir.to_proto(self._source.model).SerializeToString(), self._source.folder)
+        session.limit_loops(self._source.model)
         self._fixes_past = fixes_past
         for scenario in scenarios:
             try:

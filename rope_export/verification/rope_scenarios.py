@@ -35,9 +35,15 @@ def _scenario(steps: Sequence[Step], purpose: str = "", invalid: bool = False) -
 def sweep(plan: Plan, sizes: Sequence[Size] = ()) -> list[Scenario]:
     """For the sizes given, else for the plan's fixed size, else the default sweep."""
     sizes = [plan.fixed] if plan.fixed else sizes
-    if plan.rope.kind == "grid":
-        return list(_grid_scenarios(plan, sizes))
-    return list(_PositionScenarios(plan).all(sizes))
+    scenarios = (
+        _grid_scenarios(plan, sizes) if plan.rope.kind == "grid" else _PositionScenarios(plan).all(sizes)
+    )
+    if (packing := plan.packing) is None:
+        return list(scenarios)
+    return [
+        replace(each, steps=tuple(replace(step, size=packing.fitted(step.size)) for step in each.steps))
+        for each in scenarios
+    ]
 
 
 def _as_taken(plan: Plan, size: Size) -> Size:
@@ -162,6 +168,6 @@ def feeder_of(plan: Plan) -> Feeder:
         TensorInfo(
             name, roles[name], dtype, axes[name], tuple(d if isinstance(d, int) else None for d in dims)
         )
-        for name, (dtype, dims) in plan.inputs.items()
+        for name, (dtype, dims) in plan.heads_first.inputs.items()
     )
     return Feeder(Signature(inputs))

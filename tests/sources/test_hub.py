@@ -35,7 +35,7 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.do_HEAD()
-        self.wfile.write(self.body)
+        self.wfile.write(self.body[: 9 if "broken" in self.path else None])
 
     do_POST = do_GET
 
@@ -70,7 +70,12 @@ def test_only_the_config_is_fetched(hub, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("gated", "is gated"), ("misspelt", "Check the spelling"), ("empty", "no config.json")],
+    [
+        ("gated", "is gated"),
+        ("misspelt", "Check the spelling"),
+        ("empty", "no config.json"),
+        ("broken", "broke off"),
+    ],
 )
 def test_the_message_says_which_it_was(hub, tmp_path, name, message):
     result = show(f"someone/{name}", hub.server_port, tmp_path)

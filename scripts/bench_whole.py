@@ -1,0 +1,68 @@
+"""A whole DINOv3-S with random weights: `backbone` beside transformers' own exporter."""
+
+import json
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxslim
+import torch
+from transformers.exporters import OnnxConfig, OnnxExporter
+
+import rope_export
+from rope_export.backbones.loading import load_backbone
+from rope_export.benchmark.timing import median_seconds, runner
+
+CONFIG = {"model_type": "dinov3_vit", "hidden_size": 384, "num_attention_heads": 6, "num_register_tokens": 4}
+SIDES = 224, 512
+
+
+def timed(work):
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def peers(model, folder):
+    image = {"pixel_values": torch.randn(2, 3, 64, 96)}
+    for name, options in {"transformers": {}, "with ort_fusions": {"ort_fusions": "cpu"}}.items():
+        program = OnnxExporter().export(model, dict(image), OnnxConfig(dynamic=True, **options))
+        program.save(folder / name, external_data=False)
+        yield name
+    onnx.save(
+        onnxslim.slim(onnx.load(folder / "transformers", "protobuf")), folder / "with onnxslim", "protobuf"
+    )
+    yield "with onnxslim"
+
+
+def main():
+    warnings.simplefilter("ignore")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "config.json").write_text(json.dumps(CONFIG))
+        model = load_backbone(folder).module
+        names = [*peers(model, folder), "portable", "fused"]
+        axes = {"pixel_values": dict.fromkeys((0, 2, 3), torch.export.Dim.AUTO)}
+        example = (torch.randn(2, 3, 64, 96),)
+        bare = timed(
+            lambda: torch.onnx.export(model, example, folder / "bare", dynamic_shapes=axes, verbose=False)
+        )
+        for target in names[-2:]:
+            own = timed(
+                lambda t=target: rope_export.backbone(model, folder / t, target=t).raise_for_failure()
+            )
+            print(f"backbone for {target}: {own:.1f} s, {own / bare:.2f} times a bare export")
+        for side in SIDES:
+            feeds = {"pixel_values": np.random.default_rng(0).standard_normal((1, 3, side, side), np.float32)}
+            medians = median_seconds({name: runner(folder / name, feeds) for name in names}, 1)
+            print(
+                f"{side} px:",
+                ", ".join(f"{n} {medians[names[0]] / each:.2f}x" for n, each in medians.items()),
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,167 @@
+"""Whatever the file or the machine does, the status is 0, 1 or 2, with no traceback."""
+
+import os
+import resource
+import signal
+import subprocess
+import sys
+import time
+
+import onnx
+import psutil
+import pytest
+from nets import Net, net_file
+from support import ROOT, cli, codes_of, parse_graph
+
+import rope_export
+from rope_export.core.workers import core_count, run_all
+
+COMMAND = [sys.executable, "-P", "-m", "rope_export"]
+ENDLESS = """g (float[N, 4] x) => (float[N, 4] y) {
+    yes = Constant<value = bool {1}>()
+    y = Loop("", yes, x) <body = b (int64 i, bool c, float[N, 4] a) => (bool d, float[N, 4] e) {
+        d = Identity(c) e = Abs(a) }> }"""
+
+
+@pytest.fixture
+def file(tmp_path):
+    return net_file(Net(layers=1), tmp_path / "m.onnx")
+
+
+@pytest.fixture
+def endless(tmp_path):
+    onnx.save(parse_graph(ENDLESS), tmp_path / "endless.onnx")
+    return tmp_path / "endless.onnx"
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda graph: setattr(graph.node[0], "name", "NOT-UTF-8"), "is not UTF-8"),
+        (lambda graph: setattr(graph.initializer[0], "data_type", 0), "undefined type"),
+        (lambda graph: setattr(graph.input[0].type.tensor_type, "elem_type", 0), "undefined type"),
+        (
+            lambda graph: next(node for node in graph.node if node.op_type == "Mul").input.pop(),
+            "too few inputs",
+        ),
+    ],
+)
+def test_a_damaged_file_is_refused_with_its_cause(file, damage, cause):
+    damage((model := onnx.load(file)).graph)
+    file.write_bytes(model.SerializeToString().replace(b"NOT-UTF-8", b"\xff" * 9))
+    for command in (rope_export.check, lambda path: rope_export.fix(path, file.with_stem("out"))):
+        with pytest.raises(rope_export.RequestError, match=cause):
+            command(file)
+
+
+def test_an_output_that_is_an_input(file):
+    model = onnx.load(file)
+    model.graph.output.append(model.graph.input[0])
+    onnx.save(model, file)
+    rope_export.check(file).raise_for_failure()
+    rope_export.fix(file, file.with_stem("out"), target="fused").raise_for_failure()
+
+
+def test_a_path_that_is_not_utf_8(file, tmp_path):
+    odd = file.rename(tmp_path / os.fsdecode(b"mod\xe8le.onnx"))
+    with pytest.raises(rope_export.RequestError, match="not UTF-8"):
+        rope_export.check(odd)
+
+
+def test_an_endless_loop_is_stopped(endless, monkeypatch):
+    monkeypatch.setattr("rope_export.runtimes.ort.FIRST_LOOP_SECONDS", 0.2)
+    assert codes_of(rope_export.check(endless, target="onnxruntime")) == {"runtime-crash"}
+    assert not rope_export.fix(endless, endless.with_stem("out"), target="onnxruntime").passed
+
+
+def test_a_full_disk(file, tmp_path):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+
+    (out := tmp_path / "out.onnx").write_text("older")
+    result = subprocess.run(
+        [*COMMAND, "fix", file, "-o", out], capture_output=True, text=True, preexec_fn=limit
+    )
+    assert (result.returncode, out.read_text()) == (2, "older")
+    assert "room" in result.stderr
+    with open("/dev/full", "w") as full:
+        result = subprocess.run([*COMMAND, "check", file], stdout=full, stderr=subprocess.PIPE, text=True)
+    assert result.returncode == 2
+    assert "No space left" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_a_closed_pipe_changes_no_verdict(file, tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    assert (
+        subprocess.call([*COMMAND, "check", file, "--json", tmp_path / "r"], stdout=writer, stderr=writer)
+        == 0
+    )
+    assert (tmp_path / "r").exists()
+
+
+def started(arguments, stage, scratch):
+    process = subprocess.Popen(
+        [*COMMAND, *arguments], stderr=subprocess.PIPE, text=True, env=os.environ | {"TMPDIR": str(scratch)}
+    )
+    next(line for line in process.stderr if stage in line)
+    return process, psutil.Process(process.pid).children(recursive=True)
+
+
+def have_ended(processes):
+    _, alive = psutil.wait_procs(processes, 2)
+    return all(each.status() == psutil.STATUS_ZOMBIE for each in alive)
+
+
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_native_code_and_leaves_nothing(endless, tmp_path, sent):
+    process, children = started(["fix", endless, "-o", tmp_path / "out"], "Rewriting", tmp_path)
+    time.sleep(0.5)
+    process.send_signal(sent)
+    assert (process.wait(20), have_ended(children)) == (-sent, True)
+    assert list(tmp_path.iterdir()) == [endless]
+    assert "Traceback" not in process.stderr.read()
+
+
+def test_sigterm_leaves_no_worker(tmp_path):
+    process, _ = started(["verify"], "Exporting", tmp_path)
+    while core_count() > 1 and len(psutil.Process(process.pid).children(recursive=True)) < 3:
+        time.sleep(0.1)
+    children = psutil.Process(process.pid).children(recursive=True)
+    process.terminate()
+    assert (process.wait(20), have_ended(children), list(tmp_path.iterdir())) == (-signal.SIGTERM, True, [])
+
+
+def test_a_crash_is_status_2(endless, tmp_path):
+    process, [child] = started(["check", endless], "Running", tmp_path)
+    child.send_signal(signal.SIGSEGV)
+    assert process.wait(20) == 2
+    assert "ended by SIGSEGV" in process.stderr.read()
+
+
+def test_the_work_of_a_lost_worker_is_done_here():
+    own = os.getpid()
+
+    def square(number):
+        time.sleep(0.1) if os.getpid() == own else os._exit(1)
+        return number**2
+
+    assert run_all(square, range(5), 2) == [0, 1, 4, 9, 16]
+
+
+def test_what_a_library_prints_is_escaped(file, tmp_path):
+    (tmp_path / "net.py").write_text(
+        "import logging, os\ndef build():\n"
+        "    logging.getLogger('any').warning('a\\x1b[2Jb')\n    os.write(2, b'c\\x1b[2Jd\\n')"
+    )
+    printed = cli("check", file, "--against", f"{tmp_path}/net.py:build").stderr
+    assert r"a\x1b[2Jb" in printed
+    assert r"c\x1b[2Jd" in printed
+
+
+def test_damaged_files():
+    result = subprocess.run(
+        [sys.executable, ROOT / "tests" / "fuzzing.py", "60"], capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
