@@ -3,12 +3,17 @@
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
+from rope_export.core.errors import RequestError, summary
+
 # A file may carry a body for these, for other runtimes. onnxruntime runs its own kernel.
 KERNELS = (("com.microsoft", "RotaryEmbedding", ""), ("com.microsoft", "GroupQueryAttention", ""))
 
 
 def inline_functions(model: ir.Model) -> None:
-    InlinePass()(model)
+    try:
+        InlinePass()(model)
+    except ValueError as error:
+        raise RequestError(f"Its functions cannot be inlined. {summary(error)}", "Export it again.") from error
     # An argument that a call leaves out becomes an empty last input, on which onnxruntime's fusions crash.
     for node in model.graph.all_nodes():
         while node.inputs and node.inputs[-1] is None:

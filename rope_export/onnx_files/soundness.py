@@ -13,6 +13,7 @@ from rope_export.core.findings import node_name
 from rope_export.onnx_files.nodes import all_nodes, subgraphs
 
 MAX_OPSET = 2**15
+TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 
 
 class DamagedError(Exception):
@@ -120,6 +121,9 @@ def _node_faults(node: ir.Node, model: ir.Model) -> Iterator[str]:
             yield f"lacks its attribute {name}"
         if attribute is not None and str(formal.type) != f"AttrType.{attribute.type.name}":
             yield f"has another type for its attribute {name}"
+    for attribute in (node.attributes[name] for name in TYPE_ATTRIBUTES if name in node.attributes):
+        if attribute.type == ir.AttributeType.INT and attribute.value not in (None, *ir.DataType):
+            yield "names an undefined type"
     if node.op_type == "If" and any(len(body.outputs) != len(node.outputs) for body in subgraphs(node)):
         yield "has other outputs than its branches"
     if node.op_type == "Constant" and [name in schema.attributes for name in node.attributes] != [True]:
