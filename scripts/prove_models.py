@@ -10,10 +10,12 @@ A small model of each text and vision type then goes through `backbone`, and is 
 import argparse
 import json
 import re
-import signal
 import sys
 import tempfile
+import textwrap
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +25,7 @@ from small_configs import default_config, document_of, small_document
 
 import rope_export
 from rope_export.core.float64 import angles_of, phasors_of, rotate
-from rope_export.core.workers import core_count, run_all
+from rope_export.core.workers import Worker, WorkerLostError, core_count, run_all
 from rope_export.sources.families import families, part_family, refusals
 from rope_export.sources.model_config import Part
 from rope_export.sources.upstream.oracle import oracle_of
@@ -40,6 +42,8 @@ NEITHER_TEXT_NOR_VISION = re.compile(
 MAX_SECONDS = 180
 # A model refuses the one that is not for it. The length is over one of a delta rule's chunks.
 FIXED_SIZES = {"length": 80}, {"grid": "4x8"}
+_workers: list[Worker] = []
+MAX_REASON = 170
 # For each table: its verdicts, and the heading of the column that explains each.
 VERDICTS = {
     "rope": {"proven": "Family", "refused": "Reason", "wrong": "Finding"},
@@ -101,17 +105,8 @@ def judge(model_type: str) -> tuple[str, str, str]:
     return model_type, "proven", family.name
 
 
-class TooSlow(BaseException):
-    """Not an Exception, which the exporter would catch."""
-
-
-def _too_slow(*_: object) -> None:
-    raise TooSlow
-
-
 def judge_whole(model_type: str) -> tuple[str, str, str]:
     """With dynamic sizes, or else with fixed ones."""
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     document = small_document(model_type)
     if grid := document.pop("grid", None):
         verdict, detail = _backbone(model_type, document, grid=grid)
@@ -126,20 +121,27 @@ def judge_whole(model_type: str) -> tuple[str, str, str]:
 
 
 def _backbone(model_type: str, document: dict[str, Any], **size: Any) -> tuple[str, str]:
-    signal.signal(signal.SIGALRM, _too_slow)
+    """In a worker that can be stopped. An export that is interrupted leaves torch unusable."""
+    worker = _workers.pop() if _workers else Worker()
+    try:
+        result = worker.call(partial(_outcome, model_type, document, **size), timeout=MAX_SECONDS)
+    except WorkerLostError as error:
+        worker.stop()
+        return "failing", str(error).partition(". ")[0].rstrip(".")
+    _workers.append(worker)
+    return result
+
+
+def _outcome(model_type: str, document: dict[str, Any], **size: Any) -> tuple[str, str]:
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(document), "utf-8")
         try:
-            signal.alarm(MAX_SECONDS)
             report = rope_export.backbone(
                 folder, part=Part((), default_config(model_type), document).name, **size
             )
         except rope_export.RequestError as error:
             return "refused", error.cause.replace(f"{folder}: ", "").replace(folder, "")
-        except TooSlow:
-            return "failing", f"It takes over {MAX_SECONDS} seconds."
-        finally:
-            signal.alarm(0)
     errors = [f"{each.code}: {each.message}" for each in report.findings if each.severity == "error"]
     return ("passing", "") if report.passed else ("failing", errors[0])
 
@@ -149,22 +151,30 @@ def table(results: list[tuple[str, str, str]], totals: str, verdicts: dict[str, 
     for verdict, heading in verdicts.items():
         rows = defaultdict(list)
         for model_type, _, detail in (result for result in results if result[1] == verdict):
-            rows[detail.replace("|", r"\|")].append(model_type)
+            rows[textwrap.shorten(detail, MAX_REASON, placeholder=" ...").replace("|", r"\|")].append(
+                model_type
+            )
         if rows:
             text += f"\n### {verdict.title()}\n\n| {heading} | Model types |\n|---|---|\n"
             text += "".join(f"| {detail} | {', '.join(rows[detail])} |\n" for detail in sorted(rows))
     return f"{text}\n"
 
 
+def _printed(row: tuple[str, str, str]) -> tuple[str, str, str]:
+    print(*row, flush=True)
+    return row
+
+
 def prove(kind: str, model_types: list[str], page: Path | None) -> bool:
     if kind == "backbone":
         model_types = [each for each in model_types if not NEITHER_TEXT_NOR_VISION.search(each)]
-    results = run_all(
-        judge if kind == "rope" else judge_whole,
-        model_types,
-        core_count(),
-        lambda row: print(*row, flush=True),
-    )
+    if kind == "rope":
+        results = run_all(judge, model_types, core_count(), _printed)
+    else:
+        with ThreadPoolExecutor(core_count()) as threads:
+            results = list(threads.map(lambda each: _printed(judge_whole(each)), model_types))
+        for worker in _workers:
+            worker.stop()
     verdicts = [verdict for _, verdict, _ in results]
     counts = ", ".join(f"{verdicts.count(verdict)} {verdict}" for verdict in VERDICTS[kind])
     totals = f"transformers {transformers.__version__}, {len(results)} types: {counts}."

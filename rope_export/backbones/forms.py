@@ -14,6 +14,7 @@ from rope_export.backbones.calling import call, named_tensors
 from rope_export.backbones.decoding import Decoder, ModelStep
 from rope_export.backbones.eager import Backbone
 from rope_export.backbones.inputs import Custom, Tokens
+from rope_export.backbones.spellings.stored_values import as_fixed
 from rope_export.backbones.towers import PIXELS, Patches
 from rope_export.core.dtypes import Arrays, Dims
 from rope_export.core.errors import RequestError, UnsupportedError, summary
@@ -52,7 +53,7 @@ def plain_form(backbone: Backbone, size: Size | None) -> Form:
     if not isinstance(inputs, Patches):
         return Form(examples, dims, names, lambda model, x: backbone.exported(named_tensors(call(model, x))))
     taken = [PIXELS] if size else list(examples)
-    constants = {name: torch.tensor(examples[name]) for name in examples if name not in taken}
+    constants = {name: as_fixed(torch.tensor(examples[name])) for name in examples if name not in taken}
     return Form(
         {name: examples[name] for name in taken},
         {name: dims[name] for name in taken},

@@ -13,7 +13,9 @@ def inline_functions(model: ir.Model) -> None:
     try:
         InlinePass()(model)
     except ValueError as error:
-        raise RequestError(f"Its functions cannot be inlined. {summary(error)}", "Export it again.") from error
+        raise RequestError(
+            f"Its functions cannot be inlined. {summary(error)}", "Export it again."
+        ) from error
     # An argument that a call leaves out becomes an empty last input, on which onnxruntime's fusions crash.
     for node in model.graph.all_nodes():
         while node.inputs and node.inputs[-1] is None:

@@ -17,7 +17,14 @@ from rope_export.backbones.spellings.sizes import SYMBOLIC, Told
 # Switches and schedules are short.
 MAX_ELEMENTS = 256
 RANDOM = ("rand", "bernoulli", "dropout", "normal", "multinomial")
+FIXED = "rope_export_is_fixed"
 TO_PYTHON = ("__bool__", "__index__", "__int__", "item", "tolist")
+
+
+def as_fixed(constant: Tensor) -> Tensor:
+    """What follows from such tensors alone is computed, not traced. A tower's grid decides shapes."""
+    setattr(constant, FIXED, constant.dtype == torch.int64)
+    return constant
 
 
 def short_buffers(model: nn.Module) -> dict[str, np.ndarray]:
@@ -38,11 +45,10 @@ class StoredConditions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         given = [each for each in tree_leaves((args, kwargs)) if isinstance(each, (Tensor, *SYMBOLIC))]
-        is_constant = [type(each) is Tensor and each.dtype == torch.int64 for each in given]
+        is_constant = [getattr(each, FIXED, False) for each in given]
         is_pure = _is_pure(func, name) and "out" not in kwargs
         if given and all(is_constant) and is_pure and name != "__get__":
-            # As from a tower's fixed grid, whose values decide shapes.
-            return _untraced(partial(func, *args, **kwargs))
+            return tree_map_only(Tensor, as_fixed, _untraced(partial(func, *args, **kwargs)))
         known = [isinstance(each, Tensor) and each in self._recipes for each in given]
         if "out" in kwargs or (writes_in_place(name) and any(known[:1])):
             self._recipes.clear()
