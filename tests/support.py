@@ -1,5 +1,6 @@
 import importlib.util
 import json
+import re
 import subprocess
 import sys
 from functools import cache
@@ -121,3 +122,7 @@ def needs(*providers):
 
 def tool_runs(report):
     return {(each.provider, each.status) for each in report.tools}
+
+
+def beside_stages(printed):
+    return [line for line in printed.splitlines() if not re.match(r"\[ *\d+ s\] ", line)]

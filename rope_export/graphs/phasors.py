@@ -37,11 +37,6 @@ def is_exporting() -> bool:
     return torch.onnx.is_in_onnx_export() and torch.compiler.is_exporting()
 
 
-def _as_one_node(operator: str, values: Tensor, number: int) -> Tensor:
-    operands = (values, values.new_tensor(number))
-    return torch.onnx.ops.symbolic(f"::{operator}", operands, dtype=values.dtype, shape=values.shape)
-
-
 class IntegerIndexing:
     """Selects rows with Gather. Positions stay integers, which fp16 devices keep exact."""
 
@@ -53,11 +48,11 @@ class IntegerIndexing:
         return torch.where(values < low, low, torch.where(values > high, high, values))
 
     def quotient(self, values: Tensor, divisor: int) -> Tensor:
-        # The exporter would divide through floats, or add Mod, which is inexact on Qualcomm's NPU.
-        return _as_one_node("Div", values, divisor) if is_exporting() else values // divisor
-
-    def last_digit(self, values: Tensor, quotient: Tensor, radix: int) -> Tensor:
-        return values - quotient * radix
+        if is_exporting():
+            # The exporter would divide through floats, or add Mod, which is inexact on Qualcomm's NPU.
+            operands = (values, values.new_tensor(divisor))
+            return torch.onnx.ops.symbolic("::Div", operands, dtype=values.dtype, shape=values.shape)
+        return values // divisor
 
     def rows(self, table: Tensor, index: Tensor) -> Tensor:
         return nn.functional.embedding(index, table)
@@ -77,18 +72,6 @@ class IntegerIndexing:
         # Qualcomm's compiler fails where such a condition becomes a float directly.
         flags = torch.where(self.quotient(positions, first) == 0, zero, one).float()
         return flags.reshape(1, -1).amax(1).to(positions.dtype)
-
-
-class ModuloIndexing(IntegerIndexing):
-    """In fewer nodes, where Mod is exact. At one token, the count of nodes is the whole cost."""
-
-    def last_digit(self, values: Tensor, quotient: Tensor, radix: int) -> Tensor:
-        return _as_one_node("Mod", values, radix) if is_exporting() else values % radix
-
-    def guarded(self, positions: Tensor, count: int, one_zero: Tensor) -> tuple[Tensor, Tensor]:
-        inside = self.last_digit(positions, positions, count)
-        index = torch.where(inside == positions, positions.new_tensor(0), positions.new_tensor(3))
-        return inside, self.rows(one_zero, index)
 
 
 class OneHotIndexing(IntegerIndexing):
@@ -168,7 +151,7 @@ class Lookup(nn.Module):
             index = positions
             if digit is not self.digits[-1]:
                 positions = self.indexing.quotient(positions, digit.radix)
-                index = self.indexing.last_digit(index, positions, digit.radix)
+                index = index - positions * digit.radix
             if chosen_set is not None:
                 index = index + chosen_set * digit.radix
             rows = self.indexing.rows(digit.table, index)

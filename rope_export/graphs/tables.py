@@ -15,7 +15,6 @@ from rope_export.graphs.phasors import (
     Computed,
     IntegerIndexing,
     Lookup,
-    ModuloIndexing,
     OneHotIndexing,
     Phasor,
     RangeGuard,
@@ -34,8 +33,7 @@ class PositionTables(nn.Module):
         super().__init__()
         self.rope, self.columns = rope, columns
         self.indexing = IntegerIndexing() if target.has("Gather") else OneHotIndexing()
-        self.indexing = ModuloIndexing() if target.operators is None else self.indexing
-        self.guard = RangeGuard(max_position, self.indexing)
+        self.guard, self.is_for_vendor = RangeGuard(max_position, self.indexing), target.operators is not None
         schedule, count = rope.schedule, max_position + 1
         self.threshold = schedule.threshold if (schedule.threshold or count) < count else None
         frequency_sets = [schedule.at(1)]
@@ -53,7 +51,8 @@ class PositionTables(nn.Module):
 
     def forward(self, position_ids: Tensor, dtype: torch.dtype) -> Phasor:
         positions, one_or_nan = self.guard(position_ids)
-        if self.threshold is None and isinstance(self.indexing, ModuloIndexing):
+        if self.threshold is None and not self.is_for_vendor:
+            # One node fewer, and at one token the count of nodes is the whole cost.
             cos, sin = self.lookup(positions, factor=one_or_nan)
         else:
             cos, sin = (table * one_or_nan for table in self._phasors(positions))

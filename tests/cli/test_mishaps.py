@@ -103,7 +103,12 @@ def test_a_closed_pipe_changes_no_verdict(file, tmp_path):
 
 def started(arguments, stage, scratch):
     process = subprocess.Popen(
-        [*COMMAND, *arguments], stderr=subprocess.PIPE, text=True, env=os.environ | {"TMPDIR": str(scratch)}
+        [*COMMAND, *arguments],
+        stderr=subprocess.PIPE,
+        text=True,
+        env=os.environ | {"TMPDIR": str(scratch)},
+        # A shell's background job ignores it.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     next(line for line in process.stderr if stage in line)
     return process, psutil.Process(process.pid).children(recursive=True)

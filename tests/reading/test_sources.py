@@ -9,7 +9,7 @@ from decoders import decoder_export
 from nets import Net, feeds_for, net_file, spec_file
 from onnx import helper
 from small_models import folder_of, image_export, model_of, text_export
-from support import cli, codes_of, parse_graph, run, without
+from support import beside_stages, cli, codes_of, parse_graph, run, without
 
 from rope_export import RequestError, check, fix
 
@@ -22,7 +22,7 @@ def test_absent_weights_and_a_spec_file_need_no_torch(tmp_path):
     (tmp_path / "weights").unlink()
     options = "check", file, "--against", spec_file(net, tmp_path / "spec.toml"), "--target", "onnxruntime"
     result = without("torch", *options, "--rope-only")
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, beside_stages(result.stderr)) == (0, [])
     assert "PASSED. Checked: rules; rope (positions 0 to 511, cached steps)." in result.stdout
     assert "--rope-only" in without("torch", *options).stderr
 

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from small_models import folder_of
-from support import cli, graph_of, needs, parse_graph, plan_of, tool_runs
+from support import beside_stages, cli, graph_of, needs, parse_graph, plan_of, tool_runs
 
 import rope_export
 from rope_export.core.errors import RequestError, RunError
@@ -89,7 +89,7 @@ def test_a_model_with_two_masks_builds_for_rknn(tmp_path):
 def test_rknn_tells_what_it_leaves_on_the_cpu_and_knows_its_chips(tmp_path):
     options = "export", "llama-2", "-o", "g.onnx", "--target", "rknn", "--provider", "rknn", "--length", 8
     result = cli(*options, "--heads", 2, "--chip", "RK3576", "--json", "r.json", cwd=tmp_path)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, beside_stages(result.stderr)) == (0, [])
     assert "Ran on RKNN-Toolkit2 2.5.0 for rk3576." in " ".join(result.stdout.split())
     [run] = json.loads((tmp_path / "r.json").read_text())["tools"]
     assert any(node.endswith("(Gather)") for node in run["left_on_cpu"])

@@ -66,7 +66,7 @@ def test_fp16_angles_which_the_cpu_would_hide(monkeypatch):
     plan = plan_of("llama-2", dtype="fp16")
     frequencies = torch.tensor(plan.rope.schedule.at(1)).half()
 
-    def usual(self, positions, chosen_set=None):
+    def usual(self, positions, chosen_set=None, factor=None):
         angles = positions.half()[..., None] * frequencies
         return angles.cos().float(), angles.sin().float()
 
