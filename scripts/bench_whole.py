@@ -1,5 +1,6 @@
 """A whole DINOv3-S with random weights: `backbone` beside transformers' own exporter."""
 
+import copy
 import json
 import tempfile
 import time
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir
 import onnxslim
 import torch
 from transformers.exporters import OnnxConfig, OnnxExporter
@@ -18,6 +20,12 @@ from rope_export.benchmark.timing import median_seconds, runner
 
 CONFIG = {"model_type": "dinov3_vit", "hidden_size": 384, "num_attention_heads": 6, "num_register_tokens": 4}
 SIDES = 224, 512
+# The first is transformers' default, and the baseline.
+PEERS = {
+    "transformers": ("sdpa", {}),
+    "with ort_fusions": ("sdpa", {"ort_fusions": "cpu"}),
+    "with eager attention": ("eager", {}),
+}
 
 
 def timed(work):
@@ -28,9 +36,11 @@ def timed(work):
 
 def peers(model, folder):
     image = {"pixel_values": torch.randn(2, 3, 64, 96)}
-    for name, options in {"transformers": {}, "with ort_fusions": {"ort_fusions": "cpu"}}.items():
-        program = OnnxExporter().export(model, dict(image), OnnxConfig(dynamic=True, **options))
-        program.save(folder / name, external_data=False)
+    for name, (attention, options) in PEERS.items():
+        own = copy.deepcopy(model)
+        own.set_attn_implementation(attention)
+        exported = OnnxExporter().export(own, dict(image), OnnxConfig(dynamic=True, **options))
+        onnx_ir.save(exported.program, folder / name, "protobuf")
         yield name
     onnx.save(
         onnxslim.slim(onnx.load(folder / "transformers", "protobuf")), folder / "with onnxslim", "protobuf"

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from functools import cache
+from typing import NamedTuple
 
 import onnx
 import onnx_ir as ir
@@ -80,9 +81,26 @@ def _require_tensor(tensor: ir.TensorProtocol) -> None:
         raise DamagedError(f"The data of the tensor {name} does not fill its shape.") from error
 
 
+class _Schema(NamedTuple):
+    """onnx builds these lists anew each time that they are read."""
+
+    least_inputs: int
+    most_inputs: int
+    most_outputs: int
+    optional_inputs: list[bool]
+    attribute_types: dict[str, str]
+    required_attributes: list[str]
+
+
 @cache
-def _schema(op_type: str, opset: int) -> OpSchema | None:
-    return onnx.defs.get_schema(op_type, opset) if onnx.defs.has(op_type, opset) else None
+def _schema(op_type: str, opset: int) -> _Schema | None:
+    if not onnx.defs.has(op_type, opset):
+        return None
+    own = onnx.defs.get_schema(op_type, opset)
+    optional = [each.option == OpSchema.FormalParameterOption.Optional for each in own.inputs]
+    types = {name: str(each.type).removeprefix("AttrType.") for name, each in own.attributes.items()}
+    required = [name for name, each in own.attributes.items() if each.required]
+    return _Schema(own.min_input, own.max_input, own.max_output, optional, types, required)
 
 
 def _require_node(node: ir.Node, model: ir.Model) -> None:
@@ -107,24 +125,27 @@ def _node_faults(node: ir.Node, model: ir.Model) -> Iterator[str]:
         yield "does not fit its function"
     if node.domain or (schema := _schema(node.op_type, model.opset_imports[""])) is None:
         return
-    if len(node.inputs) > schema.max_input or len(node.outputs) > schema.max_output:
+    if len(node.inputs) > schema.most_inputs or len(node.outputs) > schema.most_outputs:
         yield "has too many inputs or outputs"
-    # The last formal input may stand for any number of them.
-    omitted = [min(at, len(schema.inputs) - 1) for at, value in enumerate(node.inputs) if value is None]
-    if len(node.inputs) < schema.min_input or any(
-        schema.inputs[at].option != OpSchema.FormalParameterOption.Optional for at in omitted
+    # The last formal input may stand for any number of them, and is then not optional.
+    omitted = (at for at, value in enumerate(node.inputs) if value is None)
+    if len(node.inputs) < schema.least_inputs or not all(
+        any(schema.optional_inputs[at : at + 1]) for at in omitted
     ):
         yield "has too few inputs"
-    for name, formal in schema.attributes.items():
-        attribute = node.attributes.get(name)
-        if attribute is None and formal.required:
-            yield f"lacks its attribute {name}"
-        if attribute is not None and str(formal.type) != f"AttrType.{attribute.type.name}":
+    yield from (
+        f"lacks its attribute {name}" for name in schema.required_attributes if name not in node.attributes
+    )
+    for name, attribute in node.attributes.items():
+        if schema.attribute_types.get(name, attribute.type.name) != attribute.type.name:
             yield f"has another type for its attribute {name}"
-    for attribute in (node.attributes[name] for name in TYPE_ATTRIBUTES if name in node.attributes):
-        if attribute.type == ir.AttributeType.INT and attribute.value not in (None, *ir.DataType):
+        elif (
+            name in TYPE_ATTRIBUTES
+            and type(attribute.value) is int
+            and attribute.value not in list(ir.DataType)
+        ):
             yield "names an undefined type"
     if node.op_type == "If" and any(len(body.outputs) != len(node.outputs) for body in subgraphs(node)):
         yield "has other outputs than its branches"
-    if node.op_type == "Constant" and [name in schema.attributes for name in node.attributes] != [True]:
+    if node.op_type == "Constant" and [name in schema.attribute_types for name in node.attributes] != [True]:
         yield "has no one value"

@@ -68,7 +68,7 @@ def test_fp16_angles_which_the_cpu_would_hide(monkeypatch):
 
     def usual(self, positions, chosen_set=None, factor=None):
         angles = positions.half()[..., None] * frequencies
-        return angles.cos().float(), angles.sin().float()
+        return angles.cos().float() * factor, angles.sin().float() * factor
 
     with monkeypatch.context() as patch:
         patch.setattr(phasors.Lookup, "forward", usual)
