@@ -6,6 +6,7 @@ good at position 131,071 as at 0, even on a device that computes in fp16.
 """
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from rope_export.core.schedules import Floats
 from rope_export.graphs.plan import lookup_radices
+from rope_export.graphs.reshaping import is_exporting
 
 Phasor = tuple[Tensor, Tensor]
 
@@ -31,10 +33,6 @@ class Computed(nn.Module):
     def forward(self, positions: Tensor) -> Phasor:
         angles = positions[..., None] * self.frequencies
         return angles.cos(), angles.sin()
-
-
-def is_exporting() -> bool:
-    return torch.onnx.is_in_onnx_export() and torch.compiler.is_exporting()
 
 
 class IntegerIndexing:
@@ -57,12 +55,21 @@ class IntegerIndexing:
     def rows(self, table: Tensor, index: Tensor) -> Tensor:
         return nn.functional.embedding(index, table)
 
-    def guarded(self, positions: Tensor, count: int, one_zero: Tensor) -> tuple[Tensor, Tensor]:
-        """Outside the range, the index is out of bounds: an error, or 0 on runtimes that fill, clamp or wrap.
+    def is_inside(self, positions: Tensor, count: int) -> Tensor:
+        # No Less or Greater: Myriad X lacks them on integers, and RKNN makes a wrong Clip of them.
+        return self.quotient(positions + count, count) == 1
 
-        No Less or Greater: Myriad X lacks them on integers, and RKNN makes a wrong Clip of them.
-        """
-        zero, inside = positions.new_tensor(0), self.quotient(positions + count, count) == 1
+    def digits(self, positions: Tensor, radices: list[int]) -> Iterator[Tensor]:
+        """Lowest first. The last is whatever remains."""
+        for radix in radices[:-1]:
+            rest = self.quotient(positions, radix)
+            yield positions - rest * radix
+            positions = rest
+        yield positions
+
+    def guarded(self, positions: Tensor, count: int, one_zero: Tensor) -> tuple[Tensor, Tensor]:
+        """Outside the range the index is out of bounds: an error, or 0 if Gather fills, clamps or wraps."""
+        zero, inside = positions.new_tensor(0), self.is_inside(positions, count)
         index = torch.where(inside, zero, positions.new_tensor(3))
         return torch.where(inside, positions, zero), self.rows(one_zero, index)
 
@@ -122,7 +129,6 @@ class RangeGuard(nn.Module):
 class _Digit(nn.Module):
     def __init__(self, frequency_sets: Floats, radix: int, weight: int, amplitude: float) -> None:
         super().__init__()
-        self.radix = radix
         angles = np.concatenate([np.outer(np.arange(radix) * weight, row) for row in frequency_sets])
         # Side by side, since RKNN 2.3.2 takes two Gathers with one index for the same.
         self.table = constant(amplitude * np.concatenate([np.cos(angles), np.sin(angles)], axis=1))
@@ -135,29 +141,45 @@ class Lookup(nn.Module):
         self, frequency_sets: Floats, amplitude: float, count: int, indexing: IntegerIndexing
     ) -> None:
         super().__init__()
-        self.indexing = indexing
-        radices = lookup_radices(count)
+        self.indexing, self.radices = indexing, lookup_radices(count)
         self.digits = nn.ModuleList(
-            _Digit(frequency_sets, radix, math.prod(radices[:level]), 1.0 if level else amplitude)
-            for level, radix in enumerate(radices)
+            _Digit(frequency_sets, radix, math.prod(self.radices[:level]), 1.0 if level else amplitude)
+            for level, radix in enumerate(self.radices)
         )
 
-    def forward(
-        self, positions: Tensor, chosen_set: Tensor | None = None, factor: Tensor | None = None
-    ) -> Phasor:
+    @property
+    def tables(self) -> list[Tensor]:
+        return [digit.get_buffer("table") for digit in self.digits]
+
+    def forward(self, positions: Tensor, chosen_set: Tensor | None = None) -> Phasor:
         parts: list[tuple[Tensor, ...]] = []
-        for digit in self.digits:
-            assert isinstance(digit, _Digit)
-            index = positions
-            if digit is not self.digits[-1]:
-                positions = self.indexing.quotient(positions, digit.radix)
-                index = index - positions * digit.radix
+        indices = self.indexing.digits(positions, self.radices)
+        for table, radix, index in zip(self.tables, self.radices, indices, strict=True):
             if chosen_set is not None:
-                index = index + chosen_set * digit.radix
-            rows = self.indexing.rows(digit.table, index)
-            rows = rows if parts or factor is None else rows * factor
-            parts.append(rows.split(digit.table.shape[1] // 2, dim=-1))
+                index = index + chosen_set * radix
+            parts.append(self.indexing.rows(table, index).split(table.shape[1] // 2, dim=-1))
         cos, sin = parts[0]
         for more_cos, more_sin in parts[1:]:
             cos, sin = cos * more_cos - sin * more_sin, sin * more_cos + cos * more_sin
+        return cos, sin
+
+    def guarded_in_few_nodes(self, positions: Tensor, count: int) -> Phasor:
+        """For two digits, with `RangeGuard`'s work: 14 nodes for 22. At one token, nodes are the whole cost.
+
+        The rows are widened so that one Mul makes all four products of the angle addition. That is left to
+        the runtime's constant folding, since stored wide they would double the file.
+        """
+        indexing, (radix, rows), (low, high) = self.indexing, self.radices, self.tables
+        pairs = low.shape[1] // 2
+        cos, sin = low.split(pairs, dim=1)
+        low = nn.functional.pad(torch.cat([low, sin, cos], dim=1), (0, 1), value=1.0)
+        cos, sin = high.split(pairs, dim=1)
+        high = nn.functional.pad(torch.cat([cos, cos, sin * -1.0, sin], dim=1), (0, 1), value=1.0)
+        # Out of bounds is an error, or else this row of zeros: whether a runtime fills, clamps or wraps.
+        high, outside = nn.functional.pad(high, (0, 0, 0, 1)), positions.new_tensor((2 * rows + 1) * radix)
+        positions = torch.where(indexing.is_inside(positions, count), positions, outside)
+        low_digit, high_digit = indexing.digits(positions, self.radices)
+        products = indexing.rows(low, low_digit) * indexing.rows(high, high_digit)
+        first, second, one_or_zero = products.split([2 * pairs, 2 * pairs, 1], dim=-1)
+        cos, sin = ((first + second) / one_or_zero).split(pairs, dim=-1)
         return cos, sin

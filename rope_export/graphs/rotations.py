@@ -8,20 +8,12 @@ from torch import Tensor, nn
 
 from rope_export.core.layouts import Layout
 from rope_export.core.targets import Target
-from rope_export.graphs.phasors import is_exporting
+from rope_export.graphs.reshaping import shaped_as, with_last_axes
 from rope_export.graphs.tables import Columns
 
 # Adjacent channels are swapped in runs of this many, since a MatMul's cost grows with its width.
 SWAP_RUN = 16
 Operands = tuple[Tensor, ...]
-
-
-def _shaped_as(values: Tensor, x: Tensor) -> Tensor:
-    if not is_exporting() or all(isinstance(length, int) for length in x.shape):
-        return values.reshape(x.shape)
-    # The exporter would read each length by itself, and join them again.
-    shape = torch.onnx.ops.symbolic("::Shape", (x,), dtype=torch.int64, shape=(x.dim(),))
-    return torch.onnx.ops.symbolic("::Reshape", (values, shape), dtype=x.dtype, shape=x.shape)
 
 
 class _Reordering(nn.Module):
@@ -41,7 +33,7 @@ class _Reordering(nn.Module):
         if x.shape[-1] == len(self.order):
             return x @ self.order
         # Qualcomm's compiler fails on this product unless the matrix has four axes too.
-        return (x.reshape(1, 1, -1, len(self.order)) @ self.order[None, None]).reshape(x.shape)
+        return shaped_as(x.reshape(1, 1, -1, len(self.order)) @ self.order[None, None], x)
 
 
 class Rotation(nn.Module):
@@ -53,7 +45,8 @@ class Rotation(nn.Module):
         super().__init__()
         self.layout = layout
         if layout.pairing == "deinterleave":
-            self.deinterleave = _Reordering(np.concatenate(layout.read), dtype, target)
+            passed = np.arange(layout.width, layout.head_dim)
+            self.deinterleave = _Reordering(np.concatenate([*layout.read, passed]), dtype, target)
 
     def operands(self, x: Tensor, cos: Tensor, sin: Tensor) -> Operands:
         """What q and k share, from tables that are `[batch, tokens, columns]` or `[tokens, columns]`."""
@@ -61,9 +54,9 @@ class Rotation(nn.Module):
 
     def forward(self, x: Tensor, operands: Operands) -> Tensor:
         width, rest = self.layout.width, self.layout.head_dim - self.layout.width
-        x, *passed = x.split([width, rest], dim=-1) if rest else [x]
         if self.layout.pairing == "deinterleave":
             x = self.deinterleave(x)
+        x, *passed = x.split([width, rest], dim=-1) if rest else [x]
         x = self.rotate(x, *operands)
         return torch.cat([x, *passed], dim=-1) if rest else x
 
@@ -96,7 +89,7 @@ class PlainRotation(Rotation):
             return self.swap(x)
         span = self.layout.pairs // self.blocks
         if self.swap_by_gather:
-            return _shaped_as(x.reshape(-1, 2 * self.blocks, span).index_select(1, self.block_order), x)
+            return shaped_as(x.reshape(-1, 2 * self.blocks, span).index_select(1, self.block_order), x)
         halves = x.split([span] * 2 * self.blocks, dim=-1)
         return torch.cat([halves[index ^ 1] for index in range(len(halves))], dim=-1)
 
@@ -122,7 +115,7 @@ class FusedRotation(Rotation):
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, *rows: Tensor, heads: int = 0) -> Tensor:
         width, per_axis = 2 * cos.shape[-1], self.layout.pairing == "half-per-axis"
-        blocks = x.reshape(*x.shape[:2], -1, width) if per_axis else x
+        blocks = with_last_axes(x, 2, -1, width) if per_axis else x
         rotated = torch.onnx.ops.rotary_embedding(
             blocks,
             cos,
@@ -132,7 +125,7 @@ class FusedRotation(Rotation):
             num_heads=heads,
             rotary_embedding_dim=width if width < blocks.shape[-1] // (heads or 1) else 0,
         )
-        return rotated.reshape(x.shape) if per_axis else rotated
+        return shaped_as(rotated, x) if per_axis else rotated
 
 
 class PackedRotation(nn.Module):
@@ -145,17 +138,24 @@ class PackedRotation(nn.Module):
     def operands(self, x: Tensor, cos: Tensor, sin: Tensor) -> Operands:
         if isinstance(self.rotation, PlainRotation):
             return cos[..., None, :], sin[..., None, :]
-        return self.rotation.operands(x[:, None], cos, sin)
+        if self.layout.pairing != "half-per-axis":
+            return self.rotation.operands(x[:, None], cos, sin)
+        cos, sin, *rows = self.rotation.operands(x[:, None], cos, sin)
+        if rows:
+            return cos, sin, rows[0].reshape(-1, 2)
+        return cos.reshape(-1, 2, cos.shape[-1]), sin.reshape(-1, 2, sin.shape[-1])
 
     def forward(self, x: Tensor, operands: Operands) -> Tensor:
-        rotation, heads = self.rotation, x.shape[-1] // self.layout.head_dim
-        if isinstance(rotation, FusedRotation) and self.layout.pairing in ("half", "adjacent"):
-            return rotation.rotate(x, *operands, heads=heads)
-        x = x.unflatten(-1, (heads, self.layout.head_dim))
-        if isinstance(rotation, PlainRotation):
-            return rotation(x, operands).flatten(2)
-        # The operator's two tables for a head's two axes need the heads first.
-        return rotation(x.transpose(1, 2), operands).transpose(1, 2).flatten(2)
+        rotation, layout, width = self.rotation, self.layout, x.shape[-1]
+        heads = width // layout.head_dim
+        if not isinstance(rotation, FusedRotation):
+            return with_last_axes(rotation(with_last_axes(x, 2, heads, layout.head_dim), operands), 2, width)
+        if layout.pairing == "half-per-axis":
+            # Each token becomes a sample, whose two tokens are the axes' blocks. That moves no data.
+            return shaped_as(rotation(x.reshape(-1, heads, 1, layout.head_dim), operands), x)
+        if layout.pairing == "deinterleave":
+            x = with_last_axes(rotation.deinterleave(with_last_axes(x, 2, heads, layout.head_dim)), 2, width)
+        return rotation.rotate(x, *operands, heads=heads)
 
 
 def rotation_for(layout: Layout, target: Target, dtype: torch.dtype) -> Rotation:

@@ -20,6 +20,7 @@ from rope_export.graphs.phasors import (
     RangeGuard,
     constant,
 )
+from rope_export.graphs.reshaping import with_last_axes
 from rope_export.variants.grids import side_positions
 
 # One column for each pair; for each rotated channel; or that, with the rotation's sign folded into sin.
@@ -33,7 +34,7 @@ class PositionTables(nn.Module):
         super().__init__()
         self.rope, self.columns = rope, columns
         self.indexing = IntegerIndexing() if target.has("Gather") else OneHotIndexing()
-        self.guard, self.is_for_vendor = RangeGuard(max_position, self.indexing), target.operators is not None
+        self.guard = RangeGuard(max_position, self.indexing)
         schedule, count = rope.schedule, max_position + 1
         self.threshold = schedule.threshold if (schedule.threshold or count) < count else None
         frequency_sets = [schedule.at(1)]
@@ -44,17 +45,18 @@ class PositionTables(nn.Module):
             self.frequencies = constant(schedule.at(1))
             self.exponents = constant(-np.arange(schedule.pairs) / (schedule.pairs - 1))
         self.lookup = Lookup(np.array(frequency_sets), rope.amplitude, count, self.indexing)
+        # Vendors' compilers get the plain form, which keeps a device's tables small.
+        self.in_few_nodes = target.operators is None and not self.threshold and len(self.lookup.radices) == 2
         self.gathers, self.signs = target.gathers_channels, constant(rope.layout.column_signs)
         self.column_pairs = nn.Buffer(torch.tensor(rope.layout.column_pairs), persistent=False)
         masks = np.equal.outer(np.arange(rope.axis_count), rope.axes) * 1.0
         self.axis_masks = constant(masks[:, None, None] if rope.kind == "mrope" else masks)
 
     def forward(self, position_ids: Tensor, dtype: torch.dtype) -> Phasor:
-        positions, one_or_nan = self.guard(position_ids)
-        if self.threshold is None and not self.is_for_vendor:
-            # One node fewer, and at one token the count of nodes is the whole cost.
-            cos, sin = self.lookup(positions, factor=one_or_nan)
+        if self.in_few_nodes:
+            cos, sin = self.lookup.guarded_in_few_nodes(position_ids, self.guard.max_position + 1)
         else:
+            positions, one_or_nan = self.guard(position_ids)
             cos, sin = (table * one_or_nan for table in self._phasors(positions))
         if self.rope.axis_count > 1:
             axis = 0 if self.rope.kind == "mrope" else -2
@@ -86,9 +88,11 @@ class PositionTables(nn.Module):
 def _spread(first: Tensor, second: Tensor, layout: Layout) -> Tensor:
     """Lay out two values per pair in the order of the output channels."""
     if layout.pairing == "adjacent":
-        return torch.stack([first, second], dim=-1).flatten(-2)
+        pairs = torch.stack([first, second], dim=-1)
+        return with_last_axes(pairs, first.dim() - 1, layout.width)
     if layout.pairing == "half-per-axis":
-        return torch.cat([table.unflatten(-1, (2, -1)) for table in (first, second)], dim=-1).flatten(-2)
+        blocks = [with_last_axes(table, table.dim() - 1, 2, layout.pairs // 2) for table in (first, second)]
+        return with_last_axes(torch.cat(blocks, dim=-1), first.dim() - 1, layout.width)
     return torch.cat([first, second], dim=-1)
 
 

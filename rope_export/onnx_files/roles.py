@@ -71,8 +71,10 @@ def infer_signature(model: ir.Model, description: Description | None = None) -> 
     roles |= roles_from_graph(model, roles, unnamed)
     matches = _matches(roles, description) if description else {}
     roles |= {value: each.role for value, each in matches.items() if roles[value] != Role.EMBEDDINGS}
-    flat = _has_no_batch(roles)
-    inputs = [_input_info(value, role, flat, matches.get(value)) for value, role in roles.items()]
+    unbatched = _unbatched(roles)
+    inputs = [
+        _input_info(value, role, value in unbatched, matches.get(value)) for value, role in roles.items()
+    ]
     pasts = [value for value, role in roles.items() if role == Role.PAST]
     cache = cache_entries(model, {value: inputs[values.index(value)] for value in pasts})
     presents = {entry.present for entry in cache}
@@ -154,12 +156,26 @@ def _matches(roles: Mapping[ir.Value, Role], description: Description) -> dict[i
     return matches
 
 
-def _has_no_batch(roles: Mapping[ir.Value, Role]) -> bool:
+def _unbatched(roles: Mapping[ir.Value, Role]) -> set[ir.Value]:
     """Patches of all images in one sequence: with grid_thw, or with positions of `[tokens, 2]`."""
-    if Role.IDS in roles.values():
-        return False
-    axial = any(role == Role.POSITIONS and dimensions(value)[1:] == (2,) for value, role in roles.items())
-    return axial or any("grid_thw" in str(value.name) for value in roles)
+    tokens = [
+        value.shape[0]
+        for value, role in roles.items()
+        if role == Role.POSITIONS and value.shape and dimensions(value)[1:] == (2,)
+    ]
+    if Role.IDS in roles.values() or not (tokens or any("grid_thw" in str(value.name) for value in roles)):
+        return set()
+    # The images of a batch may still share their positions.
+    return {
+        value
+        for value in roles
+        if not (
+            value.shape
+            and len(value.shape) == 3
+            and value.shape[0] not in tokens
+            and value.shape[1] in tokens
+        )
+    }
 
 
 def _input_info(value: ir.Value, role: Role, flat: bool, described: TensorInfo | None) -> TensorInfo:

@@ -5,6 +5,8 @@ import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
 from support import ROOT, VECTORS, cli, graph_of, operators, run, vector_cases
 
 import rope_export
@@ -32,6 +34,22 @@ def test_default_tables_are_within_1e6_of_float64_from_a_small_file(tmp_path):
     for outside in (131072, -1):
         with pytest.raises(Exception, match="out of data bounds"):
             run(content, position_ids=np.array([[outside]]))
+
+
+@pytest.mark.parametrize("mode", ["fill", "clip", "wrap"])
+@pytest.mark.parametrize("source", ["llama-2", "phi-3-longrope"])
+def test_a_position_out_of_range_is_nan_where_gather_checks_no_bounds(source, mode):
+    class Gather(OpRun):
+        def _run(self, data, index, axis):
+            rows = np.take(data, index, axis, mode="wrap" if mode == "wrap" else "clip")
+            return (rows * (index < len(data))[..., None] if mode == "fill" else rows,)
+
+    positions = np.array([[0, 131071, 131072, 131072 + 512, 2**40, -1, -512, -131072, -(2**40)]])
+    evaluator = ReferenceEvaluator(graph_of(source, kind="tables"), new_ops=[Gather])
+    with np.errstate(invalid="ignore"):
+        for table in evaluator.run(None, {"position_ids": positions}):
+            assert np.isfinite(table[0, :2]).all()
+            assert np.isnan(table[0, 2:]).all()
 
 
 def test_a_file_is_reproducible_anonymous_and_describes_itself(tmp_path):

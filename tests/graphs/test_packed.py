@@ -1,10 +1,18 @@
+from typing import get_args
+
 import numpy as np
 import onnx
 import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from small_models import folder_of
 from support import needs, operators, run
 
 import rope_export
+from rope_export.core.layouts import Layout, Pairing
+from rope_export.core.targets import parse_target
+from rope_export.graphs.rotations import PackedRotation, rotation_for
 
 
 def rotated(x, positions, head_dim):
@@ -37,7 +45,6 @@ def test_q_and_k_as_the_projections_give_them(target, tmp_path):
         ("dinov3-vits16", "fused"),
         ("glm-4", "fused"),
         ("deepseek-v3", "fused"),
-        ("gemma-4-vision", "fused"),
         pytest.param("tarflow", "qnn", marks=needs("qnn")),
     ],
 )
@@ -58,3 +65,32 @@ def test_a_whole_model_rotates_ahead_of_the_transpose(tmp_path):
     makers = {name: node.op_type for node in nodes for name in node.output}
     assert [makers[node.input[0]] for node in nodes if node.op_type == "RotaryEmbedding"] == ["Reshape"] * 4
     assert not rope_export.fix(tmp_path / "m.onnx", tmp_path / "again.onnx", target="fused").changed
+
+
+@given(
+    st.sampled_from(get_args(Pairing)),
+    st.sampled_from(["portable", "fused"]),
+    st.integers(1, 6),
+    st.integers(0, 3),
+    st.sampled_from([(5,), (3, 5)]),
+)
+def test_every_layout_with_tables_of_either_rank(pairing, target, quarter, rest, rows):
+    layout = Layout(4 * quarter + 2 * rest, 2 * quarter, pairing)
+    random = np.random.default_rng(0)
+    x, angles = random.standard_normal((3, 5, 2, layout.head_dim)), random.random((*rows, layout.pairs))
+    turned = (x[..., layout.read[0]] + 1j * x[..., layout.read[1]]) * np.exp(1j * angles[..., None, :])
+    expected = x.copy()
+    expected[..., layout.write[0]], expected[..., layout.write[1]] = turned.real, turned.imag
+    if target == "portable":
+        angles = angles[..., layout.column_pairs] * layout.column_signs
+    rotation = PackedRotation(rotation_for(layout, parse_target(target), torch.float64))
+    packed, angles = torch.from_numpy(x).flatten(2), torch.from_numpy(angles)
+    actual = rotation(packed, rotation.operands(packed, angles.cos(), angles.sin()))
+    np.testing.assert_allclose(actual, expected.reshape(packed.shape), atol=1e-12)
+
+
+def test_a_batch_of_images_that_share_their_positions_passes_check(tmp_path):
+    file = tmp_path / "g.onnx"
+    rope_export.export("gemma-4-vision", file, target="fused", layout="packed").raise_for_failure()
+    assert "Transpose" not in operators(file)
+    rope_export.check(file, against="gemma-4-vision", target="fused").raise_for_failure()

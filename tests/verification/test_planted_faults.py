@@ -66,12 +66,13 @@ def test_fp16_angles_which_the_cpu_would_hide(monkeypatch):
     plan = plan_of("llama-2", dtype="fp16")
     frequencies = torch.tensor(plan.rope.schedule.at(1)).half()
 
-    def usual(self, positions, chosen_set=None, factor=None):
+    def usual(self, positions):
         angles = positions.half()[..., None] * frequencies
-        return angles.cos().float() * factor, angles.sin().float() * factor
+        return angles.cos().float(), angles.sin().float()
 
     with monkeypatch.context() as patch:
         patch.setattr(phasors.Lookup, "forward", usual)
+        patch.setattr(phasors, "lookup_radices", lambda count: [count])  # so that the guard stays apart
         content = build(plan)
     report = verified(plan, content)
     assert codes_of(report) == {"mismatch"}
