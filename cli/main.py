@@ -1,5 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that `--help` and `explain` start at once."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -18,6 +20,7 @@ from rope_export.cli.older_reports import withdraw_reports
 from rope_export.cli.supervisor import CrashedError, supervised
 from rope_export.cli.terminal import say
 from rope_export.core.codes import CODES, parse_code
+from rope_export.core.collector import collector_slowed
 from rope_export.core.errors import RequestError, summary
 
 app = typer.Typer(
@@ -117,9 +120,12 @@ def main() -> NoReturn:
 def _run() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    # Otherwise Python ends by taking torch apart, object by object.
+    atexit.register(gc.freeze)
     try:
         withdraw_reports(sys.argv[1:], "The run did not finish, or its command line was wrong.")
-        app(prog_name="rope-export")
+        with collector_slowed():
+            app(prog_name="rope-export")
     except Exception as error:  # whatever it is, it is no verdict
         if {"-v", "--verbose"} & set(sys.argv):
             # The frames alone, since some messages hold a whole graph.

@@ -134,7 +134,7 @@ class _Export:
 
         from rope_export.backbones.axes import traced_size
         from rope_export.backbones.failures import export_finding
-        from rope_export.backbones.finding import find_rope
+        from rope_export.backbones.finding import watched_run
         from rope_export.backbones.forms import cached_form, plain_form
         from rope_export.backbones.tracing import exportable_copy, interface_of
         from rope_export.verification.model_inputs import ModelInputs
@@ -152,7 +152,7 @@ class _Export:
             else plain_form(self._model, self._size)
         )
         inputs = self._model.inputs
-        ran = find_rope(self._model.module, inputs.make(self._size or traced_size(inputs)))
+        ran = watched_run(self._model.module, inputs.make(self._size or traced_size(inputs)))
         if not self._size and any(map(DELTA_RULE.fullmatch, ran.functions)):
             raise UnsupportedError(
                 "Its delta-rule layers loop over chunks of tokens, and a graph here has no Loop.",

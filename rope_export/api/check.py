@@ -5,6 +5,7 @@ import itertools
 import os
 import tempfile
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from rope_export.api.against import load_against
@@ -34,12 +35,12 @@ def check(options: CheckOptions) -> Report:
         raise RequestError("--rope-only runs nothing on --inputs.", "Give one of them.")
     for name in names:
         require_file(Path(name))
-    whole = Report()
+    whole, sha256 = Report(), cache(_sha256)
     for name, gate in itertools.product(names, gates.values()):
         label = f"{name} for {gate.target.name}" if len(gates) > 1 else name
         stage(f"Reading {label}")
         report = _check_one(options, name, label, gate, examples)
-        report.files.append(CheckedFile(name, gate.target.name, _sha256(name), report.passed, report.checked))
+        report.files.append(CheckedFile(name, gate.target.name, sha256(name), report.passed, report.checked))
         if len(names) == len(gates) == 1:
             return report
         report.ropes = [replace(each, subject=label) for each in report.ropes]

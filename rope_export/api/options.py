@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypeVar
 
+from rope_export.core.collector import collector_slowed
 from rope_export.core.sizes import Grid
 
 if TYPE_CHECKING:
@@ -46,7 +47,8 @@ def taking(
     def decorate(function: Callable[[Options], Result]) -> Callable[Keywords, Result]:
         @functools.wraps(function)
         def with_keywords(*args: Keywords.args, **kwargs: Keywords.kwargs) -> Result:
-            return function(options(*args, **kwargs))
+            with collector_slowed():
+                return function(options(*args, **kwargs))
 
         returned = inspect.signature(function).return_annotation
         with_keywords.__signature__ = inspect.signature(options).replace(return_annotation=returned)  # type: ignore[attr-defined]

@@ -47,12 +47,14 @@ class Backbone:
     def __post_init__(self) -> None:
         self.module.eval()
         self._pristine = dict(rope_modules(self.module))
+        self._was_probed = False
         self._arithmetic: Callable[[], AbstractContextManager[object]] = nullcontext
 
     def lift_bf16(self) -> None:
         """From here on, whatever the model would round to bf16 stays in fp32."""
-        if self._arithmetic is nullcontext and rounding.is_only_rounded(self.module, self.inputs):
+        if not self._was_probed and rounding.is_only_rounded(self.module, self.inputs):
             self._arithmetic, self.notes = rounding.without_bf16, [*self.notes, rounding.NOTE]
+        self._was_probed = True
 
     @cached_property
     def variants(self) -> list[Variant]:

@@ -1,7 +1,7 @@
 """Finds where a model's RoPE is written, by running it: a module, a method, a function or a stored table."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
@@ -70,8 +70,12 @@ def find_rope(model: nn.Module, arrays: Arrays) -> Found:
     spare = spare_copy(model)
     tables = tables_in(lambda: call(spare, tensors_for(model, arrays)))
     samples = [_numbers(each.values) for each in tables]
-    samples = [each[:: max(1, len(each) // SAMPLES)] for each in samples]
-    found, spare, seen = Found(rotates=bool(tables)), spare_copy(model), set[CodeType]()
+    return watched_run(model, arrays, [each[:: max(1, len(each) // SAMPLES)] for each in samples])
+
+
+def watched_run(model: nn.Module, arrays: Arrays, samples: Sequence[Tensor] = ()) -> Found:
+    """The spellings and functions that a run meets, and the origins of the tables that `samples` are from."""
+    found, spare, seen = Found(rotates=bool(samples)), spare_copy(model), set[CodeType]()
     paths = {module: path for path, module in spare.named_modules()}
     # The depth of each call that returned tables. One that passes them on takes the place of those inside it.
     returned: list[tuple[int, Origin]] = []
@@ -125,7 +129,7 @@ def _origin(frame: FrameType, paths: Mapping[nn.Module, str]) -> Origin:
     return Origin(None, name, f"the function {name}")
 
 
-def _stored(model: nn.Module, samples: list[Tensor]) -> Iterator[Origin]:
+def _stored(model: nn.Module, samples: Sequence[Tensor]) -> Iterator[Origin]:
     for path, module in model.named_modules():
         for name, value in (vars(module) | module._buffers).items():
             if isinstance(value, Tensor) and _are_tables(value, samples):
@@ -138,7 +142,7 @@ def _numbers(table: Tensor) -> Tensor:
     return table.detach().bfloat16().float().flatten()
 
 
-def _are_tables(value: Any, samples: list[Tensor]) -> bool:
+def _are_tables(value: Any, samples: Sequence[Tensor]) -> bool:
     parts = value if isinstance(value, tuple | list) else [value]
     tensors = [each for each in parts if isinstance(each, Tensor)]
     if (

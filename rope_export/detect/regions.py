@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from rope_export.detect.fused import ROTARY_OPERATORS
 from rope_export.onnx_files.dataflow import SHAPE_READERS, Flow, value_inputs
+from rope_export.onnx_files.external_data import is_absent
 from rope_export.onnx_files.nodes import operator
-from rope_export.onnx_files.reading import is_absent
 
 QUANTIZERS = tuple(
     f"{domain}{kind}uantizeLinear" for domain in ("", "com.microsoft:") for kind in ("Q", "Deq")

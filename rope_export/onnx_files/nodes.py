@@ -35,6 +35,8 @@ def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    if not node.attributes:
+        return []
     attributes = node.attributes.values()
     return [
         each.as_graph() for each in attributes if each.type == ir.AttributeType.GRAPH and not each.is_ref()

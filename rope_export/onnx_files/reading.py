@@ -1,10 +1,7 @@
 """Opens an ONNX file without its external weights, or says why it is not one."""
 
-import gc
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,10 +9,18 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes.common import TopologicalSortPass
 
+from rope_export.core.collector import collector_paused
 from rope_export.core.errors import RequestError, brief, summary
 from rope_export.core.files import require_utf8
 from rope_export.core.protection import will_read
-from rope_export.onnx_files.nodes import all_nodes, read_by
+from rope_export.onnx_files.external_data import (
+    data_files,
+    external_tensors,
+    follow_links,
+    is_absent,
+    is_linked,
+)
+from rope_export.onnx_files.nodes import read_by
 from rope_export.onnx_files.soundness import DamagedError, require_sound
 
 MAX_FILE_BYTES = 2**31 - 1
@@ -39,12 +44,14 @@ def read_model(path: Path, needs_weights: bool = True) -> ir.Model:
     will_read([path])
     require_file(path)
     try:
-        model = _parse(path)
-        will_read(data_files(model))
-        for tensor in external_tensors(model):
+        with collector_paused():
+            model = _parse(path)
+        external = list(external_tensors(model))
+        will_read(data_files(external))
+        for tensor in external:
             _require_data(tensor, path, needs_weights)
-        if not needs_weights and _has_linked_data(model):
-            _follow_links(model)
+        if not needs_weights and is_linked(external):
+            follow_links(model)
     except RequestError as error:
         raise error.within(path) from error
     return model
@@ -68,8 +75,7 @@ def _parse(path: Path) -> ir.Model:
         # Every writer puts field 1, the IR version, first.
         if not start.startswith(b"\x08"):
             raise RequestError(f"The file is {'not ONNX' if start else 'empty'}.", "Name an .onnx file.")
-        with _collector_paused():
-            model = ir.load(path, "protobuf")
+        model = ir.load(path, "protobuf")
     except OSError as error:
         raise RequestError(f"Cannot read the file: {error.strerror}.", "Check its permissions.") from error
     except (DecodeError, ir.serde.SerdeError, ValueError) as error:
@@ -89,24 +95,6 @@ def _parse(path: Path) -> ir.Model:
     return model
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Loading makes no garbage, and the collector would walk the growing graph again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-def external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:
-    tensors = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
-    tensors += [attribute.value for node in all_nodes(model) for attribute in node.attributes.values()]
-    return (tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor))
-
-
 def _lies_with(model: Path, location: str) -> bool:
     """In the model's folder. In the Hugging Face cache, both are links into one folder of blobs."""
     if "\0" in location or os.path.isabs(location) or ".." in Path(location).parts:
@@ -115,33 +103,13 @@ def _lies_with(model: Path, location: str) -> bool:
     return data.is_relative_to(model.parent.resolve()) or data.parent == model.resolve().parent
 
 
-def _has_linked_data(model: ir.Model) -> bool:
-    """onnx and onnx_ir refuse such a file, wherever the link leads."""
-    return any(
-        each.is_symlink() or (each.exists() and each.stat().st_nlink > 1) for each in data_files(model)
-    )
-
-
-def _follow_links(model: ir.Model) -> None:
-    def followed(tensor: ir.ExternalTensor) -> ir.ExternalTensor:
-        place = os.path.realpath(tensor.path), tensor.offset, tensor.length
-        return ir.ExternalTensor(*place, tensor.dtype, shape=tensor.shape, name=str(tensor.name))
-
-    for value in (value for graph in model.graphs() for value in graph.initializers.values()):
-        if isinstance(value.const_value, ir.ExternalTensor):
-            value.const_value = followed(value.const_value)
-    for node in all_nodes(model):
-        for attribute in list(node.attributes.values()):
-            if isinstance(attribute.value, ir.ExternalTensor):
-                node.attributes[attribute.name] = ir.AttrTensor(attribute.name, followed(attribute.value))
-
-
 def open_file(path: Path, scratch: Path) -> tuple[OpenModel, Path]:
     """With the file to hand to a runtime: `path`, or a copy of it if its data is a link."""
-    if not _has_linked_data(model := read_model(path)):
+    model = read_model(path)
+    if not is_linked(external := list(external_tensors(model))):
         return opened(model, scratch), path
     copy = scratch / "unlinked" / path.name
-    for location in {path.name, *(str(tensor.location) for tensor in external_tensors(model))}:
+    for location in {path.name, *(str(tensor.location) for tensor in external)}:
         (copy.parent / location).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path.parent / location, copy.parent / location)
     return opened(read_model(copy), scratch), copy
@@ -160,17 +128,6 @@ def _require_data(tensor: ir.ExternalTensor, model: Path, needed: bool) -> None:
         raise RequestError(f"Its external data {name} is missing.", remedy)
     if is_absent(tensor):
         raise RequestError(f"Its external data {name} is truncated, or is a Git LFS pointer.", AGAIN)
-
-
-def is_absent(tensor: ir.TensorProtocol) -> bool:
-    if not isinstance(tensor, ir.ExternalTensor):
-        return False
-    end = (tensor.offset or 0) + (tensor.length or tensor.nbytes)
-    return not os.path.isfile(tensor.path) or os.path.getsize(tensor.path) < end
-
-
-def data_files(model: ir.Model) -> set[Path]:
-    return {Path(tensor.path) for tensor in external_tensors(model)}
 
 
 def opened(model: ir.Model, scratch: Path) -> OpenModel:

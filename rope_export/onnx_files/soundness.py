@@ -104,21 +104,24 @@ def _schema(op_type: str, opset: int) -> _Schema | None:
 
 
 def _require_node(node: ir.Node, model: ir.Model) -> None:
-    _require_text([node.name, node.op_type, node.domain, node.doc_string, *node.attributes])
-    _require_text(text for pair in node.metadata_props.items() for text in pair)
-    for attribute in node.attributes.values():
+    # Read once: a node's own mapping is slow.
+    attributes, notes = dict(node.attributes.items()) if node.attributes else {}, node.metadata_props
+    _require_text(
+        [node.name, node.op_type, node.domain, node.doc_string, *attributes, *notes, *notes.values()]
+    )
+    for attribute in attributes.values():
         if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
             _require_tensor(attribute.value)
-    for fault in _node_faults(node, model):
+    for fault in _node_faults(node, attributes, model):
         raise DamagedError(f"The {node.op_type} node {brief(node_name(node))} {fault}.")
 
 
-def _node_faults(node: ir.Node, model: ir.Model) -> Iterator[str]:
+def _node_faults(node: ir.Node, attributes: dict[str, ir.Attr], model: ir.Model) -> Iterator[str]:
     if not node.outputs:
         yield "has no output"
-    if any(each.type == ir.AttributeType.UNDEFINED for each in node.attributes.values()):
+    if any(each.type == ir.AttributeType.UNDEFINED for each in attributes.values()):
         yield "has an attribute of an undefined type"
-    function = model.functions.get(node.op_identifier())
+    function = model.functions.get(node.op_identifier()) if model.functions else None
     if function is not None and (
         len(node.inputs) > len(function.inputs) or len(node.outputs) > len(function.outputs)
     ):
@@ -128,15 +131,15 @@ def _node_faults(node: ir.Node, model: ir.Model) -> Iterator[str]:
     if len(node.inputs) > schema.most_inputs or len(node.outputs) > schema.most_outputs:
         yield "has too many inputs or outputs"
     # The last formal input may stand for any number of them, and is then not optional.
-    omitted = (at for at, value in enumerate(node.inputs) if value is None)
-    if len(node.inputs) < schema.least_inputs or not all(
-        any(schema.optional_inputs[at : at + 1]) for at in omitted
-    ):
-        yield "has too few inputs"
-    yield from (
-        f"lacks its attribute {name}" for name in schema.required_attributes if name not in node.attributes
+    lacks_one = None in node.inputs and not all(
+        any(schema.optional_inputs[at : at + 1]) for at, value in enumerate(node.inputs) if value is None
     )
-    for name, attribute in node.attributes.items():
+    if len(node.inputs) < schema.least_inputs or lacks_one:
+        yield "has too few inputs"
+    for name in schema.required_attributes:
+        if name not in attributes:
+            yield f"lacks its attribute {name}"
+    for name, attribute in attributes.items():
         if schema.attribute_types.get(name, attribute.type.name) != attribute.type.name:
             yield f"has another type for its attribute {name}"
         elif (
@@ -147,5 +150,5 @@ def _node_faults(node: ir.Node, model: ir.Model) -> Iterator[str]:
             yield "names an undefined type"
     if node.op_type == "If" and any(len(body.outputs) != len(node.outputs) for body in subgraphs(node)):
         yield "has other outputs than its branches"
-    if node.op_type == "Constant" and [name in schema.attribute_types for name in node.attributes] != [True]:
+    if node.op_type == "Constant" and [name in schema.attribute_types for name in attributes] != [True]:
         yield "has no one value"

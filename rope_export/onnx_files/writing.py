@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from onnx import external_data_helper
 
 from rope_export.core.errors import RequestError
 from rope_export.core.files import put_in_place
-from rope_export.onnx_files.nodes import all_nodes
+from rope_export.onnx_files.external_data import load_nested_tensors
 from rope_export.onnx_files.reading import MAX_FILE_BYTES, SMALLEST_WEIGHT_BYTES, OpenModel
 
 # Room for the graph itself beside the weights.
@@ -90,23 +89,6 @@ def write_draft(source: OpenModel, path: Path, external: bool = False) -> Draft:
         entry.value = data.name if entry.key == "location" else entry.value
     path.write_bytes(proto.SerializeToString())
     return Draft(path, data)
-
-
-def _in_memory(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-    return ir.external_data.convert_tensors_from_external([tensor])[0]
-
-
-def load_nested_tensors(
-    model: ir.Model, load: Callable[[ir.TensorProtocol], ir.TensorProtocol] = _in_memory
-) -> None:
-    """Only the main graph's initializers stay external."""
-    for node in all_nodes(model):
-        for attribute in list(node.attributes.values()):
-            if isinstance(attribute.value, ir.ExternalTensor):
-                node.attributes[attribute.name] = ir.AttrTensor(attribute.name, load(attribute.value))
-    for value in (value for graph in model.graph.subgraphs() for value in graph.initializers.values()):
-        if isinstance(value.const_value, ir.ExternalTensor):
-            value.const_value = load(value.const_value)
 
 
 def _write_embedded(proto: onnx.ModelProto, folder: Path, path: Path) -> None:

@@ -15,9 +15,9 @@ from rope_export.core.errors import summary
 from rope_export.core.findings import Finding, finding
 from rope_export.core.sizes import counted
 from rope_export.core.targets import Target
+from rope_export.onnx_files.external_data import external_tensors, is_absent, load_nested_tensors
 from rope_export.onnx_files.nodes import all_nodes, operator
-from rope_export.onnx_files.reading import SMALLEST_WEIGHT_BYTES, external_tensors, is_absent
-from rope_export.onnx_files.writing import load_nested_tensors
+from rope_export.onnx_files.reading import SMALLEST_WEIGHT_BYTES
 
 RUNTIME_DOMAIN = "com.microsoft"
 # By what the checker says.

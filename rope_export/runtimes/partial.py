@@ -18,9 +18,9 @@ import onnx_ir as ir
 from rope_export.core.errors import RunError
 from rope_export.core.scenarios import Step
 from rope_export.onnx_files.dataflow import SHAPE_READERS, SIZING_INPUTS, Flow
+from rope_export.onnx_files.external_data import is_absent
 from rope_export.onnx_files.feeding import Feeder
 from rope_export.onnx_files.nodes import fed_inputs, operator, subgraphs
-from rope_export.onnx_files.reading import is_absent
 from rope_export.runtimes.operators import Operators, StretchingOperators
 from rope_export.runtimes.shapes import ShapeInference, TensorType
 

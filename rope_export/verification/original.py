@@ -91,8 +91,7 @@ class OriginalFile(Reference):
 
     def prepare(self, scenarios: Sequence[Scenario], fixes_past: bool) -> None:
         """Ahead of the repaired file, to bound the memory, and with the session options that it will get."""
-        session = CpuSession(ir.to_proto(self._source.model).SerializeToString(), self._source.folder)
-        session.limit_loops(self._source.model)
+        session = whole_session(self._source, CpuSession)
         self._fixes_past = fixes_past
         for scenario in scenarios:
             try:
@@ -214,8 +213,8 @@ class OriginalFile(Reference):
         return finding(codes.MISMATCH, message, remedy=FIXED_PAST if stuck else NOT_PROVEN)
 
 
-def whole_session(source: OpenModel) -> Session:
-    session = FrugalSession(ir.to_proto(source.model).SerializeToString(), source.folder)
+def whole_session(source: OpenModel, kind: type[CpuSession] = FrugalSession) -> Session:
+    session = kind(ir.to_proto(source.model).SerializeToString(), source.folder)
     session.limit_loops(source.model)
     return session
 

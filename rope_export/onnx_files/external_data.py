@@ -1,0 +1,66 @@
+"""The tensors of a model whose bytes are in other files."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import onnx_ir as ir
+
+from rope_export.onnx_files.nodes import all_nodes, subgraphs
+
+Replacement = Callable[[ir.ExternalTensor], ir.TensorProtocol]
+
+
+def external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:
+    tensors = [value.const_value for value in model.graph.initializers.values()]
+    for node in (each for each in all_nodes(model) if each.attributes):
+        tensors += [attribute.value for attribute in node.attributes.values()]
+        tensors += [value.const_value for body in subgraphs(node) for value in body.initializers.values()]
+    return (tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor))
+
+
+def data_files(tensors: Iterable[ir.ExternalTensor]) -> set[Path]:
+    return {Path(tensor.path) for tensor in tensors}
+
+
+def is_absent(tensor: ir.TensorProtocol) -> bool:
+    if not isinstance(tensor, ir.ExternalTensor):
+        return False
+    end = (tensor.offset or 0) + (tensor.length or tensor.nbytes)
+    return not os.path.isfile(tensor.path) or os.path.getsize(tensor.path) < end
+
+
+def is_linked(tensors: Iterable[ir.ExternalTensor]) -> bool:
+    """onnx and onnx_ir refuse such a file, wherever the link leads."""
+    return any(
+        each.is_symlink() or (each.exists() and each.stat().st_nlink > 1) for each in data_files(tensors)
+    )
+
+
+def follow_links(model: ir.Model) -> None:
+    def followed(tensor: ir.ExternalTensor) -> ir.ExternalTensor:
+        place = os.path.realpath(tensor.path), tensor.offset, tensor.length
+        return ir.ExternalTensor(*place, tensor.dtype, shape=tensor.shape, name=str(tensor.name))
+
+    _replace_initializers(model.graph, followed)
+    load_nested_tensors(model, followed)
+
+
+def _in_memory(tensor: ir.ExternalTensor) -> ir.TensorProtocol:
+    return ir.external_data.convert_tensors_from_external([tensor])[0]
+
+
+def load_nested_tensors(model: ir.Model, load: Replacement = _in_memory) -> None:
+    """Only the main graph's initializers stay as they are."""
+    for node in all_nodes(model):
+        for attribute in list(node.attributes.values()):
+            if isinstance(attribute.value, ir.ExternalTensor):
+                node.attributes[attribute.name] = ir.AttrTensor(attribute.name, load(attribute.value))
+        for body in subgraphs(node):
+            _replace_initializers(body, load)
+
+
+def _replace_initializers(graph: ir.Graph, replacement: Replacement) -> None:
+    for value in graph.initializers.values():
+        if isinstance(value.const_value, ir.ExternalTensor):
+            value.const_value = replacement(value.const_value)
