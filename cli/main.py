@@ -108,6 +108,10 @@ def explain(
 
 
 def main() -> NoReturn:
+    # After `2>&-`, the next file that is opened would take the place of standard error.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
     try:
         sys.exit(supervised(_run))
     except CrashedError as error:
@@ -126,6 +130,9 @@ def _run() -> NoReturn:
         withdraw_reports(sys.argv[1:], "The run did not finish, or its command line was wrong.")
         with collector_slowed():
             app(prog_name="rope-export")
+    except SystemExit as ending:
+        # rich ends with status 1 where the reader of --help has left.
+        raise SystemExit(0 if isinstance(ending.__context__, BrokenPipeError) else ending.code) from None
     except Exception as error:  # whatever it is, it is no verdict
         if {"-v", "--verbose"} & set(sys.argv):
             # The frames alone, since some messages hold a whole graph.

@@ -10,6 +10,7 @@ from rich.console import Console
 
 from rope_export.cli import terminal
 from rope_export.cli.terminal import say
+from rope_export.core.errors import RequestError
 from rope_export.core.files import write_whole
 from rope_export.core.protection import writing
 from rope_export.core.results import CaseResult, Report, Timing
@@ -38,6 +39,8 @@ def judge(
     """Check that the reports can be written, run, write them, print, and exit."""
     wanted = {kind: path for kind, path in destinations.items() if path is not None}
     files = [path for path in wanted.values() if path != STANDARD_OUTPUT]
+    if len(wanted) > len(files) + 1:
+        raise RequestError("Only one report can go to standard output.", "Name a file for the others.")
     with writing([output], files), terminal.showing_stages():
         report = run()
     for kind, path in wanted.items():

@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from rich import box
 from rich.console import Console
@@ -77,7 +77,8 @@ def showing_stages() -> Iterator[None]:
         def show(activity: str) -> None:
             bar.update(task, description=printable(activity))
             if not screen.is_terminal:
-                say(screen, f"[{time.monotonic() - start:4.0f} s] {activity}")
+                with suppress(OSError):  # progress that cannot be shown changes no verdict
+                    say(screen, f"[{time.monotonic() - start:4.0f} s] {activity}")
 
         LOGGER.addHandler(_Stages(show))
         LOGGER.setLevel(logging.INFO)

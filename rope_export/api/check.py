@@ -44,6 +44,7 @@ def check(options: CheckOptions) -> Report:
         if len(names) == len(gates) == 1:
             return report
         report.ropes = [replace(each, subject=label) for each in report.ropes]
+        report.notes = [f"{label}: {note}" for note in report.notes]
         report.signal_to_noise = {f"{label}: {key}": each for key, each in report.signal_to_noise.items()}
         whole.extend(report)
     return whole.ignore(gate.ignored)

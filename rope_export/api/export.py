@@ -12,6 +12,7 @@ from rope_export.core.protection import writing
 from rope_export.core.results import Report
 from rope_export.core.stages import stage
 from rope_export.graphs.plan import Plan
+from rope_export.onnx_files.writing import replacing_model
 from rope_export.sources.resolve import load, only_one
 from rope_export.verification.device_data import require_test_data_folder, write_test_data
 
@@ -38,6 +39,7 @@ def export(options: ExportOptions) -> Report:
         if test_data is not None:
             write_test_data(Path(test_data), plan)
             report.written.append(os.fspath(test_data))
-        write_whole(path, content)
+        with replacing_model(path):
+            write_whole(path, content)
         report.written.append(os.fspath(options.output))
     return report

@@ -79,7 +79,7 @@ Targets = Annotated[
 DType = Annotated[str, Option("TYPE", "fp32, fp16 or bf16.", GRAPH)]
 Layout = Annotated[
     str,
-    Option("NAME", "q and k with their heads first, or packed as [batch, tokens, heads * head_dim].", GRAPH),
+    Option("NAME", "heads, or packed: q and k as their projections give them.", GRAPH),
 ]
 GraphKind = Annotated[str, Option("KIND", "apply rotates q and k; tables gives cos and sin.", GRAPH)]
 

@@ -30,7 +30,7 @@ from rope_export.onnx_files.writing import Draft, write_draft
 from rope_export.rewrite.base import Workspace
 from rope_export.rewrite.mending import MendRope
 from rope_export.rewrite.pipeline import normalise, rewrite_for
-from rope_export.rewrite.quantization import DequantizeRope
+from rope_export.rewrite.quantization import DequantizeRope, quantize_moved_values
 from rope_export.rewrite.replacing import Tracer, tracer_elsewhere
 from rope_export.verification.example_scenario import example_scenario
 from rope_export.verification.inspection import (
@@ -132,6 +132,7 @@ class RepairJob:
             if is_mended := self._mend(workspace, kept, tracer) or is_dequantized:
                 # From here on, it is the mended file that must not change.
                 original = replace(source, model=source.model.clone())
+                quantize_moved_values(original.model)
             changes, original_feeder = len(report.changed), workspace.feeder
             thresholds = self._look_up_longrope(workspace, tracer)
             rewrite_for(workspace, gate.target, self.fixed, self._last_looked_up, tracer)

@@ -14,6 +14,8 @@ from rope_export.core.files import require_utf8, scratch_beside
 ANOTHER_PATH = "Choose another path."
 # safetensors, zip (torch and npz), pickle, GGUF, npy and HDF5. Native code reads some of these unseen.
 WEIGHTS_START = re.compile(rb"(?s).{4}\x00{4}\{|PK\x03\x04|\x80[\x02-\x05]|GGUF|\x93NUMPY|\x89HDF")
+# The IR version, and the tag of a later field.
+ONNX_START = re.compile(rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]")
 
 # The outputs of the runs under way that exist already.
 _replaced: list[Path] = []
@@ -44,12 +46,19 @@ def _require_replaceable(path: Path, is_report: bool) -> None:
         return
     if not path.is_file():
         raise RequestError(f"Cannot write {path}: it is not a regular file.", "Name a file.")
+    folder = path.resolve().parent
+    if folder.name == "blobs" and folder.with_name("snapshots").is_dir():
+        raise RequestError(f"{path} is in the Hugging Face cache, whose revisions share it.", ANOTHER_PATH)
     with path.open("rb") as file:
         start = file.read(4096)
     if WEIGHTS_START.match(start):
         raise RequestError(f"{path} holds a model's weights, which are never replaced.", ANOTHER_PATH)
-    if is_report and (b"\0" in start or "\ufffd" in start.decode(errors="replace")[:-1]):
+    is_binary = b"\0" in start or "\ufffd" in start.decode(errors="replace")[:-1]
+    if is_binary and is_report:
         raise RequestError(f"{path} exists and is not a text file.", ANOTHER_PATH)
+    # ONNX's external data has no header to know it by.
+    if is_binary and not ONNX_START.match(start):
+        raise RequestError(f"{path} exists and is not ONNX, so it may hold a model's weights.", ANOTHER_PATH)
 
 
 def will_read(paths: Iterable[str | os.PathLike[str]]) -> None:

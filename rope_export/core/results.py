@@ -211,7 +211,10 @@ class Report:
     def after_running(self, *commands: str) -> Self:
         """Without the advice to run a command whose work has just been done."""
         advice = re.compile(rf"(^|(?<=\. ))[^.]*`rope-export ({'|'.join(commands)})\b[^.]*(\. ?|$)")
-        self.findings = [replace(f, remedy=advice.sub("", f.remedy).strip()) for f in self.findings]
+        self.findings = [
+            replace(each, remedy=advice.sub("", each.remedy).strip() or "That could not be mended here.")
+            for each in self.findings
+        ]
         self.left_alone = [advice.sub("", line).rstrip(". ") for line in self.left_alone]
         return self
 

@@ -66,8 +66,19 @@ def angle_nodes(tables: Iterable[Table]) -> list[ir.Node]:
 
 
 def has_quantized_frequencies(tables: Iterable[Table]) -> bool:
-    stored = (node.inputs[0] for node in angle_nodes(tables) if node.op_type == "DequantizeLinear")
-    return any(value and value.const_value is not None and value.const_value.size > 1 for value in stored)
+    return bool([*_stored_whole_numbers(angle_nodes(tables))])
+
+
+def joins_8_bit_lookups(tables: Iterable[Table]) -> bool:
+    """Their roundings add up to more than one step of the finished table."""
+    return any(
+        sum(each.dtype.itemsize <= 1 for each in _stored_whole_numbers(cone([table]))) > 1 for table in tables
+    )
+
+
+def _stored_whole_numbers(nodes: Iterable[ir.Node]) -> Iterator[ir.TensorProtocol]:
+    stored = (node.inputs[0] for node in nodes if node.op_type == "DequantizeLinear")
+    return (each for value in stored if value and (each := value.const_value) is not None and each.size > 1)
 
 
 def amplitude_bound(tables: list[Table], evaluation: Evaluation) -> float:

@@ -1,4 +1,4 @@
-"""Follows single elements of q, k or v back from attention to their projection.
+"""Follows single elements of q, k or v back to their projection, or to an input of the graph.
 
 That a rotation lies on the way does not yet say that every head goes through it, each with its own token.
 """
@@ -27,11 +27,16 @@ FOLLOWED_ELEMENTS, FEWEST_VECTORS = 2**14, 8
 class Routes:
     """Each is `[vectors, channels]`."""
 
+    # The followed elements themselves.
+    start: np.ndarray
     # How many channels of a head the rotation on its way turns, or 0 without one.
     width: np.ndarray
     # Equal for elements that got the same row of the same tables, and for those of one token's projection.
     table_row: np.ndarray
     token: np.ndarray
+    # Which element of which of the graph's inputs, where there is no projection on the way.
+    element: np.ndarray
+    input: np.ndarray
 
     @property
     def rotated(self) -> np.ndarray:
@@ -80,13 +85,17 @@ class RouteFinder:
         index = [each[:, None] for each in np.unravel_index(vectors, others)]
         index.insert(channel_axis % len(shape), np.arange(channels))
         elements = np.ravel_multi_index(index, shape)
-        routes = Routes(*(np.full(elements.shape, each) for each in (0, UNKNOWN, UNKNOWN)))
+        width, *unknown = (np.full(elements.shape, each) for each in (0, *[UNKNOWN] * 4))
+        routes = Routes(elements, width, *unknown)
         pending = {value: [Terms.of(elements.ravel())]}
         while made := [(self._flow.order[node], each) for each in pending if (node := each.producer())]:
             latest = max(made, key=lambda each: each[0])[1]
             for earlier, terms in self._back(tracer, latest, Terms.joined(pending.pop(latest)), routes):
                 if len(terms.sample) and earlier in self._flow.content:
                     pending.setdefault(earlier, []).append(terms)
+        for at, source in enumerate(value.graph.inputs if value.graph else ()):
+            for terms in pending.get(source, ()):
+                routes.element.flat[terms.sample], routes.input.flat[terms.sample] = terms.element, at
         return routes
 
     def _back(

@@ -162,6 +162,7 @@ def _unbatched(roles: Mapping[ir.Value, Role]) -> set[ir.Value]:
         value.shape[0]
         for value, role in roles.items()
         if role == Role.POSITIONS and value.shape and dimensions(value)[1:] == (2,)
+        if not any(_has_two_tokens(other, dimensions(value)[0]) for other in roles if roles[other] in CONTENT)
     ]
     if Role.IDS in roles.values() or not (tokens or any("grid_thw" in str(value.name) for value in roles)):
         return set()
@@ -176,6 +177,12 @@ def _unbatched(roles: Mapping[ir.Value, Role]) -> set[ir.Value]:
             and value.shape[1] in tokens
         )
     }
+
+
+def _has_two_tokens(value: ir.Value, batch: int | None) -> bool:
+    """Its positions are then `[batch, 2]`, which only looks like two axes."""
+    shape = dimensions(value)
+    return batch is not None and len(shape) > 2 and (shape[0], shape[-2]) == (batch, 2)
 
 
 def _input_info(value: ir.Value, role: Role, flat: bool, described: TensorInfo | None) -> TensorInfo:
@@ -214,7 +221,7 @@ def _axes(role: Role, shape: tuple[int | None, ...], flat: bool) -> tuple[str, .
     if role in (Role.GRID, Role.USE_CACHE, Role.PAST):
         return ()
     if role == Role.DATA and rank == 4:
-        return "batch", "", "tokens"
+        return "batch", "heads", "tokens"
     return ("tokens",) if rank == 1 or flat else ("batch", "tokens")
 
 

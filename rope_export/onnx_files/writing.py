@@ -6,6 +6,8 @@ import os
 import re
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,23 +39,26 @@ class Draft:
                 f"{destination} links to another folder, where its external data could not be found.",
                 "Name the file itself.",
             )
-        final = destination.resolve()
-        older = [
-            each
-            for each in final.parent.iterdir()
-            if DATA_NAME.fullmatch(each.name) and _refers_to(final, each)
-        ]
-        if self.data:
-            data = final.with_name(self.data.name)
-            for mode_of in older[:1]:
-                shutil.copymode(mode_of, self.data)
-            written.append(str(self.data.replace(data)))
-        put_in_place(self.path, destination)
-        # A copy of the older model may still need its data.
-        for each in older:
-            if not any(_refers_to(other, each) for other in final.parent.iterdir()):
-                each.unlink()
+        with replacing_model(destination) as older:
+            if self.data:
+                for mode_of in older[:1]:
+                    shutil.copymode(mode_of, self.data)
+                written.append(str(self.data.replace(destination.resolve().with_name(self.data.name))))
+            put_in_place(self.path, destination)
         return written
+
+
+@contextmanager
+def replacing_model(path: Path) -> Iterator[list[Path]]:
+    """Gives the older model's data files of ours, and deletes them afterwards unless a model needs them."""
+    final = path.resolve()
+    older = [
+        each for each in final.parent.iterdir() if DATA_NAME.fullmatch(each.name) and _refers_to(final, each)
+    ]
+    yield older
+    for each in older:
+        if not any(_refers_to(other, each) for other in final.parent.iterdir()):
+            each.unlink()
 
 
 def _refers_to(model: Path, data: Path) -> bool:

@@ -121,11 +121,20 @@ def _signature_lines(signature: FileSignature) -> Iterator[str]:
         yield f"the cache is {signature.cache}"
 
 
+def _fed_lines(report: Report) -> Iterator[str]:
+    """They name their file only where the files differ."""
+    lines = {each.subject: tuple(_signature_lines(each)) for each in report.signatures}
+    if len(alike := set(lines.values())) == 1:
+        yield from alike.pop()
+    else:
+        yield from (f"{subject}: {line}" for subject, own in lines.items() for line in own)
+
+
 def remarks(report: Report, limit: int | None = None) -> Iterator[str]:
     """Everything but the cases and the findings, a line each. `limit` shortens the long lists."""
     for heading, lines in (
         ("File", [_file_line(each) for each in report.files]),
-        ("Fed", list(dict.fromkeys(line for each in report.signatures for line in _signature_lines(each)))),
+        ("Fed", list(_fed_lines(report))),
         ("Found", [rope_line(rope) for rope in report.ropes]),
         ("Left on the CPU", list(_cpu_lines(report))),
         ("Changed", report.changed),

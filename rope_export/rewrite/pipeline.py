@@ -20,7 +20,7 @@ from rope_export.rewrite.gathers import GatherLoneHeads, SimplifyGathers
 from rope_export.rewrite.gelu import FuseGelu
 from rope_export.rewrite.packing import RotateBeforeTransposing
 from rope_export.rewrite.prefix_tokens import GroupConstants
-from rope_export.rewrite.quantization import DivideQuantized, QuantizeRope
+from rope_export.rewrite.quantization import DivideQuantized, QuantizeRope, quantize_moved_values
 from rope_export.rewrite.rebuilding import DescribeRope, RebuildRotations
 from rope_export.rewrite.replacing import Tracer, trace_piece
 from rope_export.rewrite.table_batch import BroadcastTables
@@ -73,6 +73,8 @@ def rewrite_for(
             # Whatever else stays undone, the rules find.
             needed = each is rebuild and target.fused
             report.add_finding(workspace.subject, analysis_finding(error, each.work, needed))
+    if report.changed:
+        quantize_moved_values(model)
     name_apart(model)
     if not target.allowzero and (count := drop_allowzero(model)):
         report.changed.append(f"{count} Reshape nodes lost allowzero")

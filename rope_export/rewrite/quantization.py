@@ -22,6 +22,9 @@ from rope_export.onnx_files.editing import Editor, substitute
 from rope_export.onnx_files.nodes import operator
 from rope_export.rewrite.base import Rewrite, Workspace
 
+# The operators past which onnxruntime carries a Q/DQ pair.
+PROPAGATED = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "MaxPool")
+
 
 class DequantizeRope(Rewrite):
     """Only where the tables are quantized wrongly, or `always`."""
@@ -120,6 +123,19 @@ class DivideQuantized(Rewrite):
                 _quantize(one, own.symmetric(1))
         if count:
             self.report.changed.append(f"{counted(count, 'quantized Reciprocal node')} became Div")
+
+
+def quantize_moved_values(model: ir.Model) -> None:
+    """An int8 value that is only moved gets its Q/DQ again, which changes no number.
+
+    onnxruntime would add them itself, and from opset 21 on then fails to load its own result.
+    """
+    for node in list(model.graph) if model.opset_imports[""] >= 21 else ():
+        source = node.inputs[0].producer() if operator(node) in PROPAGATED and node.inputs[0] else None
+        own, moved = Quantization.of(source), node.outputs[0]
+        is_int8 = own and operator(source) == "DequantizeLinear" and isinstance(own.zero_point, np.int8)
+        if own and is_int8 and not any(activation_quantizers(moved.consumers())):
+            _quantize(moved, own)
 
 
 def _is_float(found: Detection, value: ir.Value) -> bool:

@@ -15,7 +15,12 @@ from rope_export.core.errors import summary
 from rope_export.core.findings import Finding, finding
 from rope_export.core.sizes import counted
 from rope_export.core.targets import Target
-from rope_export.onnx_files.external_data import external_tensors, is_absent, load_nested_tensors
+from rope_export.onnx_files.external_data import (
+    external_tensors,
+    follow_links,
+    is_absent,
+    load_nested_tensors,
+)
 from rope_export.onnx_files.nodes import all_nodes, operator
 from rope_export.onnx_files.reading import SMALLEST_WEIGHT_BYTES
 
@@ -58,7 +63,10 @@ def validity_findings(content: bytes | Path, model: ir.Model, target: Target) ->
         message = f"{name} is onnxruntime's own ({counted(len(nodes), 'node')})."
         yield finding(codes.RUNTIME_OPERATOR, message, nodes[0])
     misplaced = {name for name, nodes in by_operator.items() if not nodes[0].domain}
-    as_it_is = not by_operator and not any(map(is_absent, external_tensors(model)))
+    # A location is absolute once its link was followed, and the checker refuses links.
+    as_it_is = not by_operator and not any(
+        is_absent(each) or Path(each.location).is_absolute() for each in external_tensors(model)
+    )
     try:
         onnx.checker.check_model(content if as_it_is else _checkable(content, misplaced), full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
@@ -99,5 +107,6 @@ def _checkable(content: bytes | Path, misplaced: set[str]) -> onnx.ModelProto:
             value.const_value, value.dtype, value.shape = None, tensor.dtype, ir.Shape(tensor.shape.numpy())
             if not value.is_graph_input():
                 model.graph.inputs.append(value)
+    follow_links(model)
     load_nested_tensors(model, _stand_in)
     return ir.to_proto(model)

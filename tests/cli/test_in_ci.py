@@ -106,7 +106,10 @@ def test_a_file_in_the_hugging_face_cache(tmp_path):
     file, spec = with_data(snapshot / "m.onnx"), spec_file(Net(), tmp_path / "rope.toml")
     for index, each in enumerate(list(snapshot.iterdir())):
         each.symlink_to(os.path.relpath(each.rename(blobs / str(index)), snapshot))
-    assert "rope" in rope_export.check(file, against=spec, rope_only=True, target="fused").checked
+    in_place = rope_export.check(file, against=spec, rope_only=True, target="fused")
+    assert (in_place.passed, in_place.checked) == (True, ["rules", "rope"])
+    with pytest.raises(rope_export.RequestError, match="Hugging Face cache"):
+        rope_export.export("llama-2", file)
     rope_export.check(file, against=spec, target="fused").raise_for_failure()
     rope_export.fix(file, tmp_path / "out.onnx", target="fused").raise_for_failure()
     rope_export.check(tmp_path / "out.onnx", against=spec, target="fused").raise_for_failure()
@@ -132,3 +135,13 @@ def test_a_replaced_model_keeps_its_mode_and_leaves_no_orphan(tmp_path):
     fixed(2)
     assert fixed(3) | first | {str(out / "kept.onnx")} == set(map(str, out.iterdir()))
     assert stat.S_IMODE((out / "m.onnx").stat().st_mode) == 0o640
+    [data] = first - {str(out / "m.onnx")}
+    with pytest.raises(rope_export.RequestError, match="may hold a model's weights"):
+        rope_export.export("llama-2", data)
+    rope_export.export("llama-2", out / "m.onnx", max_position=9, graph="tables").raise_for_failure()
+    assert set(map(str, out.iterdir())) == first | {str(out / "kept.onnx")}
+
+
+def test_only_one_report_goes_to_standard_output(file):
+    result = cli("check", file, "--json=-", "--junit=-")
+    assert (result.returncode, result.stdout) == (2, "")

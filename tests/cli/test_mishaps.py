@@ -99,6 +99,12 @@ def test_a_closed_pipe_changes_no_verdict(file, tmp_path):
         == 0
     )
     assert (tmp_path / "r").exists()
+    assert subprocess.call([*COMMAND, "--help"], stdout=writer) == 0
+
+
+@pytest.mark.parametrize("redirection", ["2>&-", "2>/dev/full"])
+def test_progress_that_cannot_be_shown_changes_no_verdict(redirection, file):
+    assert subprocess.call(["sh", "-c", f'"$@" {redirection}', "sh", *COMMAND, "check", file]) == 0
 
 
 def started(arguments, stage, scratch):

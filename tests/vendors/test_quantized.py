@@ -69,6 +69,18 @@ def test_a_quantized_file_that_the_npu_gets_wrong_fails_and_is_mended(tmp_path):
     np.testing.assert_allclose(y, x[0] / np.sqrt((x[0] ** 2).mean(-1, keepdims=True)), atol=0.01)
 
 
+def test_lookups_in_int8_are_made_anew_and_fused(tmp_path):
+    file, quantized, out = (tmp_path / f"{name}.onnx" for name in ("m", "q", "out"))
+    file.write_bytes(graph_of("llama-2", max_position=999))
+    x = np.random.default_rng(0).normal(size=(1, 2, 16, 128)).astype(np.float32)
+    feeds = {"q": x, "k": x, "position_ids": np.arange(16)[None]}
+    quantization.quantize_static(file, quantized, Samples([feeds]))
+    fix(quantized, out, against="llama-2", target="fused").raise_for_failure()
+    feeds["position_ids"] += 980
+    step = np.ptp(x) / 255
+    assert np.std(run(out, **feeds)[0] - run(file, **feeds)[0]) < step
+
+
 def test_longropes_choice_stays_exact(tmp_path):
     (tmp_path / "m.onnx").write_bytes(graph_of("phi-3-longrope", "qnn", "tables", fixed=Size(16)))
     file = w8a16(tmp_path / "m.onnx", [{"position_ids": np.arange(16, dtype=np.int32)[None]}])

@@ -279,9 +279,11 @@ class Diagnosis:
         )
 
     def _unexplained(self) -> Cause:
-        if kind := self._within_half_precision():
+        errors, budgets = self._expected.errors(self._sample.phasors, self._coordinates, self._wanted)
+        # Rounded angles spoil many pairs, and a damaged entry one.
+        spoilt = (errors > budgets).any(axis=(0, 1))
+        if (spoilt.sum() > 1 or spoilt.size == 1) and (kind := self._within_half_precision()):
             return self._told(codes.FP16_ANGLES, f"the file's tables were made from angles in {kind}")
-        errors, _ = self._expected.errors(self._sample.phasors, self._coordinates, self._wanted)
         worst = errors[self._failure.row, self._failure.token]
         # Where the first tokens are right, so are the frequencies.
         code = codes.ROPE_POSITIONS if self._first > SHORT or self._step.past else codes.ROPE_FREQUENCIES

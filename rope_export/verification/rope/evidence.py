@@ -16,6 +16,7 @@ from rope_export.onnx_files.metadata import recorded_grid
 from rope_export.onnx_files.signature import Role
 from rope_export.sources.families import families
 from rope_export.sources.variant import Variant
+from rope_export.verification.rope.bare_outputs import output_differences
 from rope_export.verification.rope.differences import Difference
 from rope_export.verification.rope.expectation import Expectation
 from rope_export.verification.rope.layers import (
@@ -23,7 +24,6 @@ from rope_export.verification.rope.layers import (
     UnreadableError,
     layer_differences,
     match_layers,
-    output_differences,
 )
 from rope_export.verification.rope.pairing import match_pairs
 from rope_export.verification.rope.site import SiteComparison

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from rope_export.core import codes
 from rope_export.detect.attention import Attention
-from rope_export.detect.sites import Detection
 from rope_export.sources.variant import Variant
 from rope_export.verification.rope.differences import Difference
 
@@ -72,17 +71,6 @@ def layer_differences(attention: Attention, layer: Layer) -> Iterator[Difference
             "the file writes the channels of q and of k in different orders",
             node=attention.node,
         )
-
-
-def output_differences(found: Detection) -> Iterator[Difference]:
-    """For a file that is RoPE and nothing else."""
-    for name, history in found.outputs.items():
-        if history.unrotated and history.doubt:
-            yield Difference(codes.ROPE_UNREADABLE, history.doubt)
-        elif history.unrotated or history.twice:
-            yield Difference(
-                codes.ROPE_LAYERS, f"{name} is {'rotated twice' if history.twice else 'not rotated'}"
-            )
 
 
 def _difference(text: str, attention: Attention) -> Difference:

@@ -9,10 +9,11 @@ from rope_export.core.rope import Rope
 from rope_export.core.schedules import Fixed, Switched, frozen
 from rope_export.core.sizes import named_layers
 from rope_export.detect.description import describe
-from rope_export.detect.quantizers import angle_nodes
+from rope_export.detect.quantizers import angle_nodes, joins_8_bit_lookups
 from rope_export.detect.sampling import Sampler
 from rope_export.onnx_files.nodes import GROUP_QUERY_ATTENTION, operator
 from rope_export.rewrite.mending import Repair
+from rope_export.verification.rope.differences import Difference
 from rope_export.verification.rope.evidence import RopeEvidence, Use
 from rope_export.verification.rope.reporting import place_of
 from rope_export.verification.rope.sweep import Range
@@ -29,6 +30,8 @@ def repairs_for(evidence: RopeEvidence, max_position: int | None, kept: Collecti
             for each in use.differences
             if each.code not in NOT_MENDED and not (each.excusable and each.code in kept)
         ]
+        if not use.differences and joins_8_bit_lookups(use.site.tables):
+            faults = [Difference(codes.ROPE_FREQUENCIES, "its lookup tables were rounded to 8 bits")]
         if not faults or not use.rotations:
             continue
         wrong, rope = {each.code for each in faults}, _as_it_should_be(use, kept)

@@ -72,6 +72,8 @@ def _finding(difference: Difference, sides: Sides, outputs_pass: bool) -> Findin
     found = replace(finding(difference.code, text, difference.node), severity="error")
     if difference.code is codes.FP16_ANGLES:
         return replace(found, remedy=KEEP_THEM_WIDE)
+    if difference.code is codes.ROPE_PAIRING and not difference.excusable:
+        return replace(found, remedy=f"Check that this is the file's own model. {codes.MEND_IT}")
     if outputs_pass and difference.excusable:
         remedy = "None is needed: the outputs are the model's, so the weights make up for it."
         return replace(found, severity="warning", remedy=remedy)

@@ -84,7 +84,8 @@ class SiteComparison:
                 continue
             if failure is None:
                 return
-            cause = Diagnosis(self._sampler, self._variant, self.expected, failure, count).cause()
+            with np.errstate(over="ignore", invalid="ignore"):  # a far position is tried in fp16
+                cause = Diagnosis(self._sampler, self._variant, self.expected, failure, count).cause()
             self.differences += cause.differences
             if cause.then is None:
                 self.cases[-1].reason = cause.differences[0].text

@@ -15,6 +15,9 @@ from rope_export.detect.terms import NotRopeError
 from rope_export.verification.rope.differences import Difference
 
 Fault = tuple[codes.Code, str]
+MIXED_POSITIONS = (
+    "the heads of one token of {name} get different positions, as after a Reshape for a Transpose"
+)
 
 
 class Wiring:
@@ -90,5 +93,4 @@ def _side_faults(name: str, routes: Routes) -> Iterator[Fault]:
     placed = (routes.token != UNKNOWN) & (routes.table_row != UNKNOWN)
     tokens = np.unique(np.stack([routes.token[placed], routes.table_row[placed]]), axis=1)[0]
     if len(tokens) > len(np.unique(tokens)):
-        text = f"the heads of one token of {name} get different positions, as after a Reshape for a Transpose"
-        yield codes.ROPE_POSITIONS, text
+        yield codes.ROPE_POSITIONS, MIXED_POSITIONS.format(name=name)

@@ -1,0 +1,61 @@
+"""A file that is RoPE and nothing else has no attention to show where its elements go."""
+
+import numpy as np
+import onnx
+import pytest
+from support import codes_of, edited, graph_of, run
+
+from rope_export import check
+from rope_export.core.sizes import Size
+
+SHAPE = "shape = Shape(q)"
+SWAP = "Transpose<perm = [0, 2, 1, 3]>"
+AFTER = {
+    "negated": ("q_rot = Neg(before)", "rope-unreadable"),
+    "clipped": ("q_rot = Relu(before)", "rope-unreadable"),
+    "heads for tokens": (f"{SHAPE} t = {SWAP}(before) q_rot = Reshape(t, shape)", "rope-positions"),
+    "there and back": (f"t = {SWAP}(before) q_rot = {SWAP}(t)", None),
+}
+
+
+@pytest.fixture
+def file(tmp_path):
+    (tmp_path / "m.onnx").write_bytes(graph_of("llama-2", "fused", max_position=99))
+    return tmp_path / "m.onnx"
+
+
+def faults_of(file):
+    return codes_of(check(file, against="llama-2", target="fused", rope_only=True))
+
+
+@pytest.mark.parametrize(("nodes", "code"), AFTER.values(), ids=AFTER)
+def test_the_way_to_the_output(nodes, code, file):
+    assert faults_of(edited(file, nodes, rename="q_rot")) == {code} - {None}
+
+
+def test_a_reshape_in_the_place_of_a_transpose(file):
+    nodes = (
+        f"{SHAPE} t = {SWAP}(q) other = Shape(t) mixed = Reshape(q, other) u = {SWAP}(mixed) "
+        f"turned = RotaryEmbedding(u, COS, SIN) back = {SWAP}(turned) q_rot = Reshape(back, shape)"
+    )
+    _, cos, sin = next(n for n in onnx.load(file).graph.node if n.output[0] == "q_rot").input
+    wrong = edited(file, nodes.replace("COS", cos).replace("SIN", sin), rename="q_rot")
+    x = np.ones((1, 2, 3, 128), np.float32)
+    right, actual = (run(each, q=x, k=x, position_ids=np.arange(3)[None])[0] for each in (file, wrong))
+    assert np.abs(actual - right).max() > 1
+    assert faults_of(wrong) == {"rope-positions"}
+
+
+def test_q_and_k_exchanged(file):
+    model = onnx.load(file)
+    for node in model.graph.node:
+        node.input[:] = [{"q": "k", "k": "q"}.get(name, name) for name in node.input]
+    onnx.save(model, file)
+    assert faults_of(file) == {"rope-layers"}
+
+
+def test_two_tokens_are_not_two_axes(file):
+    file.write_bytes(
+        graph_of("llama-2", "fused", fixed=Size(2, batch=2, heads=2, kv_heads=2), max_position=99)
+    )
+    assert faults_of(file) == set()
