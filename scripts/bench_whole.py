@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import tempfile
 import time
 import warnings
@@ -10,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx_ir
+import onnxruntime
 import onnxslim
 import torch
 from transformers.exporters import OnnxConfig, OnnxExporter
@@ -48,6 +50,18 @@ def peers(model, folder):
     yield "with onnxslim"
 
 
+def share_beside_rope(file, feeds):
+    """Of the time in onnxruntime's profile, that of operators which no RoPE uses."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.enable_profiling, options.profile_file_prefix = 1, True, str(file)
+    session = onnxruntime.InferenceSession(file, options)
+    for _ in range(5):
+        session.run(None, feeds)
+    nodes = [each for each in json.loads(Path(session.end_profiling()).read_text()) if each["cat"] == "Node"]
+    beside = (each for each in nodes if re.search("MatMul|Softmax|Gelu|Norm|Conv", each["args"]["op_name"]))
+    return sum(each["dur"] for each in beside) / sum(each["dur"] for each in nodes)
+
+
 def main():
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as name:
@@ -57,14 +71,19 @@ def main():
         names = [*peers(model, folder), "portable", "fused"]
         axes = {"pixel_values": dict.fromkeys((0, 2, 3), torch.export.Dim.AUTO)}
         example = (torch.randn(2, 3, 64, 96),)
-        bare = timed(
-            lambda: torch.onnx.export(model, example, folder / "bare", dynamic_shapes=axes, verbose=False)
-        )
+        exports = {
+            "bare": lambda: torch.onnx.export(
+                model, example, folder / "bare", dynamic_shapes=axes, verbose=False
+            ),
+            **{
+                target: lambda t=target: rope_export.backbone(model, folder / t, target=t).raise_for_failure()
+                for target in names[-2:]
+            },
+        }
+        rounds = [{name: timed(work) for name, work in exports.items()} for _ in range(3)]
         for target in names[-2:]:
-            own = timed(
-                lambda t=target: rope_export.backbone(model, folder / t, target=t).raise_for_failure()
-            )
-            print(f"backbone for {target}: {own:.1f} s, {own / bare:.2f} times a bare export")
+            ratios = sorted(each[target] / each["bare"] for each in rounds)
+            print(f"backbone for {target}, against a bare export:", ", ".join(f"{x:.2f}" for x in ratios))
         for side in SIDES:
             feeds = {"pixel_values": np.random.default_rng(0).standard_normal((1, 3, side, side), np.float32)}
             medians = median_seconds({name: runner(folder / name, feeds) for name in names}, 1)
@@ -72,6 +91,8 @@ def main():
                 f"{side} px:",
                 ", ".join(f"{n} {medians[names[0]] / each:.2f}x" for n, each in medians.items()),
             )
+            share = share_beside_rope(folder / names[0], feeds)
+            print(f"  {share:.0%} of the baseline is not RoPE, which allows {1 / share:.2f}x at most")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import copy
 from collections import deque
 from collections.abc import Generator, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
@@ -42,6 +42,7 @@ class PartialEvaluator:
         self.operators, self.inference = Operators(model.opset_imports), ShapeInference(model.opset_imports)
         # What no input decides is computed once.
         self.constants: dict[ir.Value, np.ndarray] = {}
+        self.stored = cache(_stored)
 
     def at(self, step: Step, given: Mapping[ir.Value, np.ndarray] = {}) -> "Evaluation":
         """`given` puts arrays in the place of inner values, in the same shapes."""
@@ -152,7 +153,7 @@ class Evaluation:
                 self._keep(output, results[output])
 
     def _given(self, value: ir.Value) -> np.ndarray:
-        if (tensor := _stored(value)) is None:
+        if (tensor := self._shared.stored(value)) is None:
             if value.graph is not self._shared.model.graph:
                 raise UnknownError(f"{value.name} is carried by a loop, or is defined nowhere.")
             return self._shared.feeder.input(str(value.name), self.step)
@@ -162,7 +163,7 @@ class Evaluation:
 
     def _infer(self, value: ir.Value) -> Work:
         node = value.producer()
-        if (tensor := _stored(value)) is not None:
+        if (tensor := self._shared.stored(value)) is not None:
             self._types[value] = TensorType(tensor.dtype, tuple(tensor.shape.numpy()))
         elif node is None and value.graph is not self._shared.model.graph:
             self._types[value] = self._with_declared(value, TensorType())
