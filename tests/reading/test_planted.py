@@ -85,6 +85,13 @@ def test_a_fault_gets_its_code_and_its_twin_passes(tmp_path_factory, net, data):
     assert any(each.startswith(f"layer {layer}: ") and words in each for each in messages), messages
 
 
+@pytest.mark.parametrize("threshold", [None, 20, 50])
+def test_fp16_angles_in_fp16_tables_are_not_taken_for_another_theta(threshold, tmp_path):
+    stored = {"spelling": "grouped query", "tables": "stored in fp16", "positions": "past"}
+    net = Net(32, 16, theta=1e6, threshold=threshold, context=300, **stored)
+    assert codes_of(verdict(net, tmp_path, 0, narrow=True)) == {"fp16-angles"}
+
+
 @pytest.mark.parametrize("adjacent", [False, True])
 @pytest.mark.parametrize("spelling", PLAIN + FUSED)
 def test_each_spelling_is_the_rope_that_it_is_read_as(spelling, adjacent, tmp_path):

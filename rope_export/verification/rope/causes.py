@@ -20,6 +20,8 @@ from rope_export.verification.rope.settings import SLACK, told_apart
 
 # An error past this is more than angles in half precision explain.
 HALF_PRECISION_ROUNDINGS = 3
+# Tables that are right up to this position were not made from such angles.
+NARROW_ANGLES_SHOW_BY = 2**13
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class Diagnosis:
             self._rounded,
             self._amplitude,
             self._narrow_angles,
+            self._stored_narrow_angles,
             self._frequencies,
             self._positions,
         ):
@@ -149,6 +152,21 @@ class Diagnosis:
         else:
             return None
         return Cause([replace(difference, node=node)])
+
+    def _stored_narrow_angles(self) -> Cause | None:
+        """Ahead of the frequencies, since on a few tokens such angles also fit a theta near the model's."""
+        expected, at = self._expected, np.moveaxis(self._coordinates, 0, -1)[..., self._expected.axes]
+        exact = at * self._wanted
+        for dtype in (FP16, BF16):
+            narrow = dtype.numpy
+            for rounded in (exact.astype(narrow), at.astype(narrow) * self._wanted.astype(narrow)):
+                restored = self._sample.phasors * np.exp(1j * (exact - rounded.astype(np.float64)))
+                if expected.holds(restored, self._coordinates, self._wanted):
+                    return self._made_from_angles_in(dtype.name)
+        return None
+
+    def _made_from_angles_in(self, kind: str) -> Cause:
+        return self._told(codes.FP16_ANGLES, f"the file's tables were made from angles in {kind}")
 
     def _within_half_precision(self) -> str | None:
         errors, budgets = self._expected.errors(self._sample.phasors, self._coordinates, self._wanted)
@@ -279,11 +297,9 @@ class Diagnosis:
         )
 
     def _unexplained(self) -> Cause:
-        errors, budgets = self._expected.errors(self._sample.phasors, self._coordinates, self._wanted)
-        # Rounded angles spoil many pairs, and a damaged entry one.
-        spoilt = (errors > budgets).any(axis=(0, 1))
-        if (spoilt.sum() > 1 or spoilt.size == 1) and (kind := self._within_half_precision()):
-            return self._told(codes.FP16_ANGLES, f"the file's tables were made from angles in {kind}")
+        if self._first < NARROW_ANGLES_SHOW_BY and (kind := self._within_half_precision()):
+            return self._made_from_angles_in(kind)
+        errors, _ = self._expected.errors(self._sample.phasors, self._coordinates, self._wanted)
         worst = errors[self._failure.row, self._failure.token]
         # Where the first tokens are right, so are the frequencies.
         code = codes.ROPE_POSITIONS if self._first > SHORT or self._step.past else codes.ROPE_FREQUENCIES
