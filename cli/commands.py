@@ -45,7 +45,13 @@ def command(name: str, options: type, reports: Sequence[str] = tuple(REPORT_HELP
         sources = given.pop("sources", None) or []
         keywords = {key: _split(value) for key, value in given.items() if value not in (None, [])}
 
-        judge(partial(function, *sources, **keywords), destinations, keywords.get("output"), verbose)
+        judge(
+            partial(function, *sources, **keywords),
+            destinations,
+            keywords.get("output"),
+            verbose,
+            given["force"],
+        )
 
     parameters = list(_parameters(options))
     for kind in reports:

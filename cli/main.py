@@ -62,12 +62,13 @@ def show(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the RoPE as a spec file.")
     ] = None,
+    force: Annotated[bool, typer.Option("--force", help=options.FORCE_HELP)] = False,
 ) -> None:
     """The RoPE of a source or of an ONNX file. With neither: the built-ins, targets and providers."""
     from rope_export.cli.showing import show_catalogue, show_source
 
     if source is not None:
-        show_source(source, part, layer_type, output)
+        show_source(source, part, layer_type, output, force)
     elif output is not None:
         raise RequestError("-o writes one source's spec file.", "Name the source.")
     else:

@@ -1,12 +1,14 @@
-"""A run with no verdict must not leave an earlier run's report in place."""
+"""Recognises the reports of earlier runs. A run with no verdict must not leave one in place."""
 
 import itertools
 import os
 import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from rope_export.core.files import write_whole
+from rope_export.core.protection import OutputKind, is_read_only
 
 # How each kind begins. Any other file may be one that the run reads, and is left alone.
 BEGINNINGS = {
@@ -17,18 +19,27 @@ BEGINNINGS = {
 }
 
 
-def withdraw_reports(arguments: Sequence[str], cause: str) -> None:
-    """From the bare arguments, since a run may be refused before they are parsed."""
-    words = [word for each in arguments for word in (each.split("=", 1) if each.startswith("--") else [each])]
-    for option, name in () if {"-h", "--help"} & set(words) else itertools.pairwise(words):
-        kind = option.removeprefix("--")
-        if kind != option and kind in BEGINNINGS and os.path.isfile(name):
-            with open(name, "rb") as file:
-                is_ours = re.match(BEGINNINGS[kind], file.read(1024))
-            if is_ours:
-                from rope_export.cli.results import RENDERERS
-                from rope_export.core.results import Report
+def report_kind(kind: str) -> OutputKind:
+    return OutputKind(f"an earlier --{kind} report", partial(_is_report, kind))
 
-                write_whole(
-                    Path(name), RENDERERS[kind](Report(refused=cause)).encode(errors="backslashreplace")
-                )
+
+def _is_report(kind: str, path: Path) -> bool:
+    with path.open("rb") as file:
+        return bool(re.match(BEGINNINGS[kind], file.read(1024)))
+
+
+def withdraw_reports(arguments: Sequence[str], cause: str) -> None:
+    """Replace older reports by refusals. This reads the bare arguments, since they may not parse."""
+    words = [word for each in arguments for word in (each.split("=", 1) if each.startswith("--") else [each])]
+    if {"-h", "--help"} & set(words):
+        return
+    for option, name in itertools.pairwise(words):
+        kind = option.removeprefix("--")
+        if kind == option or kind not in BEGINNINGS or not os.path.isfile(name):
+            continue
+        path = Path(name)
+        if _is_report(kind, path) and not is_read_only(path):
+            from rope_export.cli.results import RENDERERS
+            from rope_export.core.results import Report
+
+            write_whole(path, RENDERERS[kind](Report(refused=cause)).encode(errors="backslashreplace"))

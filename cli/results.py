@@ -9,10 +9,11 @@ import typer
 from rich.console import Console
 
 from rope_export.cli import terminal
+from rope_export.cli.older_reports import report_kind
 from rope_export.cli.terminal import say
 from rope_export.core.errors import RequestError
 from rope_export.core.files import write_whole
-from rope_export.core.protection import writing
+from rope_export.core.protection import require_distinct, writing
 from rope_export.core.results import CaseResult, Report, Timing
 from rope_export.reports.as_html import to_html
 from rope_export.reports.as_json import to_json
@@ -35,17 +36,20 @@ def judge(
     destinations: Mapping[str, Path | None],
     output: Path | None = None,
     verbose: bool = False,
+    force: bool = False,
 ) -> None:
     """Check that the reports can be written, run, write them, print, and exit."""
     wanted = {kind: path for kind, path in destinations.items() if path is not None}
-    files = [path for path in wanted.values() if path != STANDARD_OUTPUT]
+    files = {kind: path for kind, path in wanted.items() if path != STANDARD_OUTPUT}
     if len(wanted) > len(files) + 1:
         raise RequestError("Only one report can go to standard output.", "Name a file for the others.")
-    with writing([output], files), terminal.showing_stages():
+    require_distinct(filter(None, [output, *files.values()]))
+    outputs = [(path, report_kind(kind)) for kind, path in files.items()]
+    with writing(outputs, force), terminal.showing_stages():
         report = run()
     for kind, path in wanted.items():
         if path == STANDARD_OUTPUT:
-            terminal.console().out(RENDERERS[kind](report), end="")
+            terminal.write_document(RENDERERS[kind](report))
         else:
             write_whole(path, RENDERERS[kind](report).encode(errors="backslashreplace"))
     _print(terminal.console(stderr=STANDARD_OUTPUT in wanted.values()), report, verbose)

@@ -14,7 +14,7 @@ from rope_export.core.sizes import named_layers, spans
 from rope_export.core.targets import targets
 from rope_export.graphs.plan import default_max_position
 from rope_export.sources.resolve import load, load_builtin, only_one
-from rope_export.sources.spec_file import builtin_texts, spec_text
+from rope_export.sources.spec_file import WRITTEN_SPEC, builtin_texts, spec_text
 from rope_export.sources.variant import Variant
 
 # For a model, these are read off the q and k of its own attention layers.
@@ -69,7 +69,9 @@ def show_catalogue() -> None:
     )
 
 
-def show_source(source: str, part: str | None, layer_type: str | None, output: Path | None) -> None:
+def show_source(
+    source: str, part: str | None, layer_type: str | None, output: Path | None, force: bool
+) -> None:
     if source.lower().endswith(".onnx"):
         if part or layer_type or output:
             raise RequestError(
@@ -77,7 +79,7 @@ def show_source(source: str, part: str | None, layer_type: str | None, output: P
             )
         _show_file(source)
         return
-    with writing([output]):
+    with writing([(output, WRITTEN_SPEC)], force):
         variants = load(source, part=part, layer_type=layer_type)
     if output:
         write_whole(output, spec_text(only_one(variants).spec).encode())

@@ -17,7 +17,7 @@ from typing import NoReturn
 from rope_export.core import files
 from rope_export.reports.escaping import printable
 
-STOPPING = ("SIGINT", "SIGTERM", "SIGHUP")
+ENDING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
 
 
 class CrashedError(Exception):
@@ -25,44 +25,80 @@ class CrashedError(Exception):
 
 
 def supervised(command: Callable[[], NoReturn]) -> int:
-    """The command's status. Raises CrashedError. After a signal, this process ends by that signal too."""
+    """Run the command in a child, and return its status. After a signal, this process ends by that signal.
+
+    Raises:
+        CrashedError: The child ended in any other way than with a status of 0, 1 or 2.
+    """
     if not hasattr(os, "fork"):
         command()
-    stopping = {each for name in STOPPING if signal.getsignal(each := signal.Signals[name]) != signal.SIG_IGN}
+    wanted = (signal.Signals[name] for name in (*ENDING, "SIGTSTP"))
+    awaited = {each for each in wanted if signal.getsignal(each) != signal.SIG_IGN} | {signal.SIGCHLD}
     scratch = Path(tempfile.mkdtemp(prefix="rope-export-"))
     (heard, told), (lifeline, held) = os.pipe(), os.pipe()
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    signal.pthread_sigmask(signal.SIG_BLOCK, {*stopping, signal.SIGCHLD})
+    signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     if not (child := os.fork()):
         os.close(heard)
         os.close(held)
         _become_child(scratch, told, lifeline)
         command()
     os.close(told)
-    with suppress(OSError):  # whichever of the two comes first
+    with suppress(OSError):  # The child does the same, and either may come first.
         os.setpgid(child, child)
     relay = threading.Thread(target=_relay, args=[heard], daemon=True)
     relay.start()
-    ended, received = 0, int(signal.SIGCHLD)
-    while not ended and (received := signal.sigwait({*stopping, signal.SIGCHLD})) == signal.SIGCHLD:
-        ended, status = os.waitpid(child, os.WNOHANG)
-    # The workers too. loky's tracker outlasts this signal, and removes their semaphores.
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(child, signal.SIGTERM)
-    if not ended:
+    ending = _wait(child, awaited)
+    # This ends the workers too. loky's tracker outlasts the signal, and removes their semaphores.
+    _signal_group(child, signal.SIGTERM)
+    if isinstance(ending, signal.Signals):
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
+    _remove_scratch(scratch)
+    if isinstance(ending, signal.Signals):
+        _take_default_action(ending)
+        # A container's first process outlives a signal of its own, so it reports that as a shell would.
+        return 128 + ending
+    relay.join(1)
+    if ending not in (0, 1, 2):
+        raise CrashedError(signal.Signals(-ending).name if ending < 0 else f"status {ending}")
+    return ending
+
+
+def _wait(child: int, awaited: set[signal.Signals]) -> int | signal.Signals:
+    """Return the child's exit code, or the signal that is to end the run."""
+    while True:
+        received = signal.Signals(signal.sigwait(awaited))
+        if received == signal.SIGCHLD:
+            ended, status = os.waitpid(child, os.WNOHANG)
+            if ended:
+                return os.waitstatus_to_exitcode(status)
+        elif received == signal.SIGTSTP:
+            # The child has a process group of its own, which the terminal's Ctrl-Z does not reach.
+            _signal_group(child, signal.SIGSTOP)
+            _take_default_action(received)
+            _signal_group(child, signal.SIGCONT)
+        else:
+            return received
+
+
+def _signal_group(child: int, sent: signal.Signals) -> None:
+    with suppress(ProcessLookupError, PermissionError):  # Every process of the group has ended.
+        os.killpg(child, sent)
+
+
+def _take_default_action(received: signal.Signals) -> None:
+    """End or suspend this process, as the signal would have if it had not been blocked."""
+    signal.signal(received, signal.SIG_DFL)
+    signal.raise_signal(received)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [received])
+    signal.pthread_sigmask(signal.SIG_BLOCK, [received])
+
+
+def _remove_scratch(scratch: Path) -> None:
     for link in scratch.glob(f"{files.SCRATCH_PREFIX}*"):
         shutil.rmtree(link.resolve(), ignore_errors=True)
     shutil.rmtree(scratch, ignore_errors=True)
-    if not ended:
-        signal.signal(received, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [received])
-        signal.raise_signal(received)
-    relay.join(1)
-    if (code := os.waitstatus_to_exitcode(status)) not in (0, 1, 2):
-        raise CrashedError(signal.Signals(-code).name if code < 0 else f"status {code}")
-    return code
 
 
 def _become_child(scratch: Path, told: int, lifeline: int) -> None:

@@ -1,5 +1,6 @@
 """Printing. Everything goes out as `Text`, so nothing that a user typed is read as markup."""
 
+import io
 import logging
 import os
 import sys
@@ -31,6 +32,13 @@ def console(stderr: bool = False) -> Console:
     file = sys.__stderr__ if stderr else None
     width = None if Console(file=file).is_terminal else PIPE_WIDTH
     return _Console(file=file, highlight=False, width=width)
+
+
+def write_document(text: str) -> None:
+    """Write a report to standard output in UTF-8, as in a file, whatever the console's code page is."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    console().out(text, end="")
 
 
 def say(screen: Console, text: object = "", style: str = "") -> None:

@@ -21,6 +21,7 @@ from rope_export.core.sizes import Size
 from rope_export.core.stages import stage
 from rope_export.graphs.plan import default_max_position, require_expressible
 from rope_export.onnx_files.metadata import graph_metadata, position_range
+from rope_export.onnx_files.output_kinds import written_by
 from rope_export.onnx_files.reading import OpenModel, opened
 from rope_export.onnx_files.writing import write_draft
 from rope_export.rewrite.base import Workspace
@@ -54,7 +55,10 @@ def backbone(options: BackboneOptions) -> Report:
         raise UnsupportedError(f"{where} has no {dtype.name}.", "Use fp32 or fp16.")
     _require_sizes(options, gate, shape)
     output = None if options.output is None else Path(options.output)
-    with writing([output]), scratch_beside(output) if output else tempfile.TemporaryDirectory() as scratch:
+    with (
+        writing([(output, written_by("backbone"))], options.force),
+        scratch_beside(output) if output else tempfile.TemporaryDirectory() as scratch,
+    ):
         from rope_export.backbones.loading import load_backbone
 
         source, examples = (

@@ -10,6 +10,7 @@ from rope_export.api.options import BenchOptions
 from rope_export.api.requests import Shape
 from rope_export.core.dtypes import BF16, parse_dtype
 from rope_export.core.errors import RequestError, missing_extra
+from rope_export.core.exclusive import exclusive
 from rope_export.core.packing import Packing
 from rope_export.core.results import Report, Timing
 from rope_export.core.scenarios import Step
@@ -32,6 +33,7 @@ DEFAULT_GRID, DEFAULT_LENGTH = (32, 32), 512
 TARGETS = ("portable", "fused")
 
 
+@exclusive
 def bench(*sources: Source, **keywords: Any) -> Report:
     """Verify and time each RoPE's portable and fused graphs. The keywords are `BenchOptions`."""
     options = BenchOptions(sources, **keywords)

@@ -12,6 +12,7 @@ from rope_export.core.protection import writing
 from rope_export.core.results import Report
 from rope_export.core.stages import stage
 from rope_export.graphs.plan import Plan
+from rope_export.onnx_files.output_kinds import written_by
 from rope_export.onnx_files.writing import replacing_model
 from rope_export.sources.resolve import load, only_one
 from rope_export.verification.device_data import require_test_data_folder, write_test_data
@@ -25,7 +26,7 @@ def export(options: ExportOptions) -> Report:
     """
     path, kind, dtype = Path(options.output), parse_graph(options.graph), parse_dtype(options.dtype)
     gate, shape, test_data = Gate.of(options), Shape.of(options), options.test_data
-    with writing([path]):
+    with writing([(path, written_by("export"))], options.force):
         if test_data is not None:
             require_test_data_folder(Path(test_data), path)
         variant = only_one(load(options.source, part=options.part, layer_type=options.layer_type))

@@ -15,6 +15,7 @@ from rope_export.core.results import Report
 from rope_export.core.scenarios import Step
 from rope_export.core.stages import stage
 from rope_export.core.targets import Target
+from rope_export.onnx_files.output_kinds import written_by
 from rope_export.onnx_files.reading import open_file
 from rope_export.onnx_files.signature import Signature
 
@@ -26,7 +27,7 @@ def fix(options: FixOptions) -> Report:
     Raises RequestError where the command line ends with status 2.
     """
     gate, shape, destination = Gate.of(options), Shape.of(options), Path(options.output)
-    with writing([destination]), scratch_beside(destination) as scratch:
+    with writing([(destination, written_by("fix"))], options.force), scratch_beside(destination) as scratch:
         work = scratch / "work"
         work.mkdir()
         examples = read_examples(options.inputs)

@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypeVar
 
-from rope_export.core.collector import collector_slowed
+from rope_export.core.exclusive import exclusive
 from rope_export.core.sizes import Grid
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ Progress = Callable[[int, int], None]
 
 SOURCE_HELP = "A built-in's name, a spec file, a config.json or its folder, or a Hugging Face id."
 MODEL_HELP = "A transformers, timm or diffusers folder or id, or file.py:function."
+FORCE_HELP = "Replace a file that is not an earlier output of the same kind. Never an input."
 MODEL, GRAPH, SIZES, REPORTS = "Model", "Graph", "Sizes", "Reports"
 
 
@@ -45,10 +46,10 @@ def taking(
     """Makes a function of one options object into a function of that object's fields."""
 
     def decorate(function: Callable[[Options], Result]) -> Callable[Keywords, Result]:
+        @exclusive
         @functools.wraps(function)
         def with_keywords(*args: Keywords.args, **kwargs: Keywords.kwargs) -> Result:
-            with collector_slowed():
-                return function(options(*args, **kwargs))
+            return function(options(*args, **kwargs))
 
         returned = inspect.signature(function).return_annotation
         with_keywords.__signature__ = inspect.signature(options).replace(return_annotation=returned)  # type: ignore[attr-defined]
@@ -91,6 +92,7 @@ class RunOptions:
         Option("NAME", "Where the graph runs. `show` lists them. Default: cpu, and the target's own tool."),
     ] = None
     part: Annotated[str | None, Option("NAME", "text or vision.", GRAPH)] = None
+    force: Annotated[bool, Option("", FORCE_HELP, type=bool, flags=("--force",))] = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -203,6 +205,16 @@ class BackboneOptions(ModelOptions, FixedSizeOptions, GateOptions):
         bool, Option("", "Write a decoder that takes and returns its cache.", GRAPH, bool, ("--cache",))
     ] = False
     past: Past = None
+    random_weights: Annotated[
+        bool,
+        Option(
+            "",
+            "Allow writing a model that has no weights, with random ones.",
+            MODEL,
+            bool,
+            ("--random-weights",),
+        ),
+    ] = False
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from rope_export.api.options import Progress, VerifyOptions
 from rope_export.api.requests import Gate, asked_sizes, several
 from rope_export.core.dtypes import DTYPES, parse_dtype
 from rope_export.core.errors import RequestError, UnsupportedError
+from rope_export.core.exclusive import exclusive
 from rope_export.core.packing import Packing
 from rope_export.core.results import CaseResult, Report
 from rope_export.core.sizes import Grid, Size, counted
@@ -25,6 +26,7 @@ FIXED_LENGTH = 128
 GRAPHS_PER_PROCESS = 3
 
 
+@exclusive
 def verify(*sources: Source | Sequence[Source], **keywords: Any) -> Report:
     """Verify the graphs of every RoPE in `sources`, or of every built-in. The keywords are `VerifyOptions`.
 

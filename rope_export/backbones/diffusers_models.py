@@ -1,5 +1,6 @@
 """A MODEL that is a diffusers folder or id, and the inputs of those whose config says what they are."""
 
+import inspect
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -38,8 +39,12 @@ def load_diffusers(document: Mapping[str, Any], weights: Path | None) -> nn.Modu
     require_room(build)
     if weights is None:
         return initialised(build)
+    # from_pretrained reads the config.json beside the weights, which need not be the config that was named.
+    parameters = inspect.signature(model_class).parameters.values()
+    settings = {each.name: document.get(each.name, each.default) for each in parameters}
     model, account = model_class.from_pretrained(
         weights.parent,
+        **{name: value for name, value in settings.items() if value is not inspect.Parameter.empty},
         torch_dtype=torch.float32,
         use_safetensors="safetensors" in weights.name,
         low_cpu_mem_usage=bool(model_class._keep_in_fp32_modules),

@@ -4,7 +4,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -16,6 +15,7 @@ from rope_export.backbones.eager import Backbone
 from rope_export.backbones.finding import spare_copy
 from rope_export.backbones.noise import ATTENTION
 from rope_export.core.errors import summary
+from rope_export.core.memory import available_memory
 from rope_export.core.scenarios import Step
 from rope_export.core.sizes import Size
 from rope_export.graphs.quiet import quiet_exporter
@@ -52,7 +52,7 @@ class Footprint:
 
     def fits_in_memory(self, step: Step) -> bool:
         values = step.size.batch * step.size.tokens * (self._heads * step.total + self._width)
-        return BYTES_PER_VALUE * values < 0.7 * psutil.virtual_memory().available
+        return BYTES_PER_VALUE * values < 0.7 * available_memory()
 
     def limit_at(self, size: Size) -> str | None:
         """Why the model cannot run at a size, if its shapes alone show that."""

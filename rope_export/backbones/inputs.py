@@ -62,8 +62,9 @@ class Custom:
     def make(self, size: Size, seed: int = 0) -> Arrays:
         import torch
 
-        with watching_reads(), torch.random.fork_rng([]), torch.no_grad():
-            torch.manual_seed(_random(size, seed).integers(2**31))
+        from rope_export.backbones.seeding import PrivateRandomness
+
+        with watching_reads(), PrivateRandomness(int(_random(size, seed).integers(2**31))), torch.no_grad():
             try:
                 return {name: np.asarray(value) for name, value in self.function(size).items()}
             except Exception as error:  # a user's function raises whatever its code does

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
@@ -71,13 +71,11 @@ class _RoundingNoise(TorchFunctionMode):
 
 
 @contextmanager
-def rounding_noise(unit: float, seed: int) -> Iterator[None]:
+def rounding_noise(model: nn.Module, unit: float, seed: int) -> Iterator[None]:
     mode = _RoundingNoise(unit, seed)
 
-    def as_if_computed(module: nn.Module, inputs: Any, tables: Any) -> Any:
+    def as_if_computed(module: PositionTables, inputs: Any, tables: Any) -> Any:
         """A patched model's lookups are exact, and a file from elsewhere forms its angles in fp32."""
-        if not isinstance(module, PositionTables):
-            return None
         rope = module.rope
         frequencies = rope.schedule.at(1)[
             slice(None) if module.columns == "pairs" else rope.layout.column_pairs
@@ -85,5 +83,8 @@ def rounding_noise(unit: float, seed: int) -> Iterator[None]:
         spread = ANGLE_NOISE * inputs[0].max() * torch.from_numpy(frequencies).float()
         return tuple(table + spread * mode.normal(table) for table in tables)
 
-    with nn.modules.module.register_module_forward_hook(as_if_computed), mode:
+    with ExitStack() as hooks, mode:
+        for module in model.modules():
+            if isinstance(module, PositionTables):
+                hooks.enter_context(module.register_forward_hook(as_if_computed))
         yield

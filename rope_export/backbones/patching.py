@@ -23,6 +23,7 @@ from rope_export.backbones.quick_trace import quick_trace
 from rope_export.backbones.rounding import is_only_rounded, without_bf16
 from rope_export.backbones.spellings.mending import MendedMethod
 from rope_export.core.errors import RequestError, summary
+from rope_export.core.exclusive import exclusive
 from rope_export.core.sizes import Size, parse_max_position
 from rope_export.core.targets import parse_target
 
@@ -33,6 +34,7 @@ MAX_PROBED_TOKENS = 1400
 UNKNOWN_INPUTS = "its class is not known here, and neither are the model's inputs: pass them as `inputs`"
 
 
+@exclusive
 def patch(
     model: nn.Module,
     *,

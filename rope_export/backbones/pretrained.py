@@ -16,7 +16,7 @@ from rope_export.backbones.random_weights import initialised, require_room
 from rope_export.core.errors import RequestError, UnsupportedError, brief, choose, summary
 from rope_export.sources.checkpoint import ENTRY_FILES, has_weights, weights_beside
 from rope_export.sources.model_config import Part, config_variants, parts_of
-from rope_export.sources.resolve import reading_config
+from rope_export.sources.resolve import read_config
 from rope_export.sources.upstream.quiet import quiet_transformers
 from rope_export.sources.upstream.skeleton import model_classes
 from rope_export.sources.variant import Variant
@@ -36,8 +36,8 @@ class Pretrained:
 
 def load_pretrained(name: str, path: Path, part: str | None, file_outputs: FileOutputs) -> Pretrained:
     """`path` is that of its config."""
-    with reading_config(path, part) as (document, config):
-        chosen = _chosen_part([each for each in parts_of(config, document) if each.has_rope], part, config)
+    document, config = read_config(path)
+    chosen = _chosen_part([each for each in parts_of(config, document) if each.has_rope], part, config)
     is_trained = has_weights(name)
     if is_trained and document.get("quantization_config"):
         raise UnsupportedError(

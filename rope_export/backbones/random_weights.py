@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable
 
-import psutil
 import torch
 from torch import nn
 
+from rope_export.backbones.seeding import PrivateRandomness
 from rope_export.core.errors import RequestError
+from rope_export.core.memory import total_memory
 
 RANDOM_WEIGHTS = (
     "The model has no weights, so it was given seeded random ones, scaled so that RoPE matters. "
@@ -20,18 +21,17 @@ COPIES_IN_MEMORY = 3
 def require_room(build: Callable[[], nn.Module]) -> None:
     with torch.device("meta"):
         size = 4 * sum(weight.numel() for weight in build().parameters())
-    if COPIES_IN_MEMORY * size > (memory := psutil.virtual_memory().total):
+    if COPIES_IN_MEMORY * size > (memory := total_memory()):
         raise RequestError(
             f"Its fp32 weights take {size / 1e9:.1f} GB, and comparing needs {COPIES_IN_MEMORY} times that. "
-            f"This machine has {memory / 1e9:.0f} GB.",
+            f"This machine allows {memory / 1e9:.0f} GB.",
             "Use a larger machine. For the RoPE alone, `check --rope-only` and `verify` need no weights.",
         )
 
 
 def initialised(build: Callable[[], nn.Module]) -> nn.Module:
     """The usual small weights make attention uniform, and then RoPE changes almost nothing."""
-    with torch.random.fork_rng([]), torch.no_grad():
-        torch.manual_seed(0)
+    with PrivateRandomness(0), torch.no_grad():
         model = build()
         for module in model.modules():
             for name, weight in module.named_parameters(recurse=False):

@@ -35,6 +35,7 @@ class ModelRuns:
     """The clean run leads. The others catch up, on its routes, only when they are asked for."""
 
     def __init__(self, backbone: Backbone, keeps_cache: bool) -> None:
+        self._module = backbone.module
         self._new = lambda: Run(Decoder(backbone, keeps_cache))
         self.clean, self._others = self._new(), dict[Hashable, Run]()
         self._history: list[tuple[ModelStep, list[Route]]] = []
@@ -53,7 +54,11 @@ class ModelRuns:
 
     def noisy(self, unit: float, draw: int) -> Run:
         key = unit, draw
-        return self.changed(key, lambda: rounding_noise(unit, 10_000 * draw + self._others[key].steps_done))
+
+        def noise() -> AbstractContextManager[object]:
+            return rounding_noise(self._module, unit, 10_000 * draw + self._others[key].steps_done)
+
+        return self.changed(key, noise)
 
     def changed(self, key: Hashable, change: Change) -> Run:
         run = self._others.setdefault(key, self._new())

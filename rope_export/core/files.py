@@ -1,9 +1,11 @@
 """Writing files whole or not at all."""
 
+import gc
 import os
 import re
 import shutil
 import tempfile
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,13 +22,46 @@ def register_scratch_in(folder: Path) -> None:
 
 
 @contextmanager
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    """Make a temporary folder. A failure to remove it never replaces the run's own result.
+
+    Windows cannot delete a file that is mapped, so whatever maps the files in it must be unreachable by the
+    end of the block. Do such work in a function of its own.
+    """
+    scratch = tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=parent, ignore_cleanup_errors=True)
+    folder = Path(scratch.name)
+    try:
+        yield folder
+    except BaseException as error:
+        _clear_frames(error)
+        raise
+    finally:
+        scratch.cleanup()
+        if folder.exists():
+            unmap_unreachable_files()
+            scratch.cleanup()
+
+
+def _clear_frames(error: BaseException | None) -> None:
+    """A traceback keeps the locals of its frames alive."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
+
+
+def unmap_unreachable_files() -> None:
+    """A graph is full of cycles, so its weights stay mapped until the collector runs."""
+    gc.collect()
+
+
+@contextmanager
 def scratch_beside(path: Path) -> Iterator[Path]:
     """A folder on the file system of `path`, from which a rename to it is atomic."""
     try:
-        with tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=path.resolve().parent) as folder:
+        with scratch_folder(path.resolve().parent) as folder:
             for register in _registers:
-                (register / Path(folder).name).symlink_to(folder)
-            yield Path(folder)
+                (register / folder.name).symlink_to(folder)
+            yield folder
     except OSError as error:
         raise RequestError(
             f"Cannot write {path}: {error.strerror or error}.",
@@ -34,20 +69,21 @@ def scratch_beside(path: Path) -> Iterator[Path]:
         ) from error
 
 
-def put_in_place(draft: Path, path: Path) -> None:
-    """An older file's mode stays, and so does a link to it."""
-    if path.exists():
-        shutil.copymode(path, draft)
+def put_in_place(draft: Path, path: Path, mode_of: Path | None = None) -> None:
+    """Rename a draft to `path` once it is on the disk. An older file's mode and links to it stay."""
+    # Without this, a power cut after the rename could leave neither the older file nor the new one.
+    with draft.open("rb+") as file:
+        os.fsync(file.fileno())
+    older = mode_of or path
+    if older.exists():
+        shutil.copymode(older, draft)
     draft.replace(path.resolve())
 
 
 def write_whole(path: Path, content: bytes) -> None:
     with scratch_beside(path) as folder:
         draft = folder / "draft"
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
+        draft.write_bytes(content)
         put_in_place(draft, path)
 
 

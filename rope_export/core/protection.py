@@ -1,39 +1,47 @@
-"""No output may replace a file that the run reads. Whatever reads a file says so here first."""
+"""Which files an output may replace: an earlier output of its kind, and never a file that the run reads."""
 
 import os
 import re
+import stat
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from rope_export.core.errors import RequestError
 from rope_export.core.files import require_utf8, scratch_beside
+from rope_export.core.hub_cache import is_in_cache
 
 ANOTHER_PATH = "Choose another path."
+FORCE_IT = "Choose another path, or pass --force to replace it."
 # safetensors, zip (torch and npz), pickle, GGUF, npy and HDF5. Native code reads some of these unseen.
 WEIGHTS_START = re.compile(rb"(?s).{4}\x00{4}\{|PK\x03\x04|\x80[\x02-\x05]|GGUF|\x93NUMPY|\x89HDF")
-# The IR version, and the tag of a later field.
-ONNX_START = re.compile(rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]")
-
 # The outputs of the runs under way that exist already.
 _replaced: list[Path] = []
 _watchers: list[set[str]] = []
 
 
+@dataclass(frozen=True)
+class OutputKind:
+    # It completes "The file exists, and is not ...".
+    description: str
+    # Tells whether an existing file is an earlier output of this kind.
+    recognises: Callable[[Path], bool]
+
+
 @contextmanager
-def writing(outputs: Iterable[Path | None], reports: Iterable[Path] = ()) -> Iterator[None]:
-    """Around a run. It is refused before any work is done, or as soon as it reads one of its outputs."""
-    reports = list(reports)
-    paths = [path for path in (*outputs, *reports) if path is not None]
-    for index, path in enumerate(paths):
-        if os.path.realpath(path) in map(os.path.realpath, paths[:index]):
-            raise RequestError(f"{path} is also an input or another output.", ANOTHER_PATH)
+def writing(outputs: Iterable[tuple[Path | None, OutputKind]], force: bool = False) -> Iterator[None]:
+    """Guard a run's outputs. It is refused before any work is done, or as soon as it reads one of them."""
+    wanted = [(path, kind) for path, kind in outputs if path is not None]
+    require_distinct(path for path, _ in wanted)
+    for path, kind in wanted:
         require_utf8(path)
+        _require_replaceable(path, kind, force)
         with scratch_beside(path):
-            _require_replaceable(path, path in reports)
-    existing = [path for path in paths if path.exists()]
+            pass  # Making it shows that the folder can be written to.
+    existing = [path for path, _ in wanted if os.path.exists(path)]
     _replaced.extend(existing)
     try:
         yield
@@ -41,24 +49,40 @@ def writing(outputs: Iterable[Path | None], reports: Iterable[Path] = ()) -> Ite
         del _replaced[len(_replaced) - len(existing) :]
 
 
-def _require_replaceable(path: Path, is_report: bool) -> None:
-    if not path.exists():
+def require_distinct(outputs: Iterable[Path]) -> None:
+    seen = set()
+    for path in outputs:
+        if os.path.realpath(path) in seen:
+            raise RequestError(f"{path} is also an input or another output.", ANOTHER_PATH)
+        seen.add(os.path.realpath(path))
+
+
+def is_read_only(path: Path) -> bool:
+    """Go by the mode, since a rename replaces a file whatever that says, and root may write to any."""
+    return not path.stat().st_mode & stat.S_IWUSR
+
+
+def _require_replaceable(path: Path, kind: OutputKind, force: bool) -> None:
+    if os.path.lexists(path) and is_in_cache(path):
+        raise RequestError(f"{path} is in the Hugging Face cache, where models share files.", ANOTHER_PATH)
+    if not os.path.exists(path):
         return
     if not path.is_file():
         raise RequestError(f"Cannot write {path}: it is not a regular file.", "Name a file.")
-    folder = path.resolve().parent
-    if folder.name == "blobs" and folder.with_name("snapshots").is_dir():
-        raise RequestError(f"{path} is in the Hugging Face cache, whose revisions share it.", ANOTHER_PATH)
-    with path.open("rb") as file:
-        start = file.read(4096)
+    try:
+        with path.open("rb") as file:
+            start = file.read(16)
+    except OSError as error:
+        raise RequestError(f"{path} exists, and cannot be read: {error.strerror}.", ANOTHER_PATH) from error
     if WEIGHTS_START.match(start):
         raise RequestError(f"{path} holds a model's weights, which are never replaced.", ANOTHER_PATH)
-    is_binary = b"\0" in start or "\ufffd" in start.decode(errors="replace")[:-1]
-    if is_binary and is_report:
-        raise RequestError(f"{path} exists and is not a text file.", ANOTHER_PATH)
-    # ONNX's external data has no header to know it by.
-    if is_binary and not ONNX_START.match(start):
-        raise RequestError(f"{path} exists and is not ONNX, so it may hold a model's weights.", ANOTHER_PATH)
+    if force:
+        return
+    if is_read_only(path):
+        raise RequestError(f"{path} is read-only.", FORCE_IT)
+    # An empty file, such as one from mktemp, holds nothing that could be lost.
+    if start and not kind.recognises(path):
+        raise RequestError(f"{path} exists, and is not {kind.description}.", FORCE_IT)
 
 
 def will_read(paths: Iterable[str | os.PathLike[str]]) -> None:

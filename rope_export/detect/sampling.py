@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-import psutil
 
 from rope_export.core.errors import NotRunError, RequestError, RunError
+from rope_export.core.memory import available_memory
 from rope_export.core.scenarios import Step
 from rope_export.core.sizes import Size
 from rope_export.detect.fitting import Allowance
@@ -134,7 +134,7 @@ class Sampler:
     def _sample(self, evaluator: PartialEvaluator, step: Step) -> Iterator[Sample]:
         size, pattern = step.size, self.site.pattern
         entries = size.batch * size.tokens * max(form.width for form in pattern.forms)
-        if entries > 2**20 and 4 * TABLES_IN_MEMORY * entries > psutil.virtual_memory().available:
+        if entries > 2**20 and 4 * TABLES_IN_MEMORY * entries > available_memory():
             raise NotRunError(f"the tables for {size} would not fit in memory")
         fed = step
         if self.signature.needs_full_past and Role.POSITIONS in self.roles:

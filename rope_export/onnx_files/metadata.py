@@ -8,6 +8,10 @@ import onnx_ir as ir
 
 FORMAT = 1
 VALID_RANGE = "rope_export.valid_range"
+GRAPH_KIND = "rope_export.graph"
+WEIGHTS = "rope_export.weights"
+# It stands in the graph's own metadata, since `fix` keeps the model's as it is.
+WRITTEN_BY = "rope_export.written_by"
 
 
 def position_range(max_position: int | None) -> dict[str, object]:
@@ -18,7 +22,7 @@ def graph_metadata(target: str, graph: str, dtype: str, valid: Mapping[str, obje
     return {
         "rope_export.format": str(FORMAT),
         "rope_export.target": target,
-        "rope_export.graph": graph,
+        GRAPH_KIND: graph,
         "rope_export.dtype": dtype,
         VALID_RANGE: json.dumps(valid),
     }

@@ -12,6 +12,7 @@ from onnx_ir.passes.common import TopologicalSortPass
 from rope_export.core.collector import collector_paused
 from rope_export.core.errors import RequestError, brief, summary
 from rope_export.core.files import require_utf8
+from rope_export.core.hub_cache import blob_folders
 from rope_export.core.protection import will_read
 from rope_export.onnx_files.external_data import (
     data_files,
@@ -96,11 +97,12 @@ def _parse(path: Path) -> ir.Model:
 
 
 def _lies_with(model: Path, location: str) -> bool:
-    """In the model's folder. In the Hugging Face cache, both are links into one folder of blobs."""
+    """Tell whether the data is in the model's folder, or is a link to a blob of the Hugging Face cache."""
     if "\0" in location or os.path.isabs(location) or ".." in Path(location).parts:
         return False
     data = Path(os.path.realpath(model.parent / location))
-    return data.is_relative_to(model.parent.resolve()) or data.parent == model.resolve().parent
+    folders = [model.parent.resolve(), *blob_folders(model)]
+    return any(map(data.is_relative_to, folders)) or data.parent == model.resolve().parent
 
 
 def open_file(path: Path, scratch: Path) -> tuple[OpenModel, Path]:

@@ -16,7 +16,7 @@ import onnx_ir as ir
 from onnx import external_data_helper
 
 from rope_export.core.errors import RequestError
-from rope_export.core.files import put_in_place
+from rope_export.core.files import put_in_place, unmap_unreachable_files
 from rope_export.onnx_files.external_data import load_nested_tensors
 from rope_export.onnx_files.reading import MAX_FILE_BYTES, SMALLEST_WEIGHT_BYTES, OpenModel
 
@@ -41,9 +41,11 @@ class Draft:
             )
         with replacing_model(destination) as older:
             if self.data:
-                for mode_of in older[:1]:
-                    shutil.copymode(mode_of, self.data)
-                written.append(str(self.data.replace(destination.resolve().with_name(self.data.name))))
+                # Windows cannot rename the data while the sessions that verified it still map it.
+                unmap_unreachable_files()
+                data = destination.resolve().with_name(self.data.name)
+                put_in_place(self.data, data, mode_of=older[0] if older else None)
+                written.append(str(data))
             put_in_place(self.path, destination)
         return written
 

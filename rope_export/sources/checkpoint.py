@@ -9,6 +9,7 @@ from pathlib import Path
 from rope_export.core.errors import RequestError
 from rope_export.core.protection import will_read
 from rope_export.sources.hub import HubName, fetch, is_hub_id
+from rope_export.sources.text_file import read_text
 
 WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*.msgpack", "*.index.json")
 # In the order in which transformers prefers them.
@@ -18,6 +19,8 @@ ENTRY_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+# The names under which transformers, timm and diffusers save weights, whole or in shards.
+SAVED_WEIGHTS = ("model*.safetensors*", "model.pth", "pytorch_model*", "diffusion_pytorch_model*")
 SETTINGS_FILES = ("config.json", "generation_config.json", "adapter_config.json")
 
 
@@ -30,17 +33,24 @@ def is_function(name: str | os.PathLike[str]) -> bool:
     return bool(re.search(r"\.py(:\w*)?$", os.fspath(name)))
 
 
+def is_config(path: Path) -> bool:
+    """Tell a config.json, under any name, from a spec file."""
+    return path.suffix.lower() == ".json" or read_text(path).lstrip().startswith("{")
+
+
 def has_weights(name: str | os.PathLike[str]) -> bool:
-    """For a folder, its config.json, a file of weights, or an id on the Hub."""
+    """For a folder, a config in it, a file of weights, or an id on the Hub."""
     path = Path(name)
     if not path.exists():
         return is_hub_id(os.fspath(name))
-    if path.is_file() and path.name != "config.json":
-        return any(map(path.match, WEIGHT_FILES))
-    # The Trainer leaves its arguments beside the config.
-    return any(
-        file.name != "training_args.bin" for file in weight_files(path if path.is_dir() else path.parent)
-    )
+    if path.is_dir() or path.name == "config.json":
+        folder = path if path.is_dir() else path.parent
+        # The Trainer leaves its arguments beside the config.
+        return any(file.name != "training_args.bin" for file in weight_files(folder))
+    if any(map(path.match, WEIGHT_FILES)):
+        return True
+    # A config under another name may lie in any folder, where a stray .bin file is no checkpoint.
+    return is_config(path) and any(any(path.parent.glob(pattern)) for pattern in SAVED_WEIGHTS)
 
 
 def will_read_checkpoint(folder: Path) -> None:

@@ -10,7 +10,6 @@ from typing import Any, get_args
 
 from rope_export.core.errors import RequestError, UnsupportedError, brief, summary
 from rope_export.sources.families import START_FROM_SPEC, unknown_model_type
-from rope_export.sources.suggestion import suggesting_spec
 from rope_export.sources.upstream.quiet import quiet_transformers
 from rope_export.sources.validation import require_shallow, too_deep, whole_if_integral
 
@@ -28,9 +27,8 @@ LOADER_KEYS = re.compile(
 
 def parse_json(text: str) -> dict[str, Any]:
     document = json_object(text)
-    with suggesting_spec(document):
-        if not isinstance(document.get("model_type"), str):
-            raise UnsupportedError(NO_MODEL_TYPE, START_FROM_SPEC)
+    if not isinstance(document.get("model_type"), str):
+        raise UnsupportedError(NO_MODEL_TYPE, START_FROM_SPEC)
     return document
 
 

@@ -28,9 +28,11 @@ def layer_parameters(config: Any) -> dict[str, Mapping[str, Any] | None] | None:
         # Its global layers squeeze the whole image into the positions of one window.
         factor = sam3_side(config) / config.window_size
         return {"sliding_attention": parameters, "full_attention": parameters | {"factor": factor}}
-    tables = {key: value for key, value in parameters.items() if key not in UNREAD}
-    nested = any(tables.values()) and all(isinstance(value, Mapping | None) for value in tables.values())
-    return tables if nested else None
+    # transformers gives a model with one RoPE its rope_type at the top, and ignores any tables beside it.
+    if "rope_type" in parameters:
+        return None
+    tables = {key: value for key, value in parameters.items() if isinstance(value, Mapping | None)}
+    return tables if any(tables.values()) else None
 
 
 def layer_types_of(config: Any) -> list[str]:

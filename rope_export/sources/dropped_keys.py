@@ -7,7 +7,7 @@ from typing import Any
 
 from rope_export.core.errors import UnsupportedError, brief
 from rope_export.sources.config_spec import dinov3_theta, layer_parameters, read_keys
-from rope_export.sources.families import START_FROM_SPEC, families
+from rope_export.sources.families import START_FROM_SPEC, families, refusals
 from rope_export.sources.parameters import ORIGINAL, TYPE_KEYS, Parameters
 from rope_export.sources.rope_keys import Setting, inner_tables, settings_in
 from rope_export.sources.upstream.skeleton import modeling_module
@@ -21,6 +21,9 @@ MAX_NAMED = 8
 
 
 def require_nothing_dropped(document: Mapping[str, Any], config: Any) -> None:
+    # A model with no RoPE at all is refused for that, and not for the keys that its file has left over.
+    if not any(map(has_rope, _with_parts(config))):
+        return
     if dropped := [f"{key} = {brief(value)}" for key, value in _dropped(document, config, (), True)]:
         named = " and ".join(dropped[:MAX_NAMED])
         raise UnsupportedError(
@@ -37,6 +40,11 @@ def declares_rope(config: Any) -> bool:
     return bool(declared and config.rope_parameters)
 
 
+def has_rope(config: Any) -> bool:
+    model_type = type(config).model_type
+    return declares_rope(config) or model_type in families() or model_type in refusals()
+
+
 def _dropped(
     table: Mapping[str, Any], config: Any, outer: tuple[Any, ...], loaded: bool
 ) -> Iterator[tuple[str, Any]]:
@@ -48,7 +56,8 @@ def _dropped(
         (each for each in nearest if declares_rope(each) or type(each).model_type in families()), None
     )
     in_effect = _in_effect(owner) if owner else {}
-    for setting in settings_in(table):
+    is_owners_table = loaded and any(owner is each for each in (config, getattr(config, "text_config", 0)))
+    for setting in settings_in(table, with_bare_keys=is_owners_table):
         if not _is_honoured(setting, in_effect, configs if loaded else []):
             yield setting.key, setting.value
     for key, inner in inner_tables(table):
@@ -81,6 +90,10 @@ def _in_effect(config: Any) -> dict[str | None, dict[str, Any]]:
             values["factor"] = 1
         if family is not None and family.reader == "dinov3":
             values["rope_theta"] = dinov3_theta(config)
+            values["normalize_coords"] = "separate"
+        values["is_scaled"] = values["rope_type"] not in ("default", "axial")
+        values["is_dynamic"] = values["rope_type"] == "dynamic"
+        values["is_yarn"] = values["rope_type"] == "yarn"
         if family is not None:
             read = read_keys(family, values["rope_type"], bool(nested))
             if "partial_rotary_factor" not in read and not family.latent:
@@ -90,6 +103,8 @@ def _in_effect(config: Any) -> dict[str | None, dict[str, Any]]:
             pairing = "half" if family.switch and not getattr(config, family.switch) else family.pairing
             values["adjacent"] = pairing in ("adjacent", "deinterleave")
             values["half"] = not values["adjacent"]
+            values["axes"] = family.axis_count
+            values["is_mrope"] = family.bands is not None
             values["mrope_interleaved"] = family.bands in ("interleaved", "ernie")
             values["width"] = _width(config, values["partial_rotary_factor"], family.latent)
         effects[layer_type] = values
@@ -120,7 +135,7 @@ def _is_honoured(
     scopes = [in_effect[layer_type]] if layer_type in in_effect else list(in_effect.values())
     if any(_agrees(setting, values, bool(configs)) for values in scopes):
         return True
-    if setting.in_block or meaning in Parameters.model_fields:
+    if setting.in_block or (meaning in Parameters.model_fields and not setting.is_bare):
         return not scopes and value == IMPLIED.get(meaning, False)
     if any(_reads(type(each), setting.key) for each in configs):
         return True
@@ -136,6 +151,8 @@ def _agrees(setting: Setting, values: Mapping[str, Any], loaded: bool) -> bool:
         return is_renamed or values[meaning] in (value, RENAMED.get(value))
     if meaning == "adjacent" and values.get("mrope_section") and value == values["mrope_interleaved"]:
         return True  # for MRoPE, "interleaved" also names the order of the bands
+    if meaning == "axes":
+        return str(value).lower().removesuffix("d") == str(values.get(meaning))
     if meaning == ORIGINAL and values["rope_type"] not in ("yarn", "longrope", "llama3"):
         return True
     if meaning not in values and setting.in_block and not value:

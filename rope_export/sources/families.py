@@ -9,8 +9,8 @@ from typing import Any, Literal
 from rope_export.core.errors import UnsupportedError, brief, nearest
 from rope_export.core.layouts import AxialOrder, Bands, Pairing
 
-# `suggestion.py` adds the file itself, where there is a config to take its values from.
-START_FROM_SPEC = "You can also describe the RoPE yourself, in a spec file."
+# No spec is suggested. A refused config does not settle the RoPE, and `verify` would pass a wrong guess.
+START_FROM_SPEC = "You can also describe the RoPE in a spec file, with the values from the model's own code."
 
 
 @dataclass(frozen=True)

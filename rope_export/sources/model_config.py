@@ -7,8 +7,8 @@ from typing import Any
 from rope_export.core.errors import RequestError, UnsupportedError, choose, summary
 from rope_export.sources.config_file import entries
 from rope_export.sources.config_spec import layer_parameters, spec_of
-from rope_export.sources.dropped_keys import declares_rope
-from rope_export.sources.families import START_FROM_SPEC, Family, families, part_family, refusals
+from rope_export.sources.dropped_keys import has_rope
+from rope_export.sources.families import START_FROM_SPEC, Family, families, part_family
 from rope_export.sources.parameters import complete
 from rope_export.sources.rope_keys import settings_in
 from rope_export.sources.spec_file import spec_variants
@@ -42,7 +42,7 @@ class Part:
 
     @property
     def has_rope(self) -> bool:
-        return declares_rope(self.config) or self.model_type in families() or self.model_type in refusals()
+        return has_rope(self.config)
 
 
 def parts_of(config: Any, document: Mapping[str, Any], path: tuple[str, ...] = ()) -> Iterator[Part]:
@@ -56,7 +56,10 @@ def parts_of(config: Any, document: Mapping[str, Any], path: tuple[str, ...] = (
 def config_variants(config: Any, document: Mapping[str, Any], part: str | None = None) -> list[Variant]:
     parts = [each for each in parts_of(config, document) if each.has_rope]
     if not parts:
-        raise UnsupportedError(f"model_type = {config.model_type!r} declares no RoPE.", START_FROM_SPEC)
+        raise UnsupportedError(
+            f"model_type = {config.model_type!r} declares no RoPE.",
+            "transformers' model rotates nothing, whatever RoPE keys the file holds. Name a model with RoPE.",
+        )
     if part is not None:
         part = choose("--part", part, [each.name for each in parts])
         parts = [each for each in parts if each.name == part]

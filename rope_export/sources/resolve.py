@@ -1,24 +1,23 @@
 """What a SOURCE names, and which of its RoPEs the request wants."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from rope_export.core.errors import RequestError, brief, choose, nearest, suggest
-from rope_export.sources.checkpoint import will_read_checkpoint
+from rope_export.core.exclusive import exclusive
+from rope_export.sources.checkpoint import is_config, will_read_checkpoint
 from rope_export.sources.config_file import auto_config, parse_json
 from rope_export.sources.hub import NO_CONFIG, fetch_config, is_hub_id
 from rope_export.sources.spec_file import builtin_texts, parse_spec
-from rope_export.sources.suggestion import suggesting_spec
 from rope_export.sources.text_file import read_text
 from rope_export.sources.variant import Variant
 
 Source = str | os.PathLike[str]
 
 
+@exclusive
 def load(source: Source, *, part: str | None = None, layer_type: str | None = None) -> list[Variant]:
     """The RoPEs of a source: one for each part and layer type, unless those arguments choose."""
     name = os.fspath(source)
@@ -46,25 +45,22 @@ def _variants(name: str, part: str | None) -> list[Variant]:
             else "Check the path. `rope-export show` lists the built-ins.",
         )
     path = config_path(name)
-    text = read_text(path)
-    if path.suffix.lower() != ".json" and not text.lstrip().startswith("{"):
-        return parse_spec(text)
-    with reading_config(path, part) as (document, config):
-        from rope_export.sources.model_config import config_variants  # it imports torch
+    if not is_config(path):
+        return parse_spec(read_text(path))
+    document, config = read_config(path)
+    from rope_export.sources.model_config import config_variants  # it imports torch
 
-        return config_variants(config, document, part)
+    return config_variants(config, document, part)
 
 
-@contextmanager
-def reading_config(path: Path, part: str | None) -> Iterator[tuple[dict[str, Any], Any]]:
-    """The JSON, and transformers' config from it, which has lost no RoPE setting."""
+def read_config(path: Path) -> tuple[dict[str, Any], Any]:
+    """Return the JSON and transformers' config, or refuse a config that has lost a RoPE setting."""
     document = parse_json(read_text(path))
-    with suggesting_spec(document, part):
-        config = auto_config(document)
-        from rope_export.sources.dropped_keys import require_nothing_dropped  # it imports torch
+    config = auto_config(document)
+    from rope_export.sources.dropped_keys import require_nothing_dropped  # it imports torch
 
-        require_nothing_dropped(document, config)
-        yield document, config
+    require_nothing_dropped(document, config)
+    return document, config
 
 
 def config_path(name: str) -> Path:

@@ -3,13 +3,15 @@
 import tomllib
 from collections.abc import Mapping
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import tomli_w
 
 from rope_export.core.errors import RequestError, choose
-from rope_export.core.protection import will_read
+from rope_export.core.protection import OutputKind, will_read
 from rope_export.sources.grid_specs import dinov3_variants, tarflow_variants
+from rope_export.sources.text_file import read_text
 from rope_export.sources.transformers_spec import transformers_variants
 from rope_export.sources.validation import require_shallow, too_deep
 from rope_export.sources.variant import Variant
@@ -44,6 +46,18 @@ def parse_spec(text: str) -> list[Variant]:
 
 def spec_text(spec: Mapping[str, Any]) -> str:
     return tomli_w.dumps(spec)
+
+
+def _is_written_spec(path: Path) -> bool:
+    """A spec file from a person has comments, another order, or defaults that are left out."""
+    try:
+        text = read_text(path)
+        return text == spec_text(parse_spec(text)[0].spec)
+    except RequestError:
+        return False
+
+
+WRITTEN_SPEC = OutputKind("a spec file as `rope-export show` writes it", _is_written_spec)
 
 
 def builtin_texts() -> dict[str, str]:

@@ -5,17 +5,18 @@ splits its heads. A helper that is defined and never called plays no part.
 """
 
 import re
-import sys
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import partial, partialmethod
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from rope_export.sources.upstream.skeleton import Skeleton
 
 HELPER = re.compile(r"(_|vision_)?apply_rotary_\w+")
 
@@ -42,16 +43,17 @@ class _EnoughError(Exception):
 
 
 def observe(
-    model: nn.Module, run: Callable[[], object], layers: Collection[str] = ()
+    skeleton: Skeleton, run: Callable[[], object], layers: Collection[str] = ()
 ) -> dict[str, Observation]:
     """By each attention module's name. With `layers`, the run stops once those have been seen."""
-    after = _capture(model, run, layers)
+    after = _capture(skeleton, run, layers)
     with ExitStack() as patches:
-        for namespace in {sys.modules[type(module).__module__] for module in model.modules()}:
-            for name, helper in list(vars(namespace).items()):
-                if HELPER.fullmatch(name):
-                    patches.enter_context(mock.patch.object(namespace, name, partial(_bypass, helper)))
-        before = _capture(model, run, layers)
+        for namespace in skeleton.code.namespaces.values():
+            helpers = {name: namespace[name] for name in filter(HELPER.fullmatch, namespace)}
+            bypasses = {name: partial(_bypass, helper) for name, helper in helpers.items()}
+            patches.callback(namespace.update, helpers)
+            namespace.update(bypasses)
+        before = _capture(skeleton, run, layers)
     return {
         layer: Observation(
             {name: x[:, [-1, 0]].numpy() for name, x in before[layer].items()},
@@ -67,16 +69,14 @@ def _bypass(helper: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return tuple(given[: len(result)]) if isinstance(result, tuple) else given[0]
 
 
-def _heads_first(module: nn.Module, attend: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _heads_first(attend: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return attend(module, *args, **kwargs)[0].transpose(1, 2), None
 
 
 def _capture(
-    model: nn.Module, run: Callable[[], object], layers: Collection[str]
+    skeleton: Skeleton, run: Callable[[], object], layers: Collection[str]
 ) -> dict[str, dict[str, Tensor]]:
-    from transformers import AttentionInterface
-
-    names = {module: name for name, module in model.named_modules()}
+    names = {module: name for name, module in skeleton.model.named_modules()}
     seen: dict[str, dict[str, Tensor]] = {}
 
     def attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
@@ -86,10 +86,11 @@ def _capture(
             raise _EnoughError
         return v.new_zeros(q.shape[0], q.shape[2], q.shape[1], v.shape[3]), None
 
-    with ExitStack() as patches, torch.no_grad(), suppress(_EnoughError):
-        patches.enter_context(mock.patch.object(AttentionInterface, "get_interface", lambda *_, **__: attend))
-        # Older layers have the product in a method of their own.
-        for kind in {type(module) for module in names if hasattr(module, "_attn")}:
-            patches.enter_context(mock.patch.object(kind, "_attn", partialmethod(_heads_first, attend)))
+    for namespace in skeleton.code.namespaces.values():
+        namespace["ALL_ATTENTION_FUNCTIONS"] = SimpleNamespace(get_interface=lambda *_, **__: attend)
+    # Older layers have the product in a method of their own.
+    for module in (each for each in names if hasattr(each, "_attn")):
+        vars(module)["_attn"] = partial(_heads_first, attend, module)
+    with torch.no_grad(), suppress(_EnoughError):
         run()
     return seen

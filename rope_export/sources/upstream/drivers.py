@@ -28,15 +28,15 @@ class Driver:
     runs_whole = True
 
     def __init__(self, config: Any) -> None:
-        self.config, self._skeleton = config, Skeleton(config)
-        self.model = self._skeleton.model
+        self.config, self.skeleton = config, Skeleton(config)
+        self.model = self.skeleton.model
 
     def reaches(self, positions: np.ndarray) -> np.ndarray:
         """`[tokens]`: which of them upstream has an answer for."""
         return np.ones(positions.shape[-1], bool)
 
     def run(self, positions: np.ndarray, grid: Grid | None = None) -> None:
-        rotary = max(self._skeleton.fresh_rotaries(), key=self._is_own)
+        rotary = max(self.skeleton.fresh_rotaries(), key=self._is_own)
         batch, tokens = positions.shape[1:]
         ids = self._position_ids(torch.from_numpy(positions))
         if (

@@ -37,7 +37,7 @@ class Oracle:
         self, positions: np.ndarray, grid: Grid | None, layers: Collection[str] = ()
     ) -> dict[str, Observation]:
         with quiet_transformers():
-            seen = observe(self.driver.model, lambda: self.driver.run(positions, grid), layers)
+            seen = observe(self.driver.skeleton, lambda: self.driver.run(positions, grid), layers)
         return {name: self._rope_channels(observation) for name, observation in seen.items()}
 
     def survey(self) -> list[Layer]:

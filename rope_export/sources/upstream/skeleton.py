@@ -10,22 +10,23 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import lru_cache, partial
 from importlib.util import find_spec
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
+
+from rope_export.sources.upstream.private_code import PrivateCode
 
 ROTARY = re.compile(r"\w*(Rotary|Rope)\w*Embedding")
 PASSED_ON = re.compile(
     r"((?<!QK)(?<!Unweighted)(?<!UnweightedRMS)Norm|Experts|Mixer|MambaLayer|DeltaNet|DeltaAttention|ShortConv)$"
 )
 LOSS = re.compile(r"[A-Z]\w+Loss")
-CLASSIFIER = "transformers.AutoModelForImageClassification.from_config"
+CLASSIFIER = "AutoModelForImageClassification"
 MAX_NOISE_ELEMENTS = 2**26
 # Not 1, which would hide a learned factor on the angles.
 WEIGHT = 0.75
@@ -52,17 +53,9 @@ class Skeleton:
 
     def __init__(self, config: Any) -> None:
         config._attn_implementation = "eager"
-        namespace = vars(modeling := modeling_module(type(config)))
         for model_class in model_classes(type(config)):
-            with ExitStack() as stack:
-                for rotary in (value for name, value in namespace.items() if ROTARY.fullmatch(name)):
-                    stack.enter_context(mock.patch.object(rotary, "__init__", _on_cpu(rotary.__init__)))
-                # Losses and borrowed encoders need packages that the RoPE does not.
-                for name in filter(LOSS.fullmatch, namespace):
-                    stack.enter_context(mock.patch.object(modeling, name, nn.Identity))
-                stack.enter_context(mock.patch(CLASSIFIER, nn.Identity))
-                stack.enter_context(torch.device("meta"))
-                self.model: nn.Module = model_class(config).eval()
+            self.code = PrivateCode()
+            self.model = _built_on_meta(model_class, config, self.code)
             self._pristine = {
                 name: module for name, module in self.model.named_modules() if is_rotary(module)
             }
@@ -87,6 +80,25 @@ def fresh_copy(rotary: nn.Module) -> nn.Module:
             setattr(fresh, name, fresh.original_max_seq_len)
             setattr(fresh, f"{prefix}inv_freq", getattr(fresh, f"{prefix}original_inv_freq").clone())
     return fresh
+
+
+def _built_on_meta(model_class: type[nn.Module], config: Any, code: PrivateCode) -> nn.Module:
+    """Build the model from private classes. Only its rotary modules get real tensors."""
+    namespace = code.namespace_of(model_class)
+    for name, value in list(namespace.items()):
+        if ROTARY.fullmatch(name):
+            rotary: Any = value if value.__module__ == model_class.__module__ else code.class_for(value)
+            rotary.__init__ = _on_cpu(rotary.__init__)
+            namespace[name] = rotary
+        # Losses and borrowed encoders need packages that the RoPE does not.
+        elif LOSS.fullmatch(name):
+            namespace[name] = nn.Identity
+        elif name == CLASSIFIER:
+            namespace[name] = SimpleNamespace(from_config=nn.Identity)
+    with torch.device("meta"):
+        model = code.class_for(model_class)(config).eval()
+    code.adopt(model)
+    return model
 
 
 def _on_cpu(constructor: Callable[..., None]) -> Callable[..., None]:

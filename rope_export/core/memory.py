@@ -1,0 +1,60 @@
+"""How much memory this process may use. In a container that is the cgroup's limit, not the host's."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+MEMBERSHIP = Path("/proc/self/cgroup")
+CGROUPS = Path("/sys/fs/cgroup")
+
+
+class _Names(NamedTuple):
+    """The files of one version of cgroups, and the statistic for the file cache that the kernel can drop."""
+
+    mount: str
+    limit: str
+    usage: str
+    reclaimable: str
+
+
+VERSION_1 = _Names("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+VERSION_2 = _Names("", "memory.max", "memory.current", "inactive_file")
+
+
+def total_memory() -> int:
+    limits = (limit for limit, _ in _limits_and_usage())
+    return int(min(psutil.virtual_memory().total, min(limits, default=math.inf)))
+
+
+def available_memory() -> int:
+    room = (max(limit - used, 0) for limit, used in _limits_and_usage())
+    return int(min(psutil.virtual_memory().available, min(room, default=math.inf)))
+
+
+def _limits_and_usage() -> Iterator[tuple[int, int]]:
+    for folder, names in _cgroup_folders():
+        if not (folder / names.limit).exists():
+            continue
+        limit = (folder / names.limit).read_text().strip()
+        if limit == "max":
+            continue
+        statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+        used = int((folder / names.usage).read_text()) - int(statistics.get(names.reclaimable, 0))
+        yield int(limit), used
+
+
+def _cgroup_folders() -> Iterator[tuple[Path, _Names]]:
+    """Yield this process's cgroup and those above it, since a limit on any of them applies."""
+    if not MEMBERSHIP.exists():
+        return
+    for line in MEMBERSHIP.read_text().splitlines():
+        _, controllers, name = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        names = VERSION_1 if controllers else VERSION_2
+        group = Path(name.lstrip("/"))
+        for ancestor in (group, *group.parents):
+            yield CGROUPS / names.mount / ancestor, names
