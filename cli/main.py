@@ -21,7 +21,7 @@ from rope_export.cli.supervisor import CrashedError, supervised
 from rope_export.cli.terminal import say
 from rope_export.core.codes import CODES, parse_code
 from rope_export.core.collector import collector_slowed
-from rope_export.core.errors import RequestError, summary
+from rope_export.core.errors import RequestError, as_request_error
 
 app = typer.Typer(
     help="Export rotary position embeddings to ONNX, and prove that the graph is right.\n\n"
@@ -119,7 +119,7 @@ def main() -> NoReturn:
         remedy = "A runtime may have crashed on a damaged file, or memory may have run out."
         _refuse(RequestError(f"The run was ended by {error}.", remedy))
     except OSError as error:
-        _refuse(_explained(error))
+        _refuse(as_request_error(error))
 
 
 def _run() -> NoReturn:
@@ -139,20 +139,8 @@ def _run() -> NoReturn:
             # The frames alone, since some messages hold a whole graph.
             for line in "".join(traceback.format_tb(error.__traceback__)).splitlines():
                 say(terminal.console(stderr=True), line)
-        _refuse(error if isinstance(error, RequestError) else _explained(error))
+        _refuse(as_request_error(error))
     raise AssertionError("typer always exits")
-
-
-def _explained(error: Exception) -> RequestError:
-    if isinstance(error, OSError | MemoryError):
-        return RequestError(
-            f"The machine refused. {summary(error)}",
-            "Check its memory, and its room for TMPDIR and the outputs.",
-        )
-    return RequestError(
-        f"The run could not be finished. {summary(error)}",
-        "If the input is sound, report this to rope-export, with the stack that --verbose shows.",
-    )
 
 
 def _refuse(error: RequestError) -> NoReturn:

@@ -53,7 +53,13 @@ def judge(
         else:
             write_whole(path, RENDERERS[kind](report).encode(errors="backslashreplace"))
     _print(terminal.console(stderr=STANDARD_OUTPUT in wanted.values()), report, verbose)
-    raise typer.Exit(0 if report.passed else 1)
+    raise typer.Exit(_status_of(report))
+
+
+def _status_of(report: Report) -> int:
+    if any(file.refused for file in report.files):
+        return 2
+    return 0 if report.passed else 1
 
 
 def _print(screen: Console, report: Report, verbose: bool) -> None:

@@ -1,5 +1,6 @@
 """What --against names: a model with weights, or only a description of its RoPE."""
 
+import math
 import os
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING
 import onnx_ir as ir
 
 from rope_export.api.options import AgainstOptions
-from rope_export.core.errors import RequestError
+from rope_export.core.errors import RequestError, brief
 from rope_export.core.examples import Examples
 from rope_export.core.sizes import Size
 from rope_export.onnx_files.cache_roles import is_cache_name
@@ -18,7 +19,7 @@ from rope_export.sources.checkpoint import has_weights, is_function
 from rope_export.sources.hub import located
 from rope_export.sources.resolve import load, select
 from rope_export.sources.variant import Variant
-from rope_export.verification.whole_file import Against
+from rope_export.verification.against import Against
 
 if TYPE_CHECKING:
     from rope_export.backbones.eager import Backbone
@@ -33,11 +34,14 @@ def load_against(
 ) -> tuple[Against, Feeder]:
     """With an eager model, the file is fed as that describes its inputs."""
     source, part, layer_type = options.against, options.part, options.layer_type
+    if options.min_snr is not None:
+        _require_ratio(options.min_snr, rope_only)
     if source is None:
         for option, value in (
             ("--part", part),
             ("--layer-type", layer_type),
             ("--rope-only", rope_only),
+            ("--min-snr", options.min_snr is not None),
             ("--revision", options.revision),
             ("--subfolder", options.subfolder),
         ):
@@ -54,6 +58,10 @@ def load_against(
         and (rope_only or not has_weights(source))
     ):
         variants, signature = _of_one_part(load(source, part=part), layer_type), infer_signature(model)
+        if options.min_snr is not None:
+            raise RequestError(
+                f"--min-snr needs the model's weights, and {source} has none.", "Name its folder."
+            )
         config = variants[0].upstream.config if variants[0].upstream else None
         if isinstance(patch := getattr(config, "patch_size", None), int) and signature.having(Role.PIXELS):
             signature = replace(signature, patch_size=patch)
@@ -75,6 +83,13 @@ def load_against(
             "Name a config.json or a spec file, or leave out --rope-only.",
         )
     return against, ModelInputs(backbone, model, sizes).feeder
+
+
+def _require_ratio(min_snr: object, rope_only: bool) -> None:
+    if not isinstance(min_snr, int | float) or not math.isfinite(min_snr):
+        raise RequestError(f"--min-snr {brief(min_snr)} is not a number.", "Give decibels, such as 15.")
+    if rope_only:
+        raise RequestError("--rope-only runs nothing for --min-snr to judge.", "Give one of them.")
 
 
 def against_backbone(backbone: "Backbone", layer_type: str | None = None) -> Against:

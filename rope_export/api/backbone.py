@@ -1,7 +1,7 @@
 """`backbone`: make a whole model's RoPE exportable, export the model, and verify it."""
 
 import re
-import tempfile
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,30 +10,34 @@ from typing import TYPE_CHECKING
 from rope_export.api.against import against_backbone
 from rope_export.api.options import BackboneOptions, taking
 from rope_export.api.requests import Gate, Shape, require_sizes_suit, require_whole_blocks
+from rope_export.core import codes
 from rope_export.core.dtypes import DType, parse_dtype
 from rope_export.core.errors import RequestError, UnsupportedError
 from rope_export.core.examples import Examples, read_examples
-from rope_export.core.files import scratch_beside
-from rope_export.core.findings import with_stack
+from rope_export.core.files import scratch_beside, scratch_folder
+from rope_export.core.findings import finding, with_stack
+from rope_export.core.observations import Observations
+from rope_export.core.outcomes import BUILT, OUTPUTS, RULES, Failed, Passed, Unknown
 from rope_export.core.protection import writing
 from rope_export.core.results import Report, Subject
-from rope_export.core.sizes import Size
 from rope_export.core.stages import stage
 from rope_export.graphs.plan import default_max_position, require_expressible
-from rope_export.onnx_files.metadata import graph_metadata, position_range
+from rope_export.onnx_files.metadata import RANDOM, WEIGHTS, graph_metadata, position_range
 from rope_export.onnx_files.output_kinds import written_by
 from rope_export.onnx_files.reading import OpenModel, opened
-from rope_export.onnx_files.writing import write_draft
+from rope_export.onnx_files.writing import Draft, write_draft
 from rope_export.rewrite.base import Workspace
 from rope_export.rewrite.pipeline import rewrite_for
 from rope_export.rules.interface import input_findings, opset_findings
 from rope_export.sources.hub import located
-from rope_export.verification.inspection import apply_rules, require_reach, show_signature
-from rope_export.verification.whole_file import Runnable, WholeFile
+from rope_export.verification.inspection import apply_rules
+from rope_export.verification.reach import reach_outcomes
+from rope_export.verification.whole_file import Runnable, Scope, WholeFile
 
 if TYPE_CHECKING:
     from torch import nn
 
+    from rope_export.backbones.assumptions import Branches
     from rope_export.backbones.eager import Backbone
     from rope_export.backbones.forms import Form
     from rope_export.backbones.spellings.mending import Spellings
@@ -55,19 +59,29 @@ def backbone(options: BackboneOptions) -> Report:
         raise UnsupportedError(f"{where} has no {dtype.name}.", "Use fp32 or fp16.")
     _require_sizes(options, gate, shape)
     output = None if options.output is None else Path(options.output)
-    with (
-        writing([(output, written_by("backbone"))], options.force),
-        scratch_beside(output) if output else tempfile.TemporaryDirectory() as scratch,
-    ):
-        from rope_export.backbones.loading import load_backbone
+    outputs = [(output, written_by("backbone"))]
+    with writing(outputs, options.force), scratch_beside(output) if output else scratch_folder() as scratch:
+        report, draft = _export(options, gate, dtype, shape, scratch)
+        if report.passed and draft and output:
+            report.written += draft.publish(output)
+    return report.after_running("backbone", "fix")
 
-        source, examples = (
-            located(options.model, options.revision, options.subfolder),
-            read_examples(options.inputs),
+
+def _export(
+    options: BackboneOptions, gate: Gate, dtype: DType, shape: Shape, scratch: Path
+) -> tuple[Report, Draft | None]:
+    from rope_export.backbones.loading import load_backbone
+
+    source = located(options.model, options.revision, options.subfolder)
+    examples = read_examples(options.inputs)
+    model = load_backbone(source, options.part, {"logits": None} if options.cache else None, examples)
+    if model.has_random_weights and options.output is not None and not options.random_weights:
+        raise RequestError(
+            f"{model.name} has no weights, so the file would not be the trained model.",
+            "Name a folder that has them. To write the model with random weights, pass --random-weights.",
         )
-        model = load_backbone(source, options.part, {"logits": None} if options.cache else None, examples)
-        export = _Export(model, gate, dtype, shape, options.cache, examples)
-        return export.carry_out(Path(scratch), output).after_running("backbone", "fix")
+    name = "model.onnx" if options.output is None else Path(options.output).name
+    return _Export(model, gate, dtype, shape, options.cache, examples).carry_out(scratch, name)
 
 
 def _require_sizes(options: BackboneOptions, gate: Gate, shape: Shape) -> None:
@@ -108,7 +122,8 @@ class _Export:
             model = replace(model, inputs=OnlyExamples.of(examples), from_config=None)
         self._model, self._gate, self._dtype, self._size = model, gate, dtype, size
         self._cache, self._past, self._examples = cache, shape.past, examples
-        self._report, self._sizes = gate.new_report(), [size] if size and not cache else []
+        self._observed = Observations()
+        self._sizes = [size] if size and not cache else []
         self._subject = Subject(
             source=model.name,
             label=model.name,
@@ -130,20 +145,20 @@ class _Export:
         if count and self._last is not None and count > self._last + 1:
             raise RequestError(f"The sizes go past position {self._last}.", "Raise --max-position.")
         for rope in (each.rope for each in model.variants if each.rope.integer_positions):
-            reach = default_max_position(rope) if self._last is None else self._last
+            reach = default_max_position(rope, gate.target) if self._last is None else self._last
             require_expressible(rope, gate.target, reach, gate.provider.fp16_only)
 
-    def carry_out(self, scratch: Path, output: Path | None) -> Report:
+    def carry_out(self, scratch: Path, name: str) -> tuple[Report, Draft | None]:
         import torch
 
         from rope_export.backbones.axes import traced_size
         from rope_export.backbones.failures import export_finding
         from rope_export.backbones.finding import watched_run
         from rope_export.backbones.forms import cached_form, plain_form
-        from rope_export.backbones.tracing import exportable_copy, interface_of
+        from rope_export.backbones.tracing import exportable_copy
         from rope_export.verification.model_inputs import ModelInputs
 
-        gate, report, subject = self._gate, self._report, self._subject
+        gate, observed, subject = self._gate, self._observed, self._subject
         work, drafts = scratch / "work", scratch / "draft"
         for folder in (work, drafts):
             folder.mkdir()
@@ -166,44 +181,63 @@ class _Export:
         try:
             source, branches = self._exported(module, form, ran.spellings, work)
         except torch.onnx.OnnxExporterError as error:
-            report.add_finding(subject, with_stack(export_finding(error, ran.spellings), error))
-            return report.ignore(gate.ignored)
+            observed.outcomes.append(Failed(BUILT, with_stack(export_finding(error, ran.spellings), error)))
+            return gate.judge("backbone", observed, subject), None
         feeder = ModelInputs(self._model, source.model, self._sizes).feeder
-        rewrite_for(Workspace(source, feeder, subject, report), gate.target, None, self._last)
-        draft = write_draft(source, drafts / (output.name if output else "model.onnx"))
-        apply_rules(draft.path, source.model, gate.target, subject, report)
-        left_out = set(form.optional) - {value.name for value in source.model.graph.inputs}
-        interface = interface_of(form, gate.target, self._dtype)
-        wanted = {name: each for name, each in interface.items() if name not in left_out}
-        for found in (
-            *input_findings(source.model, wanted),
-            *opset_findings(source.model, gate.target.opset),
-        ):
-            report.add_finding(subject, found)
-        show_signature(feeder.signature, subject, report)
-        file = WholeFile(
-            source.model,
-            feeder,
-            against_backbone(self._model),
-            subject,
-            report,
+        rewrite_for(Workspace(source, feeder, observed), gate.target, None, self._last)
+        observed.outcomes.append(Passed(BUILT))
+        draft = write_draft(source, drafts / name)
+        self._apply_rules(draft, source, form)
+
+        against = against_backbone(self._model)
+        scope = Scope(
             gate.max_position,
             self._sizes,
             self._examples,
+            has_fixed_sizes=bool(self._size),
+            is_own=True,
+            branches=branches.sizes,
         )
-        file.judge(
-            Runnable(source, draft.path, work, gate.provider, gate.further_providers(source.model)), branches
-        )
+        runnable = Runnable(source, draft.path, work, gate.provider, gate.further_providers(source.model))
+        file = WholeFile(source.model, feeder, against, subject, scope, runnable)
+        observed.extend(file.examine_rope())
+        runs = file.examine_runs()
+        observed.extend(runs)
+        observed.outcomes += self._unexplored(branches, runs)
+        observed.extend(file.examine_on_devices(runs))
         if gate.fp16_device:
-            file.tell_angles(fp16_device=True)
-        require_reach(gate.max_position, subject, report.ignore(gate.ignored))
-        if report.ignore(gate.ignored).passed and output:
-            report.written += draft.publish(output)
-        return report
+            observed.extend(file.examine_angles(fp16_device=True))
+        observed.outcomes += reach_outcomes(gate.max_position, observed.outcomes)
+        return gate.judge("backbone", observed, subject, runnable.further, against), draft
+
+    def _apply_rules(self, draft: Draft, source: OpenModel, form: "Form") -> None:
+        from rope_export.backbones.tracing import interface_of
+
+        target = self._gate.target
+        self._observed.extend(apply_rules(draft.path, source.model, target, self._subject))
+        left_out = set(form.optional) - {value.name for value in source.model.graph.inputs}
+        interface = interface_of(form, target, self._dtype)
+        wanted = {name: each for name, each in interface.items() if name not in left_out}
+        self._observed.add_findings(RULES, input_findings(source.model, wanted))
+        self._observed.add_findings(RULES, opset_findings(source.model, target.opset))
+
+    def _unexplored(self, branches: "Branches", runs: Observations) -> Iterator[Unknown]:
+        """Where the model runs and the search gave up, a further branch may lie that nothing compared."""
+        from rope_export.backbones.footprint import Footprint
+
+        if not runs.went_to_its_end(OUTPUTS):
+            return
+        for size, reason in branches.unexplored.items():
+            is_in_range = self._gate.max_position is None or size.longest_side <= self._gate.max_position + 1
+            if is_in_range and not Footprint(self._model).limit_at(size):
+                message = (
+                    f"The model branches at {size}, and further branches could not be looked for: {reason}"
+                )
+                yield Unknown(OUTPUTS, "a branch was not explored", finding(codes.UNTESTED_RANGE, message))
 
     def _exported(
         self, module: "nn.Module", form: "Form", spellings: "Spellings", work: Path
-    ) -> tuple[OpenModel, list[Size]]:
+    ) -> tuple[OpenModel, "Branches"]:
         from rope_export.backbones.assumptions import Trace, sizes_past_assumptions
         from rope_export.backbones.axes import traced_size
         from rope_export.backbones.inputs import Image
@@ -211,21 +245,23 @@ class _Export:
         from rope_export.backbones.quick_trace import quick_trace
         from rope_export.backbones.tracing import export_copy
 
-        target, report, inputs = self._gate.target, self._report, self._model.inputs
+        target, observed, inputs = self._gate.target, self._observed, self._model.inputs
         traced = self._size or traced_size(inputs)
         patched = swap_known(module, target, self._last)
-        report.changed += [
+        observed.changed += [
             f"{name}: {kind} was swapped for an exportable module" for name, kind in patched.swapped.items()
         ]
-        report.left_alone += [f"{name}: {reason}" for name, reason in patched.left.items()]
+        observed.left_alone += [f"{name}: {reason}" for name, reason in patched.left.items()]
         if isinstance(inputs, Image) and not inputs.batched:
-            report.notes.append("The model takes one image at a time, so the graph's batch is 1.")
+            observed.notes.append("The model takes one image at a time, so the graph's batch is 1.")
         model, program = export_copy(module, form, spellings, target, self._dtype)
         retrace = partial(quick_trace, self._model.module, inputs, spellings)
         branches = sizes_past_assumptions(Trace(program, form.dims, traced, spellings.conditions), retrace)
-        report.changed += [f"{where}: {what}" for what, where in spellings.mended.items()]
+        observed.changed += [f"{where}: {what}" for what, where in spellings.mended.items()]
         valid = position_range(patched.max_position) | (
             {"grid": traced.grid} if self._size and traced.grid else {}
         )
         model.metadata_props.update(graph_metadata(target.name, "model", self._dtype.name, valid))
+        if self._model.has_random_weights:
+            model.metadata_props[WEIGHTS] = RANDOM
         return opened(model, work), branches

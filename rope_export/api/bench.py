@@ -7,12 +7,12 @@ from typing import Any
 
 from rope_export.api.jobs import Job, max_position_for
 from rope_export.api.options import BenchOptions
-from rope_export.api.requests import Shape
+from rope_export.api.requests import Gate, Shape
 from rope_export.core.dtypes import BF16, parse_dtype
 from rope_export.core.errors import RequestError, missing_extra
 from rope_export.core.exclusive import exclusive
 from rope_export.core.packing import Packing
-from rope_export.core.results import Report, Timing
+from rope_export.core.results import Report, Timing, combined
 from rope_export.core.scenarios import Step
 from rope_export.core.sizes import Grid, Size, parse_grid
 from rope_export.core.stages import stage
@@ -50,18 +50,19 @@ def bench(*sources: Source, **keywords: Any) -> Report:
         raise RequestError("The standard work has its own sizes and RoPEs.", "Name a source.")
     variants = [variant for source in sources for variant in load(source, part=part, layer_type=layer_type)]
     work = list(_work(variants, None if grid is None else parse_grid(grid), length))
-    report = Report()
+    reports = []
     for done, (variant, size) in enumerate(work):
         if options.progress:
             options.progress(done, len(work))
         stage(f"Timing {variant.label} at {size}")
-        last = max_position_for(variant, None, [size])
+        last = max_position_for(variant, parse_target(TARGETS[0]), None, [size])
         plans = [Plan(variant, parse_target(target), "apply", dtype, last) for target in TARGETS]
         plans += [replace(plan, packing=Packing(size.heads, size.kv_heads)) for plan in plans]
         # A grid's tables then are constants.
         plans += [replace(plans[-1], fixed=size)] if variant.rope.kind == "grid" else []
-        report.extend(_race([Job(plan, provider, (size,)) for plan in plans], options.seconds))
-    return report
+        jobs = [Job(plan, Gate(plan.target, provider, None, []), (size,)) for plan in plans]
+        reports.append(_race(jobs, options.seconds))
+    return combined(reports)
 
 
 def _work(
@@ -85,12 +86,12 @@ def _race(jobs: Sequence[Job], seconds: float) -> Report:
     from rope_export.benchmark.contenders import STOCK, Contender, Rivals
     from rope_export.benchmark.timing import median_seconds, runner
 
-    plan, provider, (size,) = jobs[0].plan, jobs[0].provider, jobs[0].sizes
-    rivals, report = Rivals(plan, _step(plan, size)), Report()
+    plan, provider, (size,) = jobs[0].plan, jobs[0].gate.provider, jobs[0].sizes
+    rivals, results = Rivals(plan, _step(plan, size)), []
     contenders = list(rivals.stock_exports())
     for job in jobs:
         content, result = job.build_and_verify()
-        report.extend(result)
+        results.append(result)
         own, feeds = job.plan, {name: rivals.feeds[name] for name in job.plan.inputs}
         name = own.target.name + (", packed" if own.packing else "") + (", fixed" if own.fixed else "")
         ours = Contender(name, content, own.packing.packed(feeds) if own.packing else feeds)
@@ -99,6 +100,7 @@ def _race(jobs: Sequence[Job], seconds: float) -> Report:
     runners = {
         each.name: runner(each.content, each.feeds, provider.name) for each in contenders if each.feeds
     }
+    report = combined(results)
     medians = median_seconds(runners, seconds)
     work = (
         f"{plan.variant.label}, {size}, {size.heads} + {size.kv_heads} heads of {plan.rope.layout.head_dim}"

@@ -31,12 +31,11 @@ def export(options: ExportOptions) -> Report:
             require_test_data_folder(Path(test_data), path)
         variant = only_one(load(options.source, part=options.part, layer_type=options.layer_type))
     fixed = shape.fixed_size(variant, kind)
-    last = max_position_for(variant, gate.max_position, [fixed] if fixed else [])
+    last = max_position_for(variant, gate.target, gate.max_position, [fixed] if fixed else [])
     plan = Plan(variant, gate.target, kind, dtype, last, fixed, shape.packing(variant))
     stage(f"Exporting and verifying {variant.label}")
-    content, report = Job(plan, gate.provider, (), gate.vendors).build_and_verify()
-    report.tools += gate.not_run
-    if report.ignore(gate.ignored).passed:
+    content, report = Job(plan, gate).build_and_verify()
+    if report.passed:
         if test_data is not None:
             write_test_data(Path(test_data), plan)
             report.written.append(os.fspath(test_data))

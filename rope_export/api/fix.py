@@ -18,6 +18,7 @@ from rope_export.core.targets import Target
 from rope_export.onnx_files.output_kinds import written_by
 from rope_export.onnx_files.reading import open_file
 from rope_export.onnx_files.signature import Signature
+from rope_export.onnx_files.writing import Draft
 
 
 @taking(FixOptions)
@@ -27,27 +28,21 @@ def fix(options: FixOptions) -> Report:
     Raises RequestError where the command line ends with status 2.
     """
     gate, shape, destination = Gate.of(options), Shape.of(options), Path(options.output)
-    with writing([(destination, written_by("fix"))], options.force), scratch_beside(destination) as scratch:
-        work = scratch / "work"
-        work.mkdir()
-        examples = read_examples(options.inputs)
-        stage(f"Reading {os.fspath(options.file)}")
-        (source, _), size = open_file(Path(options.file), work), shape.model_size()
-        against, feeder = load_against(options, source.model, [size] if size else [], examples)
-        job = RepairJob(
-            options,
-            gate,
-            source,
-            feeder,
-            against,
-            _fixed_step(shape, feeder.signature, gate.target),
-            work,
-            examples,
-        )
-        report, draft = job.best_attempt()
+    outputs = [(destination, written_by("fix"))]
+    with writing(outputs, options.force), scratch_beside(destination) as scratch:
+        report, draft = _repair(options, gate, shape, scratch)
         if report.passed and draft:
             report.written += draft.publish(destination)
     return report.after_running("fix")
+
+
+def _repair(options: FixOptions, gate: Gate, shape: Shape, scratch: Path) -> tuple[Report, Draft | None]:
+    examples, size = read_examples(options.inputs), shape.model_size()
+    stage(f"Reading {os.fspath(options.file)}")
+    source, _ = open_file(Path(options.file), scratch)
+    against, feeder = load_against(options, source.model, [size] if size else [], examples)
+    fixed = _fixed_step(shape, feeder.signature, gate.target)
+    return RepairJob(options, gate, source, feeder, against, fixed, scratch, examples).best_attempt()
 
 
 def _fixed_step(shape: Shape, signature: Signature, target: Target) -> Step | None:

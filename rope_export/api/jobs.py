@@ -3,13 +3,16 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from rope_export.api.requests import Gate
 from rope_export.core import codes
 from rope_export.core.errors import RequestError, UnsupportedError, choose, root_cause
 from rope_export.core.findings import finding, with_stack
+from rope_export.core.observations import Observations
+from rope_export.core.outcomes import BUILT, Failed, Passed
 from rope_export.core.results import Report, Subject
 from rope_export.core.sizes import Size
+from rope_export.core.targets import Target
 from rope_export.graphs.plan import GraphKind, Plan, default_max_position, require_expressible
-from rope_export.runtimes.providers import Provider
 from rope_export.sources.variant import Variant
 
 
@@ -17,24 +20,19 @@ def parse_graph(name: str) -> GraphKind:
     return "apply" if choose("graph", name, ("apply", "tables")) == "apply" else "tables"
 
 
-def is_packed(layout: str) -> bool:
-    return choose("layout", layout, ("heads", "packed")) == "packed"
-
-
-def max_position_for(variant: Variant, asked: int | None, sizes: Iterable[Size] = ()) -> int:
-    default = max([default_max_position(variant.rope), *(size.longest_side - 1 for size in sizes)])
+def max_position_for(variant: Variant, target: Target, asked: int | None, sizes: Iterable[Size] = ()) -> int:
+    default = max([default_max_position(variant.rope, target), *(size.longest_side - 1 for size in sizes)])
     return default if asked is None else asked
 
 
 @dataclass(frozen=True)
 class Job:
     plan: Plan
-    provider: Provider
+    gate: Gate
     sizes: tuple[Size, ...] = ()
-    vendors: tuple[Provider, ...] = ()
 
     def __post_init__(self) -> None:
-        plan, provider = self.plan, self.provider
+        plan, provider = self.plan, self.gate.provider
         if plan.dtype.name not in provider.dtypes:
             raise UnsupportedError(
                 f"Provider {provider.name} has no {plan.dtype.name}.",
@@ -56,23 +54,33 @@ class Job:
 
     @property
     def subject(self) -> Subject:
-        return self.plan.subject(self.provider.name)
+        return self.plan.subject(self.gate.provider.name)
 
     def build_and_verify(self) -> tuple[bytes, Report]:
         import torch
 
         from rope_export.graphs.build import build
-        from rope_export.verification.graph import verify_graph
 
         try:
             content = build(self.plan)
         except torch.onnx.OnnxExporterError as error:
-            report = Report()
-            report.add_finding(
-                self.subject, with_stack(finding(codes.EXPORT_FAILED, root_cause(error)), error)
-            )
-            return b"", report
-        return content, verify_graph(self.plan, content, self.provider, self.sizes, self.vendors)
+            found = with_stack(finding(codes.EXPORT_FAILED, root_cause(error)), error)
+            return b"", self._judge(Observations(outcomes=[Failed(BUILT, found)]))
+        return content, self.verify_bytes(content)
+
+    def verify_bytes(self, content: bytes) -> Report:
+        from rope_export.verification.graph import examine_graph
+        from rope_export.verification.reach import stops_early
+
+        observed = examine_graph(self.plan, content, self.gate.provider, self.sizes, self.gate.vendors)
+        observed.outcomes.append(Passed(BUILT))
+        last, context = self.plan.max_position, self.plan.variant.context
+        if self.gate.max_position is None and self.plan.has_range and context and last + 1 < context:
+            observed.warnings.append(stops_early(last, context))
+        return self._judge(observed)
+
+    def _judge(self, observed: Observations) -> Report:
+        return self.gate.judge("verify", observed, self.subject, self.gate.vendors)
 
     def verify(self) -> Report:
         return self.build_and_verify()[1]

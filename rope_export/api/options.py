@@ -72,6 +72,9 @@ AGAINST_HELP = (
     "folder or id that has weights, or with file.py:function."
 )
 Against = Annotated[Model | None, Option("SOURCE", AGAINST_HELP)]
+MinSnr = Annotated[
+    float | None, Option("DB", "The least signal-to-noise ratio of a quantized file's outputs.", MODEL, float)
+]
 Past = Annotated[int | None, _size("The fixed length of a decoder's cache.")]
 Targets = Annotated[
     str | Sequence[str],
@@ -115,6 +118,15 @@ class GateOptions(RunOptions):
     ignore: Annotated[
         str | Iterable[str],
         Option("CODE", "List findings of this code, but do not fail on them.", REPORTS, list[str]),
+    ] = ()
+    require: Annotated[
+        str | Iterable[str],
+        Option(
+            "EVIDENCE",
+            "Fail without this: rules, runs, rope, outputs, or the target's tool.",
+            REPORTS,
+            list[str],
+        ),
     ] = ()
 
 
@@ -225,6 +237,7 @@ class CheckOptions(ModelOptions, SweepOptions, LayerOptions, GateOptions):
     against: Against = None
     _: KW_ONLY
     target: Targets = ("portable",)  # type: ignore[assignment]
+    min_snr: MinSnr = None
     rope_only: Annotated[
         bool,
         Option(
@@ -244,6 +257,7 @@ class FixOptions(ModelOptions, FixedSizeOptions, LayerOptions, GateOptions):
     output: Output
     _: KW_ONLY
     against: Against = None
+    min_snr: MinSnr = None
     past: Past = None
     same_weights: Annotated[
         bool,

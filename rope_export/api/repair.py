@@ -1,8 +1,6 @@
 """The steps of `fix`: mend the RoPE, rewrite for the target, and prove the draft."""
 
-import math
 import os
-import shutil
 import tempfile
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
@@ -17,6 +15,8 @@ from rope_export.core.codes import Code
 from rope_export.core.errors import RunError
 from rope_export.core.examples import Examples
 from rope_export.core.findings import finding
+from rope_export.core.observations import Observations
+from rope_export.core.outcomes import BUILT, RUNS, UNCHANGED, Failed, Passed
 from rope_export.core.results import Report, Subject
 from rope_export.core.scenarios import Step
 from rope_export.core.schedules import Switched
@@ -24,7 +24,7 @@ from rope_export.detect.quantizers import has_quantized_frequencies
 from rope_export.detect.sites import detect_rope
 from rope_export.graphs.plan import default_max_position
 from rope_export.onnx_files.feeding import Feeder
-from rope_export.onnx_files.metadata import recorded_last_position
+from rope_export.onnx_files.metadata import WRITTEN_BY, recorded_last_position
 from rope_export.onnx_files.reading import OLDEST_OPSET, OpenModel
 from rope_export.onnx_files.writing import Draft, write_draft
 from rope_export.rewrite.base import Workspace
@@ -32,34 +32,33 @@ from rope_export.rewrite.mending import MendRope
 from rope_export.rewrite.pipeline import normalise, rewrite_for
 from rope_export.rewrite.quantization import DequantizeRope, quantize_moved_values
 from rope_export.rewrite.replacing import Tracer, tracer_elsewhere
-from rope_export.verification.example_scenario import example_scenario
-from rope_export.verification.inspection import (
-    apply_rules,
-    file_subject,
-    require_reach,
-    show_signature,
-)
-from rope_export.verification.loop import running
-from rope_export.verification.model_scenarios import Reach, model_scenarios
-from rope_export.verification.original import OriginalFile, sin_cos_count, whole_session
+from rope_export.verification.against import Against
+from rope_export.verification.file_limits import read_within_limits
+from rope_export.verification.inspection import apply_rules, file_subject
+from rope_export.verification.original import sin_cos_count, whole_session
+from rope_export.verification.reach import reach_outcomes
+from rope_export.verification.repair_proof import Baseline, RepairProof
 from rope_export.verification.rope.evidence import compare_rope
 from rope_export.verification.rope.own import own_longrope
 from rope_export.verification.rope.repairs import lookups_for, repairs_for, weights_may_explain
-from rope_export.verification.whole_file import Against, Runnable, WholeFile
+from rope_export.verification.whole_file import Runnable, Scope, WholeFile
 
 FROZEN_THRESHOLD = (
     "The file's frequencies are fixed. If its model uses dynamic or longrope scaling, the threshold was "
     "frozen at export, which the file alone cannot show. --against finds and mends that."
 )
 EXCUSABLE = (codes.ROPE_PAIRING, codes.ROPE_AMPLITUDE)
-WEIGHTS_UNSEEN = (
-    "The file's weights may have been reordered or scaled to suit, and a config cannot show that. Name the "
-    "model's folder with its weights; or pass --same-weights to mend it, or --ignore {code} to keep it."
-)
 FREQUENCIES_LOST = "The file's frequencies were quantized, and the file alone cannot give them back."
 NAME_THE_MODEL = "Add --against with the model's config.json."
 MAX_ROUNDS = 6
 CANNOT_LOAD = "A file that does not load cannot be repaired. Export the model with `rope-export backbone`."
+
+
+@dataclass(frozen=True)
+class _Repaired:
+    workspace: Workspace
+    # What the result must agree with. None if nothing changed but the RoPE, which the model then judges.
+    baseline: Baseline | None
 
 
 @dataclass
@@ -86,126 +85,122 @@ class RepairJob:
     @property
     def _last_looked_up(self) -> int | None:
         """Lookups reach the end of the model's context, where that lies past their usual one."""
-        lasts = (default_max_position(each.rope) for each in self.against.variants)
+        lasts = (default_max_position(each.rope, self.gate.target) for each in self.against.variants)
         return max(lasts, default=None) if self.gate.max_position is None else self.gate.max_position
 
     def best_attempt(self) -> tuple[Report, Draft | None]:
-        """Only outputs tell whether a file's own pairing or amplitude suits its weights, so each way is
-        tried.
-        """
+        """Only outputs tell whether a file's own pairing or amplitude suits its weights, so try each way."""
         try:
             # The rewrites rely on a graph that the runtime accepts.
             whole_session(self.original)
         except RunError as error:
-            report = Report()
-            report.add_finding(
-                self._subject,
-                finding(codes.RUN_FAILED, f"The file does not load: {error}", remedy=CANNOT_LOAD),
-            )
-            return report, None
+            found = finding(codes.RUN_FAILED, f"The file does not load: {error}", remedy=CANNOT_LOAD)
+            observed = Observations(outcomes=[Failed(RUNS, found)])
+            return self.gate.judge("fix", observed, self._subject, against=self.against), None
         ignored = {code for code in EXCUSABLE if code.name in self.gate.ignored}
-        best = self._attempt(ignored)
+        report, draft = self._prove(self._repair(ignored))
+        if report.passed or not self.against.backbone:
+            return report, draft
         doubtful = [code for code in EXCUSABLE if code in self._excusable - ignored]
-        undecided = {code.name for code in self._undecided}
-        best[0].findings = [
-            replace(each, remedy=WEIGHTS_UNSEEN.format(code=each.code)) if each.code in undecided else each
-            for each in best[0].findings
-        ]
-        for count in range(1, len(doubtful) + 1) if self.against.backbone else ():
+        for count in range(1, len(doubtful) + 1):
             for kept in combinations(doubtful, count):
-                if best[0].passed and not best[0].signal_to_noise:
-                    return best
-                other = self._attempt({*ignored, *kept})
-                if other[0].passed or _least_ratio(other[0]) > _least_ratio(best[0]):
-                    best = other
-        return best
+                other_report, other_draft = self._prove(self._repair({*ignored, *kept}))
+                if other_report.passed:
+                    return other_report, other_draft
+        return report, draft
 
-    def _attempt(self, kept: set[Code]) -> tuple[Report, Draft]:
-        gate, subject, path = self.gate, self._subject, Path(self.options.file)
-        report = gate.new_report()
-        source, original = replace(self.original, model=self.original.model.clone()), self.original
-        workspace = Workspace(source, self.feeder, subject, report)
+    def _repair(self, kept: set[Code]) -> _Repaired:
+        """Mend a copy of the file, apart from the differences in `kept`, and rewrite it for the target."""
+        source = replace(self.original, model=self.original.model.clone())
+        workspace, baseline = Workspace(source, self.feeder), self.original
         with ExitStack() as stack:
             tracer = tracer_elsewhere(stack)
             normalise(workspace)
             is_dequantized = self._dequantize(workspace)
-            if is_mended := self._mend(workspace, kept, tracer) or is_dequantized:
+            is_mended = self._mend(workspace, kept, tracer) or is_dequantized
+            if is_mended:
                 # From here on, it is the mended file that must not change.
-                original = replace(source, model=source.model.clone())
-                quantize_moved_values(original.model)
-            changes, original_feeder = len(report.changed), workspace.feeder
+                baseline = replace(source, model=source.model.clone())
+                quantize_moved_values(baseline.model)
+            changes, baseline_feeder = len(workspace.observed.changed), workspace.feeder
             thresholds = self._look_up_longrope(workspace, tracer)
-            rewrite_for(workspace, gate.target, self.fixed, self._last_looked_up, tracer)
-        feeder = _with_recorded_range(workspace.feeder, source)
-        require_runnable(feeder.signature, gate.provider)
-        output = Path(tempfile.mkdtemp(dir=self.work), Path(self.options.output).name)
-        if report.changed or source.folder != self.work:
-            draft = write_draft(source, output, external=source.folder != self.work)
-        else:
-            draft = Draft(shutil.copyfile(path, output))
-        apply_rules(draft.path, source.model, gate.target, subject, report)
-        show_signature(feeder.signature, subject, report)
-        backbone, has_model = self.against.backbone, bool(self.against.backbone or self.against.variants)
-        grid = backbone.inputs.grid if backbone else feeder.signature.two_dimensional
-        further = gate.further_providers(source.model)
-        if not is_mended or is_dequantized or len(report.changed) > changes:
-            last = self.against.last_position if gate.max_position is None else gate.max_position
-            reach = Reach(
-                last,
-                gate.max_position is not None and not has_model,
-                thresholds,
-                long_inputs=False,
-                must_reach_thresholds=False,
-                example=example_scenario(self.examples, feeder.signature, grid, bool(backbone)),
-            )
-            scenarios = model_scenarios(feeder.signature, grid, [], reach)
-            fixes_past = feeder.signature.fixed("past") != self.feeder.signature.fixed("past")
-            step = float(workspace.quantization.symmetric(1).scale) if workspace.quantization else 0.0
-            # With a model, it is that which the further runs are held to.
-            for provider in (gate.provider, *(() if backbone else further)):
-                reference = OriginalFile.for_run(
-                    original, original_feeder, source, provider, bool(backbone), step
-                )
-                reference.prepare(scenarios, fixes_past)
-                where = replace(subject, provider=provider.name)
-                with running(draft.path, source.model, provider, feeder, where, report) as runner:
-                    runner.run(scenarios, [reference])
-                del reference
-        sizes = [self.fixed.size] if self.fixed and grid else []
-        file = WholeFile(
-            source.model, feeder, self.against, subject, report, gate.max_position, sizes, self.examples
+            rewrite_for(workspace, self.gate.target, self.fixed, self._last_looked_up, tracer)
+        workspace.observed.outcomes.append(Passed(BUILT))
+        is_only_mended = is_mended and not is_dequantized and len(workspace.observed.changed) == changes
+        step = float(workspace.quantization.symmetric(1).scale) if workspace.quantization else 0.0
+        return _Repaired(
+            workspace, None if is_only_mended else Baseline(baseline, baseline_feeder, thresholds, step)
         )
-        runs = backbone or ("runs" not in report.checked and has_model)
-        file.judge(Runnable(source, draft.path, self.work, gate.provider, further) if runs else None)
-        file.tell_angles(gate.fp16_device)
-        if self.against.variants:
-            file.tell_ropes()
+
+    def _prove(self, repaired: _Repaired) -> tuple[Report, Draft]:
+        """Write the draft, and hold it to the file that it came from and to everything that `check` asks."""
+        gate, subject, against = self.gate, self._subject, self.against
+        source, observed = repaired.workspace.source, repaired.workspace.observed
+        feeder = _with_recorded_range(repaired.workspace.feeder, source)
+        require_runnable(feeder.signature, gate.provider)
+        source.model.graph.metadata_props[WRITTEN_BY] = "fix"
+        path = Path(tempfile.mkdtemp(dir=self.work), Path(self.options.output).name)
+        draft = write_draft(source, path, external=source.folder != self.work)
+        if not observed.changed:
+            observed.notes.append("There was nothing to change.")
+
+        grid = against.backbone.inputs.grid if against.backbone else feeder.signature.two_dimensional
+        scope = Scope(
+            gate.max_position,
+            [self.fixed.size] if self.fixed and grid else [],
+            self.examples,
+            self.options.min_snr,
+            has_fixed_sizes=self.fixed is not None,
+            is_own=True,
+            unmended=self._undecided,
+        )
+        runnable = Runnable(
+            source, draft.path, self.work, gate.provider, gate.further_providers(source.model)
+        )
+        observed.extend(apply_rules(draft.path, source.model, gate.target, subject))
+        file = WholeFile(source.model, feeder, against, subject, scope, runnable)
+        observed.extend(file.examine_rope())
+        proof = RepairProof(runnable, file.feeder, against, subject, scope)
+        runs = proof.runs_where_original_does(self.original)
+        if repaired.baseline:
+            runs.extend(proof.compare_with(repaired.baseline, self.feeder.signature))
+        else:
+            runs.outcomes.append(Passed(UNCHANGED))
+        if against.backbone or not repaired.baseline:
+            runs.extend(file.examine_runs())
+        observed.extend(runs)
+        observed.extend(file.examine_on_devices(runs))
+        observed.extend(file.examine_angles(gate.fp16_device))
+        if against.variants:
+            # The model's numbers stand beside the result's RoPE, in the place of the original's.
+            observed.ropes = []
+            observed.extend(file.describe_ropes())
         elif (
-            not backbone
-            and any(rope.frequencies and not rope.threshold for rope in report.ropes)
+            not against.backbone
             and not grid
+            and any(r.frequencies and not r.threshold for r in observed.ropes)
         ):
-            report.notes.append(FROZEN_THRESHOLD)
-        require_reach(gate.max_position, subject, report.ignore(gate.ignored))
-        if not report.changed:
-            report.notes.append("There was nothing to change.")
-        return report.ignore(gate.ignored), draft
+            observed.notes.append(FROZEN_THRESHOLD)
+        observed.outcomes += reach_outcomes(gate.max_position, observed.outcomes)
+        return gate.judge("fix", observed, subject, runnable.further, against), draft
 
     def _dequantize(self, workspace: Workspace, always: bool = False) -> bool:
         model = workspace.source.model
-        with suppress(RunError):  # the rewrites that follow say so
+        # If this gives up, the file stays as it is, and the checks of the result find its quantized angles.
+        with suppress(RunError):
             DequantizeRope(workspace, always)(model)
             if workspace.quantized_angles and not self.against.variants:
                 sites = detect_rope(model, workspace.feeder).sites
                 if any(has_quantized_frequencies(site.tables) for site in sites):
                     lost = finding(codes.ROPE_FREQUENCIES, FREQUENCIES_LOST, remedy=NAME_THE_MODEL)
-                    workspace.report.add_finding(self._subject, lost)
+                    workspace.observed.outcomes.append(Failed(BUILT, lost))
         return workspace.quantization is not None
 
     def _look_up_longrope(self, workspace: Workspace, tracer: Tracer) -> list[int]:
         """Returns its thresholds."""
         model, gate = workspace.source.model, self.gate
         has_angles = sin_cos_count(model) and model.opset_imports[""] >= OLDEST_OPSET
+        # If this gives up, the angles stay, and the checks of the result find them.
         with suppress(RunError):
             if has_angles and (gate.target.wants_lookups or workspace.quantized_angles):
                 found = detect_rope(model, workspace.feeder)
@@ -223,8 +218,13 @@ class RepairJob:
         model, is_mended, told = workspace.source.model, False, set[tuple[str, str]]()
         for _ in range(MAX_ROUNDS) if self.against.variants else ():
             try:
-                found = detect_rope(model, workspace.feeder)
-                evidence = compare_rope(found, self.against.variants, self.gate.max_position)
+                reading = read_within_limits(
+                    model, workspace.feeder, self.against.count(self.gate.max_position), None
+                )
+                if reading.found is None:
+                    break
+                workspace.feeder = reading.feeder
+                evidence = compare_rope(reading.found, self.against.variants, self.gate.max_position)
                 self._excusable |= {each.code for each in evidence.differences() if each.excusable}
                 if not (self.against.backbone or self.options.same_weights):
                     self._undecided |= weights_may_explain(evidence)
@@ -247,7 +247,7 @@ class RepairJob:
                     ).modified
                 ):
                     break
-            except RunError:  # the comparison of the result says so
+            except RunError:  # The comparison of the result meets the same error, and reports it.
                 break
             is_mended, workspace.feeder = True, _with_recorded_range(workspace.feeder, workspace.source)
         return is_mended
@@ -257,7 +257,3 @@ def _with_recorded_range(feeder: Feeder, source: OpenModel) -> Feeder:
     return replace(
         feeder, signature=replace(feeder.signature, last_position=recorded_last_position(source.model))
     )
-
-
-def _least_ratio(report: Report) -> float:
-    return min(report.signal_to_noise.values(), default=-math.inf)

@@ -1,19 +1,21 @@
 """Options as checked values. Bad ones are refused here, before any work is done."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import onnx_ir as ir
 
-from rope_export.api.jobs import is_packed
 from rope_export.api.options import GateOptions, OneSizeOptions, SweepOptions
 from rope_export.core.codes import parse_ignored
-from rope_export.core.errors import RequestError
+from rope_export.core.errors import RequestError, choose
+from rope_export.core.obligations import ROPE_ONLY, Command, Request, obligations, parse_required
+from rope_export.core.observations import Observations
 from rope_export.core.packing import Packing
-from rope_export.core.results import Report, ToolRun
+from rope_export.core.results import Report, Subject, ToolRun
 from rope_export.core.sizes import MAX_HEADS, Grid, Size, in_range, parse_grid, parse_max_position
 from rope_export.core.targets import Target, parse_target
+from rope_export.core.verdict import verdict
 from rope_export.graphs.plan import GraphKind
 from rope_export.onnx_files.precision import computes_in_fp16
 from rope_export.onnx_files.signature import Signature
@@ -27,6 +29,9 @@ from rope_export.runtimes.providers import (
 )
 from rope_export.sources.variant import Variant
 
+if TYPE_CHECKING:
+    from rope_export.verification.against import Against
+
 
 @dataclass(frozen=True)
 class Gate:
@@ -36,33 +41,61 @@ class Gate:
     provider: Provider
     max_position: int | None
     ignored: list[str]
-    # The target's own tools that run as well, and the one that cannot, if none does.
+    required: tuple[str, ...] = ()
+    # The target's own tools that run as well. If none does, the one that cannot, and why in a few words.
     vendors: tuple[Provider, ...] = ()
     not_run: tuple[ToolRun, ...] = ()
+    lacks_tool: str = ""
 
     @classmethod
     def of(cls, options: GateOptions, target_name: str | None = None) -> Self:
-        target, asked = (
-            parse_target(target_name or options.target),
-            available_provider(options.provider or "cpu"),
-        )
+        target = parse_target(target_name or options.target)
+        asked = available_provider(options.provider or "cpu")
         provider, *own = on_chip([asked, *(PROVIDERS[name] for name in target.providers)], options.chip)
         # The CPU's run has given the numbers that a compiler's stand-in would.
         vendors = [replace(each, stand_in=None) for each in own if each.is_installed and not options.provider]
-        not_run = []
-        if own and not vendors and provider.name not in target.providers:
-            first = own[0]
-            reason = (
-                "--provider names another"
-                if first.is_installed
-                else (f"run `rope-export install {first.name}`")
-            )
-            not_run.append(ToolRun(first.name, first.tool, "not_run", remark=reason))
-        last, ignored = parse_max_position(options.max_position), parse_ignored(options.ignore)
-        return cls(target, provider, last, ignored, tuple(vendors), tuple(not_run))
+        gate = cls(
+            target,
+            provider,
+            parse_max_position(options.max_position),
+            parse_ignored(options.ignore),
+            parse_required(several(options.require)),
+            tuple(vendors),
+        )
+        if target.operators is None or vendors or provider.name in target.providers:
+            return gate
+        if not own:
+            return replace(gate, lacks_tool=f"{target.name} has none that runs here")
+        tool = own[0]
+        remark = "--provider names another" if tool.is_installed else f"run `rope-export install {tool.name}`"
+        not_run = ToolRun(tool.name, tool.tool, "not_run", remark=remark)
+        return replace(gate, not_run=(not_run,), lacks_tool=remark if tool.is_installed else "not installed")
 
-    def new_report(self) -> Report:
-        return Report(tools=list(self.not_run))
+    def judge(
+        self,
+        command: Command,
+        observed: Observations,
+        subject: Subject,
+        further: Sequence[Provider] = (),
+        against: "Against | None" = None,
+        rope_only: bool = False,
+    ) -> Report:
+        """Give the verdict on one graph. Without `against`, it is one of the RoPE alone, held to float64."""
+        has_tool = self.target.operators is not None
+        request = Request(
+            command,
+            lacks_rope=against.lacks_rope if against else "",
+            lacks_outputs=against.lacks_outputs if against else "",
+            rope_only=rope_only,
+            providers=tuple(each.name for each in further),
+            lacks_tool=ROPE_ONLY if rope_only and has_tool else self.lacks_tool,
+            fp16_device=self.fp16_device,
+            has_max_position=self.max_position is not None,
+            required=self.required,
+        )
+        report = verdict(obligations(request), observed, subject, self.ignored)
+        report.tools += () if rope_only else self.not_run
+        return report
 
     def further_providers(self, model: ir.Model) -> list[Provider]:
         """For a whole model: true fp16 wherever a device would compute so, and the vendor's tools."""
@@ -79,7 +112,7 @@ class Gate:
 
     @property
     def fp16_device(self) -> bool:
-        return self.target.fp16_only or self.provider.fp16_only
+        return self.target.runs_in_fp16 or self.provider.fp16_only
 
 
 @dataclass(frozen=True)
@@ -144,6 +177,10 @@ class Shape:
     def _heads(self, variant: Variant) -> tuple[int, int]:
         heads = self.heads or variant.heads
         return heads, self.kv_heads or min(variant.kv_heads, heads)
+
+
+def is_packed(layout: str) -> bool:
+    return choose("layout", layout, ("heads", "packed")) == "packed"
 
 
 def several(value: object) -> list:

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from rope_export.api.jobs import Job, is_packed, max_position_for, parse_graph
+from rope_export.api.jobs import Job, max_position_for, parse_graph
 from rope_export.api.options import Progress, VerifyOptions
-from rope_export.api.requests import Gate, asked_sizes, several
+from rope_export.api.requests import Gate, asked_sizes, is_packed, several
 from rope_export.core.dtypes import DTYPES, parse_dtype
 from rope_export.core.errors import RequestError, UnsupportedError
 from rope_export.core.exclusive import exclusive
 from rope_export.core.packing import Packing
-from rope_export.core.results import CaseResult, Report
+from rope_export.core.results import CaseResult, Report, combined
 from rope_export.core.sizes import Grid, Size, counted
 from rope_export.core.stages import stage
 from rope_export.core.workers import core_count, run_all
@@ -47,25 +47,25 @@ def verify(*sources: Source | Sequence[Source], **keywords: Any) -> Report:
     variants = _variants(names, options.part, options.layer_type)
     _require_sizes_apply(variants, grids, lengths)
 
-    report, jobs = gate.new_report(), []
+    jobs, not_run = [], []
     for variant in variants:
         sizes = _sizes(variant, kind, grids, lengths, gate.static)
-        last = max_position_for(variant, gate.max_position, sizes)
+        last = max_position_for(variant, target, gate.max_position, sizes)
         for dtype in dtypes or DTYPES:
             try:
                 for fixed in sizes if gate.static else [None]:
                     packing = Packing(*(fixed.heads, fixed.kv_heads) if fixed else (4, 2)) if packed else None
                     plan = Plan(variant, target, kind, dtype, last, fixed, packing)
-                    jobs.append(Job(plan, provider, () if fixed else sizes, gate.vendors))
+                    jobs.append(Job(plan, gate, () if fixed else sizes))
             except UnsupportedError as error:
                 lacks_dtype = dtype.name not in set(target.dtypes) & set(provider.dtypes)
                 if dtypes if lacks_dtype else names:
                     raise error.within(variant.label) from error
                 subject = variant.subject(dtype.name, provider.name, target.name, kind)
-                report.cases.append(CaseResult(subject, "any", "not_run", reason=str(error)))
-    for result in _run(jobs, options.progress or (lambda done, total: None)):
-        report.extend(result)
-    return report.ignore(gate.ignored)
+                not_run.append(CaseResult(subject, "any", "not_run", reason=str(error)))
+    report = combined(_run(jobs, options.progress or (lambda done, total: None)))
+    report.cases[:0] = not_run
+    return report
 
 
 def _variants(names: Sequence[Source], part: str | None, layer_type: str | None) -> list[Variant]:

@@ -1,9 +1,8 @@
 """Sizes at which a trace's own assumptions fail. There the model takes a branch that no graph holds."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache, reduce
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch.export import ExportedProgram
 
 from rope_export.backbones.axes import lengths_of
 from rope_export.core.dtypes import Dims
+from rope_export.core.errors import summary
 from rope_export.core.sizes import Size
 from rope_export.graphs.plan import MIN_SEQUENCE_POSITIONS
 
@@ -58,24 +58,40 @@ class Trace:
     conditions: list[Any]
 
 
-def sizes_past_assumptions(trace: Trace, retrace: Callable[[Size], Trace]) -> list[Size]:
+@dataclass(frozen=True)
+class Branches:
+    """The sizes at which a trace's assumptions fail."""
+
+    sizes: Sequence[Size] = ()
+    # Those of them past which the search for further branches gave up, each with the reason.
+    unexplored: Mapping[Size, str] = field(default_factory=dict)
+
+
+def sizes_past_assumptions(trace: Trace, retrace: Callable[[Size], Trace]) -> Branches:
     """For each assumption, the smallest size that breaks it, of every length, grid and batch in range.
 
     Past an `if` of the model's own it is traced again, since `h == 24 and w == 32` shows its first half only.
     """
     candidates, found = _candidates(trace.size), dict[int, Size]()
     pending, retraced = [(trace, np.ones(candidates.shape[1], bool))], 0
+    unexplored: dict[Size, str] = {}
     while pending:
         for breaking, is_the_models in _broken(*pending.pop(), candidates):
             if (first := int(breaking.argmax())) in found:
                 continue
             tokens, batch, *sides = candidates[:, first].tolist()
             size = found[first] = Size(tokens, (sides[0], sides[1]) if sides else None, batch)
-            if is_the_models and retraced < MAX_RETRACES:
-                retraced += 1
-                with suppress(Exception):  # the comparison at that size says whether the model runs there
-                    pending.append((retrace(size), breaking))
-    return [found[index] for index in sorted(found)]
+            if not is_the_models:
+                continue
+            if retraced == MAX_RETRACES:
+                unexplored[size] = f"the model has more than {MAX_RETRACES} branches on its sizes"
+                continue
+            retraced += 1
+            try:
+                pending.append((retrace(size), breaking))
+            except Exception as error:  # The model and the exporter raise many kinds.
+                unexplored[size] = f"it cannot be traced there. {summary(error)[:200]}"
+    return Branches([found[index] for index in sorted(found)], unexplored)
 
 
 def _broken(trace: Trace, among: np.ndarray, candidates: np.ndarray) -> Iterator[tuple[np.ndarray, bool]]:

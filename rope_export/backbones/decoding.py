@@ -9,7 +9,7 @@ import torch
 
 from rope_export.backbones.eager import WINDOWS, Backbone
 from rope_export.core.dtypes import Arrays
-from rope_export.core.errors import ModelLimitError, UnsupportedError
+from rope_export.core.errors import NotRunError, UnsupportedError
 from rope_export.core.scenarios import Step
 
 
@@ -87,7 +87,7 @@ class Decoder:
 
         last = self._history[-1]
         if not self._backbone.keeps_frequencies(self._history[0].step.length, step.length):
-            raise ModelLimitError("the eager model keeps no cache, and would rotate its earlier keys anew")
+            raise NotRunError("the eager model keeps no cache, and would rotate its earlier keys anew")
         inputs = {name: joined([each.inputs[name] for each in self._history], 1) for name in last.inputs}
         more = dict(last.more)
         if "position_ids" in more:

@@ -19,11 +19,12 @@ from rope_export.backbones.known_modules import (
     rope_modules,
     variants_of,
 )
+from rope_export.backbones.random_weights import RANDOM_WEIGHTS
 from rope_export.core.dtypes import Arrays
 from rope_export.core.errors import RequestError
 from rope_export.core.protection import watching_reads
-from rope_export.core.schedules import Dynamic
 from rope_export.core.sizes import Size
+from rope_export.sources.parameters import context_of
 from rope_export.sources.upstream.quiet import quiet_transformers
 from rope_export.sources.upstream.skeleton import fresh_copy
 from rope_export.sources.variant import Variant
@@ -43,9 +44,12 @@ class Backbone:
     exported_output: str | None = None
     # The RoPEs of the config that the model was loaded from.
     from_config: Callable[[], list[Variant]] | None = None
+    has_random_weights: bool = False
 
     def __post_init__(self) -> None:
         self.module.eval()
+        if self.has_random_weights:
+            self.notes = [*self.notes, RANDOM_WEIGHTS]
         self._pristine = dict(rope_modules(self.module))
         self._was_probed = False
         self._arithmetic: Callable[[], AbstractContextManager[object]] = nullcontext
@@ -60,6 +64,7 @@ class Backbone:
     def variants(self) -> list[Variant]:
         found: dict[int, list[Variant]] = {}
         for module in filter(is_from_transformers, self._pristine.values()):
+            # Without variants, the thresholds come from the settings, and the outputs must cover the range.
             with suppress(RequestError):
                 if id(module.config) not in found:
                     found[id(module.config)] = variants_of(module)
@@ -96,13 +101,12 @@ class Backbone:
 
     @property
     def context(self) -> int | None:
-        """The positions that the model is meant for. Dynamic scaling only starts where they would end."""
-        declared = None if self.inputs.grid else self.setting("max_position_embeddings")
-        grows = any(isinstance(each.rope.schedule, Dynamic) for each in self.variants) or not self.variants
-        factors = [
-            each.get("factor", 1) for each in self._scalings if each.get("rope_type") == "dynamic" and grows
-        ]
-        return declared and int(declared * max([max(factor, 2) for factor in factors], default=1))
+        """The number of positions that the model is meant for, if its settings say."""
+        if self.inputs.grid:
+            return None
+        declared = self.setting("max_position_embeddings")
+        scalings = [each.spec.get("rope_parameters", {}) for each in self.variants] or self._scalings
+        return max(filter(None, [declared, *(context_of(declared, each) for each in scalings)]), default=None)
 
     @property
     def layer_types(self) -> list[str] | None:

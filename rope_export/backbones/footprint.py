@@ -45,7 +45,8 @@ class _Largest(TorchFunctionMode):
 class Footprint:
     def __init__(self, backbone: Backbone) -> None:
         self._backbone, self._small = backbone, replace(traced_size(backbone.inputs), batch=1)
-        with suppress(Exception), _Largest() as largest:  # a model raises whatever its code does
+        # This is only an estimate. If the model raises, the usual sizes serve.
+        with suppress(Exception), _Largest() as largest:
             backbone.run(backbone.inputs.make(self._small))
         self._heads = largest.scores / self._small.tokens**2 or USUAL_HEADS
         self._width = largest.activations / self._small.tokens or USUAL_WIDTH

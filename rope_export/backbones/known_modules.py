@@ -167,7 +167,7 @@ def _matching_tables(
     module: nn.Module, variant: Variant, target: Target, max_position: int | None
 ) -> tuple[PositionTables, TableForm]:
     rope, extra = variant.rope, [variant.layer_type] if variant.layer_type else []
-    last = default_max_position(rope) if max_position is None else max_position
+    last = default_max_position(rope, target) if max_position is None else max_position
     threshold, random = rope.schedule.threshold or 8, torch.Generator().manual_seed(0)
     shape = {"sequence": (2, 6), "mrope": (3, 2, 6), "axial": (6, 2)}[rope.kind]
     probes = []

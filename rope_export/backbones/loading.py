@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,6 @@ from rope_export.backbones.eager import Backbone
 from rope_export.backbones.inputs import Inputs, OnlyExamples
 from rope_export.backbones.known_inputs import known_inputs
 from rope_export.backbones.pretrained import FileOutputs, load_pretrained
-from rope_export.backbones.random_weights import RANDOM_WEIGHTS
 from rope_export.backbones.timm_models import TIMM_WEIGHTS, is_timm, load_timm
 from rope_export.backbones.towers import GRID, Tower
 from rope_export.backbones.user_code import RETURN_THIS, run_function
@@ -56,21 +56,28 @@ def load_backbone(
             raise RequestError(
                 "That is a file of weights.", "Name the folder that holds it and its config.json."
             )
-        path = config_path(name)
-        document, notes = json_object(read_text(path)), [] if has_weights(name) else [RANDOM_WEIGHTS]
-        if is_timm(document):
-            module = _loaded(load_timm, name, path, document, TIMM_WEIGHTS)
-            return Backbone(name, *_fed(module, None, examples), notes, MAIN_OUTPUT)
-        if is_diffusers(document):
-            module = _loaded(load_diffusers, name, path, document, DIFFUSERS_WEIGHTS)
-            return Backbone(name, *_fed(module, None, examples), notes)
-        loaded = load_pretrained(name, path, part, file_outputs or {})
-        module, inputs = _fed(loaded.module, None, examples)
-        if isinstance(module, Tower) or isinstance(inputs, OnlyExamples):
-            return Backbone(name, module, inputs, notes)
-        return Backbone(name, module, inputs, notes, loaded.exported_output, loaded.variants)
+        return _from_config(name, part, file_outputs or {}, examples)
     except RequestError as error:
         raise error.within(name) from error
+
+
+def _from_config(
+    name: str, part: str | None, file_outputs: FileOutputs, examples: Examples | None
+) -> Backbone:
+    path = config_path(name)
+    document = json_object(read_text(path))
+    backbone = partial(Backbone, name, has_random_weights=not has_weights(name))
+    if is_timm(document):
+        module = _loaded(load_timm, name, path, document, TIMM_WEIGHTS)
+        return backbone(*_fed(module, None, examples), exported_output=MAIN_OUTPUT)
+    if is_diffusers(document):
+        module = _loaded(load_diffusers, name, path, document, DIFFUSERS_WEIGHTS)
+        return backbone(*_fed(module, None, examples))
+    loaded = load_pretrained(name, path, part, file_outputs)
+    module, inputs = _fed(loaded.module, None, examples)
+    if isinstance(module, Tower) or isinstance(inputs, OnlyExamples):
+        return backbone(module, inputs)
+    return backbone(module, inputs, exported_output=loaded.exported_output, from_config=loaded.variants)
 
 
 def _loaded(

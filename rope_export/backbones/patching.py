@@ -134,7 +134,7 @@ def _compare_with_trace(model: nn.Module, inputs: Inputs, sizes: list[Size], fou
         raise _DifferenceError(export_finding(error, found.spellings).message) from error
     branches = sizes_past_assumptions(trace, partial(quick_trace, model, inputs, found.spellings))
     traced = trace.program.module(check_guards=False)
-    for size in (*sizes, *(each for each in branches if each.tokens <= MAX_PROBED_TOKENS)):
+    for size in (*sizes, *(each for each in branches.sizes if each.tokens <= MAX_PROBED_TOKENS)):
         try:
             tensors = tensors_for(model, inputs.make(size))
             with arithmetic():
@@ -147,7 +147,7 @@ def _compare_with_trace(model: nn.Module, inputs: Inputs, sizes: list[Size], fou
             raise _DifferenceError(f"a trace of it does not run at {size}. {summary(error)}") from error
         if not _same_values(own, ours):
             raise _DifferenceError(f"a trace of it gives other tables at {size}")
-    return [each for each in branches if each.tokens > MAX_PROBED_TOKENS]
+    return [each for each in branches.sizes if each.tokens > MAX_PROBED_TOKENS]
 
 
 def _same_values(own: list[Table], ours: list[Table]) -> bool:

@@ -62,6 +62,9 @@ def is_only_rounded(model: nn.Module, inputs: Inputs) -> bool:
             with without_bf16():
                 wide = tables_in(partial(run, size))
             break
+    else:
+        # Nothing showed that the rounding leaves the RoPE as it is, so the reference keeps it.
+        return False
     pairs = [
         (a.values, b.values) for a, b in zip(own, wide, strict=False) if a.values.shape == b.values.shape
     ]
@@ -71,4 +74,4 @@ def is_only_rounded(model: nn.Module, inputs: Inputs) -> bool:
             "A graph in fp32 would be another model.",
             IN_FP32,
         )
-    return bool(seen)
+    return True

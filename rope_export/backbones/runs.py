@@ -11,7 +11,7 @@ from rope_export.backbones.eager import Backbone
 from rope_export.backbones.noise import rounding_noise
 from rope_export.backbones.routing import Route, Routing
 from rope_export.core.dtypes import Arrays
-from rope_export.core.errors import ModelLimitError, NotRunError, RequestError, summary
+from rope_export.core.errors import ModelRaisedError, NotRunError, RequestError, summary
 
 Change = Callable[[], AbstractContextManager[object]]
 
@@ -41,7 +41,7 @@ class ModelRuns:
         self._history: list[tuple[ModelStep, list[Route]]] = []
 
     def advance(self, step: ModelStep, file_routes: Sequence[np.ndarray] = ()) -> None:
-        """Raises ModelLimitError if the model does not run."""
+        """Raises NotRunError if the model does not run."""
         try:
             self.clean.advance(step, Routing(file_routes, step.step.real_tokens[:, step.step.past :]))
         except (RequestError, NotRunError):
@@ -49,7 +49,8 @@ class ModelRuns:
         except Exception as error:  # a model raises whatever its code does
             if isinstance(error, MemoryError) or "allocate memory" in str(error):
                 raise NotRunError("it does not fit in memory") from error
-            raise model_limit(summary(error)) from error
+            rejects_input = isinstance(error, ValueError | AssertionError)
+            raise ModelRaisedError(does_not_run(summary(error)), rejects_input) from error
         self._history.append((step, self.clean.routes))
 
     def noisy(self, unit: float, draw: int) -> Run:
@@ -68,5 +69,5 @@ class ModelRuns:
         return run
 
 
-def model_limit(cause: str) -> ModelLimitError:
-    return ModelLimitError(f"the eager model does not run there. {cause[:200]}")
+def does_not_run(cause: str) -> str:
+    return f"the eager model does not run there. {cause[:200]}"

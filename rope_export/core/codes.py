@@ -169,7 +169,8 @@ UNGUARDED = _define(
     "unguarded",
     "The graph returned numbers for an input outside its valid range.",
     "Past the end of a lookup table, any number is wrong, and the caller cannot tell.",
-    "Export again with rope-export, with a --max-position that covers your positions.",
+    "`rope-export fix` with the target guards the outputs of a file whose lookups rope-export wrote. Any "
+    "other file must be exported again.",
 )
 NOTHING_COMPARED = _define(
     "nothing-compared",
@@ -188,6 +189,31 @@ UNTESTED_RANGE = _define(
     "A size that was asked for, or one at which the model changes its behaviour, could not be checked.",
     "A pass covers all that was asked for. A threshold that was frozen at export shows only past it.",
     "If you never run such sizes, say where you stop with --max-position, or pass --ignore untested-range.",
+)
+NOT_CHECKED = _define(
+    "not-checked",
+    "Something that a pass needs was not checked, or something that --require asks for.",
+    "A pass says that everything asked for was shown to be right. That no fault was noticed is not enough.",
+    "See why it was not checked. If that is rope-export's own limit, report it with the file.",
+)
+REFUSED = _define(
+    "refused",
+    "One of several files could not be checked at all.",
+    "Nothing is known about it. The run ends with status 2, and the other files have their verdicts.",
+    "Mend what the message names.",
+)
+WEIGHTS = _define(
+    "weights",
+    "A quantized file's weights were not shown to be the model's, to within their quantizer.",
+    "A right int4 file can be as far from the model as a wrong one, so its outputs alone cannot tell.",
+    "Name the checkpoint that the file was quantized from. If the quantizer changes the weights first, as "
+    "AWQ does, set a limit with --min-snr, or leave the weights out with --rope-only.",
+)
+LOW_SNR = _define(
+    "low-snr",
+    "A quantized file's output has a lower signal-to-noise ratio than --min-snr, or is mostly noise.",
+    "The quantization loses more than you allow.",
+    "Quantize with more bits or smaller blocks, or calibrate on inputs like those of --inputs.",
 )
 UNMATCHED_OUTPUT = _define(
     "unmatched-output",
@@ -247,14 +273,15 @@ ROPE_POSITIONS = _define(
 )
 ROPE_RANGE = _define(
     "rope-range",
-    "The file's tables end before the range does.",
+    "The file's tables end before the range does. A warning if its metadata or fixed sizes say so, and it "
+    "is shown to stop there.",
     "A longer sequence fails at run time, or reads past the table.",
     "`rope-export fix --against` lengthens them, or widens their quantized range. If you never go so far, "
     "say where you stop with --max-position.",
 )
 ROPE_LAYERS = _define(
     "rope-layers",
-    "Other layers rotate than in the model, or only one of q and k does.",
+    "The file has other layers than the model, other layers rotate, or only one of q and k does.",
     "Attention then depends on absolute positions, or on none.",
     "Export it again from code that rotates q and k in those layers. If the model has layers without RoPE, "
     "compare with its config.json, since a spec file does not say which.",
@@ -271,6 +298,10 @@ NEVER_IGNORED = (
     UNGUARDED,
     FP16_OVERFLOW,
     NOTHING_COMPARED,
+    NOT_CHECKED,
+    REFUSED,
+    WEIGHTS,
+    LOW_SNR,
     BLIND,
     EXPORT_FAILED,
     RUN_FAILED,

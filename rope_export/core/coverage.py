@@ -1,7 +1,8 @@
 """The kinds of evidence behind a verdict, and how far each one reaches."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self
 
 from rope_export.core.scenarios import Step
 
@@ -19,6 +20,13 @@ class Coverage:
     max_height: int | None = None
     max_width: int | None = None
     cached_steps: bool = False
+
+    @classmethod
+    def of(cls, subject: str, evidence: Evidence, steps: Iterable[Step]) -> Self:
+        coverage = cls(subject, evidence)
+        for step in steps:
+            coverage.include(step)
+        return coverage
 
     @property
     def last_position(self) -> int:

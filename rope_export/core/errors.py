@@ -29,6 +29,10 @@ class UnsupportedError(RequestError):
     """The input is sound, but this target, provider or model family cannot express it."""
 
 
+class OutputIsInputError(RequestError):
+    """The run reads a file that it was to replace, so it must end before anything is written."""
+
+
 def missing_extra(need: str, package: str, extra: str) -> RequestError:
     return RequestError(
         f"{need} needs {package}, which is not installed.",
@@ -90,6 +94,21 @@ def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {text if len(text) <= 500 else text[:500] + '...'}"
 
 
+def as_request_error(error: Exception) -> RequestError:
+    """Explain any error that ends a run without a verdict."""
+    if isinstance(error, RequestError):
+        return error
+    if isinstance(error, OSError | MemoryError):
+        return RequestError(
+            f"The system reported an error. {summary(error)}",
+            "Check the machine's memory, and its room for TMPDIR and the outputs.",
+        )
+    return RequestError(
+        f"The run could not be finished. {summary(error)}",
+        "If the input is sound, report this to rope-export, with the stack that --verbose shows.",
+    )
+
+
 class RunError(Exception):
     """The runtime reported that it cannot load or run the graph."""
 
@@ -115,4 +134,13 @@ class NotRunError(Exception):
 
 
 class ModelLimitError(NotRunError):
-    """The reference itself does not run there, so neither need the graph."""
+    """The reference is shown to have no answer there, so the graph needs none."""
+
+
+class ModelRaisedError(NotRunError):
+    """The eager model raised an error. That alone does not show that the size lies past its limits."""
+
+    def __init__(self, message: str, rejects_input: bool) -> None:
+        super().__init__(message)
+        # Whether it is the kind of error with which code turns down its arguments.
+        self.rejects_input = rejects_input

@@ -58,9 +58,8 @@ def source_line(node: ir.Node) -> str | None:
     return next(lines, None)
 
 
-def analysis_finding(error: RunError, work: str, needed: bool) -> Finding:
-    found = finding(codes.ANALYSIS_FAILED, f"{work} could not be done. {error}")
-    return replace(found, severity="error") if needed else found
+def analysis_finding(error: RunError, work: str) -> Finding:
+    return finding(codes.ANALYSIS_FAILED, f"{work} could not be done. {error}")
 
 
 def run_finding(error: RunError, when: str) -> Finding:

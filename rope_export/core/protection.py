@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from rope_export.core.errors import RequestError
+from rope_export.core.errors import OutputIsInputError, RequestError
 from rope_export.core.files import require_utf8, scratch_beside
 from rope_export.core.hub_cache import is_in_cache
 
@@ -88,9 +88,9 @@ def _require_replaceable(path: Path, kind: OutputKind, force: bool) -> None:
 def will_read(paths: Iterable[str | os.PathLike[str]]) -> None:
     for path in paths if _replaced else ():
         for output in _replaced:
-            with suppress(OSError, ValueError):
+            with suppress(OSError, ValueError):  # A path that names no file is not the output.
                 if output.samefile(path):
-                    raise RequestError(f"{output} is also an input or another output.", ANOTHER_PATH)
+                    raise OutputIsInputError(f"{output} is also an input or another output.", ANOTHER_PATH)
 
 
 @contextmanager

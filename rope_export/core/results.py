@@ -1,8 +1,9 @@
 """What a command found. The field names are those of the JSON report."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, Self, get_args
+from typing import Literal, Self
 
 from rope_export.core.coverage import Coverage, Evidence
 from rope_export.core.findings import Finding
@@ -118,6 +119,8 @@ class CheckedFile:
     sha256: str
     passed: bool
     checked: list[Evidence]
+    # Why this file got no verdict, among several that were checked.
+    refused: str | None = None
 
 
 @dataclass(frozen=True)
@@ -149,45 +152,58 @@ class VerificationError(Exception):
     """Raised by `Report.raise_for_failure`."""
 
 
+@dataclass(frozen=True)
+class NotChecked:
+    """Something that the verdict does not cover: a kind of evidence, or a run on a vendor's tool."""
+
+    what: str
+    reason: str
+
+
 @dataclass
-class Report:
+class Details:
+    """What a report shows beside its verdict. Nothing here decides that."""
+
     cases: list[CaseResult] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
     graphs: list[GraphResult] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    written: list[str] = field(default_factory=list)
     timings: list[Timing] = field(default_factory=list)
     ropes: list[FoundRope] = field(default_factory=list)
     changed: list[str] = field(default_factory=list)
     left_alone: list[str] = field(default_factory=list)
-    ignored: list[str] = field(default_factory=list)
-    coverage: list[Coverage] = field(default_factory=list)
     signatures: list[FileSignature] = field(default_factory=list)
     # In decibels, for each output of a quantized file.
     signal_to_noise: dict[str, float] = field(default_factory=dict)
     tools: list[ToolRun] = field(default_factory=list)
+
+    def extend_details(self, other: "Details") -> None:
+        self.cases += other.cases
+        self.graphs += other.graphs
+        self.notes += [note for note in other.notes if note not in self.notes]
+        self.timings += other.timings
+        self.ropes += other.ropes
+        self.changed += other.changed
+        self.left_alone += other.left_alone
+        self.signatures += other.signatures
+        self.signal_to_noise |= other.signal_to_noise
+        self.tools += other.tools
+
+
+@dataclass
+class Report(Details):
+    """The result of a command. Only `verdict` makes one that passes."""
+
+    passed: bool = False
+    # The kinds of evidence that were obtained in full, whether they speak for the graph or against it.
+    checked: list[Evidence] = field(default_factory=list)
+    not_checked: list[NotChecked] = field(default_factory=list)
+    coverage: list[Coverage] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    ignored: list[str] = field(default_factory=list)
     files: list[CheckedFile] = field(default_factory=list)
+    written: list[str] = field(default_factory=list)
     # Why the run gave no verdict. Only in a report that takes the place of an older one.
     refused: str | None = None
-
-    @property
-    def checked(self) -> list[Evidence]:
-        """The kinds of evidence that were obtained, whether they speak for the graph or against it."""
-        obtained = {each.evidence for each in self.coverage}
-        # Of several files, only what holds for every one.
-        obtained = obtained.intersection(*(each.checked for each in self.files))
-        return [evidence for evidence in get_args(Evidence) if evidence in obtained]
-
-    @property
-    def passed(self) -> bool:
-        statuses = {case.status for case in self.cases}
-        clean = all(found.severity != "error" for found in self.findings)
-        return (
-            clean
-            and all(each.passed for each in self.files)
-            and "passed" in statuses
-            and "failed" not in statuses
-        )
 
     def __bool__(self) -> bool:
         """So that `assert verify(...)` cannot pass by accident."""
@@ -196,17 +212,6 @@ class Report:
     def raise_for_failure(self) -> None:
         if not self.passed:
             raise VerificationError("\n".join(f"{f.subject}: {f.code}: {f.message}" for f in self.findings))
-
-    def add_finding(self, subject: Subject, found: Finding) -> None:
-        self.findings.append(replace(found, subject=subject.title))
-
-    def cover(self, subject: Subject, evidence: Evidence) -> Coverage:
-        """The record of that evidence, which from now on counts as obtained."""
-        for each in self.coverage:
-            if (each.subject, each.evidence) == (subject.title, evidence):
-                return each
-        self.coverage.append(Coverage(subject.title, evidence))
-        return self.coverage[-1]
 
     def after_running(self, *commands: str) -> Self:
         """Without the advice to run a command whose work has just been done."""
@@ -218,22 +223,19 @@ class Report:
         self.left_alone = [advice.sub("", line).rstrip(". ") for line in self.left_alone]
         return self
 
-    def ignore(self, names: list[str]) -> Self:
-        self.ignored = names
-        self.findings = [replace(f, severity="ignored") if f.code in names else f for f in self.findings]
-        return self
 
-    def extend(self, other: "Report") -> None:
-        self.cases += other.cases
-        self.findings += other.findings
-        self.graphs += other.graphs
-        self.timings += other.timings
-        self.tools += other.tools
-        self.coverage += other.coverage
-        self.files += other.files
-        self.ropes += other.ropes
-        self.signatures += other.signatures
-        self.signal_to_noise |= other.signal_to_noise
-        self.changed += other.changed
-        self.left_alone += other.left_alone
-        self.notes += [note for note in other.notes if note not in self.notes]
+def combined(reports: Sequence[Report]) -> Report:
+    """Join the reports on several graphs. The result passes, and has a kind of evidence, only if all do."""
+    whole = Report(passed=bool(reports) and all(each.passed for each in reports))
+    for report in reports:
+        whole.extend_details(report)
+        whole.not_checked += [each for each in report.not_checked if each not in whole.not_checked]
+        whole.coverage += report.coverage
+        whole.findings += report.findings
+        whole.files += report.files
+        whole.ignored += [code for code in report.ignored if code not in whole.ignored]
+    # A tool that is missing is missing for every graph.
+    whole.tools = list(dict.fromkeys(whole.tools))
+    if reports:
+        whole.checked = [kind for kind in reports[0].checked if all(kind in each.checked for each in reports)]
+    return whole

@@ -25,6 +25,8 @@ class Step:
     # The graph does not run it, and gets the reference's cache in its place.
     skipped: bool = False
     seed: int = 0
+    # The length of each dynamic axis whose role is not known.
+    other_axes: int = 1
     # A user's own values, by the file's names.
     given: Arrays = field(default_factory=dict)
 
@@ -70,6 +72,8 @@ class Scenario:
     covers: str = ""
     # What is likely to be wrong, if this is the first scenario to fail.
     suspect: str = ""
+    # It lies past a condition in the model's code, which may be the model's own check of its inputs.
+    is_branch: bool = False
 
     @classmethod
     def of(cls, size: Size, asked: bool = False) -> "Scenario":

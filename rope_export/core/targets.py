@@ -45,6 +45,11 @@ class Target:
         return self.operators is None or set(operators) <= set(self.operators)
 
     @property
+    def runs_in_fp16(self) -> bool:
+        """Whether a graph for it must be right with every float in fp16."""
+        return self.fp16_only or self.may_be_fp16
+
+    @property
     def gathers_channels(self) -> bool:
         """Whether channels are reordered and repeated by a Gather on the last axis.
 
@@ -58,7 +63,7 @@ class Target:
 
     @property
     def computes_angles(self) -> bool:
-        return self.has("Sin", "Cos") and not (self.fp16_only or self.may_be_fp16)
+        return self.has("Sin", "Cos") and not self.runs_in_fp16
 
 
 @cache

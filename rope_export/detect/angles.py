@@ -15,7 +15,7 @@ from rope_export.detect.sites import Detection
 from rope_export.detect.tables import narrow_angles
 from rope_export.onnx_files.dataflow import TRIGONOMETRY
 from rope_export.onnx_files.nodes import operator
-from rope_export.runtimes.partial import Evaluation
+from rope_export.runtimes.partial import Evaluation, UnknownError
 
 # From here on, one rounding to fp16 moves an angle by more than 0.015.
 RUINED_FROM = 32
@@ -48,7 +48,9 @@ def angle_findings(found: Detection, fp16_device: bool) -> Iterator[Finding]:
         )
         try:
             large = _largest(far, angles)
-        except (RunError, RequestError):  # the model ends before that size
+        except UnknownError:
+            raise
+        except (RunError, RequestError):  # The model ends before that size.
             large, where = small, "a small size"
         narrow = narrow_angles([node], near)
         if narrow and narrow[0] == "quantized" and not signature.two_dimensional and angles in flow.varying:

@@ -38,6 +38,7 @@ def describe(found: Detection, site: RopeSite, surveyed: int | None = None) -> F
     is_axial = any(info.axes[-1:] == ("axes",) for info in signature.having(Role.POSITIONS))
     if sampler.tables_are_inputs:
         return described
+    # A description decides no verdict. What cannot be read is left out of it.
     with suppress(RunError):
         if site.is_skewed(found.probes):
             return replace(described, pairing="irregular")

@@ -57,7 +57,7 @@ def far_probe(evaluator: PartialEvaluator) -> Evaluation:
 def _shapes_agree(evaluator: PartialEvaluator, evaluation: Evaluation) -> bool:
     try:
         for output in evaluator.model.graph.outputs:
-            with suppress(UnknownError):
+            with suppress(UnknownError):  # This only chooses the sizes at which to look.
                 evaluation.type(output)
     except (RunError, RequestError):  # the second if a user's function gives no inputs there
         return False

@@ -1,7 +1,6 @@
 """Every rotation in a graph, and every look-alike with the reason that it is none."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -157,15 +156,19 @@ def _best(regions: list[Region], probes: list[Evaluation]) -> list[Reading]:
     decoded.sort(key=shown, reverse=True)
     index, pattern, _ = decoded[0]
     for probe in probes[1:]:
-        with suppress(RunError):
+        try:
             other, _ = decode(Tracer(probe), regions[index])
-            if (other.read, other.write, other.cos, other.sin) != (
-                pattern.read,
-                pattern.write,
-                pattern.cos,
-                pattern.sin,
-            ):
-                raise NotRopeError("it pairs its channels in another way at another size")
+        except RunError as error:
+            if probe.runs(regions[index].nodes[-1]):
+                raise NotRopeError(f"it could not be read at a second size. {error}") from error
+            continue
+        if (other.read, other.write, other.cos, other.sin) != (
+            pattern.read,
+            pattern.write,
+            pattern.cos,
+            pattern.sin,
+        ):
+            raise NotRopeError("it pairs its channels in another way at another size")
     cores = [
         each
         for each in decoded

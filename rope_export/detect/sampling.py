@@ -1,5 +1,6 @@
 """A site's cos and sin at any step, also at those that a file of fixed sizes would need many runs for."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,14 +14,17 @@ from rope_export.core.sizes import Size
 from rope_export.detect.fitting import Allowance
 from rope_export.detect.sites import RopeSite
 from rope_export.detect.tables import cone_inputs
+from rope_export.onnx_files.dataflow import downstream
 from rope_export.onnx_files.signature import Role
-from rope_export.runtimes.partial import Evaluation, PartialEvaluator
+from rope_export.runtimes.partial import Evaluation, PartialEvaluator, UnknownError
 
 # Tables of one size that are held at a time, each of 4 bytes an entry.
 TABLES_IN_MEMORY = 12
 TRIAL_STEPS, TRIAL_POSITIONS = 3, 7
 # Where a step rotates the past again, the rows of a past up to this length are looked at too.
 PAST_ROWS_COMPARED = 2**15
+# These turn a NaN into a number.
+SCRUBS_NAN = re.compile(r"^IsNaN$|QuantizeLinear|QuantizeMatMul")
 COUNTERS = (Role.PAST_LENGTH, Role.TOTAL_LENGTH, Role.LAST_INDEX, Role.CACHE_POSITIONS)
 
 
@@ -56,7 +60,7 @@ class Sampler:
         probe = next((each for each in self._probes if each.step.past and self.site.runs_in(each)), None)
         if probe is None or "tokens" not in self.site.pattern.rows:
             return False
-        return self.site.phasors(probe)[0].shape[1] in (probe.step.total, self.signature.capacity)
+        return self.site.phasors(probe)[0].shape[1] in (probe.step.total, self.signature.slots)
 
     @cached_property
     def allowance(self) -> Allowance:
@@ -75,6 +79,28 @@ class Sampler:
         else:
             for part in self._parts(step, each or 1):
                 yield from self._sample(self._evaluator, part)
+
+    def refuses(self, step: Step) -> bool:
+        """Tell whether the step's last token gets an error, or a NaN that reaches the outputs.
+
+        Raises:
+            UnknownError, NotRunError: The tables could not be computed, which shows nothing.
+        """
+        try:
+            samples = list(self.samples(step))
+        except UnknownError:
+            raise
+        except RunError:
+            return True
+        if not samples:
+            return True
+        return bool(np.isnan(samples[-1].phasors[:, -1]).any()) and self._keeps_nan
+
+    @cached_property
+    def _keeps_nan(self) -> bool:
+        reached = downstream(self._evaluator.model.graph, (table.value for table in self.site.tables))
+        scrubbing = (node for node in self._evaluator.flow.order if SCRUBS_NAN.search(node.op_type))
+        return reached.isdisjoint(node.outputs[0] for node in scrubbing)
 
     def runs_needed(self, tokens: int) -> int:
         each = self.signature.fixed("tokens")
@@ -141,6 +167,9 @@ class Sampler:
             fed = replace(
                 step, positions=step.positions_on(3), past=self.signature.fixed("past") or 0, mask=None
             )
+        if (stretch := self.signature.positions_per_token) > 1:
+            fed = replace(step, size=size.with_tokens(-(-size.tokens // stretch)))
+            step = replace(step, size=size.with_tokens(stretch * fed.size.tokens))
         evaluation = evaluator.at(fed)
         try:
             if not self.site.runs_in(evaluation):
@@ -163,11 +192,16 @@ class Sampler:
         (batch, rows, pairs), size = phasors.shape, step.size
         if rows == size.tokens:
             return phasors
-        if "tokens" not in self.site.pattern.rows and rows == 1:
+        # A runtime broadcasts a lone row, even the last of a table that was cut too short.
+        if rows == 1:
             return np.broadcast_to(phasors, (batch, size.tokens, pairs))
         if (batch, rows) == (1, size.batch * size.tokens) and not self.rotates_past:
             return phasors.reshape(size.batch, size.tokens, pairs)
-        if self.signature.decodes and rows in (step.total, self.signature.capacity):
-            is_last = self.signature.cache_layout == "left-padded"
+        is_last = self.signature.cache_layout == "left-padded"
+        if (
+            self.signature.decodes
+            and rows in (step.total, self.signature.slots)
+            and (is_last or rows >= step.total)
+        ):
             return phasors[:, -size.tokens :] if is_last else phasors[:, step.past : step.total]
         raise RunError(f"The tables have {rows:,} rows for {size.tokens:,} tokens.")

@@ -18,6 +18,7 @@ SHORT, WINDOW = 16, 4096
 # Where each token takes a run of its own.
 FEW_RUNS = 64
 LONGEST_PROMPT = 2**17
+SAMPLES_PAST_THE_END = 12
 
 
 def flattened(samples: list[Sample], axes: int) -> tuple[Floats, np.ndarray]:
@@ -80,6 +81,19 @@ class Survey:
                 return False
 
         return _longest(has, count)
+
+    def stops_from(self, first: int, count: int) -> bool:
+        """Tell whether the tables give an error or NaN from position `first` on, sampled up to `count`.
+
+        Raises:
+            UnknownError, NotRunError: The tables could not be computed, which shows nothing.
+        """
+        if not (self.sampler.continues or Role.POSITIONS in self.sampler.roles):
+            count = min(count, max(LONGEST_PROMPT, 2 * first))
+        spread = np.geomspace(first + 1, max(count, first + 2), SAMPLES_PAST_THE_END).round().astype(int)
+        steps = [self.step_to(length, 1) for length in sorted({first + 2, *spread.tolist()})]
+        # A step that straddles the end may be served by broadcasting.
+        return all(map(self.sampler.refuses, [self.step_to(first + 1, 2), *steps]))
 
     def steady_length(self, found: Fit, count: int) -> int:
         """The longest sequence whose last token still follows `found`."""

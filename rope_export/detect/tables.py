@@ -104,6 +104,7 @@ def narrow_angles(nodes: Iterable[ir.Node], evaluation: Evaluation) -> tuple[str
 
 
 def _dtype(value: ir.Value, evaluation: Evaluation) -> ir.DataType:
+    # A type that stays unknown earns the tables no allowance, so giving up makes the comparison stricter.
     with suppress(RunError):
         return ir.DataType(evaluation.type(value).dtype)
     return value.dtype or ir.DataType.UNDEFINED
@@ -152,6 +153,7 @@ class Fingerprints:
 
 
 def _value_or_none(evaluation: Evaluation, value: ir.Value) -> np.ndarray | None:
+    # A value that is unknown at the first probe equals no other. A later probe may lie past the file's end.
     with suppress(RunError, RequestError):
         return evaluation.value(value)
     return None

@@ -91,7 +91,8 @@ class OneHotIndexing(IntegerIndexing):
         return values.clamp(float(low), float(high))
 
     def quotient(self, values: Tensor, divisor: int) -> Tensor:
-        return torch.round((values - (divisor - 1) / 2) / divisor)
+        # Core ML has no Floor. The divisor is a power of two, so this is exact in fp16 too.
+        return torch.ceil(values * (-1 / divisor)) * -1.0
 
     def rows(self, table: Tensor, index: Tensor) -> Tensor:
         return (

@@ -22,13 +22,15 @@ GraphKind = Literal["apply", "tables"]
 
 MIN_SEQUENCE_POSITIONS = 2**17
 IMAGE_POSITIONS = 2**14
-# Up to here, fp32 holds a position exactly; with half a step to spare up to the second.
-FP32_POSITIONS = 2**24
-ONE_HOT_POSITIONS = 2**23
+# These types hold this many positions exactly, and the first one past them too.
+FP32_POSITIONS, FP16_POSITIONS = 2**24, 2**11
 MAX_DIGIT_BITS = 9
 
 
-def default_max_position(rope: Rope) -> int:
+def default_max_position(rope: Rope, target: Target | None = None) -> int:
+    if target and not target.has("Gather"):
+        # It counts in floats, which its devices may hold in fp16.
+        return FP16_POSITIONS - 1
     count = IMAGE_POSITIONS if rope.two_dimensional else max(rope.context, MIN_SEQUENCE_POSITIONS)
     return count - 1
 
@@ -56,10 +58,11 @@ def require_expressible(rope: Rope, target: Target, max_position: int, fp16_prov
                 f"Dynamic RoPE is computed in fp32, which cannot hold position {max_position}.",
                 f"Pass --max-position {FP32_POSITIONS - 1} or less.",
             )
-    if not target.has("Gather") and max_position >= ONE_HOT_POSITIONS:
+    if not target.has("Gather") and max_position >= FP16_POSITIONS:
         raise UnsupportedError(
-            f"Target {target.name} has no Gather, so it counts in fp32 and cannot reach {max_position}.",
-            f"Pass --max-position {ONE_HOT_POSITIONS - 1} or less.",
+            f"Target {target.name} has no Gather, so it counts positions in floats. On a device that "
+            f"computes in fp16, those cannot reach {max_position}.",
+            f"Keep the sizes and --max-position within position {FP16_POSITIONS - 1}, or use another target.",
         )
 
 

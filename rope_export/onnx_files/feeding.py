@@ -12,7 +12,7 @@ from rope_export.core.errors import RequestError
 from rope_export.core.scenarios import Step
 from rope_export.core.schedules import ladder
 from rope_export.core.sizes import MAX_ELEMENTS
-from rope_export.onnx_files.cache import Cache, padded
+from rope_export.onnx_files.cache import Cache, along, padded
 from rope_export.onnx_files.signature import Role, Signature, TensorInfo
 
 # Finite in fp16, and far enough down that softmax gives exactly 0.
@@ -94,7 +94,7 @@ class Feeder:
             "axes": 3,
         }
         pairs = zip(info.axes, info.shape, strict=True)
-        return tuple(lengths.get(axis, 1) if dim is None else dim for axis, dim in pairs)
+        return tuple(lengths.get(axis, step.other_axes) if dim is None else dim for axis, dim in pairs)
 
     def _made(self, info: TensorInfo, shape: tuple[int, ...], step: Step) -> np.ndarray:
         height, width = step.size.grid or (1, 1)
@@ -165,6 +165,9 @@ class Feeder:
         if layout == "growing" or "past" not in info.axes:
             return kept
         axis = info.axes.index("past")
+        if layout == "written in place" and kept.shape[axis] > shape[axis]:
+            # A ring holds each token in the slot of its position, modulo the number of slots.
+            return np.roll(along(kept, axis, slice(-shape[axis], None)), kept.shape[axis], axis)
         return padded(kept, axis, shape[axis], on_left=layout == "left-padded")
 
 

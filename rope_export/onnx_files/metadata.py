@@ -9,7 +9,7 @@ import onnx_ir as ir
 FORMAT = 1
 VALID_RANGE = "rope_export.valid_range"
 GRAPH_KIND = "rope_export.graph"
-WEIGHTS = "rope_export.weights"
+WEIGHTS, RANDOM = "rope_export.weights", "random"
 # It stands in the graph's own metadata, since `fix` keeps the model's as it is.
 WRITTEN_BY = "rope_export.written_by"
 
@@ -42,3 +42,7 @@ def recorded_grid(model: ir.Model) -> tuple[int, int] | None:
 def recorded_last_position(model: ir.Model) -> int | None:
     found = re.search(r'"max_position": (\d{1,12})\b', model.metadata_props.get(VALID_RANGE, ""))
     return int(found[1]) if found else None
+
+
+def has_random_weights(model: ir.Model) -> bool:
+    return model.metadata_props.get(WEIGHTS) == RANDOM

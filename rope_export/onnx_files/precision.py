@@ -1,6 +1,7 @@
 """How finely a file computes each output, from the types along the paths that lead to it."""
 
 import re
+from collections import Counter
 from dataclasses import astuple, dataclass
 
 import onnx_ir as ir
@@ -8,7 +9,7 @@ import onnx_ir as ir
 from rope_export.core.dtypes import FP32, roundoff
 from rope_export.onnx_files.dataflow import downstream, in_order, value_inputs
 from rope_export.onnx_files.functions import as_it_runs
-from rope_export.onnx_files.nodes import operator, subgraphs
+from rope_export.onnx_files.nodes import all_nodes, operator, subgraphs
 from rope_export.onnx_files.signature import CONTENT, Role, Signature
 
 NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -24,7 +25,11 @@ NOT_FLOAT = re.compile(
 )
 WITH_INDICES = ("TopK", "MaxPool", "Unique", "Dropout")
 # In either domain.
-QUANTIZED = re.compile(r"[Qq]uantize|Integer|NBits|^Q(Linear|MoE|Gemm|Attention)")
+QUANTIZED = re.compile(r"[Qq]uantize|Integer|NBits|Bnb4|^Q(Linear|MoE|Gemm|Attention)")
+
+
+# Unless an attribute says otherwise.
+PACKS_4_BITS = re.compile(r"NBits|Bnb4|BlockQuantized|QMoE")
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,24 @@ def quantized_outputs(model: ir.Model) -> set[str]:
     steps = (node for node in model.graph.all_nodes() if QUANTIZED.search(node.op_type))
     reached = downstream(model.graph, (value for node in steps for value in node.outputs))
     return {str(value.name) for value in model.graph.outputs if value in reached}
+
+
+def quantized_weight_type(model: ir.Model) -> str | None:
+    """Name the type that most of the quantized matrices' elements have, such as "int4"."""
+    elements = Counter[str]()
+    for node in (each for each in all_nodes(model) if QUANTIZED.search(each.op_type)):
+        for value in filter(None, node.inputs[:4]):
+            # An embedding's rows may be gathered before they are dequantized.
+            while (source := value.producer()) and operator(source) in MOVES and source.inputs[0]:
+                value = source.inputs[0]
+            tensor = ir.convenience.get_const_tensor(value)
+            if tensor is None or len(tensor.shape) < 2 or tensor.dtype in (*NARROW, ir.DataType.FLOAT):
+                continue
+            packed = node.attributes.get_int("bits") or node.attributes.get_int("expert_weight_bits")
+            bits = packed or (4 if PACKS_4_BITS.search(node.op_type) else tensor.dtype.bitwidth)
+            kind = "fp" if tensor.dtype.is_floating_point() else "int"
+            elements[f"{kind}{bits}"] += tensor.size * tensor.dtype.bitwidth // bits
+    return max(elements, key=elements.__getitem__, default=None)
 
 
 def output_precisions(model: ir.Model, signature: Signature) -> dict[str, Precision]:

@@ -222,6 +222,9 @@ def _axes(role: Role, shape: tuple[int | None, ...], flat: bool) -> tuple[str, .
         return ()
     if role == Role.DATA and rank == 4:
         return "batch", "heads", "tokens"
+    if role in (Role.DATA, Role.IDS) and rank == 3 and not flat and shape[1] and shape[2] is None:
+        # Channels or codebooks come first, as in audio.
+        return "batch", "", "tokens"
     return ("tokens",) if rank == 1 or flat else ("batch", "tokens")
 
 

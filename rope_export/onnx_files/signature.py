@@ -96,8 +96,12 @@ class Signature:
     # Each side of a grid is a multiple of this.
     merge: int = 1
     vocab_size: int = 2
-    # The last position that the file says it takes.
+    # The last position that the file says it takes. `file_limits` drops it unless the file stops there.
     last_position: int | None = None
+    # Whether a cache of fixed size goes on once it is full, by writing over its oldest entries.
+    recycles_cache: bool = False
+    # More than 1 where the file upsamples its input ahead of attention.
+    positions_per_token: int = 1
     # Attention is told a length for each row in place of a mask, so real tokens must come first.
     attends_by_length: bool = False
     scatters_cache: bool = False
@@ -133,6 +137,12 @@ class Signature:
             return self._fixed("total")
         return max(lengths, default=None)
 
+    @property
+    def has_other_axes(self) -> bool:
+        """Whether an input has a dynamic axis whose role is not known."""
+        inputs = (each for each in self.inputs if not each.is_described)
+        return any(("", None) in zip(each.axes, each.shape, strict=False) for each in inputs)
+
     @cached_property
     def takes_grid(self) -> bool:
         return bool(self.having(Role.GRID))
@@ -159,6 +169,11 @@ class Signature:
     @cached_property
     def capacity(self) -> int | None:
         """The most tokens that a sequence can have."""
+        return None if self.recycles_cache else self.slots
+
+    @cached_property
+    def slots(self) -> int | None:
+        """The most tokens that one step can attend to, where the file's fixed sizes limit that."""
         past = self.fixed("past")
         if not self.decodes or past is None:
             return self.fixed("total") if self.decodes else self.fixed("tokens")
@@ -195,6 +210,11 @@ class Signature:
         if self.scatters_cache and not counts:
             return False
         return bool(self.having(Role.POSITIONS, Role.COS))
+
+    def is_refusal(self, outputs: Arrays) -> bool:
+        """Tell whether every output holds NaN, apart from the cache, whose values are never rotated."""
+        presents = {entry.present for entry in self.cache}
+        return all(np.isnan(array).any() for name, array in outputs.items() if name not in presents)
 
     def fitted(self, size: Size) -> Size:
         """The nearest size that the file's fixed axes allow."""

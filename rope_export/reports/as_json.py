@@ -19,6 +19,7 @@ def to_json(report: Report) -> str:
         "refused": report.refused,
         "files": [asdict(each) for each in report.files],
         "checked": report.checked,
+        "not_checked": [asdict(each) for each in report.not_checked],
         "coverage": [asdict(each) for each in report.coverage],
         "signatures": [asdict(each) for each in report.signatures],
         "findings": [asdict(found) for found in report.findings],

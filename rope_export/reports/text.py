@@ -70,7 +70,16 @@ def verdict(report: Report) -> str:
     ]
     outcome, checked = "PASSED" if report.passed else "FAILED", "; ".join(parts) or "nothing"
     tools = "".join(f" {line}." for line in dict.fromkeys(map(_tool_line, report.tools)))
-    return f"{outcome}. Checked: {checked}.{tools} Cases: {counts}. Findings: {len(report.findings)}."
+    gaps = f" Not checked: {_gaps(report)}." if report.passed and report.not_checked else ""
+    return f"{outcome}.{gaps} Checked: {checked}.{tools} Cases: {counts}. Findings: {len(report.findings)}."
+
+
+def _gaps(report: Report) -> str:
+    """Such as "rope, outputs (no --against); the vendor's tool (not installed)"."""
+    by_reason: dict[str, list[str]] = {}
+    for each in report.not_checked:
+        by_reason.setdefault(each.reason, []).append(each.what)
+    return "; ".join(f"{', '.join(names)} ({reason})" for reason, names in by_reason.items())
 
 
 def _tool_line(run: ToolRun) -> str:
@@ -145,10 +154,7 @@ def remarks(report: Report, limit: int | None = None) -> Iterator[str]:
             yield f"{heading}: {len(lines) - limit} more, which the reports list."
     ratios = [f"{name} {ratio:.1f} dB" for name, ratio in report.signal_to_noise.items()]
     if ratios:
-        yield (
-            "Signal-to-noise ratio against eager PyTorch, not judged since the file is quantized: "
-            f"{', '.join(ratios[:limit])}."
-        )
+        yield f"Signal-to-noise ratio against eager PyTorch: {', '.join(ratios[:limit])}."
     yield from [f"Refused: {report.refused}"] if report.refused else ()
     yield from (f"Note: {note}" for note in report.notes)
     if report.ignored:
@@ -157,6 +163,8 @@ def remarks(report: Report, limit: int | None = None) -> Iterator[str]:
 
 
 def _file_line(file: CheckedFile) -> str:
+    if file.refused:
+        return f"{file.path} was refused for {file.target}, and nothing was checked"
     outcome = "passed" if file.passed else "failed"
     return f"{file.path} {outcome} for {file.target}; checked {', '.join(file.checked)}; sha256 {file.sha256}"
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from rope_export.core.results import Report, Subject
+from rope_export.core.observations import Observations
 from rope_export.detect.probes import probes
 from rope_export.detect.quantizers import Quantization
 from rope_export.onnx_files.editing import needed_values, remove_unused
@@ -20,14 +20,13 @@ class Workspace:
     source: OpenModel
     # A rewrite that changes the file's inputs puts another in its place.
     feeder: Feeder
-    subject: Subject
-    report: Report = field(default_factory=Report)
+    observed: Observations = field(default_factory=Observations)
     # How the RoPE was quantized, while it is in floats; and whether its angles were.
     quantization: Quantization | None = None
     quantized_angles: bool = False
 
     def raise_opset(self, opset: int) -> None:
-        self.report.changed.append(f"the opset went from {self.source.model.opset_imports['']} to {opset}")
+        self.observed.changed.append(f"the opset went from {self.source.model.opset_imports['']} to {opset}")
         raise_opset(self.source.model, opset)
 
     def probes(self) -> list[Evaluation]:
@@ -45,13 +44,13 @@ class Rewrite(ir.passes.InPlacePass):
 
     def __init__(self, workspace: Workspace) -> None:
         super().__init__()
-        self.workspace, self.source, self.report = workspace, workspace.source, workspace.report
+        self.workspace, self.source, self.observed = workspace, workspace.source, workspace.observed
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
-        needed, changes = needed_values(model.graph), len(self.report.changed)
+        needed, changes = needed_values(model.graph), len(self.observed.changed)
         self.rewrite(model)
         remove_unused(model.graph, needed)
-        return ir.passes.PassResult(model, len(self.report.changed) > changes)
+        return ir.passes.PassResult(model, len(self.observed.changed) > changes)
 
     @abstractmethod
     def rewrite(self, model: ir.Model) -> None: ...

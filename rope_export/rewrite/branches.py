@@ -25,9 +25,9 @@ class FoldBranches(Rewrite):
             probe = self.workspace.probes()[0]
             for node, holds in [(node, probe.value(condition).all()) for node, condition in known.items()]:
                 _inline(node, "then_branch" if holds else "else_branch")
-                self.report.changed.append(f"{node_name(node)}: an If whose condition is known was folded")
+                self.observed.changed.append(f"{node_name(node)}: an If whose condition is known was folded")
                 folded.add(node)
-        self.report.left_alone += [
+        self.observed.left_alone += [
             f"{node_name(n)}: this If's condition depends on the inputs" for n in remaining
         ]
 

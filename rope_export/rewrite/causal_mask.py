@@ -26,7 +26,9 @@ class FoldCausalMasks(Rewrite):
                     count += 1
                     break
         if count:
-            self.report.changed.append(f"the causal part of {counted(count, 'mask')} became a constant fill")
+            self.observed.changed.append(
+                f"the causal part of {counted(count, 'mask')} became a constant fill"
+            )
 
 
 def _constant(value: ir.Value | None) -> np.ndarray | None:

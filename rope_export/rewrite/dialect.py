@@ -38,7 +38,7 @@ class LowerOperators(Rewrite):
             lowerings["Transpose"] = partial(_in_fewer_axes, target.max_rank), "lost axes"
         found = []
         for node in [each for each in model.graph if operator(each) in lowerings]:
-            with suppress(UnknownError):
+            with suppress(UnknownError):  # What is not known stays as it is.
                 lower, _ = lowerings[operator(node)]
                 if node.outputs[0] not in probe.flow.sized_by_data and (pair := lower(node, probe)):
                     found.append((*pair, operator(node)))
@@ -46,7 +46,7 @@ class LowerOperators(Rewrite):
         for old, new, _ in found:
             substitute(old, new)
         for name, count in Counter(name for *_, name in found).items():
-            self.report.changed.append(f"{counted(count, f'{name} node')} {lowerings[name][1]}")
+            self.observed.changed.append(f"{counted(count, f'{name} node')} {lowerings[name][1]}")
 
 
 def _as_product(node: ir.Node, probe: Evaluation) -> Replacement:

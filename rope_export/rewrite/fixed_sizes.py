@@ -29,7 +29,7 @@ class FixSizes(Rewrite):
         for value in fed_inputs(model):
             if value.shape != ir.Shape(shape := list(feeds[str(value.name)].shape)):
                 value.shape = ir.Shape(shape)
-                self.report.changed.append(f"{value.name}: its shape was fixed at {shape}")
+                self.observed.changed.append(f"{value.name}: its shape was fixed at {shape}")
         self.workspace.feeder = replace(feeder, signature=feeder.signature.fixed_at(self._step.size, feeds))
 
 
@@ -45,10 +45,10 @@ class FoldConstants(Rewrite):
         for value in dict.fromkeys(
             value for node in live for value in node.inputs if value and value in foldable
         ):
-            with suppress(UnknownError):
+            with suppress(UnknownError):  # What is not known stays as it is.
                 seen[value] = probe.value(value)
         for output in (value for value in graph.outputs if value not in flow.sized_by_data):
-            with suppress(UnknownError):
+            with suppress(UnknownError):  # What is not known stays as it is.
                 shapes[output] = probe.shape(output)
         folded = [value for value, array in seen.items() if array.size <= MAX_CONSTANT_ELEMENTS]
         for value in folded:
@@ -58,7 +58,7 @@ class FoldConstants(Rewrite):
         for output, shape in shapes.items():
             output.shape = ir.Shape(shape)
         if folded:
-            self.report.changed.append(f"{len(folded)} values that follow from the sizes became constants")
+            self.observed.changed.append(f"{len(folded)} values that follow from the sizes became constants")
 
 
 def _foldable(model: ir.Model, varying: set[ir.Value]) -> set[ir.Value]:

@@ -29,7 +29,7 @@ class _InFp16(Rewrite):
 
     def _narrow_values(self, model: ir.Model) -> dict[ir.Value, np.dtype]:
         """Those that the target's devices hold in fp16, with their types in the file."""
-        is_all = self._target.fp16_only or self._target.may_be_fp16
+        is_all = self._target.runs_in_fp16
         kinds = (ir.DataType.FLOAT16, ir.DataType.FLOAT) if is_all else (ir.DataType.FLOAT16,)
         return {value: dtype.numpy() for value, dtype in element_types(model).items() if dtype in kinds}
 
@@ -50,7 +50,7 @@ class ScaleNorms(_InFp16):
                 self._rescale(root, power > 0, *found, types[found[0]])
                 count += 1
         if count:
-            self.report.changed.append(f"{counted(count, 'norm')} no longer square large values")
+            self.observed.changed.append(f"{counted(count, 'norm')} no longer square large values")
 
     def _rescale(
         self, root: ir.Node, is_root: bool, x: ir.Value, mean: ir.Node, epsilon: float, dtype: np.dtype
@@ -124,7 +124,7 @@ class BoundMasks(_InFp16):
         if count:
             for node in users:
                 _drop_nan_guard(node)
-            self.report.changed.append(f"the attention mask adds {-MASKED:g}, which is finite in fp16")
+            self.observed.changed.append(f"the attention mask adds {-MASKED:g}, which is finite in fp16")
 
 
 def _is_product(node: ir.Node) -> bool:

@@ -33,7 +33,7 @@ class SimplifyGathers(Rewrite):
                     and indices not in probe.flow.varying
                     and data not in probe.flow.sized_by_data
                 ):
-                    with suppress(UnknownError):
+                    with suppress(UnknownError):  # What is not known stays as it is.
                         found.append((node, data, probe.shape(data), probe.value(indices)))
         for node, data, shape, places in found:
             editor, depth = Editor(node), places.shape[-1]
@@ -45,7 +45,7 @@ class SimplifyGathers(Rewrite):
                 node.outputs[0], editor.op("Reshape", data, np.array([*rows.shape, *shape[depth:]], np.int64))
             )
         if found:
-            self.report.changed.append(f"{counted(len(found), 'GatherND node')} became Reshape or Gather")
+            self.observed.changed.append(f"{counted(len(found), 'GatherND node')} became Reshape or Gather")
 
 
 class GatherLoneHeads(Rewrite):
@@ -59,7 +59,7 @@ class GatherLoneHeads(Rewrite):
             for node in nodes:
                 x, y = node.inputs[0], node.outputs[0]
                 if x and x in probe.flow.content and y not in probe.flow.sized_by_data:
-                    with suppress(UnknownError):
+                    with suppress(UnknownError):  # What is not known stays as it is.
                         found.append((node, x, probe.shape(x), probe.shape(y)))
         found = [each for each in found if _repeats_lone_head(*each[2:])]
         for node, x, (batch, *_, tokens, channels), shape in found:
@@ -68,7 +68,7 @@ class GatherLoneHeads(Rewrite):
             heads = editor.op("Gather", head, np.zeros(shape[2], np.int32), axis=1)
             substitute(node.outputs[0], editor.op("Reshape", heads, list(shape)))
         if found:
-            self.report.changed.append(f"{counted(len(found), 'Expand node')} became Gather")
+            self.observed.changed.append(f"{counted(len(found), 'Expand node')} became Gather")
 
 
 def _repeats_lone_head(before: tuple[int, ...], after: tuple[int, ...]) -> bool:

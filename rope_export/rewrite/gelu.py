@@ -33,7 +33,7 @@ class FuseGelu(Rewrite):
             substitute(
                 node.outputs[0], gelu if factor == 1 else editor.op("Mul", gelu, np.array(factor, dtype))
             )
-        self.report.changed.append(f"{counted(len(found), 'Erf node')} became Gelu")
+        self.observed.changed.append(f"{counted(len(found), 'Erf node')} became Gelu")
 
 
 def _spelled_out(node: ir.Node) -> tuple[ir.Value, float] | None:

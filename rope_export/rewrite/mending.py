@@ -98,13 +98,13 @@ class MendRope(Rewrite):
         for repair in self._repairs:
             try:
                 self._mend(repair)
-                self.report.changed.append(
+                self.observed.changed.append(
                     f"{repair.where} got the model's RoPE. The fault was: {repair.fault}"
                     if repair.fault
                     else f"{repair.where} got lookup tables, with both sets of frequencies"
                 )
             except CannotMendError as error:
-                self.report.left_alone.append(f"{repair.where}: the RoPE cannot be replaced, since {error}")
+                self.observed.left_alone.append(f"{repair.where}: the RoPE cannot be replaced, since {error}")
 
     def _mend(self, repair: Repair) -> None:
         rope = repair.rope
@@ -251,7 +251,9 @@ class MendRope(Rewrite):
 
     def _last(self, rope: Rope, count: int) -> int:
         last = (
-            max(default_max_position(rope), count - 1) if self._max_position is None else self._max_position
+            max(default_max_position(rope, self._target), count - 1)
+            if self._max_position is None
+            else self._max_position
         )
         if rope.integer_positions:
             require_expressible(rope, self._target, last)

@@ -34,13 +34,13 @@ class RotateBeforeTransposing(Rewrite):
         pairs = [(node, before) for node in model.graph if (before := _transpose_before(node))]
         probes, found = self.workspace.probes() if pairs and dynamic <= VARIED else [], []
         for node, transpose in pairs:
-            with suppress(UnknownError):
+            with suppress(UnknownError):  # What is not known stays as it is.
                 if len(sizes := {probe.shape(transpose.outputs[0])[1::2] for probe in probes}) == 1:
                     found.append((node, transpose, sizes.pop()))
         for node, transpose, (heads, head_dim) in found:
             _move(node, transpose, heads, head_dim)
         if found:
-            self.report.changed.append(f"{counted(len(found), 'rotation')} moved ahead of a Transpose")
+            self.observed.changed.append(f"{counted(len(found), 'rotation')} moved ahead of a Transpose")
 
 
 def _transpose_before(node: ir.Node) -> ir.Node | None:

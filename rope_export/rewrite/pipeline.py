@@ -4,6 +4,7 @@ from functools import cache
 
 from rope_export.core.errors import RunError
 from rope_export.core.findings import analysis_finding
+from rope_export.core.outcomes import BUILT, Unknown
 from rope_export.core.scenarios import Step
 from rope_export.core.stages import stage
 from rope_export.core.targets import Target
@@ -18,6 +19,7 @@ from rope_export.rewrite.fixed_sizes import FixSizes, FoldConstants
 from rope_export.rewrite.fp16_range import BoundMasks, ScaleNorms
 from rope_export.rewrite.gathers import GatherLoneHeads, SimplifyGathers
 from rope_export.rewrite.gelu import FuseGelu
+from rope_export.rewrite.output_guard import GuardOutputs
 from rope_export.rewrite.packing import RotateBeforeTransposing
 from rope_export.rewrite.prefix_tokens import GroupConstants
 from rope_export.rewrite.quantization import DivideQuantized, QuantizeRope, quantize_moved_values
@@ -29,13 +31,13 @@ from rope_export.rewrite.tiles import ReplaceTiles
 
 def normalise(workspace: Workspace) -> None:
     """What every later rewrite relies on."""
-    source, report = workspace.source, workspace.report
+    source, observed = workspace.source, workspace.observed
     if source.was_unsorted:
-        report.changed.append("the nodes were sorted")
+        observed.changed.append("the nodes were sorted")
         source.was_unsorted = False
     if source.model.functions:
         inline_functions(source.model)
-        report.changed.append("functions were inlined")
+        observed.changed.append("functions were inlined")
 
 
 def rewrite_for(
@@ -46,7 +48,7 @@ def rewrite_for(
     tracer: Tracer | None = None,
 ) -> None:
     """Change the workspace's file in place. `fixed` gives the sizes to fix it at."""
-    model, report = workspace.source.model, workspace.report
+    model, observed = workspace.source.model, workspace.observed
     stage(f"Rewriting for {target.name}")
     normalise(workspace)
     if fixed:
@@ -64,17 +66,21 @@ def rewrite_for(
     passes += [RotateBeforeTransposing(workspace)] if target.fused else []
     passes += [ScaleNorms(workspace, target), BoundMasks(workspace, target), QuantizeRope(workspace)]
     passes += [DivideQuantized(workspace)] if "qnn" in target.providers else []
+    passes.append(GuardOutputs(workspace, target))
     if target.has("Gelu") and not target.has("Erf"):
         passes.append(FuseGelu(workspace))
     for each in passes:
         try:
             each(model)
         except RunError as error:
-            # Whatever else stays undone, the rules find.
-            needed = each is rebuild and target.fused
-            report.add_finding(workspace.subject, analysis_finding(error, each.work, needed))
-    if report.changed:
+            found = analysis_finding(error, each.work)
+            if each is rebuild and target.fused:
+                observed.outcomes.append(Unknown(BUILT, "the rotations were not fused", found))
+            else:
+                # The file is left as it was, and the checks of the result find whatever it still needs.
+                observed.warnings.append(found)
+    if observed.changed:
         quantize_moved_values(model)
     name_apart(model)
     if not target.allowzero and (count := drop_allowzero(model)):
-        report.changed.append(f"{count} Reshape nodes lost allowzero")
+        observed.changed.append(f"{count} Reshape nodes lost allowzero")

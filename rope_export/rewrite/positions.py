@@ -86,7 +86,8 @@ class Positions:
 
     @cached_property
     def _tokens(self) -> ir.Value:
-        return self._length("tokens")
+        tokens, stretch = self._length("tokens"), self._signature.positions_per_token
+        return tokens if stretch == 1 else self.editor.op("Mul", tokens, stretch)
 
     @property
     def _mask(self) -> TensorInfo | None:

@@ -33,4 +33,4 @@ class GroupConstants(Rewrite):
                     )
                 substitute(node.outputs[0], joined := editor.op("Concat", *parts, **node.attributes))
                 dependent.add(joined)
-                self.report.changed.append(f"{joined.name}: its constant parts are joined first")
+                self.observed.changed.append(f"{joined.name}: its constant parts are joined first")

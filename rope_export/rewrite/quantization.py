@@ -65,7 +65,7 @@ class DequantizeRope(Rewrite):
                 _bypass(reader.outputs[0], node.inputs[0])
         for y, bound in results.items():
             _widen_output(y, bound)
-        self.report.changed.append(
+        self.observed.changed.append(
             "the RoPE was quantized anew, with the ranges that its tables have at any position"
         )
 
@@ -122,7 +122,7 @@ class DivideQuantized(Rewrite):
                 substitute(node.outputs[0], editor.op("Div", one, x))
                 _quantize(one, own.symmetric(1))
         if count:
-            self.report.changed.append(f"{counted(count, 'quantized Reciprocal node')} became Div")
+            self.observed.changed.append(f"{counted(count, 'quantized Reciprocal node')} became Div")
 
 
 def quantize_moved_values(model: ir.Model) -> None:

@@ -11,6 +11,7 @@ from rope_export.core.dtypes import Dims
 from rope_export.core.errors import RunError
 from rope_export.core.findings import finding, node_name
 from rope_export.core.float64 import phasors_of
+from rope_export.core.outcomes import BUILT, Failed
 from rope_export.core.sizes import counted
 from rope_export.core.targets import Target
 from rope_export.detect.description import describe
@@ -55,7 +56,7 @@ class DescribeRope(Rewrite):
 
     def _detected(self) -> Detection:
         found = detect_rope(self.source.model, self.workspace.feeder)
-        self.report.ropes = self.report.ropes or [describe(found, site) for site in found.sites]
+        self.observed.ropes = self.observed.ropes or [describe(found, site) for site in found.sites]
         return found
 
 
@@ -76,15 +77,13 @@ class RebuildRotations(DescribeRope):
         if groups and model.opset_imports[""] < opset:
             self.workspace.raise_opset(opset)
             groups = self._groups()
-        self.report.left_alone += self._left_alone
+        self.observed.left_alone += self._left_alone
         names = [[place.region.y.name for place in (each.places[0], each.places[-1])] for each in groups]
         for group in groups:
             self._rebuild(group)
         for name in self._broken(groups, names) if groups else ():
             message = f"The rebuilt rotation {name} gives other numbers."
-            self.report.add_finding(
-                self.workspace.subject, finding(codes.MISMATCH, message, remedy=OUR_FAULT)
-            )
+            self.observed.outcomes.append(Failed(BUILT, finding(codes.MISMATCH, message, remedy=OUR_FAULT)))
 
     def _groups(self) -> list[_Group]:
         found = self._detected()
@@ -160,13 +159,13 @@ class RebuildRotations(DescribeRope):
         replace_rotations(group.places, tables, pattern.layout, target, self._trace, pattern.has_prefix)
         form = "one RotaryEmbedding node each" if target.fused else f"operators that {target.name} has"
         form = f"{form}, on lookup tables" if group.positions else form
-        self.report.changed.append(f"{counted(len(group.places), 'rotation')} became {form}")
+        self.observed.changed.append(f"{counted(len(group.places), 'rotation')} became {form}")
 
     def _lookups(self, editor: Editor, group: _Group) -> Tables:
         assert group.positions is not None
         inner, (count, batch, rows), index_type = group.positions
         rope, positions = inner.rope, inner.value
-        last = default_max_position(rope) if self._max_position is None else self._max_position
+        last = default_max_position(rope, group.target) if self._max_position is None else self._max_position
         require_expressible(rope, group.target, last)
         is_static = self.workspace.feeder.signature.static
 

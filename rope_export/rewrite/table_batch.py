@@ -39,4 +39,4 @@ class BroadcastTables(Rewrite):
                     node.replace_input_with(index, expanded[given])
             if ranks:
                 what = "positions" if position_inputs(node) else "tables"
-                self.report.changed.append(f"{node_name(node)}: {what} of batch 1 were broadcast")
+                self.observed.changed.append(f"{node_name(node)}: {what} of batch 1 were broadcast")

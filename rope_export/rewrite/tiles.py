@@ -34,7 +34,7 @@ class ReplaceTiles(Rewrite):
             constant = None if repeats in varying else ir.convenience.get_const_tensor(repeats)
             if repeats not in seen and constant is None:
                 reason = "are data" if repeats in varying else "are computed inside a subgraph"
-                self.report.left_alone.append(f"{node_name(node)}: this Tile's repeats {reason}")
+                self.observed.left_alone.append(f"{node_name(node)}: this Tile's repeats {reason}")
                 continue
             counts = seen[repeats] if constant is None else constant.numpy()
             # An earlier Tile's replacement may have become this one's input.
@@ -44,7 +44,7 @@ class ReplaceTiles(Rewrite):
                 (counts >= 1) & (counts <= MAX_COPIES)
             ).all()
             result = _concatenated(editor, x, counts) if few else _expanded(editor, x, current, len(counts))
-            self.report.changed.append(f"{node_name(node)}: a Tile became {'Concat' if few else 'Expand'}")
+            self.observed.changed.append(f"{node_name(node)}: a Tile became {'Concat' if few else 'Expand'}")
             substitute(node.outputs[0], result)
             assert node.graph is not None
             node.graph.remove(node, safe=True)

@@ -134,6 +134,7 @@ def _variant(part: Part, family: Family, layer_type: str | None, layers: list[La
     [variant] = spec_variants(spec)
     # Layers that gave the same bits rotate alike, so the first of them speaks for all.
     distinct = {layer.observation.fingerprint: layer.name for layer in reversed(layers)}
+    calls = sum(layer.observation.calls for layer in layers)
     return replace(
         variant,
         part=part.name,
@@ -141,7 +142,7 @@ def _variant(part: Part, family: Family, layer_type: str | None, layers: list[La
         defaults=tuple(_defaults(variant, part.document)),
         notes=(*variant.notes, *notes),
         layers=_indices(layers),
-        upstream=Upstream(part.config, family, tuple(distinct.values())),
+        upstream=Upstream(part.config, family, tuple(distinct.values()), calls),
     )
 
 

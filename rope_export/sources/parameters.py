@@ -8,6 +8,7 @@ from pydantic import Field
 from rope_export.core import schedules
 from rope_export.core.errors import RequestError, brief, choose
 from rope_export.core.schedules import Dynamic, Fixed, Schedule, Switched, frozen, ladder
+from rope_export.core.sizes import MAX_POSITIONS
 from rope_export.sources.validation import Document, Factor, Length, Theta, Whole
 
 ORIGINAL = "original_max_position_embeddings"
@@ -96,6 +97,18 @@ def complete(table: Mapping[str, Any], max_length: int | None, prefix: str) -> d
     if rope_type == "llama3":
         _require_below(values, "low_freq_factor", "high_freq_factor", prefix)
     return {key: values[key] for key in Parameters.model_fields if key in values}
+
+
+def context_of(max_length: int | None, parameters: Mapping[str, Any]) -> int | None:
+    """Return the number of positions that a model with these RoPE parameters is meant for."""
+    rope_type, factor = parameters.get("rope_type"), parameters.get("factor") or 1
+    if rope_type == "dynamic" and max_length:
+        # Dynamic scaling only starts where max_position_embeddings ends.
+        return min(int(max_length * max(factor, 2)), MAX_POSITIONS)
+    if rope_type == "yarn" and (original := parameters.get(ORIGINAL) or max_length):
+        # Model cards add YaRN to a config, and leave max_position_embeddings at the original length.
+        return min(max(max_length or 0, int(original * factor)), MAX_POSITIONS)
+    return max_length
 
 
 def schedule_of(values: Mapping[str, Any], pairs: int, max_length: int | None, prefix: str) -> Schedule:

@@ -5,8 +5,8 @@ from typing import Any
 
 from rope_export.core.results import Subject
 from rope_export.core.rope import Rope
-from rope_export.core.schedules import Dynamic
 from rope_export.sources.families import Family
+from rope_export.sources.parameters import context_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,6 +17,8 @@ class Upstream:
     family: Family
     # The names of the attention modules to ask: one for each way in which the layers behave.
     layers: tuple[str, ...]
+    # How often one run of the model attends with this RoPE. Some layers do so twice.
+    attention_calls: int = 0
 
 
 @dataclass(frozen=True)
@@ -46,11 +48,10 @@ class Variant:
 
     @property
     def context(self) -> int | None:
-        """The positions that the source says it is for. Dynamic scaling only starts where they would end."""
-        schedule = self.rope.schedule
-        if isinstance(schedule, Dynamic):
-            return int(schedule.threshold * max(schedule.factor, 2))
-        return None if self.rope.two_dimensional else self.spec.get("max_position_embeddings")
+        """The number of positions that the source says it is for, if it says."""
+        if self.rope.two_dimensional:
+            return None
+        return context_of(self.spec.get("max_position_embeddings"), self.spec.get("rope_parameters", {}))
 
     def subject(self, dtype: str, provider: str, target: str, graph: str, label: str = "") -> Subject:
         return Subject(

@@ -7,6 +7,8 @@ from rope_export.backbones.perturbation import Table, TableFinder, Weakened
 from rope_export.backbones.runs import Change
 from rope_export.core import codes
 from rope_export.core.findings import Finding, finding
+from rope_export.core.observations import Observations
+from rope_export.core.outcomes import CONTROL, Passed, Unknown
 from rope_export.core.scenarios import Scenario
 from rope_export.verification.eager import EagerReference
 from rope_export.verification.loop import Runner
@@ -15,40 +17,37 @@ from rope_export.verification.loop import Runner
 SHARES = (0.001, 0.01, 0.1, 1.0)
 SMALL, LARGE = 40, 700
 SUSPICIOUSLY_WIDER = 16
+INSENSITIVE = "the outputs hardly depend on the RoPE"
 NO_ROTATION = "Check that this is the right model, and that its angles are not all zero."
 
 
-def run_control(runner: Runner, reference: EagerReference, passed: Sequence[Scenario]) -> None:
-    """On a small scenario that passed, and on a large one before the comparison is called blind."""
+def run_control(runner: Runner, reference: EagerReference, passed: Sequence[Scenario]) -> Observations:
+    """Try a small scenario that passed, and a large one before the comparison is called blind."""
     scenarios = [each for each in passed if not any(step.skipped for step in each.steps[1:])] or passed
 
     def largest(tokens: int) -> Scenario:
         fitting = [each for each in scenarios if each.steps[-1].total <= tokens] or scenarios[:1]
         return max(fitting, key=lambda each: (each.steps[-1].total, each.plain))
 
-    budgets = {case.size: case.budget or 0 for case in runner.report.cases}
+    budgets = {case.size: case.budget or 0 for case in runner.cases}
     found = None
     for scenario in dict.fromkeys([largest(SMALL), largest(LARGE)]):
         tables = _tables(runner, reference, scenario)
         if share := _noticed(runner, reference, scenario, tables, SHARES):
             change = f"{share * max(table.reach for table in tables):.1g} in RoPE's cos and sin"
-            runner.report.notes.append(
-                f"Control: at {scenario.label}, the comparison notices a change of {change}."
-            )
+            notes = [f"Control: at {scenario.label}, the comparison notices a change of {change}."]
             # A step in the model, such as a threshold on a score, can widen the budget of some cases only.
-            widest = max(
-                (each for each in scenarios if each.plain),
-                key=lambda each: budgets[each.label],
-                default=scenario,
-            )
+            plain = [each for each in scenarios if each.plain]
+            widest = max(plain, key=lambda each: budgets[each.label], default=scenario)
             if budgets[widest.label] > SUSPICIOUSLY_WIDER * budgets[scenario.label] and widest.length > 1:
                 tables = _tables(runner, reference, widest)
                 if tables and not _noticed(runner, reference, widest, tables, SHARES[-1:]):
-                    runner.report.add_finding(runner.subject, _blind(widest))
-            return
+                    return Observations(notes=notes, outcomes=[Unknown(CONTROL, INSENSITIVE, _blind(widest))])
+            return Observations(notes=notes, outcomes=[Passed(CONTROL)])
         found = _blind(scenario) if tables else found
     message = f"At {scenario.label}, the eager model rotates nothing by angles that differ between tokens."
-    runner.report.add_finding(runner.subject, found or finding(codes.BLIND, message, remedy=NO_ROTATION))
+    found = found or finding(codes.BLIND, message, remedy=NO_ROTATION)
+    return Observations(outcomes=[Unknown(CONTROL, INSENSITIVE, found)])
 
 
 def _blind(scenario: Scenario) -> Finding:

@@ -9,11 +9,10 @@ from rope_export.backbones.decoding import ModelStep
 from rope_export.backbones.eager import Backbone
 from rope_export.backbones.footprint import Footprint
 from rope_export.backbones.inputs import InputsError
-from rope_export.backbones.runs import Change, ModelRuns, Run, model_limit
+from rope_export.backbones.runs import Change, ModelRuns, Run, does_not_run
 from rope_export.core import codes
-from rope_export.core.coverage import Evidence
 from rope_export.core.dtypes import Arrays
-from rope_export.core.errors import ModelLimitError, NotRunError
+from rope_export.core.errors import ModelLimitError, ModelRaisedError, NotRunError
 from rope_export.core.findings import Finding, finding
 from rope_export.core.margins import Margin
 from rope_export.core.scenarios import Scenario, Step
@@ -35,10 +34,14 @@ MAX_UNASKED_TOKENS = 2**15
 
 class EagerReference(Reference):
     name = EAGER
-    evidence: tuple[Evidence, ...] = ("outputs",)
 
     def __init__(
-        self, backbone: Backbone, inputs: ModelInputs, units: Mapping[str, float], quantized: set[str]
+        self,
+        backbone: Backbone,
+        inputs: ModelInputs,
+        units: Mapping[str, float],
+        quantized: set[str],
+        context: suspects.Context,
     ) -> None:
         """`units` has the roundoff behind each output. Those that are `quantized` are measured, and not
         judged.
@@ -49,8 +52,9 @@ class EagerReference(Reference):
         self._outputs = [
             i for i in self._signature.outputs if i.role == Role.OUTPUT or i.name in self._unread
         ]
-        if unjudged := [info.name for info in self._outputs if info.name in quantized]:
-            self.name, self.evidence = "" if len(unjudged) == len(self._outputs) else EAGER, ()
+        self._context = context
+        if all(info.name in quantized for info in self._outputs):
+            self.name = ""
         # For each quantized output: the summed squares of the model's values, and of the file's errors.
         self.powers: dict[str, np.ndarray] = {}
         self._matches: dict[str, Match] = {}
@@ -66,7 +70,7 @@ class EagerReference(Reference):
             raise NotRunError(f"the file takes positions up to {recorded}")
         if not all(map(self._footprint.fits_in_memory, scenario.steps)):
             if not last.past and (cause := self._footprint.limit_at(last.size)):
-                raise model_limit(cause)
+                raise ModelLimitError(does_not_run(cause))
             raise NotRunError("it would not fit in memory")
         if last.past and last.total > MAX_UNASKED_TOKENS and not scenario.asked:
             raise NotRunError(
@@ -75,7 +79,7 @@ class EagerReference(Reference):
         try:
             self._inputs.feeder.given(scenario.steps[0])
         except InputsError as error:
-            raise ModelLimitError(error.cause) from error
+            raise ModelRaisedError(error.cause, rejects_input=True) from error
         self._restart()
         return scenario.steps
 
@@ -104,7 +108,7 @@ class EagerReference(Reference):
         self.unmatched = [
             name for name, margin in margins.items() if margin is None and name not in self.powers
         ]
-        return [*(self._routing_margins() if self.evidence else ()), *filter(None, margins.values())]
+        return [*(self._routing_margins() if not self._quantized else ()), *filter(None, margins.values())]
 
     def _margin(self, name: str, actual: np.ndarray, step: Step) -> Margin | None:
         match, runs, unit = self._matches.get(name), self._runs, self._units[name]
@@ -154,7 +158,11 @@ class EagerReference(Reference):
                 yield margin
 
     def confirm_runs(self, step: Step, feeds: Arrays) -> None:
-        self._runs.advance(self._inputs.model_step(step, feeds))
+        try:
+            self._runs.advance(self._inputs.model_step(step, feeds))
+        except ModelRaisedError as error:
+            # Both sides stop here, so neither gives numbers that could be wrong.
+            raise ModelLimitError(str(error)) from error
 
     def fill(self, cache: Cache, step: Step, feeds: Arrays) -> None:
         if step.skipped:
@@ -166,7 +174,7 @@ class EagerReference(Reference):
         return match is not None and bool(np.isinf(self._runs.clean.outputs[match.model_name]).any())
 
     def mismatch(self, scenario: Scenario, step: Step, margin: Margin) -> Finding:
-        remedy = suspects.remedy(scenario, step, self._signature)
+        remedy = suspects.remedy(scenario, step, self._signature, self._context)
         where = f", after {counted(step.past, 'token')}" if step.past else ""
         return finding(
             codes.MISMATCH,

@@ -28,7 +28,7 @@ DIAGNOSED_TOKENS = 64
 
 
 class Float64Reference(Reference):
-    name, evidence = FLOAT64, ("rope", "outputs")
+    name = FLOAT64
 
     def __init__(
         self,
@@ -67,15 +67,15 @@ class Float64Reference(Reference):
         if self._emulates and plan.dtype != FP32:
             runs[EXACT] = Run(comparer.emulated(self._exact), Arithmetic.of(plan, step.length))
         small = all(array.size <= SMALL_CASE_ELEMENTS for array in outputs.values())
-        informs = step.positions is not None and (small or plan.target.may_be_fp16)
-        if self._emulates and (plan.target.fp16_only or informs):
+        informs = step.positions is not None and small
+        if self._emulates and (plan.target.runs_in_fp16 or informs):
             runs[DEVICE] = Run(
                 comparer.emulated(self._device), Arithmetic.of(plan, step.length, fp16_device=True)
             )
         comparisons = comparer.compare(runs)
         if DEVICE in runs:
             self._device_profile.add(step, comparisons[DEVICE])
-            if not plan.target.fp16_only:
+            if not plan.target.runs_in_fp16:
                 del comparisons[DEVICE]
         self._record(step, [comparisons[name] for name in runs if name in comparisons])
         if not comparisons[FLOAT64].margin.passed and plan.kind == "apply":

@@ -1,5 +1,6 @@
 """The inputs that a model dictates to its file, and the same step as the model takes it."""
 
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -19,16 +20,23 @@ from rope_export.core.sizes import Size
 from rope_export.onnx_files.feeding import WINDOWED_MASK, Feeder, arranged, as_table
 from rope_export.onnx_files.metadata import recorded_grid
 from rope_export.onnx_files.roles import DESCRIBE_THEM, infer_signature
-from rope_export.onnx_files.signature import CONTENT, Role, TensorInfo
+from rope_export.onnx_files.signature import CONTENT, Role, Signature, TensorInfo
 from rope_export.sources.variant import Variant
 
 
 class ModelInputs:
-    def __init__(self, backbone: Backbone, model: ir.Model, asked: list[Size]) -> None:
+    def __init__(
+        self, backbone: Backbone, model: ir.Model, asked: list[Size], confirmed: Signature | None = None
+    ) -> None:
+        """`confirmed` is the file's signature, where its limits have been tested already."""
         self._backbone, self._description = backbone, describe(backbone.inputs)
         if not asked and (grid := recorded_grid(model)):
             asked = [Size(grid[0] * grid[1], grid)]
         signature = with_own_sizes(infer_signature(model, self._description), backbone.inputs, asked)
+        if confirmed:
+            signature = replace(
+                signature, last_position=confirmed.last_position, recycles_cache=confirmed.recycles_cache
+            )
         self._signature = signature
         # A user's function may give other values each time, and every run of a step must get the same.
         self._made = lru_cache(maxsize=256)(self._make)

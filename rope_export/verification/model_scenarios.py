@@ -4,10 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from rope_export.core.scenarios import Scenario, Step
 from rope_export.core.sizes import Size
 from rope_export.graphs.plan import FP32_POSITIONS, MIN_SEQUENCE_POSITIONS
-from rope_export.onnx_files.signature import Signature
+from rope_export.onnx_files.signature import Role, Signature
 from rope_export.verification import suspects
 from rope_export.verification.sequences import TokenSequence, chunks, uneven_positions
 
@@ -41,6 +43,8 @@ class Reach:
     # Whether the reference says where the model does not run, so that odd images can be tried.
     odd_images: bool = False
     must_reach_thresholds: bool = True
+    # Whether to try the first position past the file's own range, which must give an error or NaN.
+    tries_guard: bool = False
     # On the user's own inputs.
     example: Scenario | None = None
 
@@ -64,12 +68,31 @@ def model_scenarios(signature: Signature, grid: bool, asked: Sequence[Size], rea
     """Plain sizes come first and ascend, so that the first scenario to fail points to the cause."""
     maker = _Grids(signature, reach) if grid else _Sequences(signature, reach)
     scenarios: dict[str, Scenario] = {}
-    for each in filter(None, [*maker.scenarios(asked), reach.example]):
+    for each in filter(None, [*maker.scenarios(asked), reach.example, _past_the_range(signature, reach)]):
         first = scenarios.setdefault(each.label, each)
         scenarios[each.label] = replace(
-            first, asked=first.asked or each.asked, covers=first.covers or each.covers
+            first,
+            asked=first.asked or each.asked,
+            covers=first.covers or each.covers,
+            is_branch=first.is_branch or (each.is_branch and not first.covers),
         )
     return list(scenarios.values())
+
+
+def step_at_given_position(signature: Signature, position: int) -> Step:
+    """Return the smallest step that gives every token this position."""
+    size = signature.fitted(Size(1, (1, 1) if signature.two_dimensional else None))
+    past = (signature.fixed("past") or 0) if signature.needs_full_past else 0
+    return Step(size, np.full((3, size.batch, size.tokens), position), past)
+
+
+def _past_the_range(signature: Signature, reach: Reach) -> Scenario | None:
+    if not (reach.tries_guard and signature.takes_positions and signature.having(Role.POSITIONS)):
+        return None
+    if signature.last_position is None:
+        return None
+    step = step_at_given_position(signature, signature.last_position + 1)
+    return Scenario(f"position {signature.last_position + 1:,}, past the range", (step,), invalid=True)
 
 
 class _Maker:
@@ -107,7 +130,14 @@ class _Grids(_Maker):
         size = self.signature.fitted(size if self.reach.batched else replace(size, batch=1))
         if size.longest_side > self.count and not asked and not self.signature.static:
             return None
-        return Scenario(str(size), (Step(size),), asked=asked, covers=covers, suspect=suspect)
+        return Scenario(
+            str(size),
+            (Step(size),),
+            asked=asked,
+            covers=covers,
+            suspect=suspect,
+            is_branch=covers == A_BRANCH,
+        )
 
 
 class _Sequences(_Maker):
@@ -169,6 +199,11 @@ class _Sequences(_Maker):
             yield self._of(TokenSequence([16, 16, 5, 1]), suspects.CACHE)
         if self.signature.decodes and self.signature.capacity:
             yield self._of(TokenSequence(chunks(int(self.room))), suspects.CACHE)
+        if self.signature.recycles_cache and (slots := self.signature.slots):
+            # A ring may be wrong from its first slot that is used again, or from its second lap on.
+            for tokens in (slots + 3, 2 * slots + 3):
+                sequence = TokenSequence(chunks(int(min(tokens, self.room))))
+                yield self._of(sequence, suspects.RECYCLING, f"The cache past its {slots:,} slots")
 
     def _past_windows(self) -> Iterator[Scenario | None]:
         for window in self.reach.windows:
@@ -204,7 +239,7 @@ class _Sequences(_Maker):
         sequence = sequence if self.reach.batched else replace(sequence, batch=1)
         steps = sequence.steps(signature, math.inf if asked else self.room)
         scenario, total = (
-            Scenario(sequence.label(steps), steps, False, asked, covers, suspect),
+            Scenario(sequence.label(steps), steps, False, asked, covers, suspect, covers == A_BRANCH),
             steps[-1].total,
         )
         if asked or (scenario.plain and not signature.decodes and signature.capacity):

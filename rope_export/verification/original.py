@@ -29,6 +29,7 @@ from rope_export.runtimes.providers import Provider
 from rope_export.runtimes.session import Session
 from rope_export.verification.reference import Reference, WrongOutputError
 from rope_export.verification.spread import DRAWS, Expected
+from rope_export.verification.suspects import DEVICE
 
 ORIGINAL, ON_THE_CPU = "the original file", "the file on the CPU"
 # In either domain.
@@ -210,7 +211,22 @@ class OriginalFile(Reference):
             signature.having(Role.POSITIONS, Role.COS) or signature.attends_by_length
         )
         message = f"The smallest size that fails is {scenario.label}: {margin}."
+        if self.name == ON_THE_CPU:
+            return finding(codes.MISMATCH, message, remedy=DEVICE)
         return finding(codes.MISMATCH, message, remedy=FIXED_PAST if stuck else NOT_PROVEN)
+
+
+class WhereOriginalRuns(Reference):
+    """Compares no numbers. The repaired file must run at any size at which the original does."""
+
+    def __init__(self, original: OpenModel) -> None:
+        self._original = original
+
+    def confirm_runs(self, step: Step, feeds: Arrays) -> None:
+        try:
+            whole_session(self._original).run(feeds)
+        except RunError as error:
+            raise ModelLimitError("the original file does not run there either") from error
 
 
 def whole_session(source: OpenModel, kind: type[CpuSession] = FrugalSession) -> Session:

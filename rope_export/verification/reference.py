@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from rope_export.core import codes
-from rope_export.core.coverage import Evidence
 from rope_export.core.dtypes import Arrays
 from rope_export.core.findings import Finding, finding
 from rope_export.core.margins import Margin
@@ -17,9 +16,8 @@ class Reference:
     Any method may raise NotRunError, or ModelLimitError where the reference itself does not run.
     """
 
-    # What `Margin.against` says, and the evidence that a comparison is.
+    # What `Margin.against` says.
     name = ""
-    evidence: tuple[Evidence, ...] = ()
 
     def begin(self, scenario: Scenario) -> Sequence[Step]:
         """The steps to run."""
@@ -50,8 +48,9 @@ class Reference:
 
 
 class WrongOutputError(Exception):
-    """An output is wrong in a way that has no margin, such as in its shape."""
+    """An output is wrong: in its numbers, in its shape, or by holding NaN or Inf."""
 
-    def __init__(self, found: Finding) -> None:
+    def __init__(self, found: Finding, is_not_finite: bool = False) -> None:
         super().__init__(found.message)
+        self.is_not_finite = is_not_finite
         self.finding = found

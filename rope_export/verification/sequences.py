@@ -112,6 +112,9 @@ def _allowed(counts: list[int], signature: Signature, room: float) -> tuple[list
         return [each or counts[0]], range(0)
     if signature.needs_full_past:
         return [signature.fixed("past") or 1, each or counts[-1]], range(1)
+    # No step may write over keys that its own first tokens still need.
+    if each is None and signature.recycles_cache and sum(counts) > (signature.fixed("past") or 0):
+        each = 1
     if each is None:
         return counts, range(0)
     steps = max(int(min(math.ceil(sum(counts) / each) * each, room)) // each, 1)

@@ -1,5 +1,7 @@
 """What a mismatch points to, given the first scenario that shows it."""
 
+from enum import Enum, auto
+
 from rope_export.core.scenarios import Scenario, Step
 from rope_export.onnx_files.signature import Signature
 
@@ -7,6 +9,10 @@ SETTINGS = "RoPE's settings or pairing differ from the model's, or a size was ba
 CACHE = (
     "The prompt is right and a cached step is not. Positions must follow on from the past, and each present "
     "must hold its keys in the form in which the past is read."
+)
+RECYCLING = (
+    "The file goes on once its cache is full, and no longer attends to the tokens that the model does. "
+    "If you never go so far, say where you stop with --max-position."
 )
 MASK = "The file does not heed its attention mask as the model does."
 POSITIONS = "The file does not heed each row and axis of its positions."
@@ -21,6 +27,10 @@ BRANCH = (
 NOT_ROPE = (
     "One token has no other to be rotated against, so the fault lies outside RoPE. Check that the file has "
     "this model's weights and settings."
+)
+MISPLACED_WEIGHTS = (
+    "Each quantized weight is one of the model's, and the file is wrong even without rounding. Look for "
+    "weights in the wrong place, or for a setting outside RoPE."
 )
 OTHER_OUTPUT = "Check that this is the file's model. For another output, wrap it in file.py:function."
 EXPORT_AGAIN = "The file alone cannot mend this: export the model again with `rope-export backbone`."
@@ -38,12 +48,29 @@ FROM_ROPE = "Mend the RoPE first: the findings above say how it differs."
 MENDED_BY_BACKBONE = (SETTINGS, FAR, THRESHOLD, REMAINDER)
 
 
-def remedy(scenario: Scenario, step: Step, signature: Signature) -> str:
+class Context(Enum):
+    """What was known about the file before its outputs were compared."""
+
+    NOTHING = auto()
+    ROPE_IS_RIGHT = auto()
+    ROPE_DIFFERS = auto()
+    RIGHT_ON_THE_CPU = auto()
+    # The file's quantized weights were each matched with one of the model's, and replaced by that.
+    WEIGHTS_ARE_MATCHED = auto()
+
+
+def remedy(scenario: Scenario, step: Step, signature: Signature, context: Context) -> str:
+    if context is Context.RIGHT_ON_THE_CPU:
+        return DEVICE
     if step.total == 1 and not step.size.grid:
-        return NOT_ROPE
+        return MISPLACED_WEIGHTS if context is Context.WEIGHTS_ARE_MATCHED else NOT_ROPE
+    if step.past > 1 and scenario.suspect == SETTINGS:
+        return CACHE
+    if scenario.suspect not in MENDED_BY_BACKBONE:
+        return scenario.suspect
+    if context is not Context.NOTHING:
+        return FROM_ROPE if context is Context.ROPE_DIFFERS else OUTSIDE_ROPE
     if step.past and scenario.suspect == SETTINGS:
         # With one token a step, no prompt can have shown the settings to be right.
-        return f"{SETTINGS} Or else the cache is not carried rightly." if step.past == 1 else CACHE
-    if scenario.suspect in MENDED_BY_BACKBONE and not signature.decodes:
-        return f"{scenario.suspect} {EXPORT_AGAIN}"
-    return scenario.suspect
+        return f"{SETTINGS} Or else the cache is not carried rightly."
+    return scenario.suspect if signature.decodes else f"{scenario.suspect} {EXPORT_AGAIN}"

@@ -1,7 +1,7 @@
-"""Gathers all the evidence on a whole file: its RoPE, and its outputs or that it runs."""
+"""Gathers the evidence on a whole file: its RoPE, its outputs or that it runs, and its runs on devices."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,55 +9,61 @@ from typing import TYPE_CHECKING
 import onnx_ir as ir
 
 from rope_export.core import codes
+from rope_export.core.codes import Code
 from rope_export.core.errors import RunError
 from rope_export.core.examples import Examples
 from rope_export.core.findings import analysis_finding, finding
-from rope_export.core.results import Report, Subject, ToolRun
+from rope_export.core.observations import Observations
+from rope_export.core.outcomes import ANGLES, ROPE, RUNS, Claim, Failed, Passed, Unknown, on_provider
+from rope_export.core.results import Subject, ToolRun
 from rope_export.core.scenarios import Scenario
 from rope_export.core.sizes import Size
 from rope_export.core.stages import stage
 from rope_export.detect.angles import angle_findings
 from rope_export.detect.description import describe
-from rope_export.detect.sites import Detection, detect_rope
 from rope_export.onnx_files.feeding import Feeder
+from rope_export.onnx_files.precision import quantized_outputs
 from rope_export.onnx_files.reading import OpenModel
 from rope_export.runtimes.providers import Provider
-from rope_export.sources.variant import Variant
-from rope_export.verification import suspects
+from rope_export.verification.against import Against
 from rope_export.verification.example_scenario import example_scenario
+from rope_export.verification.file_limits import Reading, read_within_limits
+from rope_export.verification.inspection import inspect_signature
 from rope_export.verification.loop import running
 from rope_export.verification.model_scenarios import Limits, Reach, model_scenarios
 from rope_export.verification.original import OriginalFile
+from rope_export.verification.reach import short_range_warnings
 from rope_export.verification.reference import Reference
 from rope_export.verification.rope.evidence import RopeEvidence, compare_rope
-from rope_export.verification.rope.reporting import found_ropes, report_cases, rope_findings
+from rope_export.verification.rope.reporting import found_ropes, rope_observations
+from rope_export.verification.suspects import Context
 
 if TYPE_CHECKING:
-    from rope_export.backbones.eager import Backbone
+    from rope_export.verification.against_model import ModelComparison
 
 NOT_COMPARED = (
     "No numbers were compared with a model's. The file was only inspected and run; add --against MODEL."
 )
 NO_WEIGHTS = "There are no weights to compare with, so the RoPE was compared and the outputs were not."
-UNKNOWN_ROPE = (
-    "The file is quantized, so its outputs cannot be judged, and the model does not say what its RoPE is."
-)
-NAME_THE_ROPE = "Compare it with a config.json or a spec file, or compare its float version with this model."
-OUTPUT_FAULTS = {each.name for each in (*codes.NEVER_IGNORED, codes.UNTESTED_RANGE)}
-BLIND_BUT_READ = "None is needed: the RoPE itself was compared."
+FAILED_BEFORE = "the file failed before"
 
 
 @dataclass(frozen=True)
-class Against:
-    """What a file is held to. Either may be missing."""
+class Scope:
+    """What the arguments say about how a file is to be examined."""
 
-    variants: Sequence[Variant] = ()
-    backbone: "Backbone | None" = None
-    notes: Sequence[str] = ()
-
-    @property
-    def last_position(self) -> int | None:
-        return min((variant.context - 1 for variant in self.variants if variant.context), default=None)
+    max_position: int | None = None
+    sizes: Sequence[Size] = ()
+    examples: Examples | None = None
+    min_snr: float | None = None
+    # Whether this run fixed the file's sizes itself, so that their limit on the range is no news.
+    has_fixed_sizes: bool = False
+    # Whether this run wrote the file, and so answers for its guard even where that lies past the range.
+    is_own: bool = False
+    # Sizes at which the model takes another branch than in its trace.
+    branches: Sequence[Size] = ()
+    # Differences in the RoPE that `fix` left, since only the model's weights could settle them.
+    unmended: Collection[Code] = ()
 
 
 @dataclass(frozen=True)
@@ -71,196 +77,207 @@ class Runnable:
     further: Sequence[Provider] = ()
 
 
-@dataclass
 class WholeFile:
-    model: ir.Model
-    feeder: Feeder
-    against: Against
-    subject: Subject
-    report: Report
-    max_position: int | None = None
-    sizes: Sequence[Size] = ()
-    examples: Examples | None = None
-    _found: Detection | None = field(default=None, init=False)
-    _failure: RunError | None = field(default=None, init=False)
-    _evidence: RopeEvidence | None = field(default=None, init=False)
+    """Building one reads the file's RoPE. If `runnable` is None, nothing that needs its weights is done."""
 
-    def judge(self, runnable: Runnable | None, branches: Sequence[Size] = ()) -> None:
-        """With nothing to run, that is its RoPE alone."""
-        report, against = self.report, self.against
-        report.notes += against.notes
+    def __init__(
+        self,
+        model: ir.Model,
+        feeder: Feeder,
+        against: Against,
+        subject: Subject,
+        scope: Scope,
+        runnable: Runnable | None,
+    ) -> None:
+        self._model, self._against, self._subject = model, against, subject
+        self._scope, self._runnable = scope, runnable
         stage("Comparing the RoPE" if against.variants else "Finding the RoPE")
-        self._read()
-        if self._evidence:
-            report_cases(self._evidence, self.subject, report)
-        findings, cases = len(report.findings), len(report.cases)
-        if runnable:
-            self._run(runnable, branches)
-            self._run_further(runnable)
-        is_clean = all(
-            each.severity != "error" or each.code not in OUTPUT_FAULTS for each in report.findings[findings:]
+        count = against.count(scope.max_position)
+        self._reading: Reading = read_within_limits(
+            model, feeder, count, runnable.source if runnable else None
         )
-        outputs_pass = (
-            "outputs" in report.checked
-            and is_clean
-            and all(case.status != "failed" for case in report.cases[cases:])
-        )
-        if self._evidence:
-            self._conclude(self._evidence, outputs_pass, findings)
-        elif against.variants or report.signal_to_noise:
-            message = (
-                f"The file's RoPE could not be read. {self._failure}" if against.variants else UNKNOWN_ROPE
-            )
-            found = finding(
-                codes.ROPE_UNREADABLE, message, remedy=None if against.variants else NAME_THE_ROPE
-            )
-            report.add_finding(self.subject, replace(found, severity="warning") if outputs_pass else found)
-
-    def _read(self) -> None:
-        try:
-            self._found = detect_rope(self.model, self.feeder)
-            if self.against.variants:
+        # It keeps only those of the file's limits that were shown to hold.
+        self.feeder = self._reading.feeder
+        self._evidence: RopeEvidence | None = None
+        self._error = self._reading.error
+        if self._reading.found and against.variants:
+            try:
                 self._evidence = compare_rope(
-                    self._found, self.against.variants, self.max_position, self.sizes
+                    self._reading.found, against.variants, scope.max_position, scope.sizes
                 )
+            except RunError as error:
+                self._error = error
+
+    def examine_rope(self) -> Observations:
+        observed = inspect_signature(self.feeder.signature, self._subject)
+        observed.notes += self._against.notes
+        if self._evidence:
+            observed.extend(rope_observations(self._evidence, self._subject, self._scope.unmended))
+        elif self._against.variants:
+            found = finding(codes.ROPE_UNREADABLE, f"The file's RoPE could not be read. {self._error}")
+            observed.outcomes.append(Unknown(ROPE, "it could not be read", found))
+        if self._scope.max_position is None and not self._scope.has_fixed_sizes:
+            end = self._evidence.last_position if self._evidence else None
+            observed.warnings += short_range_warnings(self.feeder.signature, self._against, end)
+        return observed
+
+    def examine_runs(self) -> Observations:
+        """Run the file, and compare its outputs if there is a model."""
+        assert self._runnable is not None
+        provider = self._runnable.provider
+        if not self._against.backbone:
+            observed = self._run_alone() if provider.name == "cpu" else self._compare_with_cpu(provider, RUNS)
+            observed.notes.append(NO_WEIGHTS if self._against.variants else NOT_COMPARED)
+            return observed
+        if not self._is_quantized:
+            return self._comparison.compare()
+        from rope_export.verification.quantized import examine_quantized
+
+        observed = examine_quantized(self._comparison, self._scope.min_snr)
+        if provider.name != "cpu":
+            observed.extend(self._compare_with_cpu(provider, on_provider(provider.name)))
+        return observed
+
+    def examine_on_devices(self, on_the_cpu: Observations) -> Observations:
+        """Run the file in each further arithmetic, unless it is wrong already in the first."""
+        assert self._runnable is not None
+        observed = Observations()
+        has_failed = any(isinstance(each, Failed) and _is_fatal(each) for each in on_the_cpu.outcomes)
+        for provider in self._runnable.further:
+            claim = on_provider(provider.name)
+            if has_failed:
+                observed.outcomes.append(Unknown(claim, FAILED_BEFORE))
+                if provider.tool:
+                    observed.tools.append(
+                        ToolRun(provider.name, provider.tool, "not_run", remark=FAILED_BEFORE)
+                    )
+            elif self._against.backbone and not self._is_quantized:
+                subject = replace(self._subject, provider=provider.name)
+                comparison = replace(
+                    self._comparison, provider=provider, subject=subject, context=Context.RIGHT_ON_THE_CPU
+                )
+                observed.extend(comparison.compare_on_device(claim, self._tries_guard))
+            else:
+                observed.extend(self._compare_with_cpu(provider, claim))
+        return observed
+
+    def examine_angles(self, fp16_device: bool) -> Observations:
+        observed = Observations()
+        differences = self._evidence.differences() if self._evidence else ()
+        is_reported = any(each.code in (codes.FP16_ANGLES, codes.ROPE_POSITIONS) for each in differences)
+        try:
+            if self._reading.found is None:
+                raise self._error or RunError("It was not read.")
+            if not is_reported:
+                observed.add_findings(ANGLES, angle_findings(self._reading.found, fp16_device))
+            observed.outcomes.append(Passed(ANGLES))
         except RunError as error:
-            self._failure = error
+            found = analysis_finding(error, "The search for large angles")
+            observed.outcomes.append(Unknown(ANGLES, "the search gave up", found))
+        return observed
 
-    def _run(self, runnable: Runnable, branches: Sequence[Size]) -> None:
-        signature, report, limits = self.feeder.signature, self.report, self._limits
-        path, provider = runnable.path, runnable.provider
-        if backbone := self.against.backbone:
-            from rope_export.verification.against_model import ModelComparison
-
-            comparison = ModelComparison(
-                backbone, runnable.source, path, runnable.scratch, provider, self.subject
-            )
-            comparison.run(report, self.sizes, limits, branches, example=self._example)
-        if provider.name != "cpu" and (not backbone or report.signal_to_noise):
-            self._run_on(runnable, provider)
-        elif not backbone:
-            reach = Reach(
-                self._last_position,
-                self.max_position is not None and not limits.rope_is_compared,
-                compared=False,
-                example=self._example,
-            )
-            with running(path, self.model, provider, self.feeder, self.subject, report) as runner:
-                runner.run(
-                    model_scenarios(signature, signature.two_dimensional, self._own_sizes, reach),
-                    [Reference()],
-                )
-        if not backbone:
-            report.notes.append(NO_WEIGHTS if self.against.variants else NOT_COMPARED)
-
-    def _run_further(self, runnable: Runnable) -> None:
-        """In another arithmetic, once the file is right in this one."""
-        report, first = self.report, len(self.report.findings)
-        if any(each.code in (codes.MISMATCH.name, codes.RUN_FAILED.name) for each in report.findings):
-            reason = "the file failed before"
-            report.tools += [
-                ToolRun(each.name, each.tool, "not_run", remark=reason)
-                for each in runnable.further
-                if each.tool
-            ]
-            return
-        for provider in runnable.further:
-            self._run_on(runnable, provider)
-        report.findings[first:] = (
-            replace(each, remedy=suspects.DEVICE) if each.code == codes.MISMATCH.name else each
-            for each in report.findings[first:]
+    def describe_ropes(self) -> Observations:
+        found = self._reading.found
+        if found is None:
+            return Observations()
+        ropes = (
+            list(found_ropes(self._evidence)) if self._evidence else [describe(found, s) for s in found.sites]
         )
+        return Observations(ropes=ropes, notes=[] if ropes else ["No RoPE was found in the file."])
 
-    def _run_on(self, runnable: Runnable, provider: Provider) -> None:
-        """Short inputs show an arithmetic. Where no model judges the outputs, the CPU's are the reference."""
-        subject, source, signature = (
-            replace(self.subject, provider=provider.name),
+    @cached_property
+    def _is_quantized(self) -> bool:
+        return bool(quantized_outputs(self._model))
+
+    @cached_property
+    def _comparison(self) -> "ModelComparison":
+        from rope_export.verification.against_model import ModelComparison
+
+        runnable, backbone = self._runnable, self._against.backbone
+        assert runnable is not None and backbone is not None
+        return ModelComparison(
+            backbone,
             runnable.source,
+            runnable.path,
+            runnable.scratch,
+            runnable.provider,
+            self._subject,
             self.feeder.signature,
+            self._limits,
+            self._scope.sizes,
+            self._scope.branches,
+            self._example,
+            self._context,
         )
-        if self.against.backbone and not self.report.signal_to_noise:
-            from rope_export.verification.against_model import ModelComparison
 
-            comparison = ModelComparison(
-                self.against.backbone, source, runnable.path, runnable.scratch, provider, subject
-            )
-            comparison.run(self.report, self.sizes, self._limits, is_further=True, example=self._example)
-            return
-        must_reach = (
-            provider is runnable.provider
-            and self.max_position is not None
-            and not self._limits.rope_is_compared
+    @property
+    def _context(self) -> Context:
+        evidence = self._evidence
+        if evidence is None or not evidence.is_complete or not all(use.comparison for use in evidence.uses):
+            return Context.NOTHING
+        return Context.ROPE_DIFFERS if any(evidence.differences()) else Context.ROPE_IS_RIGHT
+
+    def _run_alone(self) -> Observations:
+        assert self._runnable is not None
+        reach = Reach(self._last_position, self._must_reach_last, compared=False, example=self._example)
+        with running(
+            self._runnable.path, self._model, self._runnable.provider, self.feeder, self._subject
+        ) as runner:
+            runner.run(self._scenarios(reach), [Reference()])
+        return runner.observed(RUNS)
+
+    def _compare_with_cpu(self, provider: Provider, claim: Claim) -> Observations:
+        """Where no model judges the outputs, those on the CPU are the reference for another provider."""
+        assert self._runnable is not None
+        source, subject = self._runnable.source, replace(self._subject, provider=provider.name)
+        must_reach = provider is self._runnable.provider and self._must_reach_last
+        reach = Reach(
+            self._last_position,
+            must_reach,
+            long_inputs=False,
+            tries_guard=self._tries_guard,
+            example=self._example,
         )
-        reach = Reach(self._last_position, must_reach, long_inputs=False, example=self._example)
-        scenarios = model_scenarios(signature, signature.two_dimensional, self._own_sizes, reach)
-        with running(runnable.path, self.model, provider, self.feeder, subject, self.report) as runner:
+        scenarios = self._scenarios(reach)
+        with running(self._runnable.path, self._model, provider, self.feeder, subject) as runner:
             reference = OriginalFile.for_run(source, self.feeder, source, provider)
             reference.prepare([] if runner.is_idle else scenarios, fixes_past=False)
             runner.run(scenarios, [reference])
+        return runner.observed(claim)
+
+    def _scenarios(self, reach: Reach) -> list[Scenario]:
+        signature = self.feeder.signature
+        # A grid that only says what a file's constant tables are for is no size to run at.
+        sizes = [size for size in self._scope.sizes if signature.two_dimensional or not size.grid]
+        return model_scenarios(signature, signature.two_dimensional, sizes, reach)
 
     @cached_property
     def _example(self) -> Scenario | None:
-        signature, backbone = self.feeder.signature, self.against.backbone
+        signature, backbone = self.feeder.signature, self._against.backbone
         grid = backbone.inputs.grid if backbone else signature.two_dimensional
-        return example_scenario(self.examples, signature, grid, backbone is not None)
+        return example_scenario(self._scope.examples, signature, grid, backbone is not None)
 
     @property
     def _limits(self) -> Limits:
         evidence = self._evidence
         is_compared = evidence is not None and evidence.is_complete
-        return Limits(self.max_position, is_compared, evidence.last_position if evidence else None)
+        return Limits(self._scope.max_position, is_compared, evidence.last_position if evidence else None)
 
     @property
     def _last_position(self) -> int | None:
-        return self._limits.last_of(self.against.last_position)
+        context = self._against.context
+        return self._limits.last_of(context and context - 1)
 
     @property
-    def _own_sizes(self) -> list[Size]:
-        """A grid that only says what a file's constant tables are for is no size to run at."""
-        return [size for size in self.sizes if self.feeder.signature.two_dimensional or not size.grid]
+    def _tries_guard(self) -> bool:
+        """A file that stops inside the range must stop on every device."""
+        last, count = self.feeder.signature.last_position, self._against.count(self._scope.max_position)
+        return self._scope.is_own or (last is not None and last + 1 < (count or 0))
 
-    def _conclude(self, evidence: RopeEvidence, outputs_pass: bool, first_of_outputs: int) -> None:
-        report = self.report
-        if (
-            evidence.is_complete
-            and not any(evidence.differences())
-            and all(use.comparison for use in evidence.uses)
-        ):
-            report.findings = [
-                replace(each, severity="warning", remedy=BLIND_BUT_READ)
-                if each.code == codes.BLIND.name
-                else each
-                for each in report.findings
-            ]
-        if evidence.is_complete and all(use.comparison for use in evidence.uses):
-            remedy = suspects.FROM_ROPE if any(evidence.differences()) else suspects.OUTSIDE_ROPE
-            report.findings = [
-                replace(each, remedy=remedy) if each.remedy.startswith(suspects.MENDED_BY_BACKBONE) else each
-                for each in report.findings
-            ]
-        # The cause goes before its symptoms.
-        report.findings[first_of_outputs:first_of_outputs] = (
-            replace(each, subject=self.subject.title) for each in rope_findings(evidence, outputs_pass)
-        )
+    @property
+    def _must_reach_last(self) -> bool:
+        return self._scope.max_position is not None and not self._limits.rope_is_compared
 
-    def tell_angles(self, fp16_device: bool) -> None:
-        is_told = any(
-            each.code in (codes.FP16_ANGLES.name, codes.ROPE_POSITIONS.name) for each in self.report.findings
-        )
-        try:
-            if self._found is None:
-                raise self._failure or RunError("It was not read.")
-            for found in () if is_told else angle_findings(self._found, fp16_device):
-                self.report.add_finding(self.subject, found)
-        except RunError as error:
-            self.report.add_finding(
-                self.subject, analysis_finding(error, "The search for large angles", fp16_device)
-            )
 
-    def tell_ropes(self) -> None:
-        if self._evidence:
-            self.report.ropes = list(found_ropes(self._evidence))
-        elif self._found:
-            self.report.ropes = [describe(self._found, site) for site in self._found.sites]
-        if self._found and not self.report.ropes:
-            self.report.notes.append("No RoPE was found in the file.")
+def _is_fatal(outcome: Failed) -> bool:
+    return outcome.finding.code in (codes.MISMATCH.name, codes.RUN_FAILED.name)

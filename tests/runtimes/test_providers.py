@@ -7,14 +7,13 @@ import numpy as np
 import onnxruntime
 import pytest
 from onnx import numpy_helper
-from support import cli, codes_of, graph_of, needs_qnn, parse_graph, plan_of
+from support import cli, codes_of, graph_of, needs_qnn, parse_graph, plan_of, verified
 
 import rope_export
 from rope_export.core.errors import FallbackError, RunError
 from rope_export.core.sizes import Size
 from rope_export.runtimes.ort import CpuSession, float_nodes_off, without_shape_arithmetic
 from rope_export.runtimes.providers import PROVIDERS
-from rope_export.verification.graph import verify_graph
 
 HAS_CUDA = "CUDAExecutionProvider" in onnxruntime.get_available_providers()
 
@@ -108,7 +107,7 @@ def test_qnn_names_a_node_that_it_leaves_to_the_cpu():
 )
 def test_a_lost_runtime_is_a_finding(load, fate):
     provider = replace(PROVIDERS["openvino"], load=load, timeout_seconds=60 if fate == "crashed" else 3)
-    report = verify_graph(plan_of("llama-2"), graph_of("llama-2"), provider)
+    report = verified(plan_of("llama-2"), graph_of("llama-2"), provider)
     assert "runtime-crash" in codes_of(report)
     assert fate in report.findings[0].message
     assert {case.status for case in report.cases} == {"not_run"}

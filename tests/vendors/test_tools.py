@@ -6,14 +6,13 @@ import numpy as np
 import onnx
 import pytest
 from small_models import folder_of
-from support import beside_stages, cli, graph_of, needs, parse_graph, plan_of, tool_runs
+from support import beside_stages, cli, graph_of, needs, parse_graph, plan_of, tool_runs, verified
 
 import rope_export
 from rope_export.core.errors import RequestError, RunError
 from rope_export.core.sizes import Size
 from rope_export.runtimes.packages import Package
 from rope_export.runtimes.providers import PROVIDERS
-from rope_export.verification.graph import verify_graph
 
 # One of each pairing and of each kind of position.
 LAYOUTS = {
@@ -37,9 +36,7 @@ LAYOUTS = {
 def test_each_layout_on_an_npus_tool(target, providers):
     for name, size in LAYOUTS.items():
         plan, content = plan_of(name, target, fixed=size), graph_of(name, target, fixed=size)
-        report = verify_graph(
-            plan, content, PROVIDERS["cpu"], vendors=[PROVIDERS[each] for each in providers]
-        )
+        report = verified(plan, content, vendors=providers)
         report.raise_for_failure()
         assert {case.subject.provider for case in report.cases if case.worst} == {"cpu", *providers}
         assert max(case.error for case in report.cases if case.worst) < 0.02
@@ -57,7 +54,7 @@ def test_each_layout_with_dynamic_sizes(provider, dtype):
     # The second type adds only casts, which one sequence and one grid show.
     for name, size in list(LAYOUTS.items())[:: 6 if dtype == "fp16" else 1]:
         plan, content = plan_of(name, target, dtype=dtype), graph_of(name, target, dtype=dtype)
-        verify_graph(plan, content, PROVIDERS[provider], [size]).raise_for_failure()
+        verified(plan, content, provider, [size]).raise_for_failure()
 
 
 @pytest.mark.parametrize(("name", "size"), [("dinov3", {"grid": "4x5"}), ("llama", {"length": 16})])
@@ -103,7 +100,7 @@ def test_a_graph_that_rknn_miscomputes_fails():
     """A product with a permutation, which is right on the CPU."""
     size = LAYOUTS["tarflow"]
     plan, content = plan_of("tarflow", "openvino", fixed=size), graph_of("tarflow", "openvino", fixed=size)
-    report = verify_graph(plan, content, PROVIDERS["cpu"], vendors=[PROVIDERS["rknn"]])
+    report = verified(plan, content, vendors=["rknn"])
     assert {case.status for case in report.cases if case.subject.provider == "cpu"} == {"passed"}
     assert not report.passed
     assert report.findings[0].message.startswith("On rknn: ")

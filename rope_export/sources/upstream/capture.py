@@ -5,6 +5,7 @@ splits its heads. A helper that is defined and never called plays no part.
 """
 
 import re
+from collections import Counter
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -28,6 +29,8 @@ class Observation:
     before: dict[str, np.ndarray]
     after: dict[str, np.ndarray]
     heads: dict[str, int]
+    # More than 1 for a module that the model runs again, or that several layers share.
+    calls: int = 1
 
     @property
     def rotates(self) -> bool:
@@ -46,19 +49,20 @@ def observe(
     skeleton: Skeleton, run: Callable[[], object], layers: Collection[str] = ()
 ) -> dict[str, Observation]:
     """By each attention module's name. With `layers`, the run stops once those have been seen."""
-    after = _capture(skeleton, run, layers)
+    after, calls = _capture(skeleton, run, layers)
     with ExitStack() as patches:
         for namespace in skeleton.code.namespaces.values():
             helpers = {name: namespace[name] for name in filter(HELPER.fullmatch, namespace)}
             bypasses = {name: partial(_bypass, helper) for name, helper in helpers.items()}
             patches.callback(namespace.update, helpers)
             namespace.update(bypasses)
-        before = _capture(skeleton, run, layers)
+        before, _ = _capture(skeleton, run, layers)
     return {
         layer: Observation(
             {name: x[:, [-1, 0]].numpy() for name, x in before[layer].items()},
             {name: x[:, [-1, 0]].numpy() for name, x in after[layer].items()},
             {name: x.shape[1] for name, x in after[layer].items()},
+            calls[layer],
         )
         for layer in layers or after
     }
@@ -75,13 +79,15 @@ def _heads_first(attend: Callable[..., Any], module: nn.Module, *args: Any, **kw
 
 def _capture(
     skeleton: Skeleton, run: Callable[[], object], layers: Collection[str]
-) -> dict[str, dict[str, Tensor]]:
+) -> tuple[dict[str, dict[str, Tensor]], Counter[str]]:
     names = {module: name for name, module in skeleton.model.named_modules()}
     seen: dict[str, dict[str, Tensor]] = {}
+    calls = Counter[str]()
 
     def attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
         # Some layers append the keys of an encoder, which have no positions.
         seen.setdefault(names[module], {"q": q.float(), "k": k[:, :, : q.shape[2]].float()})
+        calls[names[module]] += 1
         if layers and seen.keys() >= set(layers):
             raise _EnoughError
         return v.new_zeros(q.shape[0], q.shape[2], q.shape[1], v.shape[3]), None
@@ -93,4 +99,4 @@ def _capture(
         vars(module)["_attn"] = partial(_heads_first, attend, module)
     with torch.no_grad(), suppress(_EnoughError):
         run()
-    return seen
+    return seen, calls

@@ -32,6 +32,8 @@ class PrivateCode:
     def class_for(self, kind: type) -> type:
         """Return a subclass of the same name, whose methods use the private namespace."""
         self.namespace_of(kind)
+        if kind in self._classes.values():
+            return kind
         if kind not in self._classes:
             bases = [base for base in reversed(kind.__mro__) if _is_model_code(base)]
             members = {name: member for base in bases for name, member in vars(base).items()}
@@ -46,9 +48,8 @@ class PrivateCode:
     def adopt(self, model: nn.Module) -> None:
         """Give private classes to the layers that the model borrows from other modeling modules."""
         for module in model.modules():
-            kind = type(module)
-            if _is_model_code(kind) and kind not in self._classes.values():
-                module.__class__ = self.class_for(kind)
+            if _is_model_code(type(module)):
+                module.__class__ = self.class_for(type(module))
 
     def _rebound(self, function: FunctionType) -> FunctionType:
         """Copy a function onto the private namespace. A decorator holds the real one in its closure."""

@@ -26,7 +26,6 @@ PASSED_ON = re.compile(
     r"((?<!QK)(?<!Unweighted)(?<!UnweightedRMS)Norm|Experts|Mixer|MambaLayer|DeltaNet|DeltaAttention|ShortConv)$"
 )
 LOSS = re.compile(r"[A-Z]\w+Loss")
-CLASSIFIER = "AutoModelForImageClassification"
 MAX_NOISE_ELEMENTS = 2**26
 # Not 1, which would hide a learned factor on the angles.
 WEIGHT = 0.75
@@ -84,17 +83,25 @@ def fresh_copy(rotary: nn.Module) -> nn.Module:
 
 def _built_on_meta(model_class: type[nn.Module], config: Any, code: PrivateCode) -> nn.Module:
     """Build the model from private classes. Only its rotary modules get real tensors."""
+    from transformers import MODEL_MAPPING
+
+    def build_part(part: Any, **_: Any) -> nn.Module:
+        part._attn_implementation = "eager"
+        return _built_on_meta(MODEL_MAPPING[type(part)], part, code)
+
     namespace = code.namespace_of(model_class)
     for name, value in list(namespace.items()):
         if ROTARY.fullmatch(name):
-            rotary: Any = value if value.__module__ == model_class.__module__ else code.class_for(value)
+            rotary: Any = code.class_for(value)
             rotary.__init__ = _on_cpu(rotary.__init__)
             namespace[name] = rotary
         # Losses and borrowed encoders need packages that the RoPE does not.
         elif LOSS.fullmatch(name):
             namespace[name] = nn.Identity
-        elif name == CLASSIFIER:
+        elif name == "AutoModelForImageClassification":
             namespace[name] = SimpleNamespace(from_config=nn.Identity)
+        elif name == "AutoModel":
+            namespace[name] = SimpleNamespace(from_config=build_part)
     with torch.device("meta"):
         model = code.class_for(model_class)(config).eval()
     code.adopt(model)

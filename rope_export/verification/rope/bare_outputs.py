@@ -1,7 +1,6 @@
 """For a file that is RoPE and nothing else: whether each output is an input, rotated in its place."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -17,12 +16,16 @@ from rope_export.detect.sites import Detection
 from rope_export.detect.terms import NotRopeError
 from rope_export.onnx_files.dataflow import upstream, value_inputs
 from rope_export.onnx_files.nodes import operator
+from rope_export.onnx_files.signature import Signature, TensorInfo
 from rope_export.runtimes.partial import Evaluation
 from rope_export.verification.rope.differences import Difference
 from rope_export.verification.rope.wiring import MIXED_POSITIONS
 
+NOT_FOLLOWED = "the output {} could not be followed back to an input"
+
 
 def output_differences(found: Detection) -> Iterator[Difference]:
+    signature = found.evaluator.feeder.signature
     for output in found.evaluator.model.graph.outputs:
         history = found.outputs.get(str(output.name))
         if history is None:
@@ -39,8 +42,11 @@ def output_differences(found: Detection) -> Iterator[Difference]:
             yield Difference(codes.ROPE_UNREADABLE, text, node=node)
         else:
             for probe in found.probes:
-                with suppress(RunError, NotRopeError):
-                    yield from _route_differences(output, history, _with_heads(found, probe))
+                try:
+                    yield from _route_differences(output, history, _with_heads(found, probe), signature)
+                except (RunError, NotRopeError) as error:
+                    text = f"{NOT_FOLLOWED.format(output.name)}. {str(error).rstrip('.')}"
+                    yield Difference(codes.ROPE_UNREADABLE, text)
 
 
 def _with_heads(found: Detection, probe: Evaluation) -> Evaluation:
@@ -53,32 +59,49 @@ def _arithmetic_behind(output: ir.Value, history: History, probe: Evaluation) ->
     nodes = upstream(
         [output], inputs_of=lambda node: [v for v in value_inputs(node) if v in probe.flow.content]
     )
-    return next((n for n in nodes if n not in rotating and operator(n) not in (*MOVES, *VIEWS, "If")), None)
+    others = (node for node in nodes if node not in rotating and not _is_guard(node))
+    return next((node for node in others if operator(node) not in (*MOVES, *VIEWS, "If")), None)
 
 
-def _route_differences(output: ir.Value, history: History, probe: Evaluation) -> Iterator[Difference]:
+def _is_guard(node: ir.Node) -> bool:
+    """Tell whether the node multiplies by some x / x, which is 1 or NaN."""
+    factor = node.inputs[1] if operator(node) == "Mul" else None
+    while factor and (source := factor.producer()):
+        if operator(source) not in ("Cast", "Reshape"):
+            return operator(source) == "Div" and source.inputs[0] is source.inputs[1]
+        factor = source.inputs[0]
+    return False
+
+
+def _route_differences(
+    output: ir.Value, history: History, probe: Evaluation, signature: Signature
+) -> Iterator[Difference]:
     routes = RouteFinder(probe, history.rotations).follow(output, -1)
     inputs = list(output.graph.inputs if output.graph else ())
     sources = np.unique(routes.input)
-    if len(sources) != 1 or sources[0] == UNKNOWN:
+    if UNKNOWN in sources:
+        yield Difference(codes.ROPE_UNREADABLE, NOT_FOLLOWED.format(output.name))
+        return
+    if len(sources) > 1:
+        names = " and ".join(str(inputs[each].name) for each in sources)
+        yield Difference(codes.ROPE_LAYERS, f"the output {output.name} is made from {names}")
         return
     source, name = inputs[sources[0]], str(output.name)
     shape, head_dim = probe.shape(source), max(each.pattern.head_dim for each in history.rotations)
     namesakes = [each for each in inputs if each in probe.flow.content and name.startswith(f"{each.name}_")]
     if namesakes and source not in namesakes:
         yield Difference(codes.ROPE_LAYERS, f"the output {name} is made from {source.name}")
-    elif _mixes_positions(routes, shape):
+    elif _mixes_positions(routes, shape, next(each for each in signature.inputs if each.name == source.name)):
         yield Difference(codes.ROPE_POSITIONS, MIXED_POSITIONS.format(name=source.name))
-    # With two axes of one length, a Transpose that is meant would not show in the shape.
-    elif shape == probe.shape(output) and len(set(shape[1:-1])) == len(shape[1:-1]):
+    elif shape == probe.shape(output):
         width = head_dim if shape[-1] % head_dim == 0 else shape[-1]
         if (routes.element // width != routes.start // width).any():
             text = f"the output {name} has its heads or tokens in another order than {source.name}"
             yield Difference(codes.ROPE_POSITIONS, text)
 
 
-def _mixes_positions(routes: Routes, shape: tuple[int, ...]) -> bool:
-    """Whichever axis holds the tokens, it must decide the row of the tables, together with the batch."""
+def _mixes_positions(routes: Routes, shape: tuple[int, ...], source: TensorInfo) -> bool:
+    """The axis of the tokens must decide the row of the tables, together with the batch."""
     placed = routes.table_row != UNKNOWN
     index = np.unravel_index(routes.element[placed], shape)
     rows = routes.table_row[placed]
@@ -87,4 +110,5 @@ def _mixes_positions(routes: Routes, shape: tuple[int, ...]) -> bool:
         tokens = index[0] * shape[axis] + index[axis]
         return np.unique([tokens, rows], axis=1).shape[1] == len(np.unique(tokens))
 
-    return len(shape) > 1 and not any(map(decides, range(len(shape) - 1)))
+    axes = [source.axes.index("tokens")] if "tokens" in source.axes else range(len(shape) - 1)
+    return len(shape) > 1 and not any(map(decides, axes))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from rope_export.core.codes import Code
+from rope_export.core.codes import ROPE_UNREADABLE, UNTESTED_RANGE, Code
 
 
 @dataclass(frozen=True)
@@ -15,3 +15,8 @@ class Difference:
     # Whether weights that were reordered or scaled to suit would make it right.
     excusable: bool = False
     node: ir.Node | None = None
+
+    @property
+    def is_gap(self) -> bool:
+        """Whether it says only that something could not be compared."""
+        return self.code in (ROPE_UNREADABLE, UNTESTED_RANGE)

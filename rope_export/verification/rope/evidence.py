@@ -14,6 +14,7 @@ from rope_export.detect.sites import Detection, RopeSite
 from rope_export.detect.survey import SHORT, Survey
 from rope_export.onnx_files.metadata import recorded_grid
 from rope_export.onnx_files.signature import Role
+from rope_export.runtimes.shapes import ShapeError
 from rope_export.sources.families import families
 from rope_export.sources.variant import Variant
 from rope_export.verification.rope.bare_outputs import output_differences
@@ -30,7 +31,6 @@ from rope_export.verification.rope.site import SiteComparison
 from rope_export.verification.rope.sweep import SPARSE, Range
 from rope_export.verification.rope.wiring import Wiring
 
-TABLES_ARE_INPUTS = "The file takes its cos and sin as inputs, so only the pairing of its RoPE was judged."
 ANY_LAYER = "The source does not say which layers have which RoPE, so each was held to the nearest."
 TEXT_ONLY = "The file takes token ids and no positions, so it serves for text alone."
 # By the driver of a family whose positions do not simply run over the grid.
@@ -52,6 +52,12 @@ class Use:
     rotations: set[Rotation] = field(default_factory=set)
     differences: list[Difference] = field(default_factory=list)
     comparison: SiteComparison | None = None
+    tables_are_inputs: bool = False
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether its tables were compared over the whole range."""
+        return self.comparison is not None and self.comparison.is_finished
 
 
 @dataclass
@@ -62,6 +68,9 @@ class RopeEvidence:
     # Those of whole layers, each with the model's number for its layer.
     layer_differences: list[tuple[int | None, Difference]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # What `match_layers` says of a file that has other layers than the model.
+    part: str = ""
+    miscount: str = ""
 
     def differences(self) -> Iterator[Difference]:
         yield from (each for _, each in self.layer_differences)
@@ -69,10 +78,9 @@ class RopeEvidence:
 
     @property
     def is_complete(self) -> bool:
-        """Whether every rotation was read, and compared over the whole range."""
-        return all(
-            each.code not in (codes.ROPE_UNREADABLE, codes.UNTESTED_RANGE) for each in self.differences()
-        )
+        """Whether every rotation was read, and compared as far as the range or a fault."""
+        has_gap = any(each.is_gap for each in self.differences())
+        return not has_gap and not any(use.tables_are_inputs for use in self.uses)
 
     @property
     def last_position(self) -> int | None:
@@ -87,10 +95,16 @@ def compare_rope(
     """Raises RequestError if the file takes sequences and the model grids, or the other way round."""
     evidence, grid = RopeEvidence(found), _fixed_grid(found, variants[0], asked)
     try:
-        layers = evidence.layers = match_layers(found.attentions, variants)
+        match = match_layers(found.attentions, variants, found.evaluator.feeder.signature)
         _require_readable(found)
     except UnreadableError as error:
         evidence.layer_differences.append((None, Difference(codes.ROPE_UNREADABLE, str(error))))
+        return evidence
+    layers = evidence.layers = match.layers
+    evidence.part, evidence.miscount = match.part, match.miscount
+    if match.miscount and not layers:
+        text = "it is not known which of the model's layers the file has"
+        evidence.layer_differences.append((None, Difference(codes.ROPE_UNREADABLE, text)))
         return evidence
     evidence.layer_differences += [(None, each) for each in output_differences(found)]
     wiring = Wiring(found)
@@ -111,6 +125,10 @@ def compare_rope(
             text = f"no layer has the RoPE for {variant.layer_type}"
             evidence.layer_differences.append((None, Difference(codes.ROPE_LAYERS, text)))
     _judge_shifts(evidence)
+    if not evidence.uses and not any(evidence.differences()):
+        evidence.layer_differences.append(
+            (None, Difference(codes.ROPE_UNREADABLE, "nothing in the file rotates"))
+        )
     return evidence
 
 
@@ -180,7 +198,7 @@ def _compare(
     )
     use.differences += [difference] if difference else []
     if sampler.tables_are_inputs:
-        notes += [TABLES_ARE_INPUTS] if TABLES_ARE_INPUTS not in notes else []
+        use.tables_are_inputs = True
         return
     if pairs is None:
         return
@@ -210,15 +228,34 @@ def _compare(
         use.comparison.run()
         use.differences += use.comparison.differences
     except RunError as error:
+        # A fault that was found before the comparison gave up still stands.
+        use.differences += use.comparison.differences if use.comparison else []
         use.differences.append(
             Difference(codes.ROPE_UNREADABLE, f"its tables could not be computed. {str(error).rstrip('.')}")
         )
         use.comparison = None
         return
+    if not any(case.steps or case.status == "not_run" for case in use.comparison.cases):
+        use.differences.append(Difference(codes.ROPE_UNREADABLE, "it is in a branch that no step took"))
+    if _has_rows_on_other_axes(found, site):
+        text = "its positions follow an axis that was not taken for the tokens'"
+        use.differences.append(Difference(codes.ROPE_UNREADABLE, text))
     for case in (each for each in use.comparison.cases if each.status == "not_run" and each.label != SPARSE):
         use.differences.append(
             Difference(codes.UNTESTED_RANGE, f"its {case.label} were not all compared: {case.reason}")
         )
+
+
+def _has_rows_on_other_axes(found: Detection, site: RopeSite) -> bool:
+    """The sweep keeps an axis of unknown role at length 1, so the tables must not depend on it."""
+    probe = next(filter(site.runs_in, found.probes), None)
+    if probe is None or not found.evaluator.feeder.signature.has_other_axes:
+        return False
+    longer = found.evaluator.at(replace(probe.step, other_axes=3))
+    try:
+        return site.phasors(longer)[0].shape != site.phasors(probe)[0].shape
+    except ShapeError:  # The file takes no other length there.
+        return False
 
 
 def _nearest(found: Detection, uses: list[Use]) -> Use:

@@ -4,9 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from rope_export.core import codes
+from rope_export.core.sizes import counted, named_layers
 from rope_export.detect.attention import Attention
+from rope_export.onnx_files.signature import Signature
 from rope_export.sources.variant import Variant
 from rope_export.verification.rope.differences import Difference
+from rope_export.verification.rope.extent import extent_of
 
 
 class UnreadableError(Exception):
@@ -21,29 +24,52 @@ class Layer:
     variants: tuple[Variant, ...]
 
 
-def match_layers(attentions: Sequence[Attention], variants: Sequence[Variant]) -> dict[int, Layer]:
-    """By the file's own count of its layers."""
+@dataclass(frozen=True)
+class LayerMatch:
+    # By the file's own count of its layers.
+    layers: dict[int, Layer]
+    # For a file that is one part of the model: which layers it was taken for.
+    part: str = ""
+    # For a file that is no part, and has another number of layers than the model: both numbers.
+    miscount: str = ""
+
+
+def match_layers(
+    attentions: Sequence[Attention], variants: Sequence[Variant], signature: Signature
+) -> LayerMatch:
+    """Raises UnreadableError if the model's layers differ, and nothing says which of them the file has."""
     own = sorted({each.layer for each in attentions})
     rotating = {index: variant for variant in variants for index in variant.layers}
     indices = sorted({*rotating, *variants[0].plain_layers})
+
+    def paired(own: Sequence[int], indices: Sequence[int]) -> dict[int, Layer]:
+        pairs = zip(own, indices, strict=True)
+        return {at: Layer(index, (rotating[index],) if index in rotating else ()) for at, index in pairs}
+
+    alike = {at: Layer(at, tuple(variants)) for at in own}
+    # A spec file does not say how many layers there are.
+    if not own or not rotating or variants[0].upstream is None:
+        return LayerMatch(alike)
     if len(own) == len(indices):
-        return {
-            at: Layer(index, (rotating[index],) if index in rotating else ())
-            for at, index in zip(own, indices, strict=True)
-        }
+        return LayerMatch(paired(own, indices))
     own_rotating = sorted({each.layer for each in attentions if each.q.rotations or each.k.rotations})
-    if rotating and len(own_rotating) == len(rotating):
+    if len(own_rotating) == len(rotating):
         # The others belong to a head or a pooler, which the config does not count.
-        matched = {
-            at: Layer(index, (rotating[index],))
-            for at, index in zip(own_rotating, sorted(rotating), strict=True)
-        }
-        return {at: matched.get(at, Layer(at, ())) for at in own}
-    if rotating and (len(variants) > 1 or variants[0].plain_layers) and own:
-        raise UnreadableError(
-            f"the file has {len(own)} attention layers and the model {len(indices)}, which are not all alike"
-        )
-    return {at: Layer(at, tuple(variants)) for at in own}
+        return LayerMatch({at: Layer(at, ()) for at in own} | paired(own_rotating, sorted(rotating)))
+
+    are_alike = len(variants) == 1 and not variants[0].plain_layers
+    counts = f"the file has {counted(len(own), 'attention layer')}, and the model {len(indices)}"
+    extent = extent_of(signature, variants[0].upstream.config)
+    if are_alike and len(own) == variants[0].upstream.attention_calls:
+        return LayerMatch(alike)
+    if extent.is_whole:
+        return LayerMatch(alike if are_alike else {}, miscount=counts)
+    if taken := extent.layers_among(indices, len(own)):
+        part = f"{named_layers(taken)} of the model's {len(indices)}"
+        return LayerMatch(paired(own, taken), part)
+    if not are_alike:
+        raise UnreadableError(f"{counts}, which are not all alike")
+    return LayerMatch(alike, f"any {len(own)} of the model's layers, which are all alike")
 
 
 def layer_differences(attention: Attention, layer: Layer) -> Iterator[Difference]:

@@ -22,6 +22,7 @@ def own_longrope(found: Detection) -> list[Variant]:
         if not (seen.threshold and seen.frequencies and seen.axes and seen.amplitude and site.pattern.layout):
             continue
         count = LONGEST_PROMPT if seen.max_position is None else seen.max_position + 1
+        # Without a fit the file keeps its Sin and Cos, which the rules of such a target then find.
         with suppress(RunError, NotRunError):
             short, long = Survey(sampler, cached=False).fit_at(seen.threshold), Survey(sampler).fit_at(count)
             if short and long:

@@ -18,17 +18,13 @@ from rope_export.verification.rope.evidence import RopeEvidence, Use
 from rope_export.verification.rope.reporting import place_of
 from rope_export.verification.rope.sweep import Range
 
-NOT_MENDED = (codes.ROPE_UNREADABLE, codes.UNTESTED_RANGE)
-
 
 def repairs_for(evidence: RopeEvidence, max_position: int | None, kept: Collection[Code]) -> Iterator[Repair]:
     """`kept` are differences that the file's weights make up for."""
     found, signature = evidence.found, evidence.found.evaluator.feeder.signature
     for use in evidence.uses:
         faults = [
-            each
-            for each in use.differences
-            if each.code not in NOT_MENDED and not (each.excusable and each.code in kept)
+            each for each in use.differences if not each.is_gap and not (each.excusable and each.code in kept)
         ]
         if not use.differences and joins_8_bit_lookups(use.site.tables):
             faults = [Difference(codes.ROPE_FREQUENCIES, "its lookup tables were rounded to 8 bits")]

@@ -1,12 +1,15 @@
-"""Writes the `rope` evidence into a report: its cases, its findings, and the RoPEs that were found."""
+"""Turns the `rope` evidence into outcomes, cases and the RoPEs that a report lists."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from rope_export.core import codes
+from rope_export.core.codes import Code
 from rope_export.core.coverage import Coverage
 from rope_export.core.findings import Finding, finding
-from rope_export.core.results import CaseResult, FoundRope, Report, Subject
+from rope_export.core.observations import Observations
+from rope_export.core.outcomes import ALL_LAYERS, ROPE, Failed, Gap, Outcome, Passed, Unknown
+from rope_export.core.results import CaseResult, FoundRope, Subject
 from rope_export.core.sizes import named_layers
 from rope_export.detect.angles import KEEP_THEM_WIDE
 from rope_export.detect.description import describe
@@ -15,37 +18,78 @@ from rope_export.verification.rope.evidence import RopeEvidence, Use
 
 # For each layer, which of q and k.
 Sides = dict[int, set[str]]
+TABLES_ARE_INPUTS = "The file takes its cos and sin as inputs, so only the pairing of its RoPE was judged."
+GAP_REASONS = {
+    codes.ROPE_UNREADABLE: "it could not be read",
+    codes.UNTESTED_RANGE: "not over the whole range",
+}
+WEIGHTS_UNSEEN = (
+    "The file's weights may have been reordered or scaled to suit, and a config cannot show that. Name the "
+    "model's folder with its weights; or pass --same-weights to mend it, or --ignore {code} to keep it."
+)
+OTHER_MODEL = "Check that this is the file's own model, and that the export kept every layer."
 
 
-def report_cases(evidence: RopeEvidence, subject: Subject, report: Report) -> None:
-    report.notes += evidence.notes
-    reaches = []
+def rope_observations(
+    evidence: RopeEvidence, subject: Subject, unmended: Collection[Code] = ()
+) -> Observations:
+    """`unmended` are the differences that `fix` left, since only the weights could settle them."""
+    observed = Observations(cases=list(_cases(evidence, subject)), notes=list(evidence.notes))
+    coverage = _coverage(evidence, subject)
+    for difference, sides in _merged(evidence):
+        found = _finding(difference, sides, unmended)
+        if difference.is_gap:
+            observed.outcomes.append(Unknown(ROPE, GAP_REASONS[difference.code], found))
+        else:
+            observed.outcomes.append(Failed(ROPE, found, coverage, difference.excusable))
+    if any(use.tables_are_inputs for use in evidence.uses):
+        reason = "cos and sin are inputs, so only the pairing was"
+        observed.outcomes.append(Unknown(ROPE, reason, gap=Gap.TABLES_ARE_INPUTS))
+        observed.notes.append(TABLES_ARE_INPUTS)
+    if any(not use.is_finished and not use.tables_are_inputs for use in evidence.uses):
+        # This counts if the fault at which it stopped is ignored, or if another site's tables are inputs.
+        observed.outcomes += _stopped_early(observed.outcomes)
+    elif evidence.uses:
+        observed.outcomes.append(Passed(ROPE, coverage))
+    if evidence.part:
+        observed.notes.append(f"The file is one part of the model. It was taken for {evidence.part}.")
+        observed.outcomes.append(Unknown(ALL_LAYERS, f"the file is {evidence.part}", gap=Gap.PART_OF_A_MODEL))
+    if evidence.miscount:
+        found = finding(codes.ROPE_LAYERS, _sentence(evidence.miscount), remedy=OTHER_MODEL)
+        observed.outcomes.append(Failed(ALL_LAYERS, found))
+    return observed
+
+
+def _stopped_early(outcomes: list[Outcome]) -> list[Outcome]:
+    has_excused_gap = any(isinstance(each, Unknown) and each.gap is not Gap.GAVE_UP for each in outcomes)
+    return [Unknown(ROPE, "the comparison stopped at a fault")] if has_excused_gap else []
+
+
+def _cases(evidence: RopeEvidence, subject: Subject) -> Iterator[CaseResult]:
     for use in evidence.uses:
         name = f"RoPE of {place_of(use.sides)}" if use.sides else "RoPE"
-        faults = [
-            each for each in use.differences if not each.excusable and each.code is not codes.ROPE_UNREADABLE
-        ]
-        if use.comparison is None and (faults or evidence.is_complete):
-            reason = faults[0].text if faults else "its tables are inputs"
-            report.cases.append(
-                CaseResult(subject, f"{name}: pairing", "failed" if faults else "passed", reason=reason)
-            )
-        for case in use.comparison.cases if use.comparison else ():
-            margins = (case.margin,) if case.margin else ()
-            report.cases.append(
-                CaseResult(subject, f"{name}: {case.label}", case.status, margins, case.reason)
-            )
-        reaches.append(reach := Coverage(subject.title, "rope"))
-        for step in (step for case in use.comparison.cases for step in case.steps) if use.comparison else ():
-            reach.include(step)
-    if evidence.is_complete:
-        report.coverage.append(
-            min(reaches, key=lambda each: each.last_position, default=Coverage(subject.title, "rope"))
-        )
+        faults = [each for each in use.differences if not each.excusable and not each.is_gap]
+        if use.comparison:
+            for case in use.comparison.cases:
+                margins = (case.margin,) if case.margin else ()
+                yield CaseResult(subject, f"{name}: {case.label}", case.status, margins, case.reason)
+        elif faults:
+            yield CaseResult(subject, f"{name}: pairing", "failed", reason=faults[0].text)
+        elif use.tables_are_inputs:
+            yield CaseResult(subject, f"{name}: pairing", "passed", reason="its tables are inputs")
 
 
-def rope_findings(evidence: RopeEvidence, outputs_pass: bool) -> Iterator[Finding]:
-    """One for all layers that differ in one way. Outputs that pass over the range speak for the file."""
+def _coverage(evidence: RopeEvidence, subject: Subject) -> Coverage:
+    """Return that of the site that was compared least far."""
+    reaches = []
+    for use in evidence.uses:
+        cases = use.comparison.cases if use.comparison else []
+        reaches.append(Coverage.of(subject.title, "rope", (step for case in cases for step in case.steps)))
+    return min(reaches, key=lambda each: each.last_position, default=Coverage(subject.title, "rope"))
+
+
+def _merged(evidence: RopeEvidence) -> list[tuple[Difference, Sides]]:
+    """Join the layers that differ in one way."""
     merged: dict[tuple[str, str], tuple[Difference, Sides]] = {}
     located: list[tuple[Difference, Sides]] = [
         (each, {} if layer is None else {layer: {"q", "k"}}) for layer, each in evidence.layer_differences
@@ -59,27 +103,23 @@ def rope_findings(evidence: RopeEvidence, outputs_pass: bool) -> Iterator[Findin
         _, all_sides = merged.setdefault((difference.code.name, text), (difference, {}))
         for layer, names in sides.items():
             all_sides.setdefault(layer, set()).update(names)
-    for difference, sides in merged.values():
-        yield _finding(difference, sides, outputs_pass)
+    return list(merged.values())
 
 
-def _finding(difference: Difference, sides: Sides, outputs_pass: bool) -> Finding:
-    text = (
-        f"{place_of(sides)}: {difference.text}."
-        if sides
-        else f"{difference.text[0].upper()}{difference.text[1:]}."
-    )
-    found = replace(finding(difference.code, text, difference.node), severity="error")
-    if difference.code is codes.FP16_ANGLES:
-        return replace(found, remedy=KEEP_THEM_WIDE)
-    if difference.code is codes.ROPE_PAIRING and not difference.excusable:
-        return replace(found, remedy=f"Check that this is the file's own model. {codes.MEND_IT}")
-    if outputs_pass and difference.excusable:
-        remedy = "None is needed: the outputs are the model's, so the weights make up for it."
-        return replace(found, severity="warning", remedy=remedy)
-    if outputs_pass and difference.code in (codes.ROPE_UNREADABLE, codes.UNTESTED_RANGE):
-        return replace(found, severity="warning", remedy="None is needed: the outputs stood in for it.")
-    return found
+def _finding(difference: Difference, sides: Sides, unmended: Collection[Code]) -> Finding:
+    text = f"{place_of(sides)}: {difference.text}." if sides else _sentence(difference.text)
+    remedy = None
+    if difference.code in unmended:
+        remedy = WEIGHTS_UNSEEN.format(code=difference.code.name)
+    elif difference.code is codes.FP16_ANGLES:
+        remedy = KEEP_THEM_WIDE
+    elif difference.code is codes.ROPE_PAIRING and not difference.excusable:
+        remedy = f"Check that this is the file's own model. {codes.MEND_IT}"
+    return finding(difference.code, text, difference.node, remedy)
+
+
+def _sentence(text: str) -> str:
+    return f"{text[0].upper()}{text[1:]}."
 
 
 def place_of(sides: Sides) -> str:

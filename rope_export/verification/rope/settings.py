@@ -25,7 +25,7 @@ def told_apart(found: Fit, expected: Expectation, variant: Variant, length: int)
     """Such as "the file has no scaling, and the model has linear, factor 4"."""
     wanted = expected.frequencies(length)
     for spec in _other_specs(found, expected, variant):
-        with suppress(RequestError):
+        with suppress(RequestError):  # A guess at the settings need not be a valid spec.
             frequencies = spec_variants(spec)[0].rope.schedule.at(length)[expected.pairs] * expected.signs
             if found.agrees_with(frequencies, SLACK * np.abs(frequencies)) and not np.allclose(
                 frequencies, wanted, 1e-9, 0

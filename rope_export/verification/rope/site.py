@@ -15,6 +15,7 @@ from rope_export.core.sizes import Size
 from rope_export.detect.sampling import Sample, Sampler
 from rope_export.detect.survey import Survey
 from rope_export.onnx_files.signature import Role
+from rope_export.runtimes.partial import UnknownError
 from rope_export.sources.variant import Variant
 from rope_export.verification.rope.causes import Diagnosis, Failure
 from rope_export.verification.rope.differences import Difference
@@ -24,6 +25,7 @@ from rope_export.verification.rope.sweep import (
     BY_INDEX,
     SPARSE,
     Range,
+    far_scenario,
     grid_scenarios,
     sequence_scenarios,
 )
@@ -53,6 +55,8 @@ class SiteComparison:
         self.expected, self.differences, self.cases = expected, list[Difference](), list[Case]()
         # How many positions the tables have, if they end inside the range.
         self.end: int | None = None
+        # Whether the sweep went to its end, as it does past a difference that can be allowed for.
+        self.is_finished = False
         self._profile: dict[int, ProfilePoint] = {}
 
     @property
@@ -71,11 +75,14 @@ class SiteComparison:
             signature.two_dimensional and Role.POSITIONS not in self._sampler.roles
         )
         while True:
-            count = self.end or self.range.swept
+            count = min(self.end or self.range.swept, self.range.swept)
             if takes_grid:
                 scenarios = grid_scenarios(signature, count, self._grid)
             else:
                 scenarios = list(sequence_scenarios(self._sampler, self._variant, count))
+                scenarios += filter(
+                    None, [far_scenario(self._sampler, count, self.end or self.range.sampled)]
+                )
             try:
                 failure = self._sweep(scenarios)
             except RunError:
@@ -83,6 +90,7 @@ class SiteComparison:
                     raise
                 continue
             if failure is None:
+                self.is_finished = True
                 return
             with np.errstate(over="ignore", invalid="ignore"):  # a far position is tried in fp16
                 cause = Diagnosis(self._sampler, self._variant, self.expected, failure, count).cause()
@@ -96,21 +104,33 @@ class SiteComparison:
             self.expected = cause.then
 
     def _find_end(self) -> bool:
-        with suppress(NotRunError):
-            reach = Survey(self._sampler).reach(self.range.swept)
-            self.end = reach if 0 < reach < self.range.swept else None
-        if self.end and self.end < self.range.needed:
+        """Tell whether the tables end inside the range. Raises RunError if that cannot be told."""
+        survey, count = Survey(self._sampler), self.range.sampled
+        if not (self._sampler.continues or Role.POSITIONS in self._sampler.roles):
+            count = self.range.swept
+        try:
+            reach = survey.reach(count)
+            if not 0 < reach < count:
+                return False
+            goes_on = reach >= self.range.needed and not survey.stops_from(reach, count)
+        except NotRunError:
+            return False
+        self.end = reach
+        if goes_on:
+            text = f"the file's tables end at position {reach - 1:,}, and it gives numbers past that"
+            self.differences.append(Difference(codes.ROPE_RANGE, text))
+        elif self.end < self.range.needed:
             text = (
                 f"the file's tables end at position {self.end - 1:,}, "
                 f"and the range at {self.range.needed - 1:,}"
             )
             self.differences.append(Difference(codes.ROPE_RANGE, text))
-        return self.end is not None
+        return True
 
     def _complete_profile(self) -> None:
         """The sweep stops at the first fault, and the plot goes on to the end of the range."""
         survey = Survey(self._sampler, cached=self.cases[-1].steps[-1].past > 0)
-        with suppress(RunError, NotRunError):
+        with suppress(RunError, NotRunError):  # The fault is recorded already, and this is only a plot.
             lengths = np.geomspace(2, self.end or self.range.swept, 24).round().astype(int).tolist()
             for length in lengths if survey.step_to(lengths[-1], 1).size.tokens == 1 else lengths[-1:]:
                 for sample in survey.samples(length, 16):
@@ -128,7 +148,8 @@ class SiteComparison:
             except NotRunError as error:
                 case.status, case.reason, failure = "not_run", str(error), None
             except RunError as error:
-                if scenario.label != SPARSE:
+                # Some files cut their tables to the length. They refuse such positions, and get none wrong.
+                if scenario.label != SPARSE or isinstance(error, UnknownError):
                     raise
                 case.status, case.reason, failure = (
                     "not_run",
@@ -156,6 +177,8 @@ class SiteComparison:
                     if failure := self._compare(sample, case):
                         return failure
                 refused = None
+            except UnknownError:
+                raise
             except RunError:
                 # A model may refuse some small grids. Its tables have ended if it refuses all from one on.
                 if not step.size.grid or not any(each.steps for each in self.cases):

@@ -7,9 +7,9 @@ from itertools import pairwise
 import numpy as np
 
 from rope_export.core.scenarios import Scenario, Step
-from rope_export.core.sizes import Size
+from rope_export.core.sizes import MAX_TOKENS, Size
 from rope_export.detect.sampling import Sampler
-from rope_export.detect.survey import LONGEST_PROMPT, SHORT, WINDOW
+from rope_export.detect.survey import LONGEST_PROMPT, SHORT, WINDOW, Survey
 from rope_export.onnx_files.signature import Role, Signature
 from rope_export.sources.variant import Variant
 from rope_export.verification.sequences import TokenSequence
@@ -18,36 +18,46 @@ SIDES = 256
 CHUNK = 2**14
 SQUARES = (16, 1, 7, 64)
 SPARSE_TOKENS = 24
+FAR_SAMPLES = 12
 SPARSE = "near and far positions"
 BY_INDEX, BY_COUNT = "padded on the left", "padded on the left, counting real tokens"
 
 
 @dataclass(frozen=True)
 class Range:
-    """In positions, or in patches along a side."""
+    """How far a site's tables are judged: in positions, or in patches along a side."""
 
-    # The tables must reach the first number, and are compared as far as they go up to the second.
+    # The tables must reach this far.
     needed: int
+    # They are compared at every position up to here, unless they are shown to end before.
     swept: int
+    # And they are sampled up to here, where the source states no length and the file goes on.
+    sampled: int
 
     @classmethod
     def of(cls, variant: Variant, signature: Signature, max_position: int | None) -> "Range":
+        """The signature's limits must have been confirmed by `file_limits`."""
+        wanted = wanted_count(variant, max_position)
+        own = None if signature.last_position is None else signature.last_position + 1
         if max_position is not None:
             needed = swept = max_position + 1
         elif variant.rope.two_dimensional:
-            needed = swept = min(
-                _sides(variant), SIDES if signature.last_position is None else signature.last_position + 1
-            )
+            needed = swept = min(_sides(variant), own or SIDES)
         else:
-            known = variant.context if signature.last_position is None else signature.last_position + 1
-            swept = known or LONGEST_PROMPT
-            needed = min(known or 1, signature.capacity or swept)
-        # Beyond a fixed length or cache, only given positions go. `require_reach` tells if more was asked
-        # for.
-        room = (
-            swept if signature.takes_positions or signature.two_dimensional else signature.capacity or swept
-        )
-        return cls(min(needed, room), min(swept, room))
+            swept = own or wanted or LONGEST_PROMPT
+            needed = min(own or wanted or 1, signature.capacity or swept)
+        sampled = swept if own or wanted else MAX_TOKENS
+        # Beyond a fixed length or cache, only given positions go.
+        is_free = signature.takes_positions or signature.two_dimensional or not signature.capacity
+        room = sampled if is_free else signature.capacity or sampled
+        return cls(min(needed, room), min(swept, room), min(sampled, room))
+
+
+def wanted_count(variant: Variant, max_position: int | None) -> int | None:
+    """Return the positions that the arguments ask for, or None if the source states no length."""
+    if max_position is not None:
+        return max_position + 1
+    return _sides(variant) if variant.rope.two_dimensional else variant.context
 
 
 def _sides(variant: Variant) -> int:
@@ -97,6 +107,8 @@ def sequence_scenarios(sampler: Sampler, variant: Variant, count: int) -> Iterat
         yield Scenario("its one step", (Step(one, past=signature.fixed("past") or 0),))
         return
     longest = room if not (sampler.continues or signature.takes_positions) else min(room, LONGEST_PROMPT)
+    if signature.recycles_cache:
+        longest = min(longest, signature.fixed("past") or longest)
     lengths = [each] if each else [*_ends(marks, longest), 1]
     if room and not signature.needs_full_past:
         sizes = [(two if length <= SHORT else one).with_tokens(length) for length in lengths]
@@ -113,6 +125,14 @@ def sequence_scenarios(sampler: Sampler, variant: Variant, count: int) -> Iterat
         yield from _given_positions(sampler, variant, marks, covered, count)
     if Role.MASK in sampler.roles and "left" in signature.pads and room > 2:
         yield from _padded(signature, room)
+
+
+def far_scenario(sampler: Sampler, first: int, count: int) -> Scenario | None:
+    """Sample the positions from `first` up to `count`, if that needs no prompt so long."""
+    if count <= first or not (sampler.continues or Role.POSITIONS in sampler.roles):
+        return None
+    lengths = np.geomspace(first + SHORT, count, FAR_SAMPLES).round().astype(int).tolist()
+    return Scenario("far positions", tuple(Survey(sampler).step_to(length, SHORT) for length in lengths))
 
 
 def _ends(marks: Sequence[int], count: int) -> list[int]:

@@ -1,7 +1,6 @@
 """Whether the rotations of a layer reach what they must: every head of q and k, each token, and the cache."""
 
 from collections.abc import Hashable, Iterator
-from contextlib import suppress
 
 import numpy as np
 import onnx_ir as ir
@@ -15,6 +14,7 @@ from rope_export.detect.terms import NotRopeError
 from rope_export.verification.rope.differences import Difference
 
 Fault = tuple[codes.Code, str]
+NOT_FOLLOWED = "q and k could not be followed from their projections to the scores"
 MIXED_POSITIONS = (
     "the heads of one token of {name} get different positions, as after a Reshape for a Transpose"
 )
@@ -31,14 +31,18 @@ class Wiring:
             return
         faults = [*_cache_faults(attention)]
         if all(each.region for each in attention.q.rotations | attention.k.rotations):
-            with suppress(RunError, NotRopeError):
+            try:
                 faults += self._route_faults(attention)
+            except (RunError, NotRopeError) as error:
+                faults.append((codes.ROPE_UNREADABLE, f"{NOT_FOLLOWED}. {str(error).rstrip('.')}"))
         yield from (Difference(code, text, node=attention.node) for code, text in dict.fromkeys(faults))
 
     def _route_faults(self, attention: Attention) -> list[Fault]:
         finder = next((each for each in self._finders if each.evaluation.runs(attention.node)), None)
-        if finder is None or not attention.products:
-            return []
+        if finder is None:
+            return [(codes.ROPE_UNREADABLE, "its attention is in a branch that no probe takes")]
+        if not attention.products:
+            return [(codes.ROPE_UNREADABLE, f"{NOT_FOLLOWED}, since their product has an unknown form")]
         values: list[ir.Value] = [each.value for pair in attention.products for each in pair]
         if (form := finder.form([*values, *attention.values])) not in self._faults:
             pairs = [(_follow(finder, q), _follow(finder, k)) for q, k in attention.products]

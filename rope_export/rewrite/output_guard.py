@@ -1,0 +1,76 @@
+"""The range guard of a file's lookups, repeated at its outputs where its NaN would not get there."""
+
+import numpy as np
+import onnx_ir as ir
+
+from rope_export.core.targets import Target
+from rope_export.detect.quantizers import activation_quantizers
+from rope_export.onnx_files.editing import Editor, substitute
+from rope_export.onnx_files.metadata import recorded_last_position
+from rope_export.onnx_files.nodes import input_at, operator, scalar_of
+from rope_export.onnx_files.signature import Role
+from rope_export.rewrite.base import Rewrite, Workspace
+
+GUARD = "rope_export.one_or_nan"
+
+
+class GuardOutputs(Rewrite):
+    """Multiplies each output by 1, or by NaN if a position is out of range.
+
+    Where a runtime checks no bounds, the lookups give NaN past their range. A quantizer turns that into a
+    number, and so does Softmax on Qualcomm's NPU.
+    """
+
+    work = "Guarding the outputs"
+
+    def __init__(self, workspace: Workspace, target: Target) -> None:
+        super().__init__(workspace)
+        self._is_for_qualcomm = "qnn" in target.providers
+
+    def rewrite(self, model: ir.Model) -> None:
+        graph, last = model.graph, recorded_last_position(model)
+        has_lossy_softmax = self._is_for_qualcomm and any(operator(node) == "Softmax" for node in graph)
+        if last is None or not (has_lossy_softmax or any(activation_quantizers(graph))):
+            return
+        if any(node.outputs[0].name == GUARD for node in graph):
+            return
+        tests = [node.outputs[0] for node in graph if _tests_range(node, last + 1)]
+        results = {info.name for info in self.workspace.feeder.signature.outputs if info.role == Role.OUTPUT}
+        outputs = [v for v in graph.outputs if v.name in results and v.dtype and v.dtype.is_floating_point()]
+        if not tests or not outputs:
+            return
+        editor = Editor(graph[-1], after=True)
+        guard = _one_or_nan(editor, tests)
+        guard.name = GUARD
+        for output in outputs:
+            factor = guard if output.dtype == ir.DataType.FLOAT else editor.op("Cast", guard, to=output.dtype)
+            _multiply_output(output, editor.op("Mul", output, factor))
+        self.observed.changed.append(f"the outputs got a guard that makes them NaN past position {last:,}")
+
+
+def _tests_range(node: ir.Node, count: int) -> bool:
+    """Tell whether the node is the lookups' own test, (position + count) // count == 1."""
+    if operator(node) != "Equal" or node.inputs[0] is None or scalar_of(input_at(node, 1)) != 1:
+        return False
+    quotient = node.inputs[0].producer()
+    return quotient is not None and operator(quotient) == "Div" and scalar_of(quotient.inputs[1]) == count
+
+
+def _one_or_nan(editor: Editor, tests: list[ir.Value]) -> ir.Value:
+    """Use only what the lookups use too, since NPU compilers fail on a Cast of a condition."""
+    rows = []
+    for is_inside in tests:
+        index = editor.op("Where", is_inside, np.array(0, np.int32), np.array(1, np.int32))
+        present = editor.op("Gather", np.array([[1], [0]], np.float32), index)
+        rows.append(editor.op("Reshape", present, [1, -1]))
+    present = rows[0] if len(rows) == 1 else editor.op("Concat", *rows, axis=1)
+    least = editor.op("ReduceMin", present, keepdims=1)
+    return editor.op("Reshape", editor.op("Div", least, least), [1])
+
+
+def _multiply_output(output: ir.Value, product: ir.Value) -> None:
+    """Nodes that read the output keep its plain value."""
+    readers = list(output.uses())
+    substitute(output, product)
+    for node, index in readers:
+        node.replace_input_with(index, output)

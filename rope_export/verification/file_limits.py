@@ -1,0 +1,194 @@
+"""Tests what a file says of its own range. A shorter range counts only where the file is shown to stop."""
+
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from rope_export.core.errors import NotRunError, RequestError, RunError
+from rope_export.core.scenarios import Step
+from rope_export.core.sizes import Size
+from rope_export.detect.sampling import COUNTERS, Sampler
+from rope_export.detect.sites import Detection, detect_rope
+from rope_export.detect.survey import Survey
+from rope_export.onnx_files.cache_roles import SCATTERS
+from rope_export.onnx_files.dataflow import upstream
+from rope_export.onnx_files.feeding import Feeder
+from rope_export.onnx_files.functions import as_it_runs
+from rope_export.onnx_files.nodes import input_at, operator
+from rope_export.onnx_files.reading import OpenModel
+from rope_export.onnx_files.signature import Role, Signature
+from rope_export.runtimes.partial import Evaluation, PartialEvaluator, UnknownError
+from rope_export.verification.loop import OUT_OF_MEMORY
+from rope_export.verification.model_scenarios import step_at_given_position
+from rope_export.verification.original import whole_session
+
+# A file that takes no positions is run past its end only if that needs no more tokens than this.
+MAX_TOKENS_RUN = 4097
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A file's RoPE, and how to feed the file within the limits that it really has."""
+
+    feeder: Feeder
+    # The RoPE that was found, or else why the search gave up.
+    found: Detection | None = None
+    error: RunError | None = None
+
+
+def read_within_limits(
+    model: ir.Model, feeder: Feeder, count: int | None, source: OpenModel | None
+) -> Reading:
+    """Find the file's RoPE, and keep only those of its limits that are shown to hold.
+
+    Args:
+        count: The positions that are to be judged, or None if nothing is.
+        source: The file with its weights, if it may be run.
+    """
+    reading = _read(model, feeder, recycles_cache=_recycles_cache(model, feeder))
+    last = feeder.signature.last_position
+    if count and last is not None and last + 1 < count and not _stops(reading, last + 1, count, source):
+        reading = _read(model, reading.feeder, last_position=None)
+    if reading.found and (stretch := _positions_per_token(reading.found)) > 1:
+        reading = _read(model, reading.feeder, positions_per_token=stretch)
+    return reading
+
+
+def _read(model: ir.Model, feeder: Feeder, **changes: object) -> Reading:
+    feeder = replace(feeder, signature=replace(feeder.signature, **changes))  # type: ignore[arg-type]
+    try:
+        return Reading(feeder, detect_rope(model, feeder))
+    except RunError as error:
+        return Reading(feeder, error=error)
+
+
+def _stops(reading: Reading, first: int, count: int, source: OpenModel | None) -> bool:
+    """Tell whether positions from `first` on give an error or NaN: in the tables, and in a run."""
+    signature = reading.feeder.signature
+    if _has_no_such_input(signature, first):
+        return True
+    answers = [_tables_stop(reading.found, first, count) if reading.found else None]
+    if source:
+        answers += [_run_stops(source, reading.feeder, position) for position in (first, count - 1)]
+    return True in answers and False not in answers
+
+
+def _has_no_such_input(signature: Signature, position: int) -> bool:
+    if signature.takes_positions:
+        return False
+    if signature.two_dimensional:
+        return signature.static or bool(signature.fixed("height") and signature.fixed("width"))
+    return signature.capacity is not None and signature.capacity <= position
+
+
+def _tables_stop(found: Detection, first: int, count: int) -> bool | None:
+    samplers = [Sampler(found.evaluator, site, found.probes) for site in found.sites]
+    if not samplers or any(each.tables_are_inputs for each in samplers):
+        return None
+    signature = samplers[0].signature
+    try:
+        if signature.two_dimensional and not signature.takes_positions:
+            steps = [step for position in (first, count - 1) for step in _steps_at(signature, position)]
+            return all(each.refuses(step) for each in samplers for step in steps)
+        return all(Survey(each).stops_from(first, count) for each in samplers)
+    except (UnknownError, NotRunError):
+        return None
+
+
+def _run_stops(source: OpenModel, feeder: Feeder, position: int) -> bool | None:
+    steps = _steps_at(feeder.signature, position)
+    if any(step.total > MAX_TOKENS_RUN for step in steps):
+        return None
+    try:
+        feeds = [feeder.feeds(step) for step in steps]
+        session = whole_session(source)
+    except (RunError, RequestError):
+        return None
+    for each in feeds:
+        try:
+            if not feeder.signature.is_refusal(session.run(each)):
+                return False
+        except RunError as error:
+            if OUT_OF_MEMORY.search(str(error)):
+                return None
+    return True
+
+
+def _steps_at(signature: Signature, position: int) -> list[Step]:
+    """Return the smallest steps whose last token has this position."""
+    if signature.takes_positions:
+        return [step_at_given_position(signature, position)]
+    side = position + 1
+    if signature.two_dimensional:
+        return [Step(signature.fitted(Size(2 * side, grid))) for grid in ((side, 2), (2, side))]
+    if signature.decodes:
+        size = signature.fitted(Size(1))
+        return [Step(size, past=max(side - size.tokens, 0))]
+    return [Step(signature.fitted(Size(side)))]
+
+
+def _recycles_cache(model: ir.Model, feeder: Feeder) -> bool:
+    """Tell whether a caller can go on feeding each present back once a cache of fixed size is full."""
+    signature = feeder.signature
+    entries = [each for each in signature.cache if each.past and each.axis is not None]
+    if not (entries and signature.slots and signature.fixed("past")) or signature.attends_by_length:
+        return False
+    if any(each.only_new or not each.present for each in entries):
+        return False
+    is_in_place = signature.cache_layout == "written in place"
+    has_counter = any("length" in each.kind for each in signature.cache)
+    if is_in_place and not (has_counter or signature.having(Role.POSITIONS, *COUNTERS)):
+        # Its mask alone says where to write, and that has no entry for a further token.
+        return False
+    model = as_it_runs(model)
+    outputs = {value.name: value for value in model.graph.outputs}
+    presents = {str(each.past): outputs[each.present] for each in entries}
+    full = PartialEvaluator(model, feeder).at(Step(signature.fitted(Size(1)), past=signature.slots))
+    try:
+        if any(full.shape(present) != feeder.shape(past, full.step) for past, present in presents.items()):
+            return False
+        scatters = (node for node in upstream(presents.values()) if operator(node) in SCATTERS)
+        return not any(_writes_out_of_bounds(node, full) for node in scatters)
+    except UnknownError:
+        # It is not shown to stop, so it is judged as far as the range goes.
+        return True
+    except RunError:
+        return False
+
+
+def _writes_out_of_bounds(scatter: ir.Node, evaluation: Evaluation) -> bool:
+    is_tensor_scatter = operator(scatter) == "TensorScatter"
+    data, indices = scatter.inputs[0], input_at(scatter, 2 if is_tensor_scatter else 1)
+    if data is None or indices is None or indices in evaluation.flow.content:
+        return False
+    if is_tensor_scatter and scatter.attributes.get_string("mode") == "circular":
+        return False
+    shape, places = evaluation.shape(data), evaluation.value(indices)
+    if operator(scatter) == "ScatterND":
+        return bool((places >= shape[: places.shape[-1]]).any())
+    axis = scatter.attributes.get_int("axis", -2 if is_tensor_scatter else 0)
+    return bool((places >= shape[axis]).any())
+
+
+def _positions_per_token(found: Detection) -> int:
+    """Return how many rows the tables have for each token of the input, if that is a whole number."""
+    signature = found.evaluator.feeder.signature
+    if (
+        signature.two_dimensional
+        or signature.decodes
+        or signature.having(Role.POSITIONS, Role.COS, Role.MASK)
+    ):
+        return 1
+    sites = [site for site in found.sites if site.rotations and "tokens" in site.pattern.rows]
+    try:
+        ratios = {
+            site.phasors(probe)[0].shape[1] / probe.step.size.tokens
+            for site in sites[:1]
+            for probe in found.probes
+            if site.runs_in(probe)
+        }
+    except RunError:  # The comparison of the tables meets the same error, and reports it.
+        return 1
+    # Two probes that agree show a ratio. A single one could be an offset, such as prefix tokens.
+    is_ratio = len(ratios) == 1 and len({probe.step.size.tokens for probe in found.probes}) > 1
+    return int(min(ratios)) if is_ratio and min(ratios).is_integer() else 1
