@@ -129,3 +129,13 @@ def tool_runs(report):
 
 def beside_stages(printed):
     return [line for line in printed.splitlines() if not re.match(r"\[ *\d+ s\] ", line)]
+
+
+class Samples:
+    """Calibration data, as onnxruntime's quantizers read it."""
+
+    def __init__(self, samples):
+        self.samples = iter(samples)
+
+    def get_next(self):
+        return next(self.samples, None)

@@ -63,9 +63,8 @@ def check(options: CheckOptions) -> Report:
             reports.append(_labelled(check_one(name, label, gate), label))
         except OutputIsInputError:
             raise
-        except (
-            Exception
-        ) as error:  # Whatever it is, this file fails, and the others still get their verdicts.
+        except Exception as error:
+            # Whatever it is, this file fails, and the others still get their verdicts.
             refusals.append(as_request_error(error))
             reports.append(_refused(name, label, gate, refusals[-1]))
     if len(refusals) == len(reports):

@@ -73,11 +73,7 @@ class Decoder:
         from transformers import DynamicCache
 
         only_attends = set(self._backbone.layer_types or ()) <= {"full_attention", *WINDOWS}
-        return (
-            DynamicCache()
-            if only_attends and not getattr(self._backbone.module, "_is_stateful", False)
-            else None
-        )
+        return DynamicCache() if only_attends else None
 
     def _from_the_start(self, step: Step) -> Arrays:
         """A model with no cache of its own runs the whole sequence so far."""

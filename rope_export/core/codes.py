@@ -169,8 +169,7 @@ UNGUARDED = _define(
     "unguarded",
     "The graph returned numbers for an input outside its valid range.",
     "Past the end of a lookup table, any number is wrong, and the caller cannot tell.",
-    "`rope-export fix` with the target guards the outputs of a file whose lookups rope-export wrote. Any "
-    "other file must be exported again.",
+    "Export it again with rope-export. If it was quantized afterwards, `rope-export fix` restores its guard.",
 )
 NOTHING_COMPARED = _define(
     "nothing-compared",

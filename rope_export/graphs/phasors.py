@@ -114,8 +114,9 @@ def _one_at_zero(whole_numbers: Tensor) -> Tensor:
 class RangeGuard(nn.Module):
     """Makes a position outside 0..max_position an error, or NaN where a runtime checks no bounds."""
 
-    def __init__(self, max_position: int, indexing: IntegerIndexing) -> None:
+    def __init__(self, max_position: int, indexing: IntegerIndexing, for_npu: bool = False) -> None:
         super().__init__()
+        self.for_npu = for_npu
         self.max_position = max_position
         self.indexing = indexing
         self.one_zero = constant(np.array([[1.0], [0.0]]))
@@ -124,7 +125,8 @@ class RangeGuard(nn.Module):
         """The positions brought into range, and a factor `[..., 1]` that is 1 or NaN."""
         positions = self.indexing.numbers(positions)
         inside, present = self.indexing.guarded(positions, self.max_position + 1, self.one_zero)
-        return inside, present / present
+        # Qualcomm's compiler takes x / x for 1 if x is one number, and then drops the lookup that would fail.
+        return inside, present / (present * present if self.for_npu else present)
 
 
 class _Digit(nn.Module):

@@ -34,7 +34,7 @@ class PositionTables(nn.Module):
         super().__init__()
         self.rope, self.columns = rope, columns
         self.indexing = IntegerIndexing() if target.has("Gather") else OneHotIndexing()
-        self.guard = RangeGuard(max_position, self.indexing)
+        self.guard = RangeGuard(max_position, self.indexing, target.fp16_only)
         schedule, count = rope.schedule, max_position + 1
         self.threshold = schedule.threshold if (schedule.threshold or count) < count else None
         frequency_sets = [schedule.at(1)]

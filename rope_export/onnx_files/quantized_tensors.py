@@ -1,5 +1,6 @@
 """Quantized constants as floats, each with the step of its quantizer."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -8,15 +9,16 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Dequantized:
-    """Both arrays are fp32, and have one shape."""
+    """Its arrays have one shape."""
 
     values: np.ndarray
     # The distance between the neighbouring values that the quantizer could have chosen.
     steps: np.ndarray
+    # Whether each value is the lowest or highest that is stored, to which a larger one would be clipped.
+    is_at_limit: np.ndarray
 
-    @property
-    def transposed(self) -> "Dequantized":
-        return Dequantized(self.values.T, self.steps.T)
+    def rearranged(self, move: Callable[[np.ndarray], np.ndarray]) -> "Dequantized":
+        return Dequantized(move(self.values), move(self.steps), move(self.is_at_limit))
 
 
 def dequantized(
@@ -36,7 +38,10 @@ def dequantized(
     centred = numbers if zero_point is None else numbers - spread(zero_point)
     scales = spread(scale)
     steps = np.abs(scales) * _spacing(numbers, stored.dtype)
-    return Dequantized(np.asarray(centred * scales), np.broadcast_to(steps, stored.shape))
+    is_at_limit = np.asarray(
+        (numbers == numbers.min(initial=np.inf)) | (numbers == numbers.max(initial=-np.inf))
+    )
+    return Dequantized(np.asarray(centred * scales), np.broadcast_to(steps, stored.shape), is_at_limit)
 
 
 def dequantized_blocks(

@@ -215,7 +215,10 @@ class FloatTwin:
             raise _unknown_form(node)
         arguments = packed.reshape(rows, -1), scales, self._array(node, 3), width, bits, block_size
         weight = self._constant(
-            node.inputs[1], (width, rows), scales, lambda: dequantized_blocks(*arguments).transposed
+            node.inputs[1],
+            (width, rows),
+            scales,
+            lambda: dequantized_blocks(*arguments).rearranged(np.transpose),
         )
         self._replace_by_product(node, node.inputs[0], weight, bias=input_at(node, 5))
 

@@ -1,15 +1,14 @@
-"""The range guard of a file's lookups, repeated at its outputs where its NaN would not get there."""
+"""The range guard of a quantized file, repeated in floats at its outputs."""
 
 import numpy as np
 import onnx_ir as ir
 
-from rope_export.core.targets import Target
 from rope_export.detect.quantizers import activation_quantizers
 from rope_export.onnx_files.editing import Editor, substitute
 from rope_export.onnx_files.metadata import recorded_last_position
 from rope_export.onnx_files.nodes import input_at, operator, scalar_of
 from rope_export.onnx_files.signature import Role
-from rope_export.rewrite.base import Rewrite, Workspace
+from rope_export.rewrite.base import Rewrite
 
 GUARD = "rope_export.one_or_nan"
 
@@ -18,19 +17,14 @@ class GuardOutputs(Rewrite):
     """Multiplies each output by 1, or by NaN if a position is out of range.
 
     Where a runtime checks no bounds, the lookups give NaN past their range. A quantizer turns that into a
-    number, and so does Softmax on Qualcomm's NPU.
+    number, so in a quantized file the NaN must come after the last one.
     """
 
     work = "Guarding the outputs"
 
-    def __init__(self, workspace: Workspace, target: Target) -> None:
-        super().__init__(workspace)
-        self._is_for_qualcomm = "qnn" in target.providers
-
     def rewrite(self, model: ir.Model) -> None:
         graph, last = model.graph, recorded_last_position(model)
-        has_lossy_softmax = self._is_for_qualcomm and any(operator(node) == "Softmax" for node in graph)
-        if last is None or not (has_lossy_softmax or any(activation_quantizers(graph))):
+        if last is None or not any(activation_quantizers(graph)):
             return
         if any(node.outputs[0].name == GUARD for node in graph):
             return

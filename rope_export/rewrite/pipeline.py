@@ -66,7 +66,7 @@ def rewrite_for(
     passes += [RotateBeforeTransposing(workspace)] if target.fused else []
     passes += [ScaleNorms(workspace, target), BoundMasks(workspace, target), QuantizeRope(workspace)]
     passes += [DivideQuantized(workspace)] if "qnn" in target.providers else []
-    passes.append(GuardOutputs(workspace, target))
+    passes.append(GuardOutputs(workspace))
     if target.has("Gelu") and not target.has("Erf"):
         passes.append(FuseGelu(workspace))
     for each in passes:

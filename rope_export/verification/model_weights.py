@@ -7,15 +7,17 @@ looked for among the rows of every weight of the model.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 
 import numpy as np
 
 from rope_export.core.dtypes import BF16, FP16
 from rope_export.onnx_files.quantized_tensors import Dequantized
 
-# Rounding to the nearest value leaves an error of 0.29 steps, as a root mean square, and half a step at most.
-# These leave room for quantizers that clip the largest weights, or carry each error over as GPTQ does.
-MAX_TYPICAL_STEPS, MAX_STEPS = 0.8, 4.0
+# Rounding is off by half a step at most. The rest is room for the quantizer's own arithmetic.
+MAX_ROUNDING_STEPS = 0.52
+# A quantizer may clip the few largest weights of a block, to give the others finer steps.
+MAX_CLIPPED_STEPS = 3.0
 # Of the weights' own size. A quantizer that loses more has kept too little to know them by.
 MAX_RELATIVE_ERROR = 0.7
 # Rows are looked for by this many of their first columns, and that many candidates are compared in full.
@@ -92,10 +94,7 @@ class ModelWeights:
             # A short row would be found anywhere, unless it is all that the tensor has.
             if width < min(SKETCH_COLUMNS // 8, quantized.values.size) or not (index := self._index(width)):
                 continue
-            rows = Dequantized(
-                np.ascontiguousarray(layout.rows(quantized.values)), layout.rows(quantized.steps)
-            )
-            found = _match_rows(rows, index)
+            found = _match_rows(quantized.rearranged(layout.rows).rearranged(np.ascontiguousarray), index)
             if found.values is not None:
                 return WeightMatch(layout.tensor(found.values).reshape(quantized.values.shape))
             is_related |= found.is_related
@@ -124,7 +123,7 @@ def _match_rows(rows: Dequantized, index: _RowIndex) -> WeightMatch:
                 numbers[start : start + ROWS_AT_A_TIME],
                 matrix[theirs[start : start + ROWS_AT_A_TIME]],
             )
-            fits = _is_within_quantizer(rows.values[own], rows.steps[own], candidates)
+            fits = _is_within_quantizer(rows.rearranged(itemgetter(own)), candidates)
             exact[own[fits]] = candidates[fits]
             pending[own[fits]] = False
 
@@ -157,13 +156,12 @@ def _nearest_rows(rows: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     return np.concatenate([(squares - 2 * part @ sketch.T).argmin(axis=1) for part in parts])
 
 
-def _is_within_quantizer(values: np.ndarray, steps: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def _is_within_quantizer(rows: Dequantized, weights: np.ndarray) -> np.ndarray:
     """Tell for each row whether the quantizer could have made it from those weights."""
     # The quantizer may have read the weights in half precision, and stored its scales so.
-    errors = np.abs(values - weights) / (
-        steps + BF16.roundoff * np.abs(weights) + FP16.smallest_normal * FP16.roundoff
-    )
-    return (np.sqrt(np.square(errors).mean(axis=1)) <= MAX_TYPICAL_STEPS) & (errors.max(axis=1) <= MAX_STEPS)
+    slack = BF16.roundoff * np.abs(weights) + FP16.smallest_normal * FP16.roundoff
+    allowed = np.where(rows.is_at_limit, MAX_CLIPPED_STEPS, MAX_ROUNDING_STEPS).astype(np.float32)
+    return (np.abs(rows.values - weights) <= allowed * rows.steps + slack).all(axis=1)
 
 
 def _cosine(a: np.ndarray, b: np.ndarray) -> float:

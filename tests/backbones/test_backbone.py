@@ -26,7 +26,7 @@ SMALL = [
 
 @pytest.mark.parametrize("name", SMALL)
 def test_small_models(name, tmp_path):
-    report = rope_export.backbone(folder_of(name, tmp_path), tmp_path / "m.onnx")
+    report = rope_export.backbone(folder_of(name, tmp_path), tmp_path / "m.onnx", random_weights=True)
     report.raise_for_failure()
     assert {case.status for case in report.cases} == {"passed"}
     assert not {"Tile", "If"} & set(operators(tmp_path / "m.onnx"))
@@ -58,7 +58,9 @@ def test_a_file_with_a_vit_around_dinov3s_own_class(tmp_path):
     ],
 )
 def test_targets_and_dtypes(name, options, tmp_path):
-    rope_export.backbone(folder_of(name, tmp_path), tmp_path / "m.onnx", **options).raise_for_failure()
+    rope_export.backbone(
+        folder_of(name, tmp_path), tmp_path / "m.onnx", random_weights=True, **options
+    ).raise_for_failure()
     assert operators(tmp_path / "m.onnx").count("RotaryEmbedding") == 4 * ("fused" in options.values())
 
 

@@ -40,7 +40,7 @@ def decode(file, prompt, steps, past=None):
 def test_steps_match_transformers(name, steps, past, tmp_path):
     sizes = {"length": steps[0], "past": past} if past else {}
     rope_export.backbone(
-        folder_of(name, tmp_path), tmp_path / "m.onnx", cache=True, **sizes
+        folder_of(name, tmp_path), tmp_path / "m.onnx", random_weights=True, cache=True, **sizes
     ).raise_for_failure()
     model, prompt, cache = model_of(name, tmp_path, logits=True), torch.randint(3, 100, (1, sum(steps))), None
     actual = decode(tmp_path / "m.onnx", prompt.numpy(), steps, past)

@@ -14,14 +14,16 @@ from rope_export.backbones.loading import load_backbone
 
 @pytest.mark.parametrize("name", ["eva02", "mixed", "naflex", "flux", "wan", "qwen3-vl"])
 def test_at_any_size(name, tmp_path):
-    rope_export.backbone(package_folder(name, tmp_path), tmp_path / "m.onnx").raise_for_failure()
+    rope_export.backbone(
+        package_folder(name, tmp_path), tmp_path / "m.onnx", random_weights=True
+    ).raise_for_failure()
     assert not {"Tile", "If"} & set(operators(tmp_path / "m.onnx"))
 
 
 @pytest.mark.parametrize(("name", "grid"), [("sam3", "8x8"), ("eomt", "6x6"), ("qwen2.5-vl", "8x6")])
 def test_at_a_fixed_grid(name, grid, tmp_path):
     folder = package_folder(name, tmp_path)
-    rope_export.backbone(folder, tmp_path / "m.onnx", grid=grid).raise_for_failure()
+    rope_export.backbone(folder, tmp_path / "m.onnx", random_weights=True, grid=grid).raise_for_failure()
     loaded = load_backbone(folder)
     rope_export.check(tmp_path / "m.onnx", against=(loaded.module, loaded.inputs)).raise_for_failure()
 
@@ -75,7 +77,7 @@ def test_a_tower_takes_transformers_own_layout(tmp_path):
     from transformers.exporters.utils import precompute_export_inputs
 
     folder = package_folder("qwen2.5-vl", tmp_path)
-    rope_export.backbone(folder, tmp_path / "m.onnx").raise_for_failure()
+    rope_export.backbone(folder, tmp_path / "m.onnx", random_weights=True).raise_for_failure()
     model, grid = load_backbone(folder).module.model, torch.tensor([[2, 10, 2], [1, 6, 14]])
     pixels, layout = torch.randn(124, 24), {"grid_thw": grid}
     precompute_export_inputs(model, layout)

@@ -11,11 +11,12 @@ import onnx
 import pytest
 from nets import Net, net_file, spec_file
 from small_models import image_export, vit
-from support import cli
+from support import cli, graph_of
 
 import rope_export
 from rope_export.core.findings import Finding
 from rope_export.core.results import Report
+from rope_export.core.sizes import Size
 from rope_export.reports.as_junit import to_junit
 
 KINDS = "json", "junit", "markdown", "html"
@@ -136,12 +137,36 @@ def test_a_replaced_model_keeps_its_mode_and_leaves_no_orphan(tmp_path):
     assert fixed(3) | first | {str(out / "kept.onnx")} == set(map(str, out.iterdir()))
     assert stat.S_IMODE((out / "m.onnx").stat().st_mode) == 0o640
     [data] = first - {str(out / "m.onnx")}
-    with pytest.raises(rope_export.RequestError, match="may hold a model's weights"):
+    with pytest.raises(rope_export.RequestError, match="is not a file that"):
         rope_export.export("llama-2", data)
-    rope_export.export("llama-2", out / "m.onnx", max_position=9, graph="tables").raise_for_failure()
+    rope_export.export(
+        "llama-2", out / "m.onnx", max_position=9, graph="tables", force=True
+    ).raise_for_failure()
     assert set(map(str, out.iterdir())) == first | {str(out / "kept.onnx")}
 
 
 def test_only_one_report_goes_to_standard_output(file):
     result = cli("check", file, "--json=-", "--junit=-")
     assert (result.returncode, result.stdout) == (2, "")
+
+
+@pytest.mark.parametrize(
+    ("options", "gap", "evidence"),
+    [
+        ([], "rope, outputs (no --against)", "rope"),
+        (["--against=llama-2", "--target=rknn"], "the vendor's tool (not installed)", "tool"),
+    ],
+)
+def test_the_last_line_says_at_once_what_was_not_checked(options, gap, evidence, tmp_path):
+    (file := tmp_path / "m.onnx").write_bytes(graph_of("llama-2", "rknn", fixed=Size(4), max_position=4095))
+    environment = os.environ | {"ROPE_EXPORT_HOME": str(tmp_path)}
+    result = cli("check", file, *options, env=environment)
+    verdict, gaps, _ = result.stdout.splitlines()[-1].split(". ", 2)
+    assert (result.returncode, verdict, gaps.startswith("Not checked: "), gap in gaps) == (
+        0,
+        "PASSED",
+        True,
+        True,
+    )
+    required = cli("check", file, *options, "--require", "rules", "--require", evidence, env=environment)
+    assert (required.returncode, "error: not-checked" in required.stdout) == (1, True)

@@ -1,16 +1,20 @@
 """Whatever the file or the machine does, the status is 0, 1 or 2, with no traceback."""
 
+import json
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import onnx
 import psutil
 import pytest
 from nets import Net, net_file
+from small_models import model_of
 from support import ROOT, cli, codes_of, parse_graph
 
 import rope_export
@@ -80,7 +84,7 @@ def test_a_full_disk(file, tmp_path):
 
     (out := tmp_path / "out.onnx").write_text("older")
     result = subprocess.run(
-        [*COMMAND, "fix", file, "-o", out], capture_output=True, text=True, preexec_fn=limit
+        [*COMMAND, "fix", file, "-o", out, "--force"], capture_output=True, text=True, preexec_fn=limit
     )
     assert (result.returncode, out.read_text()) == (2, "older")
     assert "room" in result.stderr
@@ -107,9 +111,10 @@ def test_progress_that_cannot_be_shown_changes_no_verdict(redirection, file):
     assert subprocess.call(["sh", "-c", f'"$@" {redirection}', "sh", *COMMAND, "check", file]) == 0
 
 
-def started(arguments, stage, scratch):
+def started(arguments, stage, scratch, launcher=()):
     process = subprocess.Popen(
-        [*COMMAND, *arguments],
+        [*launcher, *COMMAND, *arguments],
+        process_group=0,
         stderr=subprocess.PIPE,
         text=True,
         env=os.environ | {"TMPDIR": str(scratch)},
@@ -176,3 +181,87 @@ def test_damaged_files():
         [sys.executable, ROOT / "tests" / "fuzzing.py", "60"], capture_output=True, text=True
     )
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+AS_PID_1 = ["unshare", "--pid", "--fork", "--map-root-user"]
+
+
+@pytest.mark.parametrize("earlier_child", [False, True])
+def test_sigterm_as_the_first_process_of_a_container(earlier_child, endless, tmp_path):
+    if not shutil.which("unshare") or subprocess.call([*AS_PID_1, "true"]):
+        pytest.skip("no PID namespace can be made here")
+    process, [first, *_] = started(["check", endless], "Running", tmp_path, AS_PID_1)
+    if earlier_child:
+        first.send_signal(signal.SIGCHLD)
+        time.sleep(0.2)
+    first.terminate()
+    assert process.wait(20) == 128 + signal.SIGTERM
+    assert "Traceback" not in process.stderr.read()
+
+
+def comes_to(is_stopped, processes):
+    for _ in range(100):
+        if all((each.status() == psutil.STATUS_STOPPED) == is_stopped for each in processes):
+            return True
+        time.sleep(0.05)
+    return False
+
+
+def test_ctrl_z_stops_the_work_and_fg_resumes_it(endless, tmp_path):
+    process, children = started(["check", endless], "Running", tmp_path)
+    everyone = [psutil.Process(process.pid), *children]
+    os.killpg(process.pid, signal.SIGTSTP)
+    has_stopped = comes_to(True, everyone)
+    os.killpg(process.pid, signal.SIGCONT)
+    has_resumed = comes_to(False, everyone)
+    process.terminate()
+    assert (has_stopped, has_resumed, process.wait(20)) == (True, True, -signal.SIGTERM)
+
+
+@pytest.fixture
+def as_on_windows(monkeypatch, tmp_path):
+    """A file that is mapped can be neither deleted nor renamed. Gives the folder for temporary files."""
+
+    def refusing(function):
+        def unless_mapped(path, *arguments, **options):
+            inode = os.stat(path, dir_fd=options.get("dir_fd"), follow_symlinks=False).st_ino
+            if str(inode) in (line.split()[4] for line in Path("/proc/self/maps").read_text().splitlines()):
+                raise PermissionError(13, "The file is being used by another process", str(path))
+            return function(path, *arguments, **options)
+
+        return unless_mapped
+
+    for name in ("unlink", "replace", "rename"):
+        monkeypatch.setattr(os, name, refusing(getattr(os, name)))
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(scratch))
+    return scratch
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_mapped_weights_are_let_go_before_their_files_are_deleted(as_on_windows, tmp_path):
+    file = net_file(Net(layers=1, tables="stored"), tmp_path / "m.onnx")
+    assert rope_export.check(file, against="llama-2").findings
+    with pytest.raises(rope_export.RequestError):
+        rope_export.check(file, against=tmp_path / "absent.json")
+    assert rope_export.fix(file, tmp_path / "fixed.onnx")
+    onnx.save(onnx.load(file), file, save_as_external_data=True, location="weights")
+    assert rope_export.fix(file, tmp_path / "fixed.onnx")
+    assert rope_export.backbone(model_of("llama", tmp_path), tmp_path / "whole.onnx", length=4)
+    assert list(tmp_path.rglob(".rope-export-*")) == []
+
+
+def test_a_report_on_standard_output_is_utf_8_whatever_the_code_page(file):
+    named = file.rename(file.with_stem("modèle-模型"))
+    environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    printed = subprocess.run([*COMMAND, "check", named, "--markdown=-"], capture_output=True, env=environment)
+    assert "modèle-模型" in printed.stdout.decode("utf-8")
+
+
+def test_every_file_gets_its_verdict_when_one_is_bad(file, tmp_path):
+    (damaged := tmp_path / "damaged.onnx").write_bytes(file.read_bytes()[:999])
+    result = cli("check", damaged, tmp_path / "absent.onnx", file, "--json=-")
+    files = json.loads(result.stdout)["files"]
+    assert (result.returncode, [each["passed"] for each in files]) == (2, [False, False, True])
+    assert "truncated" in files[0]["refused"]
+    assert "no such file" in files[1]["refused"]

@@ -59,7 +59,7 @@ def test_tables_have_no_layout():
 
 def test_a_whole_model_rotates_ahead_of_the_transpose(tmp_path):
     rope_export.backbone(
-        folder_of("dinov3", tmp_path), tmp_path / "m.onnx", target="fused"
+        folder_of("dinov3", tmp_path), tmp_path / "m.onnx", random_weights=True, target="fused"
     ).raise_for_failure()
     nodes = onnx.load(tmp_path / "m.onnx").graph.node
     makers = {name: node.op_type for node in nodes for name in node.output}

@@ -59,3 +59,23 @@ def test_two_tokens_are_not_two_axes(file):
         graph_of("llama-2", "fused", fixed=Size(2, batch=2, heads=2, kv_heads=2), max_position=99)
     )
     assert faults_of(file) == set()
+
+
+SQUARE = Size(8, heads=8, kv_heads=8)
+
+
+def test_half_of_the_heads_from_the_other_input(file):
+    file.write_bytes(graph_of("llama-2", "fused", fixed=SQUARE, max_position=99))
+    nodes = (
+        "a, unused = Split<axis = 1, num_outputs = 2>(before) "
+        "spare, b = Split<axis = 1, num_outputs = 2>(k_rot) "
+        "q_rot = Concat<axis = 1>(a, b)"
+    )
+    assert faults_of(edited(file, nodes, rename="q_rot")) == {"rope-layers"}
+
+
+def test_as_many_heads_as_tokens_and_a_rotation_by_the_head(file):
+    file.write_bytes(graph_of("llama-2", "fused", fixed=SQUARE, max_position=99))
+    _, *tables = next(n for n in onnx.load(file).graph.node if n.output[0] == "q_rot").input
+    nodes = f"t = {SWAP}(q) turned = RotaryEmbedding(t, {', '.join(tables)}) q_rot = {SWAP}(turned)"
+    assert faults_of(edited(file, nodes, rename="q_rot")) == {"rope-positions"}

@@ -23,7 +23,7 @@ def test_absent_weights_and_a_spec_file_need_no_torch(tmp_path):
     options = "check", file, "--against", spec_file(net, tmp_path / "spec.toml"), "--target", "onnxruntime"
     result = without("torch", *options, "--rope-only")
     assert (result.returncode, beside_stages(result.stderr)) == (0, [])
-    assert "PASSED. Checked: rules; rope (positions 0 to 511, cached steps)." in result.stdout
+    assert "(--rope-only). Checked: rules; rope (positions 0 to 511, cached steps)." in result.stdout
     assert "--rope-only" in without("torch", *options).stderr
 
 
@@ -61,7 +61,8 @@ def test_tables_that_are_inputs_leave_the_pairing_to_judge(tmp_path):
     model, file = model_of("llama", tmp_path, logits=True), tmp_path / "m.onnx"
     options = {"against": tmp_path / "llama", "rope_only": True, **HOME}
     report = check(decoder_export(model, file, positions="tables"), **options)
-    assert report.passed
+    assert (report.passed, report.checked) == (True, ["rules"])
+    assert not check(file, require="rope", **options)
     assert any("only the pairing" in note for note in report.notes)
     wrong = decoder_export(model, file, positions="tables", fault="pairing")
     assert codes_of(check(wrong, **options)) == {"rope-pairing"}

@@ -140,6 +140,10 @@ SETTINGS = [
     (LLAMA, "ropeTheta", 10000, 500000),
     (LLAMA, "rope_is_neox_style", True, False),
     (LLAMA, "use_dynamic_ntk", False, True),
+    (LLAMA, "scaling_factor", 1, 4),
+    (LLAMA, "rope_mode", "1d", "2d"),
+    (LLAMA | {"rope_scaling": {"type": "dynamic", "factor": 2}}, "use_dynamic_ntk", True, False),
+    ({"model_type": "dinov3_vit"}, "normalize_coords", "separate", "max"),
     (COHERE, "rope_interleaved", True, False),
     (LLAMA | {"model_type": "phi"}, "rotary_pct", 0.5, 1),
     ({"model_type": "mimo_v2_flash"}, "swa_rope_theta", 10000, 5000000),
@@ -187,20 +191,37 @@ def test_a_parts_remote_type_that_transformers_knows_by_another_name(tmp_path):
         load(write_json(tmp_path / "c.json", document | {"text_config": text | {"model_type": "other"}}))
 
 
-def test_the_suggested_spec_file_starts_from_the_configs_own_values(tmp_path):
-    scaling = {"rope_theta": 5e5, "rope_scaling": {"type": "yarn", "factor": 4.0}, "rotary_pct": 0.5}
-    theirs = {"model_type": "theirs", "auto_map": {}, "llm_config": LLAMA | scaling | {"rope_twist": 3}}
-    with pytest.raises(RequestError) as refusal:
-        load(write_json(tmp_path / "c.json", theirs))
-    (tmp_path / "spec.toml").write_text(refusal.value.remedy.partition(":\n\n")[2])
-    twin = LLAMA | scaling | {"model_type": "gpt_neox", "rotary_emb_base": 5e5}
-    assert load(tmp_path / "spec.toml")[0].rope == load(write_json(tmp_path / "c.json", twin))[0].rope
-    assert "'rope_twist' = 3" in refusal.value.remedy
+def test_a_refusal_suggests_no_spec_file_that_nothing_has_proven(tmp_path):
+    with pytest.raises(RequestError, match="remote code") as refusal:
+        load(write_json(tmp_path / "c.json", LLAMA | {"model_type": "theirs", "auto_map": {}}))
+    assert "kind =" not in refusal.value.remedy
+
+
+def test_a_model_without_rope_is_refused_for_that_and_not_for_its_leftover_keys(tmp_path):
+    with pytest.raises(RequestError, match="declares no RoPE") as refusal:
+        load(write_json(tmp_path / "c.json", {"model_type": "nemotron_h", "rope_theta": 10000}))
+    assert "spec file" not in refusal.value.remedy
+
+
+def test_a_stray_setting_beside_the_tables_of_layer_types(tmp_path):
+    full = {"rope_type": "yarn", "rope_theta": 5e5, "factor": 4.0, "original_max_position_embeddings": 128}
+    tables = {"full_attention": full, "sliding_attention": {"rope_type": "default", "rope_theta": 1e4}}
+    base = {"model_type": "laguna", "num_hidden_layers": 2, "layer_types": list(tables)}
+
+    def ropes(stray):
+        return [
+            each.rope
+            for each in load(write_json(tmp_path / "c.json", base | {"rope_parameters": tables | stray}))
+        ]
+
+    assert ropes({"original_max_position_embeddings": 128}) == ropes({})
+    with pytest.raises(RequestError, match=r"without rope_parameters\.factor = 8"):
+        ropes({"factor": 8})
 
 
 @needs_configs
 def test_real_configs_that_put_their_settings_elsewhere():
     with pytest.raises(RequestError, match=r"thinker_config\.text_config\.rope_theta = 1000000"):
         load(CONFIGS / "mishandled" / "qwen3-asr.json")
-    for name in ("mimo-v2-flash", "kimi-k2.5"):
+    for name in ("mimo-v2-flash", "kimi-k2.5", "laguna-xs.2", "minimax-m3-vl"):
         assert all(map(algebra_agrees, load(CONFIGS / "mishandled" / f"{name}.json")))

@@ -6,19 +6,12 @@ import pytest
 from nets import Net, feeds_for, net_file, spec_file
 from onnxruntime import quantization
 from onnxruntime.quantization.execution_providers.qnn import get_qnn_qdq_config
-from support import codes_of, finding_of, graph_of, needs, operators, parse_graph, run
+from support import Samples, codes_of, finding_of, graph_of, needs, operators, parse_graph, run
 
 from rope_export import check, fix, load
+from rope_export.core.errors import RunError
 from rope_export.core.sizes import Size
 from rope_export.runtimes.providers import PROVIDERS
-
-
-class Samples(quantization.CalibrationDataReader):
-    def __init__(self, samples):
-        self.samples = iter(samples)
-
-    def get_next(self):
-        return next(self.samples, None)
 
 
 def w8a16(file, samples, **options):
@@ -110,3 +103,35 @@ def test_quantized_angles_become_lookups(bits, tmp_path):
         run(out, **feeds_for(net, ids) | {"position_ids": np.arange(16)[None] + at})[0] for at in (0, 490)
     )
     assert np.sqrt(np.mean((near - far) ** 2)) < 0.1  # onnxruntime may run a MatMul on 8-bit activations
+
+
+def test_the_range_guard_outlasts_quantization(tmp_path):
+    file, out = tmp_path / "m.onnx", tmp_path / "out.onnx"
+    file.write_bytes(graph_of("llama-2", "qnn", fixed=Size(4), max_position=999))
+    x = np.random.default_rng(0).normal(size=(1, 1, 4, 128)).astype(np.float32)
+    feeds = {"q": x, "k": x, "position_ids": np.int32([[0, 1, 2, 3]])}
+    fix(w8a16(file, [feeds]), out, target="qnn", provider="cpu").raise_for_failure()
+    # On CUDA and TensorRT a Gather checks no bounds. Here each index is brought into range for that.
+    model = onnx.load(out)
+    for at, node in reversed(list(enumerate(model.graph.node))):
+        if node.op_type == "Gather" and not any(each.i for each in node.attribute):
+            added = [
+                onnx.helper.make_node("Shape", [node.input[0]], [f"rows{at}"], end=1),
+                onnx.helper.make_node("CastLike", [f"rows{at}", node.input[1]], [f"count{at}"]),
+                onnx.helper.make_node("Mod", [node.input[1], f"count{at}"], [f"inside{at}"]),
+            ]
+            node.input[1] = f"inside{at}"
+            for each in reversed(added):
+                model.graph.node.insert(at, each)
+    content = model.SerializeToString()
+    assert np.isfinite(run(content, **feeds)[0]).all()
+    assert np.isnan(run(content, **feeds | {"position_ids": np.int32([[0, 1, 2, 1000]])})[0]).any()
+
+
+@needs("qnn")
+def test_the_range_guard_of_one_token_on_qualcomms_npu():
+    x = np.ones((1, 1, 1, 128), np.float32)
+    with PROVIDERS["qnn"].open(graph_of("llama-2", "qnn", fixed=Size(1), max_position=999)) as session:
+        session.run({"q": x, "k": x, "position_ids": np.int32([[999]])})
+        with pytest.raises(RunError):
+            session.run({"q": x, "k": x, "position_ids": np.int32([[1000]])})

@@ -39,7 +39,9 @@ def test_backbone_writes_every_tensor_under_its_own_name(kind, tmp_path):
 def test_a_users_language_model_gives_logits_and_a_folder_its_hidden_state(llama, tmp_path):
     backbone(llama, tmp_path / "m.onnx").raise_for_failure()
     assert output_names(tmp_path / "m.onnx") == ["logits"]
-    backbone(folder_of("dinov3", tmp_path), tmp_path / "m.onnx", grid="2x3").raise_for_failure()
+    backbone(
+        folder_of("dinov3", tmp_path), tmp_path / "m.onnx", random_weights=True, grid="2x3"
+    ).raise_for_failure()
     assert output_names(tmp_path / "m.onnx") == ["last_hidden_state"]
 
 
@@ -47,7 +49,7 @@ def test_a_backbone_architecture_gives_its_feature_maps(tmp_path):
     folder = folder_of("dinov3", tmp_path, architectures=["DINOv3ViTBackbone"], out_indices=[1, 2])
     model = model_of("dinov3", tmp_path, architectures=["DINOv3ViTBackbone"], out_indices=[1, 2])
     model.save_pretrained(folder)
-    backbone(folder, tmp_path / "m.onnx").raise_for_failure()
+    backbone(folder, tmp_path / "m.onnx", random_weights=True).raise_for_failure()
     assert output_names(tmp_path / "m.onnx") == ["feature_maps.0", "feature_maps.1"]
     image = torch.randn(1, 3, 8, 12)
     for actual, expected in zip(

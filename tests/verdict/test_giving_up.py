@@ -1,0 +1,119 @@
+"""Each analysis is made to raise in turn, and no wrong file passes."""
+
+import functools
+import inspect
+import os
+import random
+import sys
+from contextlib import contextmanager, suppress
+
+import onnx
+import pytest
+from nets import Net, net_file, spec_file
+from support import edited, graph_of
+
+from rope_export import check
+from rope_export.core.errors import NotRunError, RequestError, RunError
+from rope_export.detect.terms import NotRopeError
+from rope_export.runtimes.partial import UnknownError
+
+ANALYSES = ("rope_export.detect", "rope_export.verification", "rope_export.runtimes", "rope_export.rules")
+# The errors that some caller expects. Any other ends the run, with no verdict.
+ERRORS = (RunError, UnknownError, NotRunError, NotRopeError, lambda text: RequestError(text, ""))
+NET = Net(layers=1, context=64)
+# By default each function gets one kind of error, which the seed decides.
+KINDS_EACH = len(ERRORS) if os.environ.get("EVERY_ERROR") else 1
+
+
+def net(folder, **fault):
+    return net_file(NET, folder / "m.onnx", **fault), spec_file(NET, folder / "rope.toml")
+
+
+def claiming_a_shorter_range(folder):
+    file, spec = net(folder, wrap=32)
+    model = onnx.load(file)
+    model.metadata_props.add(key="rope_export.valid_range", value='{"max_position": 31}')
+    onnx.save(model, file)
+    return file, spec
+
+
+def heads_for_tokens(folder):
+    """Only the way from the projection to the scores is wrong."""
+    file, spec = net(folder, positions="past")
+    model = onnx.load(file)
+    at, node = next((at, n) for at, n in enumerate(model.graph.node) if n.op_type == "Transpose")
+    result, node.output[0] = node.output[0], "transposed"
+    model.graph.node.insert(at + 1, onnx.helper.make_node("Shape", ["transposed"], ["wanted"]))
+    model.graph.node.insert(at + 2, onnx.helper.make_node("Reshape", [node.input[0], "wanted"], [result]))
+    onnx.save(model, file)
+    return file, spec
+
+
+def bare_with_its_heads_mixed(folder):
+    (folder / "m.onnx").write_bytes(graph_of("llama-2", "fused", max_position=63))
+    nodes = "shape = Shape(q) t = Transpose<perm = [0, 2, 1, 3]>(before) q_rot = Reshape(t, shape)"
+    return edited(folder / "m.onnx", nodes, rename="q_rot"), "llama-2"
+
+
+WRONG_FILES = {
+    "theta": functools.partial(net, theta=5e3),
+    "a short table": functools.partial(net, tables="stored", rows=32),
+    "no offset": functools.partial(net, spelling="grouped query", offset=False),
+    "a claim": claiming_a_shorter_range,
+    "wiring": heads_for_tokens,
+    "a bare graph": bare_with_its_heads_mixed,
+}
+
+
+def analyses():
+    """Yield every function, method and property of those packages."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith(ANALYSES):
+            classes = [each for each in vars(module).values() if inspect.isclass(each)]
+            for member in (each for owner in (module, *classes) for each in vars(owner).values()):
+                for part in ("fget", "func", "__func__"):
+                    member = getattr(member, part, member)
+                if inspect.isfunction(member) and member.__module__ == name:
+                    yield member
+
+
+def called_by(run):
+    codes = set()
+    sys.setprofile(lambda frame, event, _: codes.add(frame.f_code))
+    try:
+        run()
+    finally:
+        sys.setprofile(None)
+    return [each for each in dict.fromkeys(analyses()) if each.__code__ in codes]
+
+
+@contextmanager
+def raising(function, error):
+    """Swap the function's code, since its callers hold the function itself under names of their own."""
+
+    def give_up(*_, _error, **__):
+        raise _error("it gave up")
+
+    code, defaults = function.__code__, function.__kwdefaults__
+    function.__code__ = give_up.__code__.replace(co_freevars=code.co_freevars)
+    function.__kwdefaults__ = {"_error": error}
+    try:
+        yield
+    finally:
+        function.__code__, function.__kwdefaults__ = code, defaults
+
+
+@pytest.mark.parametrize("name", WRONG_FILES)
+def test_no_wrong_file_passes(name, tmp_path):
+    file, against = WRONG_FILES[name](tmp_path)
+    run = functools.partial(check, file, against=against, rope_only=True, target="onnxruntime")
+    assert not run()
+    functions, choose, passes, verdicts = called_by(run), random.Random(name), [], 0
+    for function in functions:
+        for error in choose.sample(ERRORS, KINDS_EACH):
+            with raising(function, error), suppress(RunError, NotRunError, NotRopeError, RequestError):
+                passes += [(function.__qualname__, error)] if run() else []
+                verdicts += 1
+    assert passes == []
+    assert len(functions) > 100
+    assert verdicts > 30
