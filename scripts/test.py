@@ -1,20 +1,49 @@
-"""Sets up the environment and the vendors' tools, and runs the tests. Arguments go to pytest."""
+"""Sets up the environment and runs the tests. Other arguments go to pytest."""
 
+import argparse
 import os
 import platform
 import subprocess
 import sys
+from pathlib import Path
 
 from environment import ENVIRONMENT, ROOT, python_with
 
-VENDORS = "rknn", "rknn-2.3.2", "myriad", "tensorrt", "tract"
+VENDORS = "qnn", "openvino", "rknn", "rknn-2.3.2", "myriad", "tensorrt", "tract"
+# The markers are described in pyproject.toml.
+DEFAULT_TIER = "not slow and not needs"
+QUICK_TIER = f"quick and {DEFAULT_TIER}"
 
-python = python_with("test")
-# Inside .venv, so that the tests change nothing in the user's own folders.
-os.environ.setdefault("ROPE_EXPORT_HOME", str(ENVIRONMENT / "providers"))
-if (platform.system(), platform.machine()) == ("Linux", "x86_64"):
-    # Where one cannot be installed, its tests are skipped, and pytest lists them. Not so in CI.
+
+def install_vendors(python: Path) -> None:
+    """Where a tool cannot be installed, its tests are skipped and pytest lists them. In CI that fails."""
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        return
     for vendor in VENDORS:
-        if subprocess.call([python, "-P", "-m", "rope_export", "install", vendor]) and os.environ.get("CI"):
-            sys.exit(1)
-sys.exit(subprocess.call([python, "-m", "pytest", "-n", "2", *sys.argv[1:]], cwd=ROOT))
+        status = subprocess.call([python, "-P", "-m", "rope_export", "install", vendor])
+        if status and os.environ.get("CI"):
+            sys.exit(status)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    tiers = parser.add_mutually_exclusive_group()
+    tiers.add_argument("--quick", action="store_true", help="run only the quickest tests")
+    tiers.add_argument(
+        "--vendors", action="store_true", help="install the vendors' tools, and run every test"
+    )
+    options, for_pytest = parser.parse_known_args()
+    python = python_with("test")
+    # The tools go inside .venv, so that the tests change nothing in the user's own folders.
+    os.environ.setdefault("ROPE_EXPORT_HOME", str(ENVIRONMENT / "providers"))
+    if options.vendors:
+        install_vendors(python)
+        selection = []
+    else:
+        selection = ["-m", QUICK_TIER if options.quick else DEFAULT_TIER]
+    pytest = [python, "-m", "pytest", "-n", "2", "--dist", "worksteal"]
+    return subprocess.call([*pytest, *selection, *for_pytest], cwd=ROOT)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,4 +1,3 @@
-import importlib.util
 import json
 import re
 import subprocess
@@ -24,7 +23,7 @@ ROOT = Path(__file__).parent.parent
 VECTORS = sorted((ROOT / "tests" / "vectors").glob("*.toml"))
 CONFIGS = ROOT.parent / "shared" / "configs"
 needs_configs = pytest.mark.skipif(not CONFIGS.is_dir(), reason="the folder of real configs is absent")
-needs_qnn = pytest.mark.skipif(not importlib.util.find_spec("onnxruntime_qnn"), reason="no onnxruntime-qnn")
+needs = pytest.mark.needs
 
 LLAMA = {
     "model_type": "llama",
@@ -116,11 +115,6 @@ def edited(path, nodes, outputs=(), initializers=(), rename=None):
     model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in initializers)
     onnx.save(model, path.with_stem("edited"))
     return path.with_stem("edited")
-
-
-def needs(*providers):
-    missing = [name for name in providers if not PROVIDERS[name].is_installed]
-    return pytest.mark.skipif(bool(missing), reason=f"not installed: {', '.join(missing)}")
 
 
 def tool_runs(report):

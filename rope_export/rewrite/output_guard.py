@@ -17,7 +17,8 @@ class GuardOutputs(Rewrite):
     """Multiplies each output by 1, or by NaN if a position is out of range.
 
     Where a runtime checks no bounds, the lookups give NaN past their range. A quantizer turns that into a
-    number, so in a quantized file the NaN must come after the last one.
+    number, so in a quantized file the NaN must come after the last one. Qualcomm's NPU has no NaN, and
+    checks the bounds of a Gather only if its table is not quantized.
     """
 
     work = "Guarding the outputs"
@@ -39,7 +40,9 @@ class GuardOutputs(Rewrite):
         for output in outputs:
             factor = guard if output.dtype == ir.DataType.FLOAT else editor.op("Cast", guard, to=output.dtype)
             _multiply_output(output, editor.op("Mul", output, factor))
-        self.observed.changed.append(f"the outputs got a guard that makes them NaN past position {last:,}")
+        self.observed.changed.append(
+            f"the outputs got a guard that gives an error or NaN past position {last:,}"
+        )
 
 
 def _tests_range(node: ir.Node, count: int) -> bool:
@@ -54,12 +57,15 @@ def _one_or_nan(editor: Editor, tests: list[ir.Value]) -> ir.Value:
     """Use only what the lookups use too, since NPU compilers fail on a Cast of a condition."""
     rows = []
     for is_inside in tests:
-        index = editor.op("Where", is_inside, np.array(0, np.int32), np.array(1, np.int32))
+        # Index 3 is out of bounds: an error, or 0 if Gather fills, clamps or wraps.
+        index = editor.op("Where", is_inside, np.array(0, np.int32), np.array(3, np.int32))
         present = editor.op("Gather", np.array([[1], [0]], np.float32), index)
         rows.append(editor.op("Reshape", present, [1, -1]))
     present = rows[0] if len(rows) == 1 else editor.op("Concat", *rows, axis=1)
     least = editor.op("ReduceMin", present, keepdims=1)
-    return editor.op("Reshape", editor.op("Div", least, least), [1])
+    # Qualcomm's compiler would take x / x for 1, and drop the Gather.
+    square = editor.op("Mul", least, least)
+    return editor.op("Reshape", editor.op("Div", least, square), [1])
 
 
 def _multiply_output(output: ir.Value, product: ir.Value) -> None:

@@ -5,7 +5,7 @@ import onnx
 import pytest
 import torch
 from small_models import folder_of, model_of, vit
-from support import ROOT, cli, codes_of, needs_qnn, operators, run
+from support import ROOT, cli, codes_of, needs, operators, run
 
 import rope_export
 from rope_export import RequestError
@@ -24,6 +24,7 @@ SMALL = [
 ]
 
 
+@pytest.mark.sampled(every=4)
 @pytest.mark.parametrize("name", SMALL)
 def test_small_models(name, tmp_path):
     report = rope_export.backbone(folder_of(name, tmp_path), tmp_path / "m.onnx", random_weights=True)
@@ -37,6 +38,7 @@ def test_small_models(name, tmp_path):
     assert str(ROOT).encode() not in (tmp_path / "m.onnx").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_file_with_a_vit_around_dinov3s_own_class(tmp_path):
     (tmp_path / "net.py").write_text(
         f"import sys\nsys.path.append({str(ROOT / 'tests')!r})\nfrom small_models import vit\n"
@@ -49,6 +51,7 @@ def test_a_file_with_a_vit_around_dinov3s_own_class(tmp_path):
     np.testing.assert_allclose(actual, vit(normalize_coords="max")[0](image).detach(), atol=2e-5)
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -64,7 +67,7 @@ def test_targets_and_dtypes(name, options, tmp_path):
     assert operators(tmp_path / "m.onnx").count("RotaryEmbedding") == 4 * ("fused" in options.values())
 
 
-@needs_qnn
+@needs("qnn")
 def test_dinov3_on_the_npu_emulator(tmp_path):
     rope_export.backbone(
         folder_of("dinov3", tmp_path), target="qnn", provider="qnn", grid="4x5"
@@ -93,6 +96,7 @@ def test_a_blind_comparison_does_not_pass(tmp_path):
     assert not (tmp_path / "m.onnx").exists()
 
 
+@pytest.mark.slow
 def test_a_size_that_does_not_fit_is_shown_as_not_run(tmp_path):
     report = rope_export.backbone(folder_of("dynamic", tmp_path, max_position_embeddings=60000))
     skipped = {case.size: case.reason for case in report.cases if case.status == "not_run"}
@@ -117,6 +121,7 @@ def test_remote_code_never_runs(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_custom_inputs(tmp_path):
     model = model_of("llama", tmp_path)
     inputs = rope_export.Custom(lambda size: {"inputs_embeds": torch.randn(size.batch, size.tokens, 64)})
@@ -129,6 +134,7 @@ def test_custom_inputs(tmp_path):
     ]
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize(("limit", "code"), [(900, "mismatch"), (60000, "untested-range")])
 def test_a_python_branch_that_the_trace_left_out(limit, code, monkeypatch):
     model, inputs = vit()

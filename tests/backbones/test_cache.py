@@ -5,7 +5,7 @@ import onnxruntime
 import pytest
 import torch
 from small_models import folder_of, model_of
-from support import needs_qnn, tool_runs
+from support import needs, tool_runs
 
 import rope_export
 from rope_export import RequestError
@@ -28,6 +28,7 @@ def decode(file, prompt, steps, past=None):
         yield logits
 
 
+@pytest.mark.sampled(every=4)
 @pytest.mark.parametrize(
     ("name", "steps", "past"),
     [
@@ -50,7 +51,7 @@ def test_steps_match_transformers(name, steps, past, tmp_path):
         np.testing.assert_allclose(logits, expected.logits.detach(), atol=2e-4)
 
 
-@needs_qnn
+@needs("qnn")
 def test_a_fixed_decoder_on_the_emulator(tmp_path):
     report = rope_export.backbone(folder_of("llama", tmp_path), cache=True, length=1, past=7, target="qnn")
     report.raise_for_failure()

@@ -9,6 +9,8 @@ from support import codes_of, run
 import rope_export
 from rope_export import RequestError
 
+pytestmark = pytest.mark.quick
+
 IDS = np.array([[8, 8, 8, 8, 8, 1]])
 
 

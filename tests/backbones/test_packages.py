@@ -12,6 +12,7 @@ from rope_export import RequestError
 from rope_export.backbones.loading import load_backbone
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("name", ["eva02", "mixed", "naflex", "flux", "wan", "qwen3-vl"])
 def test_at_any_size(name, tmp_path):
     rope_export.backbone(
@@ -20,6 +21,7 @@ def test_at_any_size(name, tmp_path):
     assert not {"Tile", "If"} & set(operators(tmp_path / "m.onnx"))
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize(("name", "grid"), [("sam3", "8x8"), ("eomt", "6x6"), ("qwen2.5-vl", "8x6")])
 def test_at_a_fixed_grid(name, grid, tmp_path):
     folder = package_folder(name, tmp_path)
@@ -73,6 +75,7 @@ def test_a_folder_that_diffusers_saved_with_a_users_inputs(tmp_path):
     np.testing.assert_allclose(actual, model(**inputs).sample.detach(), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_tower_takes_transformers_own_layout(tmp_path):
     from transformers.exporters.utils import precompute_export_inputs
 

@@ -14,6 +14,7 @@ import rope_export
 from rope_export.backbones.spellings.operators import ExportableOperators
 
 
+@pytest.mark.sampled(every=4)
 @pytest.mark.parametrize("rotate", spelled.MENDED)
 def test_the_graph_holds_at_a_size_that_was_never_tried(rotate, tmp_path):
     rope_export.backbone(encoder(rotate), file := tmp_path / "m.onnx").raise_for_failure()

@@ -35,6 +35,7 @@ def test_verify_prints_plainly_and_reports(tmp_path):
     assert "&lt;svg" not in page
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -73,6 +74,7 @@ def test_help_explain_and_show_need_no_torch():
     assert "documents only" in without("torch", "show").stdout
 
 
+@pytest.mark.slow
 def test_builtins_need_no_transformers_and_a_config_asks_for_it(tmp_path):
     assert without("transformers", "verify", "glm-4", "--dtype", "fp32").returncode == 0
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
@@ -81,6 +83,7 @@ def test_builtins_need_no_transformers_and_a_config_asks_for_it(tmp_path):
     assert "`hf` extra" in result.stderr
 
 
+@pytest.mark.slow
 def test_bench_times_every_graph(tmp_path):
     assert cli("bench", "phi-2", "--length", 8, "--json", tmp_path / "r.json").returncode == 0
     timings = {row["graph"]: row for row in json.loads((tmp_path / "r.json").read_text())["timings"]}

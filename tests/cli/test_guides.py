@@ -5,12 +5,13 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, needs_qnn
+from support import ROOT, needs
 
 RUNNERS = {"sh": ["bash", "-ec"], "python": [sys.executable, "-c"]}
 
 
-@pytest.mark.parametrize("name", ["gate", "decoder", pytest.param("dinov3-npu", marks=needs_qnn)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gate", "decoder", pytest.param("dinov3-npu", marks=needs("qnn"))])
 def test_every_command_of_a_guide(name, tmp_path):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     blocks = re.findall(

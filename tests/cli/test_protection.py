@@ -108,6 +108,7 @@ def test_a_command_can_run_twice_unless_its_output_was_made_read_only(tmp_path):
         rope_export.export("llama-2", out, **TABLES)
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("option", ["--json", "--junit", "--markdown", "--html"])
 def test_a_report_replaces_only_a_report_of_its_kind(option, tmp_path):
     file, tokenizer = net_file(Net(layers=1), tmp_path / "m.onnx"), tmp_path / "tokenizer.json"

@@ -3,6 +3,8 @@ import pytest
 
 from rope_export.core import memory
 
+pytestmark = pytest.mark.quick
+
 GB = 2**30
 VERSIONS = {
     "0::/pod/job": ("", "memory.max", "memory.current", "inactive_file", "max"),

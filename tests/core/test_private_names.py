@@ -11,6 +11,8 @@ from support import ROOT
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
+pytestmark = pytest.mark.quick
+
 IMPORTED = re.compile(
     r"^\s*from ((?:torch|transformers|onnxscript|onnxruntime)\.[\w.]+) import ([\w, ]+)$", re.M
 )

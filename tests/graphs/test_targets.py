@@ -7,6 +7,7 @@ from rope_export.sources.spec_file import builtin_texts
 LAYOUTS = ["phi-2", "glm-4", "deepseek-v3", "qwen3-vl", "gemma-4-vision", "dinov3-max", "tarflow"]
 
 
+@pytest.mark.sampled(every=5)
 @pytest.mark.parametrize("name", builtin_texts())
 def test_every_builtin_passes(name):
     report = rope_export.verify(name, dtype="fp32")
@@ -14,6 +15,7 @@ def test_every_builtin_passes(name):
     assert all(case.status == "passed" for case in report.cases)
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize(
     ("name", "dtype", "graph"),
     [

@@ -135,6 +135,7 @@ def test_an_export_with_a_cache_as_optimum_writes_it(tmp_path):
     assert report.coverage[-1].cached_steps
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize(
     ("source", "pairing"), [("glm-4", "adjacent"), ("pixtral", "half"), ("starflow", "adjacent")]
 )
@@ -184,6 +185,7 @@ def test_a_mismatch_cannot_be_ignored(tmp_path):
         check(with_external_data(tmp_path), ignore="mismatch")
 
 
+@pytest.mark.slow
 def test_a_threshold_out_of_reach_does_not_pass_unnoticed(tmp_path):
     model = model_of("dynamic", tmp_path, max_position_embeddings=2**19)
     report = check(text_export(model, tmp_path / "m.onnx", dynamo=False), against=model)

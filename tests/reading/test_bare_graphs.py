@@ -8,6 +8,8 @@ from support import codes_of, edited, graph_of, run
 from rope_export import check
 from rope_export.core.sizes import Size
 
+pytestmark = pytest.mark.quick
+
 SHAPE = "shape = Shape(q)"
 SWAP = "Transpose<perm = [0, 2, 1, 3]>"
 AFTER = {

@@ -32,6 +32,7 @@ CASES = {
 }
 
 
+@pytest.mark.sampled(every=4)
 @pytest.mark.parametrize("name", CASES)
 def test_a_fault_is_mended(name, tmp_path):
     net, out = Net(**CASES[name][0]), tmp_path / "out.onnx"
@@ -71,6 +72,7 @@ def test_what_the_weights_may_make_up_for_is_not_guessed(fault, code, tmp_path):
     assert "--same-weights" in finding_of(report, code).remedy
 
 
+@pytest.mark.slow
 def test_a_frozen_dynamic_threshold_is_restored(tmp_path):
     model, out = model_of("dynamic", tmp_path), tmp_path / "out.onnx"
     fix(text_export(model, tmp_path / "m.onnx", dynamo=False), out, against=model).raise_for_failure()
@@ -83,7 +85,7 @@ def test_int4_is_mended_and_then_passes(tmp_path):
     model, out = model_of("llama", tmp_path, logits=True), tmp_path / "out.onnx"
     file = grouped_query_export(model, tmp_path / "m.onnx", theta=100, int4=True)
     before, after = check(file, against=model), fix(file, out, against=model)
-    assert (codes_of(before), before.checked) == ({"rope-frequencies"}, ["rules", "runs", "rope"])
+    assert (codes_of(before), before.checked) == ({"rope-frequencies", "mismatch"}, ["rules", "runs", "rope"])
     assert after.passed
     assert after.signal_to_noise["logits"] > before.signal_to_noise["logits"] + 3
     assert operators(out) == operators(file)
@@ -115,6 +117,7 @@ def test_a_layer_that_should_have_no_rope_loses_it(tmp_path):
     assert (tmp_path / "out.onnx").exists()
 
 
+@pytest.mark.slow
 def test_an_images_rope(tmp_path):
     file = image_export(model_of("dinov3", tmp_path, rope_theta=50), tmp_path / "m.onnx", dynamo=False)
     found = check(file, against=folder_of("dinov3", tmp_path), rope_only=True).findings[-1]

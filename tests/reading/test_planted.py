@@ -11,6 +11,8 @@ from support import codes_of, finding_of, run
 
 from rope_export import check
 
+pytestmark = pytest.mark.quick
+
 
 @st.composite
 def nets(draw):
@@ -69,6 +71,7 @@ def verdict(net, folder, layer=None, **fault):
     return check(file, against=spec, rope_only=True, target="onnxruntime")
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(nets(), st.data())
 def test_a_fault_gets_its_code_and_its_twin_passes(tmp_path_factory, net, data):

@@ -12,6 +12,8 @@ from torch import cat
 
 from rope_export import check
 
+pytestmark = pytest.mark.quick
+
 HEADS, HEAD_DIM = 2, 16
 FREQUENCIES = 1e4 ** (-torch.arange(8) / 8)
 

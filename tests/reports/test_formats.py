@@ -3,8 +3,11 @@ from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 import onnx
+import pytest
 from markdown_it import MarkdownIt
 from support import cli, parse_graph
+
+pytestmark = pytest.mark.quick
 
 NASTY = "[red]<img src=x> ``|*a* [l](http://x) @you \x1b[2J\n# h ]]>"
 SHOWN = NASTY.replace("\x1b", "\\x1b").replace("\n", "\\n")

@@ -3,12 +3,13 @@ import onnx
 import pytest
 import torch
 from small_models import image_export, model_of, stock_export, text_export
-from support import cli, codes_of, needs_qnn, operators, run
+from support import cli, codes_of, needs, operators, run
 
 from rope_export import RequestError, check, fix
 from rope_export.runtimes.providers import PROVIDERS
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("dynamo", [True, False])
 def test_dinov3_loses_its_tile_and_if(dynamo, tmp_path):
     model = model_of("dinov3", tmp_path)
@@ -24,6 +25,7 @@ def test_dinov3_loses_its_tile_and_if(dynamo, tmp_path):
     assert file.read_bytes() == original
 
 
+@pytest.mark.sampled(every=5)
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -58,7 +60,7 @@ def test_every_rotation_becomes_one_fused_node(name, options, tmp_path):
     assert (again.changed, (tmp_path / "again.onnx").read_bytes()) == ([], out.read_bytes())
 
 
-@needs_qnn
+@needs("qnn")
 def test_on_the_emulator_position_8000_is_as_good_as_position_0(tmp_path):
     model = model_of("llama", tmp_path)
     inputs = {
@@ -84,6 +86,7 @@ def test_on_the_emulator_position_8000_is_as_good_as_position_0(tmp_path):
     assert max(fixed_near, fixed_far) < 2 * near
 
 
+@pytest.mark.slow
 def test_fixed_sizes_turn_a_grids_tables_into_constants(tmp_path):
     file, out = image_export(model_of("dinov3", tmp_path), tmp_path / "m.onnx"), tmp_path / "out.onnx"
     with pytest.raises(RequestError, match="Add --grid"):

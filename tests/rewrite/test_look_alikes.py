@@ -7,6 +7,8 @@ from support import codes_of, operators, parse_graph, run
 
 from rope_export import check, fix
 
+pytestmark = pytest.mark.quick
+
 TABLES = """
     w = Constant<value_floats=[1.0, 0.1, 0.01, 0.001, 1.0, 0.1, 0.01, LAST]>()
     axes = Constant<value_ints=[1, 3]>()

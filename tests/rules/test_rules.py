@@ -8,6 +8,8 @@ from rope_export.rules.structure import structure_findings
 from rope_export.rules.target import target_findings
 from rope_export.rules.validity import validity_findings
 
+pytestmark = pytest.mark.quick
+
 SIGNATURE = "g (float[2, 4] x) => (float[2, 4] y)"
 
 

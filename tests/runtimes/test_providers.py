@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from onnx import numpy_helper
-from support import cli, codes_of, graph_of, needs_qnn, parse_graph, plan_of, verified
+from support import cli, codes_of, graph_of, needs, parse_graph, plan_of, verified
 
 import rope_export
 from rope_export.core.errors import FallbackError, RunError
@@ -63,6 +63,7 @@ def test_a_cuda_library_that_is_missing_at_the_first_run_is_status_2(monkeypatch
         rope_export.verify("llama-2", provider="cuda")
 
 
+@needs("openvino")
 @pytest.mark.parametrize(("name", "target"), [("phi-3-longrope", "openvino"), ("dinov3-max", "fused")])
 def test_openvino_passes_and_leaves_no_telemetry(name, target, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
@@ -71,14 +72,14 @@ def test_openvino_passes_and_leaves_no_telemetry(name, target, tmp_path, monkeyp
     assert not (tmp_path / "intel").exists()
 
 
-@needs_qnn
+@needs("qnn")
 @pytest.mark.parametrize(("name", "size"), [("qwen3-vl", {"length": 64}), ("tarflow", {"grid": "3x5"})])
 def test_qnn(name, size):
     for target in ("qnn", "portable"):
         rope_export.verify(name, provider="qnn", target=target, dtype="fp32", **size).raise_for_failure()
 
 
-@needs_qnn
+@needs("qnn")
 def test_on_the_emulator_lookups_hold_where_the_usual_formula_is_noise():
     positions = np.linspace(0, 131071, 512).astype(np.int32)[None]
     frequencies = 1e4 ** (-np.arange(64) / 64)
@@ -95,7 +96,7 @@ def test_on_the_emulator_lookups_hold_where_the_usual_formula_is_noise():
     assert error[positions < 10000].max() > 1
 
 
-@needs_qnn
+@needs("qnn")
 def test_qnn_names_a_node_that_it_leaves_to_the_cpu():
     model = parse_graph("g (float[4] x) => (float[4] y) { n = Neg(x) [stray] y = Sinh(n) }")
     with pytest.raises(FallbackError, match="stray"), PROVIDERS["qnn"].open(model.SerializeToString()):

@@ -83,6 +83,7 @@ def test_the_message_says_which_it_was(hub, tmp_path, name, message):
     assert message in result.stderr
 
 
+@pytest.mark.slow
 def test_no_network(tmp_path):
     with socket.socket() as never_listening:
         never_listening.bind(("127.0.0.1", 0))
@@ -96,6 +97,7 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(hub, tmp_path):
     assert hub.paths == []
 
 
+@pytest.mark.slow
 def test_a_model_with_only_bin_weights_is_downloaded_and_nothing_else_is_sent(hub, tmp_path):
     torch.save(model_of("llama", tmp_path).state_dict(), tmp_path / "weights")
     hub.files["pytorch_model.bin"] = (tmp_path / "weights").read_bytes()

@@ -2,6 +2,8 @@ import pytest
 
 from rope_export import RequestError, load
 
+pytestmark = pytest.mark.quick
+
 HEAD = 'kind = "transformers"\nhead_dim = 8\nmax_position_embeddings = 64\n[rope_parameters]\n'
 CLEAN = HEAD + 'rope_type = "linear"\nrope_theta = 10000.0\nfactor = 2.0\n'
 

@@ -2,12 +2,15 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 from small_models import model_of, text_export
 from transformers import AttentionInterface
 from transformers.models.llama import modeling_llama
 
 import rope_export
+
+pytestmark = pytest.mark.quick
 
 
 def shared_state():

@@ -11,6 +11,8 @@ import rope_export
 from rope_export.reports.as_json import to_json
 from rope_export.sources.spec_file import parse_spec
 
+pytestmark = pytest.mark.quick
+
 
 def shape_of(value, path=""):
     if isinstance(value, dict):

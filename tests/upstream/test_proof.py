@@ -10,6 +10,7 @@ import rope_export
 from rope_export.sources.families import families, refusals
 
 
+@pytest.mark.sampled(every=6)
 @pytest.mark.parametrize("model_type", {family.name: name for name, family in families().items()}.values())
 def test_one_type_of_each_family(model_type):
     assert judge(model_type) == (model_type, "proven", families()[model_type].name)

@@ -8,6 +8,8 @@ from support import VECTORS, operators, run, vector_cases
 
 from rope_export.variants.dinov3 import RopePositionEmbedding
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("spec", [path for path in VECTORS if "dinov3" in path.name], ids=lambda p: p.stem)
 def test_matches_metas_outputs(spec):

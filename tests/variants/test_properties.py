@@ -1,6 +1,7 @@
 """Random specs, through the torch modules that are exported."""
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,6 +11,8 @@ from transformers.models.gpt_neox import modeling_gpt_neox as neox
 
 from rope_export.graphs.module import RopeModule
 from rope_export.sources.spec_file import spec_variants
+
+pytestmark = pytest.mark.quick
 
 FACTORS = st.floats(1, 40)
 

@@ -7,6 +7,8 @@ from support import VECTORS, vector_cases
 
 from rope_export.variants.tarflow import VisionRotaryEmbedding, apply_rope, get_positions, rotate_half
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("spec", [path for path in VECTORS if "tarflow" in path.name], ids=lambda p: p.stem)
 def test_matches_gensbis_outputs(spec):

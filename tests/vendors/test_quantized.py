@@ -39,6 +39,8 @@ def test_lookups_get_their_true_ranges(provider, tmp_path):
         errors.append(np.abs(q - np.concatenate([turned.real, turned.imag], -1)).max())
     assert errors[0] > 1
     assert errors[1] < 0.01
+    with PROVIDERS[provider].open(out) as session, pytest.raises(RunError):
+        session.run({"q": x, "k": x, "position_ids": positions + 131_060})
     assert fix(out, tmp_path / "again.onnx", target="qnn", provider="cpu").changed == []
 
 
@@ -62,6 +64,7 @@ def test_a_quantized_file_that_the_npu_gets_wrong_fails_and_is_mended(tmp_path):
     np.testing.assert_allclose(y, x[0] / np.sqrt((x[0] ** 2).mean(-1, keepdims=True)), atol=0.01)
 
 
+@pytest.mark.slow
 def test_lookups_in_int8_are_made_anew_and_fused(tmp_path):
     file, quantized, out = (tmp_path / f"{name}.onnx" for name in ("m", "q", "out"))
     file.write_bytes(graph_of("llama-2", max_position=999))
@@ -82,6 +85,7 @@ def test_longropes_choice_stays_exact(tmp_path):
     check(tmp_path / "out.onnx", against="phi-3-longrope", rope_only=True).raise_for_failure()
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("bits", [8, 16])
 def test_quantized_angles_become_lookups(bits, tmp_path):
     net, out, home = Net(), tmp_path / "out.onnx", {"target": "onnxruntime"}

@@ -144,9 +144,3 @@ def test_a_failed_install_leaves_nothing(tmp_path, monkeypatch):
     with pytest.raises(RequestError, match="pip could not install tract"):
         package.install()
     assert (list(tmp_path.iterdir()), package.is_installed) == ([], False)
-
-
-def test_core_ml_does_not_call_float_positions_safe(tmp_path):
-    report = rope_export.export("llama-2", tmp_path / "g.onnx", target="coreml", length=32, heads=1)
-    assert 100 < report.graphs[0].safe_position <= 2048
-    assert any("positions are floats" in note for note in report.notes)

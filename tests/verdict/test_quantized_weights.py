@@ -19,6 +19,8 @@ from rope_export import RequestError, check
 from rope_export.onnx_files.quantized_tensors import dequantized, dequantized_blocks
 from rope_export.verification.model_weights import ModelWeights
 
+pytestmark = pytest.mark.quick
+
 OPTIONS = {"target": "onnxruntime", "length": 9}
 
 

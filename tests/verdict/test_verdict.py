@@ -27,6 +27,8 @@ from rope_export.core.outcomes import (
 from rope_export.core.results import Subject, combined
 from rope_export.core.verdict import verdict
 
+pytestmark = pytest.mark.quick
+
 SUBJECT = Subject(source="m", label="m", dtype="fp32", provider="cpu", target="portable", graph="model")
 WITH_WEIGHTS = Request("check")
 CONFIG_ONLY = Request("check", lacks_outputs="no weights")

@@ -37,6 +37,7 @@ WRONG_ROPES = {
 }
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("fault", WRONG_ROPES)
 def test_a_wrong_rope(fault):
     source, change, hint = WRONG_ROPES[fault]

@@ -64,6 +64,7 @@ def test_any_right_export_stays_within_its_budget(tmp_path_factory, seed, dtype,
     check(file, against=(model, IMAGE)).raise_for_failure()
 
 
+@pytest.mark.slow
 def test_a_mixture_of_experts_in_fp16_with_routing_ties(tmp_path):
     model = model_of("moe", tmp_path)
     for layer in model.layers:

@@ -34,6 +34,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_a_layout(name, llama, tmp_path):
     layout, fault, cache = LAYOUTS[name]

@@ -45,6 +45,7 @@ def test_a_users_language_model_gives_logits_and_a_folder_its_hidden_state(llama
     assert output_names(tmp_path / "m.onnx") == ["last_hidden_state"]
 
 
+@pytest.mark.slow
 def test_a_backbone_architecture_gives_its_feature_maps(tmp_path):
     folder = folder_of("dinov3", tmp_path, architectures=["DINOv3ViTBackbone"], out_indices=[1, 2])
     model = model_of("dinov3", tmp_path, architectures=["DINOv3ViTBackbone"], out_indices=[1, 2])

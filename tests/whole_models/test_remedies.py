@@ -9,6 +9,8 @@ from vits import IMAGE, ViT, vit_export
 from rope_export import backbone, check, fix
 from rope_export.core.errors import RunError
 
+pytestmark = pytest.mark.quick
+
 
 def saved(tmp_path, body):
     onnx.save(parse_graph(f"g (float[n, t] x) => (float[n, t] y) {{ {body} }}"), tmp_path / "m.onnx")

@@ -55,6 +55,7 @@ def video_model(**settings):
     return model.eval(), Custom(clip, grid=True)
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("grid", [None, "3x7"])
 @pytest.mark.parametrize("build", [video_model, lambda: (ViT(resized=True), IMAGE)], ids=["video", "resized"])
 def test_the_users_own_inputs_serve_every_step(build, grid, tmp_path):
@@ -79,6 +80,7 @@ def test_a_fixed_file_is_fed_its_own_sizes(tmp_path):
     ]
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize(
     "settings", [{"pooled": True}, {"tables": "stored"}], ids=["even sides", "a table ends"]
 )
