@@ -1,5 +1,6 @@
 import os
 from collections import Counter
+from functools import cache
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
@@ -22,6 +23,16 @@ def pytest_collection_modifyitems(items):
             if seen[item.function] % sampled.kwargs["every"]:
                 item.add_marker("slow")
             seen[item.function] += 1
+
+
+@pytest.fixture(scope="session", autouse=True)
+def operators_listed_once():
+    """Otherwise every export has onnxscript compile the same operators anew, for half a second."""
+    from torch.onnx._internal._lazy_import import onnxscript_apis
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(onnxscript_apis, "get_torchlib_ops", cache(onnxscript_apis.get_torchlib_ops))
+        yield
 
 
 def pytest_runtest_setup(item):

@@ -45,6 +45,31 @@ class GuardOutputs(Rewrite):
         )
 
 
+def is_guard(node: ir.Node) -> bool:
+    """Tell whether the node multiplies by some x / (x * x) where x is 0 or 1, and so by 1 or NaN."""
+    factor = node.inputs[1] if operator(node) == "Mul" else None
+    quotient = factor.producer() if factor else None
+    while quotient and operator(quotient) in ("Cast", "Reshape") and (source := quotient.inputs[0]):
+        quotient = source.producer()
+    if quotient is None or operator(quotient) != "Div":
+        return False
+    flag, divisor = quotient.inputs
+    square = divisor.producer() if divisor else None
+    is_square = square is not None and operator(square) == "Mul" and list(square.inputs) == [flag, flag]
+    return is_square and _is_zero_or_one(flag)
+
+
+def _is_zero_or_one(value: ir.Value | None) -> bool:
+    if value is None or value.is_graph_input():
+        return False
+    if (tensor := ir.convenience.get_const_tensor(value)) is not None:
+        return bool(np.isin(tensor.numpy(), (0, 1)).all())
+    node = value.producer()
+    if node is None or operator(node) not in ("Concat", "Gather", "ReduceMin", "Reshape"):
+        return False
+    return all(map(_is_zero_or_one, node.inputs if operator(node) == "Concat" else node.inputs[:1]))
+
+
 def _tests_range(node: ir.Node, count: int) -> bool:
     """Tell whether the node is the lookups' own test, (position + count) // count == 1."""
     if operator(node) != "Equal" or node.inputs[0] is None or scalar_of(input_at(node, 1)) != 1:

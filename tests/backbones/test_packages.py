@@ -59,6 +59,7 @@ def test_a_folder_that_timm_saved(tmp_path):
     assert "mismatch" in codes_of(rope_export.check(stock, against=tmp_path / "saved"))
 
 
+@pytest.mark.slow
 def test_a_folder_that_diffusers_saved_with_a_users_inputs(tmp_path):
     import diffusers
 

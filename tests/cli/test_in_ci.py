@@ -49,6 +49,7 @@ def test_a_second_value_is_refused(file):
     assert "--target takes one value" in result.stderr
 
 
+@pytest.mark.slow
 def test_the_table_has_a_row_for_each_rope_in_100_columns():
     lines = cli("verify", "llama-2", "--length", 3).stdout.splitlines()
     [row] = [line for line in lines if line.startswith("llama-2")]
@@ -60,6 +61,7 @@ def test_version():
     assert cli("--version").stdout == f"rope-export {version('rope-export')}\n"
 
 
+@pytest.mark.slow
 def test_verbose_shows_the_stack_behind_a_finding(tmp_path):
     file = image_export(vit()[0], tmp_path / "m.onnx")
     caller = "sin, cos = self.rope("

@@ -37,6 +37,7 @@ def test_no_file_of_a_checkpoint_is_replaced(source, checkpoint):
     assert contents(checkpoint) == before
 
 
+@pytest.mark.slow
 def test_a_report_does_not_replace_the_index_and_an_empty_file_is_replaced(checkpoint):
     index, report = checkpoint / "model.safetensors.index.json", checkpoint / "report.json"
     assert cli("backbone", checkpoint / "config.json", "--json", index, "--force").returncode == 2

@@ -57,6 +57,7 @@ def test_tables_have_no_layout():
         rope_export.verify("llama-2", graph="tables", layout="packed")
 
 
+@pytest.mark.slow
 def test_a_whole_model_rotates_ahead_of_the_transpose(tmp_path):
     rope_export.backbone(
         folder_of("dinov3", tmp_path), tmp_path / "m.onnx", random_weights=True, target="fused"

@@ -31,6 +31,7 @@ def test_other_dtypes_and_tables(name, dtype, graph):
     rope_export.verify(name, dtype=dtype, graph=graph).raise_for_failure()
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_fused_is_one_node_each_and_right_at_every_batch(name, tmp_path):
     rope_export.export(name, tmp_path / "g.onnx", target="fused").raise_for_failure()

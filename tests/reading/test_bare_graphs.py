@@ -12,10 +12,13 @@ pytestmark = pytest.mark.quick
 
 SHAPE = "shape = Shape(q)"
 SWAP = "Transpose<perm = [0, 2, 1, 3]>"
+GUARD = "square = Mul(x, x) factor = Div(x, square) q_rot = Mul(before, factor)"
 AFTER = {
     "negated": ("q_rot = Neg(before)", "rope-unreadable"),
     "clipped": ("q_rot = Relu(before)", "rope-unreadable"),
     "heads for tokens": (f"{SHAPE} t = {SWAP}(before) q_rot = Reshape(t, shape)", "rope-positions"),
+    "a guard": (f"x = Constant<value_floats = [1.0]>() {GUARD}", None),
+    "halved, as if by a guard": (f"x = Constant<value_floats = [2.0]>() {GUARD}", "rope-unreadable"),
     "there and back": (f"t = {SWAP}(before) q_rot = {SWAP}(t)", None),
 }
 

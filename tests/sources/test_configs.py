@@ -94,6 +94,7 @@ def test_defaults_layers_and_ignored_keys_are_told(tmp_path):
     assert "beta_fast = 32 is not read" in variant.notes[0]
 
 
+@pytest.mark.slow
 def test_show_writes_a_spec_that_gives_the_same_graph(tmp_path):
     config = write_json(
         tmp_path / "c.json", LLAMA | {"model_type": "glm4", "head_dim": 16, "pad_token_id": 0}

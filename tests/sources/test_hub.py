@@ -68,6 +68,7 @@ def test_only_the_config_is_fetched(hub, tmp_path):
     assert set(hub.paths) == {"/someone/model/resolve/main/config.json"}
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize(
     ("name", "message"),
     [

@@ -145,6 +145,7 @@ def test_an_fp16_file_is_judged_in_fp16_for_any_target(tmp_path):
     assert check(tmp_path / "out.onnx")
 
 
+@pytest.mark.slow
 def test_a_mask_that_is_infinite_in_fp16_is_bounded(tmp_path):
     model, out = model_of("llama", tmp_path), tmp_path / "out.onnx"
     model.config._attn_implementation = "eager"
@@ -191,6 +192,7 @@ def test_erf_becomes_gelu(form, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("named", [False, True])
 def test_longrope_gets_lookups_on_both_sides_of_its_threshold(named, tmp_path):
     net, out = Net(threshold=30, amplitude=1.2), tmp_path / "out.onnx"

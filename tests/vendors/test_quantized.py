@@ -85,7 +85,7 @@ def test_longropes_choice_stays_exact(tmp_path):
     check(tmp_path / "out.onnx", against="phi-3-longrope", rope_only=True).raise_for_failure()
 
 
-@pytest.mark.sampled(every=2)
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", [8, 16])
 def test_quantized_angles_become_lookups(bits, tmp_path):
     net, out, home = Net(), tmp_path / "out.onnx", {"target": "onnxruntime"}

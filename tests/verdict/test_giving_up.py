@@ -103,7 +103,7 @@ def raising(function, error):
         function.__code__, function.__kwdefaults__ = code, defaults
 
 
-@pytest.mark.sampled(every=3)
+@pytest.mark.sampled(every=6)
 @pytest.mark.parametrize("name", WRONG_FILES)
 def test_no_wrong_file_passes(name, tmp_path):
     file, against = WRONG_FILES[name](tmp_path)

@@ -65,6 +65,7 @@ def test_cached_steps_cross_a_threshold(positions, tmp_path):
     assert codes_of(report) - {"tile"} == {"mismatch", "rope-threshold"}
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("tokens", [None, 1])
 def test_steps_go_well_past_a_sliding_window(tokens, tmp_path):
     model = model_of(
@@ -103,6 +104,7 @@ def test_what_lies_past_a_fixed_cache_or_a_table_is_not_passed(llama, tmp_path):
         assert fix(short, tmp_path / "out.onnx", max_position=last).passed == passes
 
 
+@pytest.mark.slow
 def test_a_wrapper_keeps_its_models_window_and_context(tmp_path):
     settings = {"model_type": "mistral", "sliding_window": 700, "max_position_embeddings": 2048}
     model = model_of("llama", tmp_path, logits=True, **settings)

@@ -36,6 +36,7 @@ def test_backbone_writes_every_tensor_under_its_own_name(kind, tmp_path):
         np.testing.assert_allclose(actual, expected.detach(), atol=2e-5)
 
 
+@pytest.mark.slow
 def test_a_users_language_model_gives_logits_and_a_folder_its_hidden_state(llama, tmp_path):
     backbone(llama, tmp_path / "m.onnx").raise_for_failure()
     assert output_names(tmp_path / "m.onnx") == ["logits"]

@@ -17,6 +17,7 @@ from rope_export.detect.terms import NotRopeError
 from rope_export.onnx_files.dataflow import upstream, value_inputs
 from rope_export.onnx_files.nodes import operator
 from rope_export.onnx_files.signature import Signature, TensorInfo
+from rope_export.rewrite.output_guard import is_guard
 from rope_export.runtimes.partial import Evaluation
 from rope_export.verification.rope.differences import Difference
 from rope_export.verification.rope.wiring import MIXED_POSITIONS
@@ -59,18 +60,8 @@ def _arithmetic_behind(output: ir.Value, history: History, probe: Evaluation) ->
     nodes = upstream(
         [output], inputs_of=lambda node: [v for v in value_inputs(node) if v in probe.flow.content]
     )
-    others = (node for node in nodes if node not in rotating and not _is_guard(node))
+    others = (node for node in nodes if node not in rotating and not is_guard(node))
     return next((node for node in others if operator(node) not in (*MOVES, *VIEWS, "If")), None)
-
-
-def _is_guard(node: ir.Node) -> bool:
-    """Tell whether the node multiplies by some x / x, which is 1 or NaN."""
-    factor = node.inputs[1] if operator(node) == "Mul" else None
-    while factor and (source := factor.producer()):
-        if operator(source) not in ("Cast", "Reshape"):
-            return operator(source) == "Div" and source.inputs[0] is source.inputs[1]
-        factor = source.inputs[0]
-    return False
 
 
 def _route_differences(
