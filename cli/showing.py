@@ -14,7 +14,7 @@ from rope_export.core.sizes import named_layers, spans
 from rope_export.core.targets import targets
 from rope_export.graphs.plan import default_max_position
 from rope_export.sources.resolve import load, load_builtin, only_one
-from rope_export.sources.spec_file import WRITTEN_SPEC, builtin_texts, spec_text
+from rope_export.sources.spec_file import WRITTEN_SPEC, builtin_texts, signed, spec_text
 from rope_export.sources.variant import Variant
 
 # For a model, these are read off the q and k of its own attention layers.
@@ -82,7 +82,7 @@ def show_source(
     with writing([(output, WRITTEN_SPEC)], force):
         variants = load(source, part=part, layer_type=layer_type)
     if output:
-        write_whole(output, spec_text(only_one(variants).spec).encode())
+        write_whole(output, signed(spec_text(only_one(variants).spec)).encode())
     _show_variants(variants)
     if output:
         say(terminal.console(), f"Wrote {output}")

@@ -77,7 +77,7 @@ def vector_cases(spec):
 
 
 def write_json(path, document):
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(document))
     return path
 

@@ -22,7 +22,7 @@ from rope_export.core.protection import writing
 from rope_export.core.results import Report, Subject
 from rope_export.core.stages import stage
 from rope_export.graphs.plan import default_max_position, require_expressible
-from rope_export.onnx_files.metadata import RANDOM, WEIGHTS, graph_metadata, position_range
+from rope_export.onnx_files.metadata import RANDOM, WEIGHTS, graph_metadata, position_range, record_writer
 from rope_export.onnx_files.output_kinds import written_by
 from rope_export.onnx_files.reading import OpenModel, opened
 from rope_export.onnx_files.writing import Draft, write_draft
@@ -186,6 +186,7 @@ class _Export:
         feeder = ModelInputs(self._model, source.model, self._sizes).feeder
         rewrite_for(Workspace(source, feeder, observed), gate.target, None, self._last)
         observed.outcomes.append(Passed(BUILT))
+        record_writer(source.model, "backbone")
         draft = write_draft(source, drafts / name)
         self._apply_rules(draft, source, form)
 

@@ -28,7 +28,7 @@ def export(options: ExportOptions) -> Report:
     gate, shape, test_data = Gate.of(options), Shape.of(options), options.test_data
     with writing([(path, written_by("export"))], options.force):
         if test_data is not None:
-            require_test_data_folder(Path(test_data), path)
+            require_test_data_folder(Path(test_data), path, options.force)
         variant = only_one(load(options.source, part=options.part, layer_type=options.layer_type))
     fixed = shape.fixed_size(variant, kind)
     last = max_position_for(variant, gate.target, gate.max_position, [fixed] if fixed else [])

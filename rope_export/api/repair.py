@@ -24,7 +24,7 @@ from rope_export.detect.quantizers import has_quantized_frequencies
 from rope_export.detect.sites import detect_rope
 from rope_export.graphs.plan import default_max_position
 from rope_export.onnx_files.feeding import Feeder
-from rope_export.onnx_files.metadata import WRITTEN_BY, recorded_last_position
+from rope_export.onnx_files.metadata import record_writer, recorded_last_position
 from rope_export.onnx_files.reading import OLDEST_OPSET, OpenModel
 from rope_export.onnx_files.writing import Draft, write_draft
 from rope_export.rewrite.base import Workspace
@@ -138,7 +138,7 @@ class RepairJob:
         source, observed = repaired.workspace.source, repaired.workspace.observed
         feeder = _with_recorded_range(repaired.workspace.feeder, source)
         require_runnable(feeder.signature, gate.provider)
-        source.model.graph.metadata_props[WRITTEN_BY] = "fix"
+        record_writer(source.model, "fix")
         path = Path(tempfile.mkdtemp(dir=self.work), Path(self.options.output).name)
         draft = write_draft(source, path, external=source.folder != self.work)
         if not observed.changed:

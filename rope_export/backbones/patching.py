@@ -104,7 +104,8 @@ def _sizes_taken(model: nn.Module, inputs: Inputs) -> Iterator[Size]:
     for sizes in ((traced_size(inputs), *PROBES[inputs.grid]), trained):
         taken = []
         for size in (each if inputs.batched else replace(each, batch=1) for each in sizes):
-            with suppress(Exception), torch.no_grad():  # a model raises whatever its code does
+            # A size at which the model raises is not one of its sizes. With none left, nothing is patched.
+            with suppress(Exception), torch.no_grad():
                 call(spare_copy(model), tensors_for(model, inputs.make(size)))
                 taken.append(size)
         if taken:

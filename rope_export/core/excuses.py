@@ -1,4 +1,7 @@
-"""Every case in which a run passes although a claim failed or is unknown. There are no others."""
+"""Every case in which a run passes although a claim that it must show failed or is unknown.
+
+A claim that the arguments cannot give, such as the outputs without weights, is waived in `obligations`.
+"""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass

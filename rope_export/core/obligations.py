@@ -1,4 +1,4 @@
-"""What a run must show. The arguments, the model and the target decide that, never the file."""
+"""What a run must show. The arguments, the model and the target decide that. A file cannot lower it."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass

@@ -18,7 +18,7 @@ ANOTHER_PATH = "Choose another path."
 FORCE_IT = "Choose another path, or pass --force to replace it."
 # safetensors, zip (torch and npz), pickle, GGUF, npy and HDF5. Native code reads some of these unseen.
 WEIGHTS_START = re.compile(rb"(?s).{4}\x00{4}\{|PK\x03\x04|\x80[\x02-\x05]|GGUF|\x93NUMPY|\x89HDF")
-# The outputs of the runs under way that exist already.
+# The outputs of the runs under way that exist already. Runs nest and never overlap, so this is a stack.
 _replaced: list[Path] = []
 _watchers: list[set[str]] = []
 
@@ -63,7 +63,7 @@ def is_read_only(path: Path) -> bool:
 
 
 def _require_replaceable(path: Path, kind: OutputKind, force: bool) -> None:
-    if os.path.lexists(path) and is_in_cache(path):
+    if is_in_cache(path):
         raise RequestError(f"{path} is in the Hugging Face cache, where models share files.", ANOTHER_PATH)
     if not os.path.exists(path):
         return

@@ -10,7 +10,7 @@ from rope_export.core.excuses import Problem, Shown, excuse_for
 from rope_export.core.findings import Finding, finding
 from rope_export.core.obligations import Obligation
 from rope_export.core.observations import Observations
-from rope_export.core.outcomes import Failed, Outcome, Passed, Unknown
+from rope_export.core.outcomes import CONTROL, Failed, Outcome, Passed, Unknown
 from rope_export.core.results import NotChecked, Report, Subject
 
 NO_RESULT = "the check did not reach its end"
@@ -53,7 +53,8 @@ def verdict(
         not_checked=[
             NotChecked(each.obligation.claim.name, each.unknown_because)
             for each in judgements
-            if each.unknown_because
+            # The control only vouches for the outputs, and has a finding of its own.
+            if each.unknown_because and each.obligation.claim != CONTROL
         ],
         coverage=[each.coverage for each in judgements if each.coverage and not each.unknown_because],
         findings=[replace(found, subject=subject.title) for found in findings],
@@ -64,7 +65,10 @@ def verdict(
 
 
 def _with_unasked(obligations: Sequence[Obligation], outcomes: Sequence[Outcome]) -> list[Obligation]:
-    """Whatever was examined counts, so that no fault is lost for want of an obligation."""
+    """Whatever was examined counts too, so that no fault is lost for want of an obligation.
+
+    Some claims arise only from what a file turns out to be, such as quantized or one part of a model.
+    """
     by_claim = {each.claim: each for each in obligations}
     examined = {each.claim: by_claim.get(each.claim, Obligation(each.claim)) for each in outcomes}
     # The order of the analyses puts a cause before its symptoms.
@@ -75,8 +79,9 @@ def _judged(obligation: Obligation, shown: Shown) -> _Judgement:
     own = [each for each in shown.outcomes if each.claim == obligation.claim]
     problems: list[Problem] = [each for each in own if not isinstance(each, Passed)]
     has_fault = any(isinstance(each, Failed) and not excuse_for(each, shown) for each in own)
-    # A fault that is excused does not stand for the rest of an analysis that stopped at it.
-    if not has_fault and all(isinstance(each, Failed) for each in own):
+    has_ended = any(isinstance(each, Passed | Unknown) for each in own)
+    # The analysis never ran, or it stopped at a fault that is excused and so says nothing of the rest.
+    if not has_fault and not has_ended:
         problems.append(Unknown(obligation.claim, obligation.waiver or NO_RESULT))
     judgement = _Judgement(obligation)
     for problem in problems:

@@ -78,9 +78,15 @@ class AttentionFinder:
         self._histories = {past: History(pasts=frozenset([past] if pasts[past] else [])) for past in pasts}
         # Whether a value is a part of another, which may have been rotated as a whole or only in other parts.
         self._selected = set[ir.Value]()
+        # The scales and zero points of dynamic quantizers follow from the content, but hold no element of it.
+        self._scales = set[ir.Value]()
         for node in flow.order:
             if content := self._content(node):
                 self._histories |= {value: self._after(node, value, content) for value in node.outputs}
+            else:
+                self._scales.update(node.outputs if self._scales.intersection(node.inputs) else ())
+            if operator(node) == "DynamicQuantizeLinear":
+                self._scales.update(node.outputs[1:])
 
     def history(self, value: ir.Value | None) -> History:
         if value is None or value not in self._flow.content:
@@ -105,14 +111,12 @@ class AttentionFinder:
         return replace(attention, k=k, presents=presents)
 
     def _content(self, node: ir.Node) -> list[ir.Value]:
-        return [value for value in value_inputs(node) if value in self._flow.content]
+        return [v for v in value_inputs(node) if v in self._flow.content and v not in self._scales]
 
     def _after(self, node: ir.Node, value: ir.Value, content: list[ir.Value]) -> History:
         name = operator(node)
         if (rotation := self._ending_at.get(value)) and rotation.region:
             return self.history(rotation.region.x).after(rotation)
-        if name == "DynamicQuantizeLinear" and value.index():
-            return History()  # a scale, which passes by the projection and holds no element
         if FUSED_ATTENTION.search(name) and value.index() == 1:
             return self._sides(node)[1]
         if FUSED_ATTENTION.search(name) or (
@@ -132,9 +136,10 @@ class AttentionFinder:
 
     def _is_like_rotation(self, node: ir.Node, content: list[ir.Value]) -> bool:
         """A product with something that follows the positions, and so is no weight."""
-        return len(content) == 1 and any(
-            v in self._flow.dependent for v in value_inputs(node) if v not in content
-        )
+        return len(content) == 1 and any(value in self._flow.dependent for value in self._others(node))
+
+    def _others(self, node: ir.Node) -> list[ir.Value]:
+        return [value for value in value_inputs(node) if value not in self._flow.content]
 
     def _doubt(self, node: ir.Node, content: list[ir.Value]) -> str:
         name = operator(node)
@@ -142,7 +147,7 @@ class AttentionFinder:
             return f"{node_name(node)}: {self._look_alikes[node].rstrip('.')}"
         if name in TRIGONOMETRY or (name in LOOKUPS and node.inputs[1] in content):
             return f"{node_name(node)}: its positions depend on the tokens"
-        others = [value for value in value_inputs(node) if value not in content]
+        others = self._others(node)
         is_table = (name.endswith("Mul") or PRODUCTS.search(name)) and any(map(self._may_be_table, others))
         is_unknown = subgraphs(node) or re.search("rotary|rope", name, re.IGNORECASE)
         return (

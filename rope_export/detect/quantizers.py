@@ -44,6 +44,11 @@ class Quantization:
     def bound(self) -> float:
         return max(map(abs, self.ends))
 
+    def rounded(self, values: np.ndarray) -> np.ndarray:
+        """Return what QuantizeLinear and then DequantizeLinear make of the values."""
+        step = float(self.scale)
+        return np.clip(np.rint(values / step) * step, min(self.ends), max(self.ends))
+
     def holds(self, bound: float) -> bool:
         return min(-self.ends[0], self.ends[1]) >= bound * (1 - SHORTFALL)
 

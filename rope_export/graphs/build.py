@@ -9,6 +9,7 @@ from rope_export.graphs.finishing import finish, renumber
 from rope_export.graphs.module import RopeModule, to_torch
 from rope_export.graphs.plan import Plan
 from rope_export.graphs.tracing import export_arguments, trace
+from rope_export.onnx_files.metadata import record_writer
 
 # Distinct, above 1, and none of them a size that verification runs.
 TRACED_DIMS = {"batch": 5, "heads": 6, "kv_heads": 7, "tokens": 47}
@@ -28,4 +29,5 @@ def build(plan: Plan) -> bytes:
     dims = {name: dims for name, (_, dims) in (plan.inputs | plan.outputs).items()}
     model = finish(trace(RopeModule(plan), plan_arguments(plan)), plan.target, dims, plan.metadata)
     renumber(model.graph)
+    record_writer(model, "export")
     return ir.to_proto(model).SerializeToString(deterministic=True)

@@ -1,5 +1,6 @@
 """What a file records about itself in `metadata_props`. docs/formats.md describes the keys."""
 
+import hashlib
 import json
 import re
 from collections.abc import Mapping
@@ -10,8 +11,9 @@ FORMAT = 1
 VALID_RANGE = "rope_export.valid_range"
 GRAPH_KIND = "rope_export.graph"
 WEIGHTS, RANDOM = "rope_export.weights", "random"
-# It stands in the graph's own metadata, since `fix` keeps the model's as it is.
+# These two stand in the graph's own metadata, since `fix` keeps the model's as it is.
 WRITTEN_BY = "rope_export.written_by"
+STRUCTURE = "rope_export.structure"
 
 
 def position_range(max_position: int | None) -> dict[str, object]:
@@ -42,6 +44,19 @@ def recorded_grid(model: ir.Model) -> tuple[int, int] | None:
 def recorded_last_position(model: ir.Model) -> int | None:
     found = re.search(r'"max_position": (\d{1,12})\b', model.metadata_props.get(VALID_RANGE, ""))
     return int(found[1]) if found else None
+
+
+def record_writer(model: ir.Model, command: str) -> None:
+    """Call this last, when the graph no longer changes."""
+    model.graph.metadata_props.update({WRITTEN_BY: command, STRUCTURE: structure_digest(model)})
+
+
+def structure_digest(model: ir.Model) -> str:
+    """Other tools keep our metadata when they quantize, convert or edit a graph, and this shows it."""
+    operators = [node.op_type for node in model.graph.all_nodes()]
+    tensors = (value.const_value for value in model.graph.initializers.values())
+    constants = sorted((int(each.dtype), each.size) for each in tensors if each is not None)
+    return hashlib.sha256(repr((operators, constants)).encode()).hexdigest()[:16]
 
 
 def has_random_weights(model: ir.Model) -> bool:

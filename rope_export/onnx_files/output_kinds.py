@@ -4,17 +4,16 @@ from functools import partial
 from pathlib import Path
 
 import onnx
+import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from rope_export.core.protection import OutputKind
-from rope_export.onnx_files.metadata import GRAPH_KIND, WRITTEN_BY
+from rope_export.onnx_files.metadata import STRUCTURE, WRITTEN_BY, structure_digest
 from rope_export.onnx_files.reading import MAX_FILE_BYTES
-
-COMMAND_OF_GRAPH = {"apply": "export", "tables": "export", "model": "backbone"}
 
 
 def written_by(command: str) -> OutputKind:
-    return OutputKind(f"a file that `rope-export {command}` wrote", partial(_was_written_by, command))
+    return OutputKind(f"a file as `rope-export {command}` wrote it", partial(_was_written_by, command))
 
 
 def _was_written_by(command: str, path: Path) -> bool:
@@ -24,5 +23,7 @@ def _was_written_by(command: str, path: Path) -> bool:
         model = onnx.load(path, "protobuf", load_external_data=False)
     except DecodeError:
         return False
-    metadata = {entry.key: entry.value for entry in (*model.metadata_props, *model.graph.metadata_props)}
-    return metadata.get(WRITTEN_BY, COMMAND_OF_GRAPH.get(metadata.get(GRAPH_KIND, ""))) == command
+    metadata = {entry.key: entry.value for entry in model.graph.metadata_props}
+    if metadata.get(WRITTEN_BY) != command:
+        return False
+    return metadata.get(STRUCTURE) == structure_digest(ir.from_proto(model))

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from rope_export.core.dtypes import FP32, roundoff
 from rope_export.onnx_files.dataflow import downstream, in_order, value_inputs
 from rope_export.onnx_files.functions import as_it_runs
-from rope_export.onnx_files.nodes import all_nodes, operator, subgraphs
+from rope_export.onnx_files.nodes import all_nodes, input_at, operator, subgraphs
 from rope_export.onnx_files.signature import CONTENT, Role, Signature
 
 NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -62,13 +62,27 @@ def quantized_weight_type(model: ir.Model) -> str | None:
             while (source := value.producer()) and operator(source) in MOVES and source.inputs[0]:
                 value = source.inputs[0]
             tensor = ir.convenience.get_const_tensor(value)
-            if tensor is None or len(tensor.shape) < 2 or tensor.dtype in (*NARROW, ir.DataType.FLOAT):
+            # bitsandbytes stores its matrices flat.
+            if tensor is None or (len(tensor.shape) < 2 and "Bnb4" not in node.op_type):
                 continue
-            packed = node.attributes.get_int("bits") or node.attributes.get_int("expert_weight_bits")
-            bits = packed or (4 if PACKS_4_BITS.search(node.op_type) else tensor.dtype.bitwidth)
-            kind = "fp" if tensor.dtype.is_floating_point() else "int"
-            elements[f"{kind}{bits}"] += tensor.size * tensor.dtype.bitwidth // bits
+            if node.op_type == "QuantizeLinear" and value is node.inputs[0]:
+                elements[_type_name(_quantized_type(node))] += tensor.size
+            elif tensor.dtype not in (*NARROW, ir.DataType.FLOAT):
+                packed = node.attributes.get_int("bits") or node.attributes.get_int("expert_weight_bits")
+                bits = packed or (4 if PACKS_4_BITS.search(node.op_type) else tensor.dtype.bitwidth)
+                elements[_type_name(tensor.dtype, bits)] += tensor.size * tensor.dtype.bitwidth // bits
     return max(elements, key=elements.__getitem__, default=None)
+
+
+def _quantized_type(quantizer: ir.Node) -> ir.DataType:
+    zero_point = input_at(quantizer, 2)
+    tensor = ir.convenience.get_const_tensor(zero_point) if zero_point else None
+    stated = quantizer.attributes.get_int("output_dtype") or ir.DataType.UINT8
+    return ir.DataType(stated) if tensor is None else tensor.dtype
+
+
+def _type_name(dtype: ir.DataType, bits: int | None = None) -> str:
+    return f"{'fp' if dtype.is_floating_point() else 'int'}{bits or dtype.bitwidth}"
 
 
 def output_precisions(model: ir.Model, signature: Signature) -> dict[str, Precision]:

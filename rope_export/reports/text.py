@@ -71,6 +71,8 @@ def verdict(report: Report) -> str:
     outcome, checked = "PASSED" if report.passed else "FAILED", "; ".join(parts) or "nothing"
     tools = "".join(f" {line}." for line in dict.fromkeys(map(_tool_line, report.tools)))
     gaps = f" Not checked: {_gaps(report)}." if report.passed and report.not_checked else ""
+    ignored = dict.fromkeys(found.code for found in report.findings if found.severity == "ignored")
+    gaps += f" Ignored: {', '.join(ignored)}." if ignored else ""
     return f"{outcome}.{gaps} Checked: {checked}.{tools} Cases: {counts}. Findings: {len(report.findings)}."
 
 
@@ -154,7 +156,7 @@ def remarks(report: Report, limit: int | None = None) -> Iterator[str]:
             yield f"{heading}: {len(lines) - limit} more, which the reports list."
     ratios = [f"{name} {ratio:.1f} dB" for name, ratio in report.signal_to_noise.items()]
     if ratios:
-        yield f"Signal-to-noise ratio against eager PyTorch: {', '.join(ratios[:limit])}."
+        yield f"Lowest signal-to-noise ratio against eager PyTorch: {', '.join(ratios[:limit])}."
     yield from [f"Refused: {report.refused}"] if report.refused else ()
     yield from (f"Note: {note}" for note in report.notes)
     if report.ignored:

@@ -14,6 +14,7 @@ from onnx_ir.passes.common import NameFixPass
 
 from rope_export.core.findings import node_name
 from rope_export.detect.probes import probes
+from rope_export.detect.quantizers import Quantization
 from rope_export.onnx_files.dataflow import SHAPE_READERS
 from rope_export.onnx_files.editing import Editor, needed_values, remove_unused, substitute
 from rope_export.onnx_files.feeding import Feeder
@@ -28,6 +29,10 @@ MOVES = ("Identity", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", 
 WEIGHTED = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "Gather")
 # Each takes triples of a tensor, its scale and its zero point, and then the result's scale and zero point.
 FUSED_WITH_QUANTIZERS = ("QLinearMatMul", "QLinearAdd", "QLinearMul", "QLinearSigmoid")
+FUSED_PRODUCT_INPUTS = {
+    "DynamicQuantizeMatMul": ("A", "B", "b_scale", "b_zero_point", "bias"),
+    "MatMulIntegerToFloat": ("A", "B", "a_scale", "b_scale", "a_zero_point", "b_zero_point", "bias"),
+}
 
 
 class NoTwinError(Exception):
@@ -42,17 +47,30 @@ class QuantizedConstant:
     load: Callable[[], Dequantized]
 
 
+@dataclass(frozen=True)
+class Rounding:
+    """A quantizer of activations that was taken out."""
+
+    name: str
+    # The twin's value that it would have rounded.
+    floats: ir.Value
+    quantization: Quantization
+
+
 class FloatTwin:
     """Building one raises NoTwinError, or RunError if a constant cannot be computed."""
 
     def __init__(self, model: ir.Model, feeder: Feeder) -> None:
         self.model = as_it_runs(model).clone()
         self.constants: list[QuantizedConstant] = []
+        self.roundings: list[Rounding] = []
         # Whether the file rounds values that it computes to ranges that were fixed in advance.
         self.has_calibrated_ranges = False
         # Whether it rounds values that follow from the positions, such as RoPE's tables.
         self.quantizes_tables = False
         self._probe = probes(PartialEvaluator(self.model, feeder))[0]
+        # A small step that the file takes.
+        self.step = self._probe.step
         self._flow = self._probe.flow
         self._on_content = set(self._flow.content)
         needed = {graph: needed_values(graph) for graph in self.model.graphs()}
@@ -147,6 +165,10 @@ class FloatTwin:
         """Let the floats through a QuantizeLinear, and through each DequantizeLinear that undoes it."""
         x, scale, zero_point = node.inputs[0], self._given(node, 1), self._array(node, 2)
         assert x is not None
+        if x not in self._flow.dependent and x not in self._on_content:
+            # A constant that is quantized as the file loads is read like one that is stored so.
+            return
+        quantization = Quantization.of(node)
         self.has_calibrated_ranges = True
         self.quantizes_tables |= x not in self._on_content and x in self._flow.dependent
         for reader in list(self._dequantizers_of(node.outputs[0])):
@@ -161,7 +183,9 @@ class FloatTwin:
         # A quantizer whose range starts at 0 may have taken the place of a Relu.
         is_integer = zero_point is None or zero_point.dtype.kind in "iu"
         lowest = np.iinfo(np.uint8 if zero_point is None else zero_point.dtype).min if is_integer else None
-        self._pass_on(node, "Relu" if np.all(_or_zero(zero_point) == lowest) else "Identity")
+        floats = self._pass_on(node, "Relu" if np.all(_or_zero(zero_point) == lowest) else "Identity")
+        if quantization and x in self._on_content:
+            self.roundings.append(Rounding(node_name(node), floats, quantization))
         node.resize_inputs(0)
 
     def _dequantizers_of(self, integers: ir.Value) -> Iterator[ir.Node]:
@@ -178,10 +202,12 @@ class FloatTwin:
             elif operator(node) not in SHAPE_READERS:
                 raise _unknown_form(node)
 
-    def _pass_on(self, node: ir.Node, op_type: str) -> None:
+    def _pass_on(self, node: ir.Node, op_type: str) -> ir.Value:
         assert node.inputs[0] is not None
-        self._replace(node.outputs[0], Editor(node).op(op_type, node.inputs[0]))
+        floats = Editor(node).op(op_type, node.inputs[0])
+        self._replace(node.outputs[0], floats)
         self._done.add(node)
+        return floats
 
     def _dequantize(self, node: ir.Node) -> None:
         """Replace the constant behind a DequantizeLinear. An embedding's rows may be gathered first."""
@@ -254,12 +280,12 @@ class FloatTwin:
         self._replace(scaling.outputs[0], Editor(scaling).insert(product).outputs[0])
 
     def _fused_integer_product(self, node: ir.Node) -> None:
-        x, (scale, zero_point, bias) = node.inputs[0], (2, 3, 4)
+        at, x = FUSED_PRODUCT_INPUTS[node.op_type].index, node.inputs[0]
         if node.op_type == "MatMulIntegerToFloat":
-            x = self._unrounded(node, x, node.inputs[2], input_at(node, 4))
-            scale, zero_point, bias = 3, 5, 6
-        weight = self._integer_weight(node, self._given(node, scale), self._array(node, zero_point))
-        self._replace_by_product(node, x, weight, input_at(node, bias))
+            x = self._unrounded(node, x, node.inputs[at("a_scale")], input_at(node, at("a_zero_point")))
+        scale, zero_point = self._given(node, at("b_scale")), self._array(node, at("b_zero_point"))
+        weight = self._integer_weight(node, scale, zero_point)
+        self._replace_by_product(node, x, weight, input_at(node, at("bias")))
 
     def _integer_weight(self, node: ir.Node, scale: np.ndarray, zero_point: np.ndarray | None) -> ir.Value:
         integers, axis = self._given(node, 1), 0 if "Conv" in node.op_type else -1

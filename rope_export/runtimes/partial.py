@@ -181,7 +181,7 @@ class Evaluation:
             for index in range(len(types))[SIZING_INPUTS.get(operator(node), slice(0))]:
                 each, kind = node.inputs[index], types[index]
                 if each and kind and kind.is_known and kind.size <= MAX_SIZING_ELEMENTS:
-                    with suppress(UnknownError):
+                    with suppress(UnknownError):  # The result's shape then stays unknown too.
                         data[index] = yield "value", each
             results = (
                 [TensorType()] * len(node.outputs)

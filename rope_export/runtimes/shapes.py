@@ -120,11 +120,12 @@ def _attention(node: ir.Node, types: list[TensorType]) -> list[TensorType]:
     return [TensorType(types[0].dtype, (batch, tokens, head and heads * head)), present, present]
 
 
-LIKE_FIRST = re.compile(r"Normalization|Gelu|RotaryEmbedding|MoE$|Softmax|^BiasAdd$")
+LIKE_FIRST = re.compile(r"Normalization|Gelu|RotaryEmbedding|MoE$|Softmax|^BiasAdd$|^QLinearSigmoid$")
 RULES: dict[str, Callable[[ir.Node, list[TensorType]], list[TensorType]]] = {
     **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), _quantized),
     **dict.fromkeys(
-        ("MatMulNBits", "FusedMatMul", "DynamicQuantizeMatMul", "MatMulIntegerToFloat"), _product
+        ("MatMulNBits", "MatMulBnb4", "FusedMatMul", "DynamicQuantizeMatMul", "MatMulIntegerToFloat"),
+        _product,
     ),
     **dict.fromkeys(("GroupQueryAttention", "MultiHeadAttention"), _attention),
     "GatherBlockQuantized": _block_lookup,

@@ -20,7 +20,14 @@ ENTRY_FILES = (
     "pytorch_model.bin.index.json",
 )
 # The names under which transformers, timm and diffusers save weights, whole or in shards.
-SAVED_WEIGHTS = ("model*.safetensors*", "model.pth", "pytorch_model*", "diffusion_pytorch_model*")
+SAVED_WEIGHTS = (
+    "*.safetensors",
+    "*.index.json",
+    "*.pth",
+    "*.gguf",
+    "pytorch_model*",
+    "diffusion_pytorch_model*",
+)
 SETTINGS_FILES = ("config.json", "generation_config.json", "adapter_config.json")
 
 

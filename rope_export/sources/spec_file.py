@@ -1,5 +1,6 @@
 """Spec files: TOML in, variants out, and back."""
 
+import hashlib
 import tomllib
 from collections.abc import Mapping
 from importlib.resources import files
@@ -20,6 +21,8 @@ KINDS = {"dinov3": dinov3_variants, "tarflow": tarflow_variants, "transformers":
 # tomllib takes quadratic time over a long dotted key, so TOML gets a tighter limit than JSON.
 MAX_SPEC_CHARACTERS = 2**18
 MAX_LINE_DOTS = 2100
+
+SIGNATURE = "# Written by rope-export show. You may edit it. Checksum: "
 
 
 def spec_variants(table: Mapping[str, Any]) -> list[Variant]:
@@ -48,16 +51,20 @@ def spec_text(spec: Mapping[str, Any]) -> str:
     return tomli_w.dumps(spec)
 
 
+def signed(text: str) -> str:
+    """Add a last line by which a later run knows that nobody has edited the file."""
+    return f"{text}\n{SIGNATURE}{hashlib.sha256(text.encode()).hexdigest()[:8]}\n"
+
+
 def _is_written_spec(path: Path) -> bool:
-    """A spec file from a person has comments, another order, or defaults that are left out."""
     try:
         text = read_text(path)
-        return text == spec_text(parse_spec(text)[0].spec)
     except RequestError:
         return False
+    return text == signed(text.partition(f"\n{SIGNATURE}")[0])
 
 
-WRITTEN_SPEC = OutputKind("a spec file as `rope-export show` writes it", _is_written_spec)
+WRITTEN_SPEC = OutputKind("a spec file as `rope-export show` wrote it", _is_written_spec)
 
 
 def builtin_texts() -> dict[str, str]:

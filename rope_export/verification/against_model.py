@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from rope_export.core import codes
 from rope_export.core.dtypes import BF16, FP16
 from rope_export.core.findings import finding
 from rope_export.core.observations import Observations
-from rope_export.core.outcomes import OUTPUTS, RULES, RUNS, Claim, Failed, Outcome, Unknown
+from rope_export.core.outcomes import MIN_SNR, OUTPUTS, RULES, RUNS, Claim, Failed, Outcome, Unknown
 from rope_export.core.results import Subject
 from rope_export.core.scenarios import Scenario
 from rope_export.core.sizes import Size
@@ -32,10 +33,18 @@ from rope_export.verification.model_inputs import ModelInputs
 from rope_export.verification.model_scenarios import Limits, Reach, model_scenarios
 from rope_export.verification.rope.sweep import SIDES
 from rope_export.verification.routers import with_routes_shown
+from rope_export.verification.spread import decibels
 from rope_export.verification.suspects import Context
 
 ONE_SIZE = "The file takes any size, and the model's inputs are known at one only."
 NO_CACHED_STEP = "The file is a decoder, and no cached step could be compared with the model's."
+
+
+class Ratio(NamedTuple):
+    """An output's signal-to-noise ratio in one case."""
+
+    decibels: float
+    case: str
 
 
 @dataclass(frozen=True)
@@ -88,19 +97,21 @@ class ModelComparison:
             observed.outcomes.append(Unknown(OUTPUTS, "it does not run without its rounding", found))
         return observed
 
-    def measure(self) -> Observations:
-        """Run a quantized file, and measure each output's signal-to-noise ratio without judging it."""
+    def measure(self) -> tuple[Observations, dict[str, Ratio]]:
+        """Run a quantized file in every case, and give each output's lowest ratio without judging it."""
         reference = self._reference(unjudged={info.name for info in self.signature.outputs})
-        reach = replace(self._reach, must_reach_last=False, thresholds=(), windows=(), compared=False)
         with self._running() as runner:
-            runner.run(self._scenarios(reach), [reference])
-        observed = runner.observed(RUNS)
-        quantized = quantized_outputs(self.source.model)
-        for name, (signal, noise) in reference.powers.items():
-            if name in quantized:
-                with np.errstate(divide="ignore", invalid="ignore"):
-                    observed.signal_to_noise[name] = float(10 * np.log10(signal / noise))
-        return observed
+            runner.run(self._scenarios(self._reach), [reference])
+        quantized, lowest = quantized_outputs(self.source.model), {}
+        for name, cases in reference.powers.items():
+            # A case that has only padding or infinities has no ratio.
+            ratios = [Ratio(decibels(*powers), case) for case, powers in cases.items() if powers.any()]
+            if name in quantized and ratios:
+                lowest[name] = min(ratios)
+        # A required case that did not run leaves the ratio unknown.
+        observed = runner.observed(RUNS, [MIN_SNR])
+        observed.signal_to_noise = {name: ratio.decibels for name, ratio in lowest.items()}
+        return observed, lowest
 
     def compare_on_device(self, claim: Claim, tries_guard: bool) -> Observations:
         """Short inputs show an arithmetic, once the file is right on the CPU."""

@@ -2,22 +2,43 @@
 
 from pathlib import Path
 
+import onnx
+from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from rope_export.core.errors import RequestError
 from rope_export.core.files import scratch_beside
 from rope_export.core.float64 import angles_of
+from rope_export.core.protection import FORCE_IT
 from rope_export.graphs.plan import Plan
+from rope_export.onnx_files.metadata import WRITTEN_BY
 from rope_export.verification.expected import coordinates, expected_outputs
 from rope_export.verification.rope_scenarios import feeder_of, sweep
 
+MARK = onnx.StringStringEntryProto(key=WRITTEN_BY, value="export")
 
-def require_test_data_folder(folder: Path, graph: Path) -> None:
+
+def require_test_data_folder(folder: Path, graph: Path, force: bool) -> None:
     with scratch_beside(folder):
         if folder.resolve() == graph.resolve() or (folder.exists() and not folder.is_dir()):
             raise RequestError(f"--test-data {folder} is a file.", "Name a folder.")
-        if any(folder.glob("test_data_set_*")):
-            raise RequestError(f"{folder} already holds test data.", "Remove it, or name another folder.")
+        if not force and not all(map(_is_ours, _data_sets(folder))):
+            raise RequestError(f"{folder} already holds test data that rope-export did not write.", FORCE_IT)
+
+
+def _data_sets(folder: Path) -> list[Path]:
+    return list(folder.glob("test_data_set_*"))
+
+
+def _is_ours(data_set: Path) -> bool:
+    return data_set.is_dir() and all(map(_has_mark, data_set.iterdir()))
+
+
+def _has_mark(file: Path) -> bool:
+    try:
+        return file.is_file() and onnx.load_tensor(file, "protobuf").metadata_props[:] == [MARK]
+    except DecodeError:
+        return False
 
 
 def write_test_data(folder: Path, plan: Plan) -> None:
@@ -37,7 +58,12 @@ def write_test_data(folder: Path, plan: Plan) -> None:
                 for index, (name, array) in enumerate(arrays.items()):
                     tensor = numpy_helper.from_array(array, name)
                     tensor.doc_string = scenario.label
+                    tensor.metadata_props.append(MARK)
                     (data_set / f"{role}_{index}.pb").write_bytes(tensor.SerializeToString())
         folder.mkdir(exist_ok=True)
-        for data_set in list(scratch.iterdir()):
+        new_sets = list(scratch.iterdir())
+        # The older sets go with the scratch folder, so that none is left beside a shorter sweep.
+        for older in _data_sets(folder):
+            older.rename(scratch / f"older_{older.name}")
+        for data_set in new_sets:
             data_set.rename(folder / data_set.name)

@@ -55,8 +55,9 @@ class EagerReference(Reference):
         self._context = context
         if all(info.name in quantized for info in self._outputs):
             self.name = ""
-        # For each quantized output: the summed squares of the model's values, and of the file's errors.
-        self.powers: dict[str, np.ndarray] = {}
+        # For each quantized output and case: the summed squares of the model's values, and of the errors.
+        self.powers: dict[str, dict[str, np.ndarray]] = {}
+        self._case = ""
         self._matches: dict[str, Match] = {}
         self._settled = False
         # The outputs that were compared with nothing at the last step.
@@ -80,6 +81,7 @@ class EagerReference(Reference):
             self._inputs.feeder.given(scenario.steps[0])
         except InputsError as error:
             raise ModelRaisedError(error.cause, rejects_input=True) from error
+        self._case = scenario.label
         self._restart()
         return scenario.steps
 
@@ -132,9 +134,8 @@ class EagerReference(Reference):
         if real is not None and match and match.last_token:
             real = real[:, -1:]
         if name in self._quantized:
-            self.powers[name] = self.powers.get(name, 0) + Expected(EAGER, name, clean, unit, real).powers(
-                actual
-            )
+            cases, powers = self.powers.setdefault(name, {}), Expected(EAGER, name, clean, unit, real).powers
+            cases[self._case] = cases.get(self._case, 0) + powers(actual)
             return None
         noise = (values(runs.noisy(unit, draw)) - clean for draw in range(DRAWS))
         return Expected(EAGER, name, shown, unit, real).margin(actual, noise)

@@ -70,6 +70,7 @@ def _stops(reading: Reading, first: int, count: int, source: OpenModel | None) -
     answers = [_tables_stop(reading.found, first, count) if reading.found else None]
     if source:
         answers += [_run_stops(source, reading.feeder, position) for position in (first, count - 1)]
+    # An answer of None cannot tell. One of them must see the file stop, and none may see it go on.
     return True in answers and False not in answers
 
 

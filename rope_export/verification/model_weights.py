@@ -7,6 +7,7 @@ looked for among the rows of every weight of the model.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from operator import itemgetter
 
 import numpy as np
@@ -62,6 +63,24 @@ def _layouts(shape: tuple[int, ...]) -> Iterator[tuple[int, _Layout]]:
         )
 
 
+@dataclass(frozen=True)
+class _Place:
+    """A row of one of the model's matrices."""
+
+    matrix: np.ndarray
+    number: int
+
+    @property
+    def row(self) -> np.ndarray:
+        return self.matrix[self.number]
+
+    def lined_up(self, anchor: int, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Pair these rows of a tensor with the matrix's, where the row `anchor` is this one."""
+        theirs = numbers - anchor + self.number
+        inside = (theirs >= 0) & (theirs < len(self.matrix))
+        return numbers[inside], theirs[inside]
+
+
 class _RowIndex:
     """Every row of one width that the model has."""
 
@@ -71,16 +90,16 @@ class _RowIndex:
         self._sketch = np.concatenate([each[:, :SKETCH_COLUMNS] for each in matrices])
         self._squares = np.square(self._sketch).sum(axis=1)
 
-    def nearest(self, row: np.ndarray) -> tuple[np.ndarray, int]:
-        """Return the matrix that holds the nearest row, and that row's number in it."""
+    def nearest(self, row: np.ndarray) -> list[_Place]:
+        """Return the places of the nearest rows, the nearest first."""
         distances = self._squares - 2 * (self._sketch @ row[:SKETCH_COLUMNS])
         count = min(CANDIDATES, len(distances))
         candidates = map(self._place, np.argpartition(distances, count - 1)[:count])
-        return min(candidates, key=lambda place: float(np.square(place[0][place[1]] - row).sum()))
+        return sorted(candidates, key=lambda place: float(np.square(place.row - row).sum()))
 
-    def _place(self, number: int) -> tuple[np.ndarray, int]:
+    def _place(self, number: int) -> _Place:
         which = int(np.searchsorted(self._starts, number, side="right")) - 1
-        return self._matrices[which], int(number - self._starts[which])
+        return _Place(self._matrices[which], int(number - self._starts[which]))
 
 
 class ModelWeights:
@@ -131,22 +150,33 @@ def _match_rows(rows: Dequantized, index: _RowIndex) -> WeightMatch:
     while pending.any():
         # The largest row is the one that its quantizer blurs least.
         anchor = int(np.where(pending, sizes, -1).argmax())
-        matrix, place = index.nearest(rows.values[anchor])
-        take(np.array([anchor]), matrix, np.array([place]))
-        if pending[anchor]:
-            return WeightMatch(is_related=_cosine(rows.values[anchor], matrix[place]) > RELATED)
-        # Usually the rows around it are that matrix's too, in the same order.
+        nearest = index.nearest(rows.values[anchor])
+        fits = _is_within_quantizer(rows.rearranged(itemgetter([anchor])), np.stack([p.row for p in nearest]))
+        if not fits.any():
+            return WeightMatch(is_related=_cosine(rows.values[anchor], nearest[0].row) > RELATED)
+        place = _likeliest(list(compress(nearest, fits)), rows, anchor, np.flatnonzero(pending))
+        take(np.array([anchor]), place.matrix, np.array([place.number]))
         numbers = np.flatnonzero(pending)
-        theirs = numbers - anchor + place
-        inside = (theirs >= 0) & (theirs < len(matrix))
-        if not any(each is matrix for each in searched):
-            searched.append(matrix)
-            take(numbers[inside], matrix, theirs[inside])
-        else:
-            take(numbers, matrix, _nearest_rows(rows.values[numbers], matrix))
+        if not any(each is place.matrix for each in searched):
+            # Usually the rows around it are that matrix's too, in the same order.
+            searched.append(place.matrix)
+            own, theirs = place.lined_up(anchor, numbers)
+            take(own, place.matrix, theirs)
+        elif len(numbers):
+            take(numbers, place.matrix, _nearest_rows(rows.values[numbers], place.matrix))
     if np.linalg.norm(exact - rows.values) > MAX_RELATIVE_ERROR * np.linalg.norm(exact):
         return WeightMatch()
     return WeightMatch(exact)
+
+
+def _likeliest(places: list[_Place], rows: Dequantized, anchor: int, pending: np.ndarray) -> _Place:
+    """Where a layer began as a copy of another, one row fits both, and only many rows tell them apart."""
+
+    def share_rounded_wrongly(place: _Place) -> float:
+        own, theirs = (each[:ROWS_AT_A_TIME] for each in place.lined_up(anchor, pending))
+        return float((np.abs(rows.values[own] - place.matrix[theirs]) > rows.steps[own] / 2).mean())
+
+    return min(places, key=share_rounded_wrongly) if len(places) > 1 else places[0]
 
 
 def _nearest_rows(rows: np.ndarray, matrix: np.ndarray) -> np.ndarray:

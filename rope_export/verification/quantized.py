@@ -1,6 +1,5 @@
 """A quantized file against its model: its weights, its graph without the rounding, and what that loses."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,6 +11,7 @@ import onnx_ir as ir
 from rope_export.backbones.eager import Backbone
 from rope_export.core import codes
 from rope_export.core.errors import RunError
+from rope_export.core.excuses import Problem
 from rope_export.core.findings import finding
 from rope_export.core.observations import Observations
 from rope_export.core.outcomes import MIN_SNR, OUTPUTS, Failed, Gap, Outcome, Passed, Unknown
@@ -22,14 +22,20 @@ from rope_export.onnx_files.quantized_tensors import Dequantized
 from rope_export.onnx_files.reading import SMALLEST_WEIGHT_BYTES, OpenModel
 from rope_export.rewrite.float_twin import FloatTwin, NoTwinError, QuantizedConstant
 from rope_export.runtimes.providers import CPU
-from rope_export.verification.against_model import ModelComparison
+from rope_export.verification.against_model import ModelComparison, Ratio
+from rope_export.verification.calibration import quantizer_ratios
 from rope_export.verification.model_weights import ModelWeights
 from rope_export.verification.suspects import Context
 
 # That of 7 bits, as a share of a constant's largest value. A coarser constant does not widen the budget more.
 MAX_CONSTANT_ERROR = 2**-7
-# The twin shows nothing of a calibrated range. Below this ratio, in dB, such ranges have left mostly noise.
-MIN_SNR_OF_ACTIVATIONS = 3.0
+# A signal-to-noise ratio, in dB. An unrelated model has about -3.
+MOSTLY_NOISE = 3.0
+TWIN_FILE = "twin.onnx"
+OTHER_RANGES = (
+    "Its range does not suit its values. Leave that node out of the quantization, or give it more bits. "
+    "If the loss is acceptable, say how much with --min-snr."
+)
 NOT_MATCHED = "its quantized weights could not be matched"
 TWIN_NOTE = (
     "{} matched the model's, to within the quantizer. The outputs were compared with the model's own "
@@ -41,51 +47,73 @@ NAME_THE_ROPE = "Compare it with a config.json or a spec file, or compare its fl
 
 def examine_quantized(comparison: ModelComparison, min_snr: float | None) -> Observations:
     """Run the file as it is, and compare its float twin with the model."""
-    observed = comparison.measure()
-    if not observed.is_clean:
+    observed, ratios = comparison.measure()
+    if any(isinstance(each, Failed) for each in observed.outcomes):
         return observed
+    if min_snr is None:
+        # The comparison of the twin reports the cases that did not run.
+        observed.outcomes = [each for each in observed.outcomes if each.claim != MIN_SNR]
     stage("Matching the quantized weights")
     try:
         twin = FloatTwin(comparison.source.model, comparison.feeder)
+        source, matching = _with_the_models_weights(twin, comparison)
     except (NoTwinError, RunError) as error:
-        observed.outcomes.append(_unproven(f"Its weights could not be read: {str(error).rstrip('.')}."))
-        observed.outcomes += _judged_ratios(observed.signal_to_noise, min_snr)
+        observed.outcomes += _unproven(f"Its weights could not be read: {_cause(error)}.", ratios, min_snr)
         return observed
-    observed.extend(_compare_twin(twin, comparison))
+    if matching.unlike or matching.too_far:
+        observed.outcomes += _unproven(matching.complaint, ratios, min_snr)
+        return observed
+    observed.extend(_compare_twin(source, matching, comparison))
     if twin.quantizes_tables and not comparison.limits.rope_is_compared:
         found = finding(codes.ROPE_UNREADABLE, UNREAD_TABLES, remedy=NAME_THE_ROPE)
         observed.outcomes.append(Unknown(OUTPUTS, "its tables are quantized", found))
-    observed.outcomes += _judged_ratios(observed.signal_to_noise, min_snr)
-    if min_snr is None:
-        if twin.has_calibrated_ranges:
-            observed.outcomes += _too_noisy(observed.signal_to_noise, MIN_SNR_OF_ACTIVATIONS, "mostly noise")
-        reason = "the file is quantized, and there is no --min-snr"
-        observed.outcomes.append(Unknown(OUTPUTS, reason, gap=Gap.QUANTIZATION_LOSS))
+    blocked = _blocked_signals(twin, source, comparison)
+    if min_snr is not None:
+        observed.warnings += [replace(each.finding, severity="warning") for each in blocked if each.finding]
+        observed.outcomes += _held_to(min_snr, ratios)
+        return observed
+    if twin.has_calibrated_ranges:
+        # The twin shows nothing of what those ranges lose.
+        observed.outcomes += blocked or _mostly_noise(ratios)
+    reason = "the file is quantized, and there is no --min-snr"
+    observed.outcomes.append(Unknown(OUTPUTS, reason, gap=Gap.QUANTIZATION_LOSS))
     return observed
 
 
-def _compare_twin(twin: FloatTwin, comparison: ModelComparison) -> Observations:
-    path = comparison.scratch / "twin.onnx"
+def _with_the_models_weights(twin: FloatTwin, comparison: ModelComparison) -> tuple[OpenModel, "_Matching"]:
     matching = _Matching(_weights_of(comparison.backbone))
-    source = matching.save(twin, path)
-    if matching.unrelated:
-        message = f"{_named(matching.unrelated)} none of the model's, or too coarse to tell."
-        return Observations(outcomes=[Failed(OUTPUTS, finding(codes.WEIGHTS, message))])
-    if matching.related:
-        message = f"{_named(matching.related)} like the model's, but further off than the quantizer explains."
-        return Observations(outcomes=[_unproven(message)])
-    subject = replace(comparison.subject, label=f"{comparison.subject.label} without its rounding")
+    return matching.save(twin, comparison.scratch / TWIN_FILE), matching
+
+
+def _compare_twin(source: OpenModel, matching: "_Matching", comparison: ModelComparison) -> Observations:
+    is_part = comparison.context is Context.PART_OF_THE_MODEL
     observed = replace(
         comparison,
         source=source,
-        path=path,
+        path=comparison.scratch / TWIN_FILE,
         provider=CPU,
-        subject=subject,
+        subject=replace(comparison.subject, label=f"{comparison.subject.label} without its rounding"),
         least_unit=matching.constant_error,
-        context=Context.WEIGHTS_ARE_MATCHED,
+        context=comparison.context if is_part else Context.WEIGHTS_ARE_MATCHED,
     ).compare_in_place_of_the_file()
     observed.notes.append(TWIN_NOTE.format(counted(matching.matched, "quantized weight")))
     return observed
+
+
+def _blocked_signals(twin: FloatTwin, source: OpenModel, comparison: ModelComparison) -> list[Problem]:
+    try:
+        ratios = quantizer_ratios(source, twin.roundings, comparison.feeder, twin.step)
+    except RunError as error:
+        found = finding(codes.NOT_CHECKED, f"The ranges of its quantizers were not tried: {_cause(error)}.")
+        return [Unknown(OUTPUTS, "its quantizers could not be tried", found)]
+    blocked = [name for name, ratio in ratios.items() if not ratio >= MOSTLY_NOISE]
+    if not blocked:
+        return []
+    message = (
+        f"Mostly noise gets through {len(blocked)} of its {len(ratios)} quantizers. The first is "
+        f"{blocked[0]}, whose signal-to-noise ratio is {ratios[blocked[0]]:.1f} dB."
+    )
+    return [Failed(MIN_SNR, finding(codes.LOW_SNR, message, remedy=OTHER_RANGES))]
 
 
 def _weights_of(backbone: Backbone) -> ModelWeights:
@@ -99,14 +127,23 @@ class _Matching:
 
     weights: ModelWeights
     matched: int = 0
-    # The names of weights that are like none of the model's, and of those that are only like one.
-    unrelated: list[str] = field(default_factory=list)
-    related: list[str] = field(default_factory=list)
+    # The weights that were not found: those like none of the model's, and those too far from the likest.
+    unlike: list[str] = field(default_factory=list)
+    too_far: list[str] = field(default_factory=list)
     # The largest relative error of a constant that is no weight, such as a table, and so stays as it is.
     constant_error: float = 0.0
 
+    @property
+    def complaint(self) -> str:
+        if self.unlike:
+            return f"{_named(self.unlike)} none of the model's, or too coarse to tell."
+        return f"{_named(self.too_far)} like the model's, but further off than the quantizer explains."
+
     def save(self, twin: FloatTwin, path: Path) -> OpenModel:
-        """Each tensor is matched as it is written, so that only one is in memory at a time."""
+        """Write the twin, and fill in the fields above.
+
+        Each tensor is matched only as it is written, so that one alone is in memory at a time.
+        """
         for constant in twin.constants:
             value = constant.placeholder
             assert value.dtype is not None and value.shape is not None
@@ -123,7 +160,7 @@ class _Matching:
             self.matched += 1
             return ir.tensor(np.ascontiguousarray(match.values, dtype.numpy()))
         if match and is_weight and not _only_moves_channels(quantized.values):
-            (self.related if match.is_related else self.unrelated).append(constant.name)
+            (self.too_far if match.is_related else self.unlike).append(constant.name)
         else:
             self.constant_error = max(self.constant_error, _relative_error(quantized))
         return ir.tensor(quantized.values.astype(dtype.numpy(), order="C"))
@@ -148,22 +185,33 @@ def _named(names: list[str]) -> str:
     return f"{len(names)} quantized weights, such as {names[0]}, are"
 
 
-def _unproven(message: str) -> Unknown:
-    return Unknown(OUTPUTS, NOT_MATCHED, finding(codes.WEIGHTS, message), Gap.QUANTIZED_WEIGHTS)
+def _cause(error: Exception) -> str:
+    return str(error).rstrip(".")
 
 
-def _judged_ratios(ratios: Mapping[str, float], min_snr: float | None) -> list[Outcome]:
+def _unproven(message: str, ratios: Mapping[str, Ratio], min_snr: float | None) -> list[Outcome]:
+    """Only --min-snr can then stand in for the weights, and never for a file that gives mostly noise."""
+    unknown = Unknown(OUTPUTS, NOT_MATCHED, finding(codes.WEIGHTS, message), Gap.QUANTIZED_WEIGHTS)
     if min_snr is None:
-        return []
+        return [unknown]
+    return [unknown, *(_mostly_noise(ratios) or _held_to(min_snr, ratios))]
+
+
+def _held_to(min_snr: float, ratios: Mapping[str, Ratio]) -> list[Outcome]:
     if not ratios:
         return [Unknown(MIN_SNR, "no output was measured")]
-    return _too_noisy(ratios, min_snr, "below --min-snr") or [Passed(MIN_SNR)]
+    return _below(min_snr, ratios, "below --min-snr") or [Passed(MIN_SNR)]
 
 
-def _too_noisy(ratios: Mapping[str, float], least: float, verdict: str) -> list[Outcome]:
-    low = {name: ratio for name, ratio in ratios.items() if math.isnan(ratio) or ratio < least}
+def _mostly_noise(ratios: Mapping[str, Ratio]) -> list[Outcome]:
+    return _below(MOSTLY_NOISE, ratios, "mostly noise")
+
+
+def _below(least: float, ratios: Mapping[str, Ratio], verdict: str) -> list[Outcome]:
     messages = (
-        f"{name} is {verdict}: its signal-to-noise ratio is {ratio:.1f} dB, and the limit {least:g} dB."
-        for name, ratio in low.items()
+        f"At {ratio.case}, {name} is {verdict}: its signal-to-noise ratio is {ratio.decibels:.1f} dB, "
+        f"and the limit {least:g} dB."
+        for name, ratio in ratios.items()
+        if not ratio.decibels >= least
     )
     return [Failed(MIN_SNR, finding(codes.LOW_SNR, message)) for message in messages]

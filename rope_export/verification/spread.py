@@ -91,3 +91,9 @@ class Expected:
         elif counted is not None and errors.ndim > 2 and errors.shape[:2] == counted.shape:
             errors[~counted] = 0
         return errors
+
+
+def decibels(signal: float, noise: float) -> float:
+    """Return the ratio of two powers."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return float(10 * np.log10(np.float64(signal) / noise))

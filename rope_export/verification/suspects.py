@@ -43,6 +43,10 @@ DEVICE = (
     "`rope-export fix` with the "
     "target gives it the forms that are known to hold there."
 )
+ONLY_A_PART = (
+    "The file has only some of the model's layers, and its outputs were compared with the whole model's. "
+    "If it is one part of a split model, pass --rope-only, or give that part as file.py:function."
+)
 FROM_ROPE = "Mend the RoPE first: the findings above say how it differs."
 # What a patched export gets right.
 MENDED_BY_BACKBONE = (SETTINGS, FAR, THRESHOLD, REMAINDER)
@@ -57,11 +61,14 @@ class Context(Enum):
     RIGHT_ON_THE_CPU = auto()
     # The file's quantized weights were each matched with one of the model's, and replaced by that.
     WEIGHTS_ARE_MATCHED = auto()
+    PART_OF_THE_MODEL = auto()
 
 
 def remedy(scenario: Scenario, step: Step, signature: Signature, context: Context) -> str:
     if context is Context.RIGHT_ON_THE_CPU:
         return DEVICE
+    if context is Context.PART_OF_THE_MODEL:
+        return ONLY_A_PART
     if step.total == 1 and not step.size.grid:
         return MISPLACED_WEIGHTS if context is Context.WEIGHTS_ARE_MATCHED else NOT_ROPE
     if step.past > 1 and scenario.suspect == SETTINGS:

@@ -213,6 +213,8 @@ class WholeFile:
     @property
     def _context(self) -> Context:
         evidence = self._evidence
+        if evidence and evidence.part:
+            return Context.PART_OF_THE_MODEL
         if evidence is None or not evidence.is_complete or not all(use.comparison for use in evidence.uses):
             return Context.NOTHING
         return Context.ROPE_DIFFERS if any(evidence.differences()) else Context.ROPE_IS_RIGHT

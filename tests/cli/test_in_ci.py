@@ -139,7 +139,7 @@ def test_a_replaced_model_keeps_its_mode_and_leaves_no_orphan(tmp_path):
     assert fixed(3) | first | {str(out / "kept.onnx")} == set(map(str, out.iterdir()))
     assert stat.S_IMODE((out / "m.onnx").stat().st_mode) == 0o640
     [data] = first - {str(out / "m.onnx")}
-    with pytest.raises(rope_export.RequestError, match="is not a file that"):
+    with pytest.raises(rope_export.RequestError, match="is not a file as"):
         rope_export.export("llama-2", data)
     rope_export.export(
         "llama-2", out / "m.onnx", max_position=9, graph="tables", force=True

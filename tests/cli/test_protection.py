@@ -8,6 +8,7 @@ import onnx
 import pytest
 import torch
 from nets import Net, net_file
+from onnxruntime.quantization import quantize_dynamic
 from small_models import folder_of, model_of
 from support import ROOT, cli, run
 from vits import ViT
@@ -92,9 +93,9 @@ def test_export_leaves_a_whole_model_and_its_weights_alone(tmp_path):
     assert len(rope_export.fix(source, out).written) == 2
     before = contents(tmp_path)
     for model in (source, out):
-        with pytest.raises(RequestError, match="is not a file that `rope-export export` wrote"):
+        with pytest.raises(RequestError, match="is not a file as `rope-export export` wrote"):
             rope_export.export("llama-2", model, **TABLES)
-    with pytest.raises(RequestError, match="is not a file that `rope-export fix` wrote"):
+    with pytest.raises(RequestError, match="is not a file as `rope-export fix` wrote"):
         rope_export.fix(out, source)
     assert contents(tmp_path) == before
     assert rope_export.fix(source, out)
@@ -126,6 +127,18 @@ def test_show_replaces_only_a_spec_file_that_it_wrote(tmp_path):
     assert [
         cli("show", name, "-o", tmp_path / "spec.toml").returncode for name in ("llama-3.1", "tarflow")
     ] == [0, 0]
+    mine.write_text((tmp_path / "spec.toml").read_text().replace("10000", "777"))
+    assert rope_export.load(mine)[0].spec["theta"] == 777
+    assert cli("show", "llama-2", "-o", mine).returncode == 2
+
+
+def test_a_file_that_another_tool_made_from_an_output_is_no_earlier_output(tmp_path):
+    source, out = net_file(Net(layers=1), tmp_path / "m.onnx"), tmp_path / "out.onnx"
+    rope_export.fix(source, out).raise_for_failure()
+    quantize_dynamic(out, quantized := tmp_path / "int8.onnx")
+    assert onnx.load(quantized).graph.metadata_props == onnx.load(out).graph.metadata_props
+    with pytest.raises(RequestError, match="--force"):
+        rope_export.fix(source, quantized)
 
 
 def test_a_model_is_on_the_disk_before_it_is_renamed(tmp_path, monkeypatch):
@@ -149,7 +162,7 @@ def test_a_hugging_face_cache_with_shared_blobs(tmp_path):
         (blob := repository / "blobs" / str(index)).symlink_to(each.rename(shared))
         each.symlink_to(os.path.relpath(blob, snapshot))
     before = contents(tmp_path)
-    for output in (snapshot / "other.onnx", blob, shared):
+    for output in (snapshot / "other.onnx", snapshot / "new.onnx", blob, shared):
         with pytest.raises(RequestError, match="Hugging Face cache"):
             rope_export.fix(file, output, force=True)
     assert contents(tmp_path) == before
@@ -167,6 +180,9 @@ def test_a_config_under_another_name_gets_the_weights_beside_it(tmp_path):
     hidden = run(tmp_path / "m.onnx", input_ids=ids.numpy(), attention_mask=np.ones((1, 4), np.int64))[0]
     np.testing.assert_allclose(hidden, model(ids).last_hidden_state.detach(), atol=1e-4)
     assert "outputs" in rope_export.check(tmp_path / "m.onnx", against=config).checked
+    config.with_name("model.safetensors").rename(config.with_name("consolidated.safetensors"))
+    with pytest.raises(RequestError, match="weights"):
+        rope_export.check(tmp_path / "m.onnx", against=config)
 
 
 def test_random_weights_are_written_only_on_request_and_the_file_says_so(tmp_path):

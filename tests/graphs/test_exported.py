@@ -85,6 +85,9 @@ def test_device_data_is_in_onnxs_layout(tmp_path):
         actual = run(graph, **{tensor.name: numpy_helper.to_array(tensor) for tensor in inputs})
         expected = numpy_helper.to_array(onnx.load_tensor(data_set / "output_1.pb"))
         np.testing.assert_allclose(actual[1], expected, atol=2e-6)
+    assert rope_export.export("llama-2", graph, target="rknn", length=8, heads=2, test_data=folder).passed
+    assert sorted(folder.iterdir()) == data_sets
+    onnx.save_tensor(numpy_helper.from_array(expected), data_sets[0] / "output_1.pb")
     with pytest.raises(rope_export.RequestError, match="already holds"):
         rope_export.export("llama-2", graph, test_data=folder)
 

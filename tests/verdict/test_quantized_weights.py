@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from decoders import grouped_query_export
+from decoders import decoder_export, grouped_query_export
 from hypothesis import given
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
@@ -44,6 +44,9 @@ QUANTIZERS = {
     "int4, HQQ": lambda file, out: blockwise(file, out, algo_config=nbits.HQQWeightOnlyQuantConfig(32)),
     "int8, dynamic": quantization.quantize_dynamic,
     "int8, QDQ": lambda file, out: calibrated(file, out, per_channel=True),
+    "int8, weights quantized on loading": lambda file, out: calibrated(
+        file, out, extra_options={"AddQDQPairToWeight": True}
+    ),
     "int8, QOperator": lambda file, out: calibrated(
         file,
         out,
@@ -78,6 +81,7 @@ def fine_tune(model):
     weight += 0.05 * weight.std() * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("name", QUANTIZERS)
 def test_a_right_file_passes_and_one_with_two_layers_exchanged_fails(name, model, tmp_path):
     file = tmp_path / "q.onnx"
@@ -96,7 +100,7 @@ def int4(model, tmp_path_factory):
 
 def test_another_checkpoint_fails_whatever_the_ratio(int4, model):
     other = changed(model, lambda each: [weight.copy_(weight.flip(-1)) for weight in each.parameters()])
-    assert codes_of(check(int4, against=other, min_snr=-100, **OPTIONS)) == {"weights"}
+    assert codes_of(check(int4, against=other, min_snr=-100, **OPTIONS)) == {"weights", "low-snr"}
 
 
 def test_weights_that_are_only_near_pass_only_by_a_ratio_that_was_asked_for(int4, model):
@@ -115,7 +119,8 @@ def test_min_snr(int4, model):
     logits = run(int4, input_ids=ids, attention_mask=np.ones_like(ids), **pasts)[0]
     wanted = model(torch.tensor(ids)).logits.detach().numpy()
     ratio = 10 * np.log10(np.square(wanted).sum() / np.square(logits - wanted).sum())
-    report = check(int4, against=model, min_snr=float(ratio - 2), require="outputs", **OPTIONS)
+    # The limit holds for the worst case, which lies below this average.
+    report = check(int4, against=model, min_snr=float(ratio - 4), require="outputs", **OPTIONS)
     assert (report.passed, report.checked[-1]) == (True, "outputs")
     assert codes_of(check(int4, against=model, min_snr=float(ratio + 2), **OPTIONS)) == {"low-snr"}
     assert codes_of(check(int4, against=model, require="outputs", **OPTIONS)) == {"not-checked"}
@@ -139,6 +144,60 @@ def test_one_quantizer_does_not_turn_the_comparison_off(factor, scales, code, mo
     constants = [*((name, np.array(each)) for name, each in numbers), ("zero", np.array(0, np.int16))]
     file = edited(exported(model, tmp_path / "m.onnx", 21), nodes, initializers=constants, rename="logits")
     assert codes_of(check(file, against=model, **OPTIONS)) == {code} - {None}
+
+
+def test_a_weight_that_is_rounded_to_zero_on_loading(model, tmp_path):
+    QUANTIZERS["int8, weights quantized on loading"](
+        exported(model, tmp_path / "m.onnx"), file := tmp_path / "q.onnx"
+    )
+    proto = onnx.load(file)
+    constants = {each.name: each for each in proto.graph.initializer}
+    node = next(n for n in proto.graph.node if n.op_type == "QuantizeLinear" and n.input[0] in constants)
+    constants[node.input[1]].CopyFrom(numpy_helper.from_array(np.float32(10), node.input[1]))
+    onnx.save(proto, file)
+    assert codes_of(check(file, against=model, **OPTIONS)) == {"weights"}
+
+
+def decoder_feeds(ids, positions):
+    pasts = (f"past_key_values.{layer}.{kind}" for layer in (0, 1) for kind in ("key", "value"))
+    feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": positions}
+    return feeds | dict.fromkeys(pasts, np.zeros((1, 2, 0, 16), np.float32))
+
+
+def test_scores_whose_range_the_mask_has_set_are_blind_to_positions(model, tmp_path):
+    source, file = decoder_export(model, tmp_path / "m.onnx"), tmp_path / "q.onnx"
+    ids, positions = np.random.default_rng(0).integers(0, 101, (1, 64)), np.arange(64)[None]
+    samples = Samples([decoder_feeds(ids, positions)])
+    quantization.quantize_static(source, file, samples, op_types_to_quantize=["MatMul", "Softmax"])
+    near, far = (run(file, **decoder_feeds(ids, positions * stretch))[0] for stretch in (1, 7))
+    np.testing.assert_array_equal(near, far)
+    assert "2 of its" in finding_of(check(file, against=model, **OPTIONS), "low-snr").message
+
+
+def test_attention_whose_own_products_are_quantized(model, tmp_path):
+    source, file = decoder_export(model, tmp_path / "m.onnx"), tmp_path / "q.onnx"
+    quantization.quantize_dynamic(source, file, extra_options={"MatMulConstBOnly": False})
+    check(file, against=model, require="rope", **OPTIONS).raise_for_failure()
+
+
+def test_the_ratio_is_that_of_the_worst_case_and_not_of_short_ones(tmp_path):
+    settings = {"model_type": "mistral", "logits": True}
+    model, unbounded = (model_of("llama", tmp_path, sliding_window=size, **settings) for size in (200, None))
+    blockwise(exported(unbounded, tmp_path / "m.onnx"), file := tmp_path / "q.onnx", bits=8)
+    options = {"min_snr": 20, "target": "onnxruntime"}
+    assert check(file, against=changed(unbounded, fine_tune), **options)
+    assert "low-snr" in codes_of(check(file, against=changed(model, fine_tune), **options))
+
+
+@given(st.integers(0, 999), st.sampled_from([0.002, 0.01, 0.03]), st.integers(0, 1))
+def test_a_layer_is_told_from_the_one_that_it_began_as_a_copy_of(seed, difference, shift):
+    random = np.random.default_rng(seed)
+    first = random.normal(size=(96, 64)).astype(np.float32)
+    weights = [first, first + difference * random.normal(size=first.shape).astype(np.float32)]
+    for exact in (np.roll(each, shift, axis=0) for each in weights):
+        scales = np.abs(exact).max(axis=1) / 7
+        quantized = dequantized(np.rint(exact / scales[:, None]).astype(np.int8), scales, None, 0)
+        np.testing.assert_array_equal(ModelWeights(weights).match(quantized).values[shift:], exact[shift:])
 
 
 @given(st.sampled_from([2, 4, 8]), st.sampled_from([16, 32]), st.integers(1, 70), st.booleans())

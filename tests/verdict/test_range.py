@@ -185,6 +185,10 @@ def test_a_part_says_which_layers_it_was_taken_for(tmp_path):
     report = check(first, **options)
     assert report.passed
     assert "the file is layers 0 and 1 of the model's 32" in [each.reason for each in report.not_checked]
+    larger = model_of("llama", tmp_path / "larger", num_hidden_layers=3)
+    assert "--rope-only" in finding_of(check(first, against=larger, length=3), "mismatch").remedy
+    smaller = folder_of("llama", tmp_path / "smaller", num_hidden_layers=1)
+    assert codes_of(check(first, against=smaller, rope_only=True)) == {"rope-layers"}
     last = renamed(decoder_export(model, tmp_path / "m.onnx", embeddings=True), inputs_embeds="hidden")
     assert any("taken for layers 30 and 31" in note for note in check(last, **options).notes)
 

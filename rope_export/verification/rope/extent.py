@@ -7,7 +7,7 @@ from typing import Any
 
 from rope_export.onnx_files.signature import Role, Signature, TensorInfo
 
-RESULT_NAME = re.compile("logits|last_hidden_state|pooler", re.IGNORECASE)
+RESULT_NAME = re.compile("logits|last_hidden_state|pooler|(token|sentence)_embedding", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,8 @@ class Extent:
     has_end: bool
     # The numbers in the names of its cached keys.
     cache_layers: tuple[int, ...] = ()
+    # Whether the config counts all of the layers that a file could have.
+    is_counted: bool = True
 
     @property
     def is_whole(self) -> bool:
@@ -38,7 +40,7 @@ class Extent:
 def extent_of(signature: Signature, config: Any) -> Extent:
     if getattr(config, "is_encoder_decoder", False):
         # The config counts the layers of one half, and the file may be the other.
-        return Extent(has_start=False, has_end=False)
+        return Extent(has_start=False, has_end=False, is_counted=False)
     cache_layers = tuple(sorted({entry.layer for entry in signature.cache if entry.kind == "key"}))
     # A later part may call the hidden states that it takes inputs_embeds.
     takes_embeddings = bool(signature.having(Role.EMBEDDINGS)) and cache_layers[:1] in ((), (0,))

@@ -62,7 +62,7 @@ def match_layers(
     extent = extent_of(signature, variants[0].upstream.config)
     if are_alike and len(own) == variants[0].upstream.attention_calls:
         return LayerMatch(alike)
-    if extent.is_whole:
+    if extent.is_whole or (extent.is_counted and len(own_rotating) > len(indices)):
         return LayerMatch(alike if are_alike else {}, miscount=counts)
     if taken := extent.layers_among(indices, len(own)):
         part = f"{named_layers(taken)} of the model's {len(indices)}"

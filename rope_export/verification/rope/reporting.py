@@ -8,7 +8,7 @@ from rope_export.core.codes import Code
 from rope_export.core.coverage import Coverage
 from rope_export.core.findings import Finding, finding
 from rope_export.core.observations import Observations
-from rope_export.core.outcomes import ALL_LAYERS, ROPE, Failed, Gap, Outcome, Passed, Unknown
+from rope_export.core.outcomes import ALL_LAYERS, ROPE, Failed, Gap, Passed, Unknown
 from rope_export.core.results import CaseResult, FoundRope, Subject
 from rope_export.core.sizes import named_layers
 from rope_export.detect.angles import KEEP_THEM_WIDE
@@ -47,8 +47,9 @@ def rope_observations(
         observed.outcomes.append(Unknown(ROPE, reason, gap=Gap.TABLES_ARE_INPUTS))
         observed.notes.append(TABLES_ARE_INPUTS)
     if any(not use.is_finished and not use.tables_are_inputs for use in evidence.uses):
-        # This counts if the fault at which it stopped is ignored, or if another site's tables are inputs.
-        observed.outcomes += _stopped_early(observed.outcomes)
+        # The excuse for one site's tables being inputs must not cover another site that was left unfinished.
+        if any(use.tables_are_inputs for use in evidence.uses):
+            observed.outcomes.append(Unknown(ROPE, "the comparison stopped at a fault"))
     elif evidence.uses:
         observed.outcomes.append(Passed(ROPE, coverage))
     if evidence.part:
@@ -58,11 +59,6 @@ def rope_observations(
         found = finding(codes.ROPE_LAYERS, _sentence(evidence.miscount), remedy=OTHER_MODEL)
         observed.outcomes.append(Failed(ALL_LAYERS, found))
     return observed
-
-
-def _stopped_early(outcomes: list[Outcome]) -> list[Outcome]:
-    has_excused_gap = any(isinstance(each, Unknown) and each.gap is not Gap.GAVE_UP for each in outcomes)
-    return [Unknown(ROPE, "the comparison stopped at a fault")] if has_excused_gap else []
 
 
 def _cases(evidence: RopeEvidence, subject: Subject) -> Iterator[CaseResult]:
