@@ -16,6 +16,10 @@ def test_one_type_of_each_family(model_type):
     assert judge(model_type) == (model_type, "proven", families()[model_type].name)
 
 
+def test_a_model_that_chooses_its_layers_from_a_table():
+    assert judge("recurrent_gemma")[1] == "proven"
+
+
 def test_every_type_with_rope_has_one_row():
     assert set(rope_types()) == families().keys() | refusals().keys()
     assert not families().keys() & refusals().keys()

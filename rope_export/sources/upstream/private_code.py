@@ -23,11 +23,20 @@ class PrivateCode:
         if name not in self.namespaces:
             namespace = self.namespaces[name] = dict(vars(sys.modules[name]))
             for key, value in list(namespace.items()):
-                if isinstance(value, FunctionType) and value.__module__ == name:
-                    namespace[key] = self._rebound(value)
-                elif isinstance(value, type) and issubclass(value, nn.Module) and value.__module__ == name:
-                    namespace[key] = self.class_for(value)
+                if type(value) is dict and not key.startswith("__"):
+                    # A model may choose the class of each layer from a table.
+                    namespace[key] = {label: self._private(each, name) for label, each in value.items()}
+                else:
+                    namespace[key] = self._private(value, name)
         return self.namespaces[name]
+
+    def _private(self, value: Any, module_name: str) -> Any:
+        """Return the copy of a function or a layer's class that this module defines, or else the value."""
+        if isinstance(value, FunctionType) and value.__module__ == module_name:
+            return self._rebound(value)
+        if isinstance(value, type) and issubclass(value, nn.Module) and value.__module__ == module_name:
+            return self.class_for(value)
+        return value
 
     def class_for(self, kind: type) -> type:
         """Return a subclass of the same name, whose methods use the private namespace."""
