@@ -85,6 +85,7 @@ class Gate:
         request = Request(
             command,
             lacks_rope=against.lacks_rope if against else "",
+            lacks_attention=against.lacks_attention if against else "a graph of the RoPE alone has none",
             lacks_outputs=against.lacks_outputs if against else "",
             rope_only=rope_only,
             providers=tuple(each.name for each in further),

@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 from rope_export.core.scenarios import Step
 
-Evidence = Literal["rules", "runs", "rope", "outputs"]
+Evidence = Literal["rules", "runs", "rope", "attention", "outputs"]
 
 
 @dataclass

@@ -72,12 +72,21 @@ def _is_part_of_a_model(problem: Problem, shown: Shown) -> bool:
     return _has_gap(problem, Gap.PART_OF_A_MODEL)
 
 
+def _has_no_self_attention(problem: Problem, shown: Shown) -> bool:
+    return _has_gap(problem, Gap.ROPE_ALONE) or _has_gap(problem, Gap.NO_SELF_ATTENTION)
+
+
+def _rope_decides(problem: Problem, shown: Shown) -> bool:
+    has_fault = any(isinstance(each, Failed) and each.claim == outcomes.ROPE for each in shown.outcomes)
+    return has_fault and _has_gap(problem, Gap.ROPE_DIFFERS)
+
+
 def _has_no_limit_on_its_loss(problem: Problem, shown: Shown) -> bool:
     return _has_gap(problem, Gap.QUANTIZATION_LOSS)
 
 
 def _outputs_stood_in(problem: Problem, shown: Shown) -> bool:
-    is_unread = isinstance(problem, Unknown) and problem.claim == outcomes.ROPE
+    is_unread = isinstance(problem, Unknown) and problem.claim in (outcomes.ROPE, outcomes.ATTENTION)
     return (is_unread or problem.claim == outcomes.ALL_LAYERS) and shown.outputs_are_the_models
 
 
@@ -98,6 +107,8 @@ EXCUSES = (
     Excuse("--ignore", _was_ignored, "ignored"),
     Excuse("tables are inputs", _tables_are_inputs, None),
     Excuse("part of a model", _is_part_of_a_model, None),
+    Excuse("no self-attention", _has_no_self_attention, None),
+    Excuse("the RoPE's fault decides", _rope_decides, None),
     Excuse("no --min-snr", _has_no_limit_on_its_loss, None),
     Excuse("outputs stood in", _outputs_stood_in, "warning", "None is needed: the outputs stood in for it."),
     Excuse(

@@ -14,6 +14,7 @@ Command = Literal["verify", "backbone", "check", "fix"]
 # What --require takes beside the kinds of evidence.
 TOOL_WORD = "tool"
 NO_MODEL = "no --against"
+NO_CONFIG = "no config.json"
 NO_WEIGHTS = "no weights"
 ROPE_ONLY = "--rope-only"
 
@@ -32,8 +33,9 @@ class Request:
     """The facts of a request that bear on what must be shown."""
 
     command: Command
-    # Why there is no RoPE, and why there are no outputs, to compare with. Each is "" if there is.
+    # Why there is no RoPE, no attention layer and no output to compare with. Each is "" if there is.
     lacks_rope: str = ""
+    lacks_attention: str = ""
     lacks_outputs: str = ""
     rope_only: bool = False
     # The further providers that the graph is to run on, and why the vendor's tool is not among them.
@@ -61,6 +63,8 @@ def _claims(request: Request) -> Iterator[tuple[Claim, str]]:
     yield outcomes.RULES, ""
     yield outcomes.RUNS, ROPE_ONLY if request.rope_only else ""
     yield outcomes.ROPE, request.lacks_rope
+    if request.command != "verify" or outcomes.ATTENTION.name in request.required:
+        yield outcomes.ATTENTION, request.lacks_attention
     yield outcomes.OUTPUTS, ROPE_ONLY if request.rope_only else request.lacks_outputs
     if request.lacks_tool:
         yield outcomes.TOOL, request.lacks_tool

@@ -16,10 +16,11 @@ class Claim(NamedTuple):
     provider: str = ""
 
 
-# These four are the evidence that a report lists under `checked`.
+# These five are the evidence that a report lists under `checked`.
 RULES = Claim("rules")
 RUNS = Claim("runs")
 ROPE = Claim("rope")
+ATTENTION = Claim("attention")
 OUTPUTS = Claim("outputs")
 # The exporter and the rewrites did their work.
 BUILT = Claim("the export")
@@ -37,6 +38,8 @@ MIN_SNR = Claim("the signal-to-noise ratio")
 TOOL = Claim("the vendor's tool")
 # The file has as many attention layers as the model.
 ALL_LAYERS = Claim("the other layers")
+# The attention that is not the self-attention of the config's layers is right too.
+OTHER_ATTENTION = Claim("the other attention")
 
 
 def on_provider(name: str) -> Claim:
@@ -51,6 +54,12 @@ class Gap(Enum):
     GAVE_UP = auto()
     # The caller computes cos and sin, so the file holds no frequencies that could be wrong.
     TABLES_ARE_INPUTS = auto()
+    # The file rotates q and k, or makes tables, and has no attention layer.
+    ROPE_ALONE = auto()
+    # Cross-attention and pooling have no RoPE, and are not run.
+    NO_SELF_ATTENTION = auto()
+    # The scores could not be compared past a difference in the RoPE, which is judged by itself.
+    ROPE_DIFFERS = auto()
     # The file is one of several that the model was split into.
     PART_OF_A_MODEL = auto()
     # The file is the model but for its quantization, and no limit was set for what that loses.

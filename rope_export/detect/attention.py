@@ -33,34 +33,30 @@ class History:
     twice: bool = False
     # A step that may be a rotation and could not be read.
     doubt: str = ""
-    # The inputs of the cache that it holds, and whether those went through a rotation too.
+    # The inputs of the cache that it holds.
     pasts: frozenset[ir.Value] = frozenset()
-    rotates_past: bool = False
 
     def after(self, rotation: Rotation) -> "History":
-        twice, is_cached = bool(self.rotations), bool(self.pasts)
-        return History(self.rotations | {rotation}, twice=twice, pasts=self.pasts, rotates_past=is_cached)
-
-
-@dataclass(frozen=True)
-class Operand:
-    value: ir.Value
-    channel_axis: int
+        return History(self.rotations | {rotation}, twice=bool(self.rotations), pasts=self.pasts)
 
 
 @dataclass(frozen=True)
 class Attention:
+    # The softmax, or the operator that holds the whole of it.
     node: ir.Node
-    # The attention layers before it. Heads that are computed one by one share it.
+    # The self-attention layers before it. Heads that are computed one by one share it.
     layer: int
     q: History
     k: History
     v: History = History()
-    # The q and k of each product that adds to the scores, where their channels' axes are known.
-    products: tuple[tuple[Operand, Operand], ...] = ()
+    # The operands of the products. With packed inputs, one value may be all three.
+    queries: tuple[ir.Value, ...] = ()
+    keys: tuple[ir.Value, ...] = ()
     values: tuple[ir.Value, ...] = ()
-    # What it returns for the next step's keys.
-    presents: tuple[History, ...] = ()
+    # The products that add up to the scores. A fused operator has none.
+    products: tuple[ir.Node, ...] = ()
+    # Whether its keys come from another input than its queries, such as an encoder's states.
+    is_cross: bool = False
 
 
 class AttentionFinder:
@@ -95,20 +91,33 @@ class AttentionFinder:
 
     def attentions(self) -> Iterator[Attention]:
         depths: dict[ir.Value, int] = {}
+        # The inputs that each value is made from, apart from the cache.
+        origins: dict[ir.Value, frozenset[ir.Value]] = {}
+
+        def origin_of(values: Sequence[ir.Value]) -> frozenset[ir.Value]:
+            inputs = (each for each in values if each.is_graph_input() and each not in self._presents)
+            return frozenset(inputs).union(*(origins.get(each, ()) for each in values))
+
         for node in self._flow.order:
+            content = self._content(node)
             depth = max((depths.get(value, 0) for value in value_inputs(node)), default=0)
-            if found := self._content(node) and self._attention(node, depth):
-                yield self._with_presents(found)
-            depths |= dict.fromkeys(node.outputs, depth + bool(found))
+            origins |= dict.fromkeys(node.outputs, origin_of(content))
+            found = self._attention(node, depth) if content else None
+            if found:
+                is_cross = not origin_of(found.queries) <= origin_of(found.keys)
+                yield replace(self._with_presents(found), is_cross=is_cross)
+                depth += not is_cross
+            depths |= dict.fromkeys(node.outputs, depth)
 
     def _with_presents(self, attention: Attention) -> Attention:
         """A rotation that serves the cache alone is one of k's too."""
         k = attention.k
-        presents = tuple(self.history(self._presents[past]) for past in k.pasts)
         # A part of a larger tensor shares its present with other layers, or with q.
-        if attention.products and not any(each.value in self._selected for _, each in attention.products):
-            k = replace(k, rotations=k.rotations.union(*(each.rotations for each in presents)))
-        return replace(attention, k=k, presents=presents)
+        if attention.keys == attention.queries or not self._selected.isdisjoint(attention.keys):
+            return attention
+        presents = (self.history(self._presents[past]) for past in k.pasts)
+        rotations = k.rotations.union(*(each.rotations for each in presents))
+        return replace(attention, k=replace(k, rotations=rotations))
 
     def _content(self, node: ir.Node) -> list[ir.Value]:
         return [v for v in value_inputs(node) if v in self._flow.content and v not in self._scales]
@@ -169,35 +178,28 @@ class AttentionFinder:
 
     def _attention(self, node: ir.Node, layer: int) -> Attention | None:
         if FUSED_ATTENTION.search(operator(node)):
-            q, k, v = (input_at(node, at) for at in range(3))
-            if not (q and k and v) or PROJECTING.fullmatch(operator(node)):
-                return Attention(node, layer, *self._sides(node))
-            return Attention(node, layer, *self._sides(node), ((Operand(q, -1), Operand(k, -1)),), (v,))
-        if not SOFTMAX.search(node.op_type) or not (scores := self._products_behind(node)):
+            packed = node.inputs[0]
+            assert packed is not None
+            # v may be packed with k, and k with q.
+            key = None if PROJECTING.fullmatch(operator(node)) else input_at(node, 1)
+            value = key and input_at(node, 2)
+            operands = (packed,), (key or packed,), (value or key or packed,)
+            return Attention(node, layer, *self._sides(node), *operands)
+        if not SOFTMAX.search(node.op_type) or not (products := self._products_behind(node)):
             return None
-        sides = (_joined([self.history(self._content(each)[side]) for each in scores]) for side in (0, 1))
-        values, products = tuple(self._mixed_by(node)), tuple(filter(None, map(self._operands, scores)))
+        queries, keys = (tuple(self._content(each)[side] for each in products) for side in (0, 1))
+        values = tuple(self._mixed_by(node))
         return Attention(
             node,
             layer,
-            next(sides),
-            next(sides),
+            _joined([self.history(each) for each in queries]),
+            _joined([self.history(each) for each in keys]),
             _joined([self._values(each) for each in values]),
-            products if len(products) == len(scores) else (),
+            queries,
+            keys,
             values,
+            tuple(products),
         )
-
-    def _operands(self, product: ir.Node) -> tuple[Operand, Operand] | None:
-        q, k = self._content(product)[:2]
-        flags = {name for name, each in product.attributes.items() if name.startswith("trans") and each.value}
-        if "MatMul" in product.op_type and flags <= {"transB"}:
-            return Operand(q, -1), Operand(k, -1 if flags else -2)
-        terms = re.split(r",|->", product.attributes.get_string("equation", "").replace(" ", ""))
-        summed = set(terms[0]) - set(terms[-1])
-        if len(terms) != 3 or len(summed) != 1 or (letter := summed.pop()) not in terms[1]:
-            return None
-        q_axis, k_axis = (term.index(letter) - len(term) for term in terms[:2])
-        return Operand(q, q_axis), Operand(k, k_axis)
 
     def _sides(self, node: ir.Node) -> tuple[History, History, History]:
         if PROJECTING.fullmatch(operator(node)):
@@ -256,5 +258,4 @@ def _joined(histories: Sequence[History]) -> History:
         twice=any(each.twice for each in histories),
         doubt=next((each.doubt for each in histories if each.doubt), ""),
         pasts=frozenset().union(*(each.pasts for each in histories)),
-        rotates_past=any(each.rotates_past for each in histories),
     )

@@ -145,7 +145,7 @@ def _is_linear(node: ir.Node, flow: Flow) -> bool:
     if name in CONTRACTIONS:
         others = [value for value in node.inputs if value and value not in flow.content]
         return len(content) == len(others) == 1 and (
-            _may_be_matrices(others[0], flow) or _is_permutation(others[0])
+            _may_be_matrices(others[0], flow) or is_permutation(others[0])
         )
     return (name == "Mul" and len(content) == 1) or (
         name in (*VIEWS, *ROTARY_OPERATORS, "Neg", "ReduceSum") and content == [node.inputs[0]]
@@ -158,7 +158,7 @@ def _is_zero(value: ir.Value) -> bool:
     return tensor is not None and tensor.size == 1 and not is_absent(tensor) and not tensor.numpy().any()
 
 
-def _is_permutation(matrix: ir.Value) -> bool:
+def is_permutation(matrix: ir.Value) -> bool:
     """A signed one, such as swaps the channels of each pair. A weight that is stored apart is never read."""
     while (node := matrix.producer()) and operator(node) in (*VIEWS, "Transpose") and node.inputs[0]:
         matrix = node.inputs[0]

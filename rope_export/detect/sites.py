@@ -59,7 +59,9 @@ class Detection:
     evaluator: PartialEvaluator
     probes: list[Evaluation]
     sites: list[RopeSite]
+    # Self-attention only.
     attentions: list[Attention]
+    cross_attentions: list[Attention]
     # For a file that is RoPE and nothing else: what each output went through.
     outputs: dict[str, History]
     left_alone: list[str]
@@ -97,7 +99,13 @@ def detect_rope(model: ir.Model, feeder: Feeder) -> Detection:
     outputs = {str(v.name): layers.history(v) for v in model.graph.outputs if is_bare and v in flow.content}
     found = list(sites.values()) or _returned_tables(model, near[0])
     return Detection(
-        evaluator, near, found, attentions, outputs, _left_alone(evaluator, found, finder.look_alikes)
+        evaluator,
+        near,
+        found,
+        [each for each in attentions if not each.is_cross],
+        [each for each in attentions if each.is_cross],
+        outputs,
+        _left_alone(evaluator, found, finder.look_alikes),
     )
 
 

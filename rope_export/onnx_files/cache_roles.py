@@ -165,9 +165,19 @@ def _width(value: ir.Value | None) -> int | None:
             return None
         if operator(node) == "com.microsoft:MatMulNBits":
             return node.attributes.get_int("N")
+        if operator(node) == "Split":
+            return _width_of_part(node, value.index() or 0)
         if operator(node) == "Reshape" and node.inputs[1] is not None:
             shape = ir.convenience.get_const_tensor(node.inputs[1])
             if shape is not None and shape.size and shape.numpy()[-1] > 0:
                 return int(shape.numpy()[-1])
         value = node.inputs[1] if operator(node) in PROJECTIONS else node.inputs[0]
     return None
+
+
+def _width_of_part(split: ir.Node, index: int) -> int | None:
+    given = input_at(split, 1)
+    if given is not None and (sizes := ir.convenience.get_const_tensor(given)) is not None:
+        return int(sizes.numpy()[index])
+    whole = _width(split.inputs[0])
+    return whole and whole // len(split.outputs)

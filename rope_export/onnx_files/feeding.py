@@ -37,11 +37,11 @@ class Feeder:
         given = self.given(step) | step.given
         return {info.name: self._array(info, step, given, cache) for info in self.signature.inputs}
 
-    def input(self, name: str, step: Step) -> np.ndarray:
+    def input(self, name: str, step: Step, cache: Cache | None = None) -> np.ndarray:
         """One input that is not content, at a size at which the content might not fit in memory."""
         info = self._by_name[name]
         self._require_room(step, [info])
-        return self._array(info, step, self.given(step) if info.is_described else {}, None)
+        return self._array(info, step, self.given(step) if info.is_described else {}, cache)
 
     def shape(self, name: str, step: Step) -> tuple[int, ...]:
         info = self._by_name[name]
@@ -81,11 +81,12 @@ class Feeder:
         past = past or (
             BUFFER * math.ceil(step.total / BUFFER) if layout == "written in place" else step.past
         )
+        samples = signature.first_samples + signature.samples_per_token * (size.tokens - 1)
         lengths = {
             "batch": size.batch,
-            "tokens": size.tokens,
-            "past": past,
-            "total": max(past, step.total) if layout == "written in place" else past + size.tokens,
+            "tokens": samples,
+            "past": min(past, signature.longest_pasts.get(info.name, past)),
+            "total": max(past, step.total) if layout == "written in place" else past + samples,
             "height": height,
             "width": width,
             "heads": size.heads,
@@ -133,7 +134,7 @@ class Feeder:
         return random.standard_normal(shape, np.float32)
 
     def _mask(self, info: TensorInfo, shape: tuple[int, ...], step: Step) -> np.ndarray:
-        if step.size.grid:
+        if step.size.grid or self.signature.samples_per_token > 1:
             return np.full(shape, len(shape) <= 2 or info.dtype.kind in "iub")
         allowed = step.real_tokens[:, None]
         if "tokens" in info.axes and shape[-2] == step.size.tokens:
@@ -162,9 +163,11 @@ class Feeder:
             lengths = [step.past if axis == "past" else n for axis, n in zip(info.axes, shape, strict=True)]
             kept = self._random(info, step).standard_normal(lengths, np.float32)
         layout = self.signature.cache_layout
-        if layout == "growing" or "past" not in info.axes:
+        if "past" not in info.axes:
             return kept
         axis = info.axes.index("past")
+        if layout == "growing":
+            return along(kept, axis, slice(-self.signature.longest_pasts.get(info.name, 0), None))
         if layout == "written in place" and kept.shape[axis] > shape[axis]:
             # A ring holds each token in the slot of its position, modulo the number of slots.
             return np.roll(along(kept, axis, slice(-shape[axis], None)), kept.shape[axis], axis)

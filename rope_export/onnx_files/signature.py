@@ -102,6 +102,11 @@ class Signature:
     recycles_cache: bool = False
     # More than 1 where the file upsamples its input ahead of attention.
     positions_per_token: int = 1
+    # Where convolutions shorten the input, as of a waveform: its length for one token, and for each further one.
+    first_samples: int = 1
+    samples_per_token: int = 1
+    # For each past that the file itself cuts short, as to a window: the most tokens that it returns.
+    longest_pasts: Mapping[str, int] = field(default_factory=dict)
     # Attention is told a length for each row in place of a mask, so real tokens must come first.
     attends_by_length: bool = False
     scatters_cache: bool = False
@@ -136,6 +141,11 @@ class Signature:
         if axis == "tokens" and not lengths and not self.decodes:
             return self._fixed("total")
         return max(lengths, default=None)
+
+    @property
+    def is_resampled(self) -> bool:
+        """Whether attention has other tokens than the input."""
+        return (self.positions_per_token, self.first_samples, self.samples_per_token) != (1, 1, 1)
 
     @property
     def has_other_axes(self) -> bool:
@@ -184,7 +194,7 @@ class Signature:
     @property
     def pads(self) -> tuple[str, ...]:
         """The sides on which a sequence can be padded."""
-        if not self.having(Role.MASK) or self.needs_full_past:
+        if not self.having(Role.MASK) or self.needs_full_past or self.is_resampled:
             return ()
         if not self.attends_by_length:
             return "left", "right"

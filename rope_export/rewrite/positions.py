@@ -86,7 +86,12 @@ class Positions:
 
     @cached_property
     def _tokens(self) -> ir.Value:
-        tokens, stretch = self._length("tokens"), self._signature.positions_per_token
+        signature = self._signature
+        tokens, stretch = self._length("tokens"), signature.positions_per_token
+        if (hop := signature.samples_per_token) > 1 or signature.first_samples > 1:
+            tokens = self.editor.op(
+                "Div", self.editor.op("Add", tokens, 2 * hop - 1 - signature.first_samples), hop
+            )
         return tokens if stretch == 1 else self.editor.op("Mul", tokens, stretch)
 
     @property

@@ -45,6 +45,13 @@ class Against:
         return UNDECLARED_ROPE if self.backbone else obligations.NO_MODEL
 
     @property
+    def lacks_attention(self) -> str:
+        """Why no attention layer can be compared, or "" if one can."""
+        if self.variants and self.variants[0].upstream:
+            return ""
+        return self.lacks_rope or obligations.NO_CONFIG
+
+    @property
     def lacks_outputs(self) -> str:
         """Why no outputs can be compared, or "" if they can."""
         if self.backbone:

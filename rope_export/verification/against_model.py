@@ -164,6 +164,7 @@ class ModelComparison:
             must_reach_last=not limits.rope_is_compared,
             thresholds=backbone.thresholds,
             windows=backbone.windows,
+            boundaries=limits.boundaries,
             branches=self.branches,
             batched=backbone.inputs.batched,
             takes_positions=self._inputs.takes_positions,

@@ -6,10 +6,11 @@ import onnx_ir as ir
 
 from rope_export.core.errors import NotRunError, RequestError, RunError
 from rope_export.core.scenarios import Step
-from rope_export.core.sizes import Size
+from rope_export.core.sizes import MAX_TOKENS, Size
 from rope_export.detect.sampling import COUNTERS, Sampler
 from rope_export.detect.sites import Detection, detect_rope
 from rope_export.detect.survey import Survey
+from rope_export.detect.token_axis import token_axis_changes
 from rope_export.onnx_files.cache_roles import SCATTERS
 from rope_export.onnx_files.dataflow import upstream
 from rope_export.onnx_files.feeding import Feeder
@@ -45,7 +46,16 @@ def read_within_limits(
         count: The positions that are to be judged, or None if nothing is.
         source: The file with its weights, if it may be run.
     """
-    reading = _read(model, feeder, recycles_cache=_recycles_cache(model, feeder))
+    recycles_cache, longest_pasts = _recycles_cache(model, feeder), _longest_pasts(model, feeder)
+    reading = _read(model, feeder, recycles_cache=recycles_cache, longest_pasts=longest_pasts)
+    # First the axis of the tokens, and then how convolutions shorten it.
+    for _ in range(2):
+        if (
+            reading.found
+            and not reading.feeder.signature.is_resampled
+            and (changes := token_axis_changes(reading.found))
+        ):
+            reading = _read(model, reading.feeder, **changes)
     last = feeder.signature.last_position
     if count and last is not None and last + 1 < count and not _stops(reading, last + 1, count, source):
         reading = _read(model, reading.feeder, last_position=None)
@@ -155,6 +165,26 @@ def _recycles_cache(model: ir.Model, feeder: Feeder) -> bool:
         return True
     except RunError:
         return False
+
+
+def _longest_pasts(model: ir.Model, feeder: Feeder) -> dict[str, int]:
+    """Return the most tokens of each growing past that the file cuts short, as to a window."""
+    signature = feeder.signature
+    if signature.cache_layout != "growing" or not any(
+        operator(each.producer()) == "Slice" for each in model.graph.outputs
+    ):
+        return {}
+    model = as_it_runs(model)
+    evaluator, outputs = PartialEvaluator(model, feeder), {value.name: value for value in model.graph.outputs}
+    far, longest = evaluator.at(Step(signature.fitted(Size(1)), past=MAX_TOKENS)), dict[str, int]()
+    for entry in signature.cache:
+        if entry.past and entry.present and entry.axis is not None and not entry.only_new:
+            try:
+                length = far.shape(outputs[entry.present])[entry.axis]
+            except RunError:  # It is then fed all the tokens, and a file that cannot take them fails.
+                continue
+            longest |= {entry.past: length} if length < MAX_TOKENS else {}
+    return longest
 
 
 def _writes_out_of_bounds(scatter: ir.Node, evaluation: Evaluation) -> bool:

@@ -32,6 +32,8 @@ class Reach:
     must_reach_last: bool = False
     thresholds: Sequence[int] = ()
     windows: Sequence[int] = ()
+    # Lengths that the file's own constants mark.
+    boundaries: Sequence[int] = ()
     # Sizes at which the trace's own assumptions fail.
     branches: Sequence[Size] = ()
     batched: bool = True
@@ -58,6 +60,8 @@ class Limits:
     rope_is_compared: bool = False
     # Where its tables were found to end.
     last_in_tables: int | None = None
+    # The lengths at which an attention layer may change, where running it alone did not settle that.
+    boundaries: Sequence[int] = ()
 
     def last_of(self, models_own: int | None) -> int | None:
         wanted = models_own if self.asked is None else self.asked
@@ -149,6 +153,7 @@ class _Sequences(_Maker):
         yield self._to_the_end()
         yield from self._decoding()
         yield from self._past_windows()
+        yield from self._past_boundaries()
         yield from self._irregular() if self.reach.compared else ()
 
     def _prompt(self, size: Size, suspect: str, covers: str = "", asked: bool = False) -> Scenario | None:
@@ -210,6 +215,14 @@ class _Sequences(_Maker):
             if (tokens := int(min(2 * window + FEW_TOKENS, self.room))) > window:
                 counts = [*chunks(tokens - 5), 4, 1] if self.signature.decodes and tokens > 5 else [tokens]
                 yield self._of(TokenSequence(counts), suspects.WINDOW, f"The attention window of {window:,}")
+
+    def _past_boundaries(self) -> Iterator[Scenario | None]:
+        """One sequence goes past them all."""
+        last = max((each for each in self.reach.boundaries if each < self.room), default=0)
+        if last > LONG.tokens and self.long:
+            tokens = int(min(last + FEW_TOKENS, self.room))
+            counts = [*chunks(tokens - 1), 1] if self.signature.decodes else [tokens]
+            yield self._of(TokenSequence(counts), suspects.WINDOW, f"The file's boundary at {last:,}")
 
     def _irregular(self) -> Iterator[Scenario | None]:
         signature = self.signature

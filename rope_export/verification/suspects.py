@@ -48,6 +48,8 @@ ONLY_A_PART = (
     "If it is one part of a split model, pass --rope-only, or give that part as file.py:function."
 )
 FROM_ROPE = "Mend the RoPE first: the findings above say how it differs."
+FROM_ATTENTION = "Mend the attention first: the findings above say how it differs."
+OUTSIDE_ATTENTION = "The RoPE and each attention layer are the model's, so the fault lies in the weights, or outside attention."
 # What a patched export gets right.
 MENDED_BY_BACKBONE = (SETTINGS, FAR, THRESHOLD, REMAINDER)
 
@@ -58,6 +60,8 @@ class Context(Enum):
     NOTHING = auto()
     ROPE_IS_RIGHT = auto()
     ROPE_DIFFERS = auto()
+    ATTENTION_IS_RIGHT = auto()
+    ATTENTION_DIFFERS = auto()
     RIGHT_ON_THE_CPU = auto()
     # The file's quantized weights were each matched with one of the model's, and replaced by that.
     WEIGHTS_ARE_MATCHED = auto()
@@ -69,6 +73,10 @@ def remedy(scenario: Scenario, step: Step, signature: Signature, context: Contex
         return DEVICE
     if context is Context.PART_OF_THE_MODEL:
         return ONLY_A_PART
+    if context is Context.ATTENTION_DIFFERS:
+        return FROM_ATTENTION
+    if context is Context.ATTENTION_IS_RIGHT and step.total > 1 and scenario.suspect == SETTINGS:
+        return OUTSIDE_ATTENTION
     if step.total == 1 and not step.size.grid:
         return MISPLACED_WEIGHTS if context is Context.WEIGHTS_ARE_MATCHED else NOT_ROPE
     if step.past > 1 and scenario.suspect == SETTINGS:

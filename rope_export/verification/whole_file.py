@@ -14,7 +14,17 @@ from rope_export.core.errors import RunError
 from rope_export.core.examples import Examples
 from rope_export.core.findings import analysis_finding, finding
 from rope_export.core.observations import Observations
-from rope_export.core.outcomes import ANGLES, ROPE, RUNS, Claim, Failed, Passed, Unknown, on_provider
+from rope_export.core.outcomes import (
+    ANGLES,
+    ATTENTION,
+    ROPE,
+    RUNS,
+    Claim,
+    Failed,
+    Passed,
+    Unknown,
+    on_provider,
+)
 from rope_export.core.results import Subject, ToolRun
 from rope_export.core.scenarios import Scenario
 from rope_export.core.sizes import Size
@@ -26,6 +36,9 @@ from rope_export.onnx_files.precision import quantized_outputs
 from rope_export.onnx_files.reading import OpenModel
 from rope_export.runtimes.providers import Provider
 from rope_export.verification.against import Against
+from rope_export.verification.attention.evidence import AttentionEvidence, prove_attention
+from rope_export.verification.attention.reporting import attention_observations
+from rope_export.verification.attention.settling import settled
 from rope_export.verification.example_scenario import example_scenario
 from rope_export.verification.file_limits import Reading, read_within_limits
 from rope_export.verification.inspection import inspect_signature
@@ -44,7 +57,7 @@ if TYPE_CHECKING:
 NOT_COMPARED = (
     "No numbers were compared with a model's. The file was only inspected and run; add --against MODEL."
 )
-NO_WEIGHTS = "There are no weights to compare with, so the RoPE was compared and the outputs were not."
+NO_WEIGHTS = "There are no weights to compare with, so the outputs were not compared."
 FAILED_BEFORE = "the file failed before"
 
 
@@ -99,23 +112,28 @@ class WholeFile:
         # It keeps only those of the file's limits that were shown to hold.
         self.feeder = self._reading.feeder
         self._evidence: RopeEvidence | None = None
+        self._attention: AttentionEvidence | None = None
         self._error = self._reading.error
         if self._reading.found and against.variants:
             try:
-                self._evidence = compare_rope(
-                    self._reading.found, against.variants, scope.max_position, scope.sizes
-                )
+                read = compare_rope(self._reading.found, against.variants, scope.max_position, scope.sizes)
+                stage("Running each attention layer")
+                self._attention = prove_attention(read, against.variants)
+                self._evidence = settled(read, self._attention)
             except RunError as error:
                 self._error = error
 
     def examine_rope(self) -> Observations:
+        """Give the evidence that needs no weights: the RoPE, and the attention layers."""
         observed = inspect_signature(self.feeder.signature, self._subject)
         observed.notes += self._against.notes
-        if self._evidence:
+        if self._evidence and self._attention:
             observed.extend(rope_observations(self._evidence, self._subject, self._scope.unmended))
+            observed.extend(attention_observations(self._attention, self._evidence, self._subject))
         elif self._against.variants:
             found = finding(codes.ROPE_UNREADABLE, f"The file's RoPE could not be read. {self._error}")
             observed.outcomes.append(Unknown(ROPE, "it could not be read", found))
+            observed.outcomes.append(Unknown(ATTENTION, "the file could not be read"))
         if self._scope.max_position is None and not self._scope.has_fixed_sizes:
             end = self._evidence.last_position if self._evidence else None
             observed.warnings += short_range_warnings(self.feeder.signature, self._against, end)
@@ -217,7 +235,13 @@ class WholeFile:
             return Context.PART_OF_THE_MODEL
         if evidence is None or not evidence.is_complete or not all(use.comparison for use in evidence.uses):
             return Context.NOTHING
-        return Context.ROPE_DIFFERS if any(evidence.differences()) else Context.ROPE_IS_RIGHT
+        if any(evidence.differences()):
+            return Context.ROPE_DIFFERS
+        assert self._attention is not None
+        if any(each.differences for each in self._attention.results):
+            return Context.ATTENTION_DIFFERS
+        is_right = self._attention.has_model and all(each.is_clean for each in self._attention.results)
+        return Context.ATTENTION_IS_RIGHT if is_right else Context.ROPE_IS_RIGHT
 
     def _run_alone(self) -> Observations:
         assert self._runnable is not None
@@ -263,7 +287,9 @@ class WholeFile:
     def _limits(self) -> Limits:
         evidence = self._evidence
         is_compared = evidence is not None and evidence.is_complete
-        return Limits(self._scope.max_position, is_compared, evidence.last_position if evidence else None)
+        last = evidence.last_position if evidence else None
+        boundaries = self._attention.unproven_boundaries if self._attention else []
+        return Limits(self._scope.max_position, is_compared, last, boundaries)
 
     @property
     def _last_position(self) -> int | None:

@@ -17,6 +17,7 @@ from rope_export.core.sizes import Grid
 from rope_export.sources.config_spec import sam3_side
 from rope_export.sources.upstream.skeleton import Skeleton, is_rotary
 
+CROSS_ATTENTION = re.compile("cross|encoder_attn")
 TABLE_ARGUMENTS = ("position_embeddings", "freqs_ci")
 # The other states that a layer attends to, and the fewest tokens that it takes of them.
 CONTEXTS = {"encoder_hidden_states": 1, "context_hidden_states": 0}
@@ -27,8 +28,8 @@ class Driver:
 
     runs_whole = True
 
-    def __init__(self, config: Any) -> None:
-        self.config, self.skeleton = config, Skeleton(config)
+    def __init__(self, config: Any, model_class: type[nn.Module] | None = None) -> None:
+        self.config, self.skeleton = config, Skeleton(config, model_class)
         self.model = self.skeleton.model
 
     def reaches(self, positions: np.ndarray) -> np.ndarray:
@@ -195,7 +196,7 @@ def _is_required(parameter: inspect.Parameter) -> bool:
 
 
 def _is_self_attention(name: str, module: nn.Module) -> bool:
-    if not type(module).__name__.endswith("Attention") or re.search("cross|encoder_attn", name):
+    if not type(module).__name__.endswith("Attention") or CROSS_ATTENTION.search(name):
         return False
     takes_tables = not set(_parameters(module)).isdisjoint(TABLE_ARGUMENTS)
     return takes_tables or (any(map(is_rotary, module.children())) and "position_ids" in _parameters(module))

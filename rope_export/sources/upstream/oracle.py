@@ -19,6 +19,11 @@ from rope_export.sources.variant import Upstream
 SURVEY_GRID = (4, 5)
 
 
+def survey_positions(family: Family) -> np.ndarray:
+    """Return three positions that differ on every axis."""
+    return np.array([[[1, 2, 3]], [[3, 1, 2]], [[2, 3, 1]]])[: family.axis_count]
+
+
 @dataclass(frozen=True)
 class Layer:
     name: str
@@ -41,8 +46,7 @@ class Oracle:
         return {name: self._rope_channels(observation) for name, observation in seen.items()}
 
     def survey(self) -> list[Layer]:
-        """Every attention layer, at three positions that differ on every axis."""
-        positions = np.array([[[1, 2, 3]], [[3, 1, 2]], [[2, 3, 1]]])[: self._family.axis_count]
+        positions = survey_positions(self._family)
         return [self._layer(name, seen) for name, seen in self.observe(positions, SURVEY_GRID).items()]
 
     def _layer(self, name: str, observation: Observation) -> Layer:

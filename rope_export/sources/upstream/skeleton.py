@@ -50,9 +50,9 @@ def modeling_module(config_class: type) -> ModuleType:
 class Skeleton:
     """Built from the smallest model class that takes `config` and holds a rotary module."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, only: type[nn.Module] | None = None) -> None:
         config._attn_implementation = "eager"
-        for model_class in model_classes(type(config)):
+        for model_class in [only] if only else model_classes(type(config)):
             self.code = PrivateCode()
             self.model = _built_on_meta(model_class, config, self.code)
             self._pristine = {

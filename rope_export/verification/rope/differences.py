@@ -1,10 +1,20 @@
-"""A way in which a file's RoPE is not the model's, before it is known in which layers."""
+"""A way in which a file's RoPE or attention is not the model's, before it is known in which layers."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import onnx_ir as ir
 
-from rope_export.core.codes import ROPE_UNREADABLE, UNTESTED_RANGE, Code
+from rope_export.core.codes import ATTENTION_UNREADABLE, ROPE_UNREADABLE, UNTESTED_RANGE, Code
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A number in which a layer differs from the model's. None stands for no cap, or no window."""
+
+    name: Literal["scale", "softcap", "window"]
+    own: float | None
+    wanted: float | None
 
 
 @dataclass(frozen=True)
@@ -15,8 +25,11 @@ class Difference:
     # Whether weights that were reordered or scaled to suit would make it right.
     excusable: bool = False
     node: ir.Node | None = None
+    setting: Setting | None = None
+    # Whether it shows with q at zero too, so that no fault in the RoPE can be its cause.
+    is_beside_scores: bool = False
 
     @property
     def is_gap(self) -> bool:
         """Whether it says only that something could not be compared."""
-        return self.code in (ROPE_UNREADABLE, UNTESTED_RANGE)
+        return self.code in (ROPE_UNREADABLE, ATTENTION_UNREADABLE, UNTESTED_RANGE)

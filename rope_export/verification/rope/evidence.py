@@ -13,11 +13,10 @@ from rope_export.detect.sampling import Sampler
 from rope_export.detect.sites import Detection, RopeSite
 from rope_export.detect.survey import SHORT, Survey
 from rope_export.onnx_files.metadata import recorded_grid
-from rope_export.onnx_files.signature import Role
+from rope_export.onnx_files.signature import Role, Signature
 from rope_export.runtimes.shapes import ShapeError
 from rope_export.sources.families import families
 from rope_export.sources.variant import Variant
-from rope_export.verification.rope.bare_outputs import output_differences
 from rope_export.verification.rope.differences import Difference
 from rope_export.verification.rope.expectation import Expectation
 from rope_export.verification.rope.layers import (
@@ -29,7 +28,6 @@ from rope_export.verification.rope.layers import (
 from rope_export.verification.rope.pairing import match_pairs
 from rope_export.verification.rope.site import SiteComparison
 from rope_export.verification.rope.sweep import SPARSE, Range
-from rope_export.verification.rope.wiring import Wiring
 
 ANY_LAYER = "The source does not say which layers have which RoPE, so each was held to the nearest."
 TEXT_ONLY = "The file takes token ids and no positions, so it serves for text alone."
@@ -39,6 +37,7 @@ OWN_ORDERS = {
     "windows": "the model orders its patches by windows",
 }
 ONE_AXIS = "the file takes positions on one axis, and the model on three: time, height and width"
+FIRST_POSITIONS, GROSS_ERROR = 5, 0.1
 
 
 @dataclass(eq=False)
@@ -59,10 +58,27 @@ class Use:
         """Whether its tables were compared over the whole range."""
         return self.comparison is not None and self.comparison.is_finished
 
+    @property
+    def is_judged(self) -> bool:
+        """Whether the sweep has the last word on its tables. If not, its layers are run at every position.
+
+        A gross error at the start of the first step cannot escape the probes. Where they find none, the rotation
+        was misread, as when it is spelt in two steps.
+        """
+        if self.comparison is None or any(each.is_gap for each in self.differences):
+            return self.tables_are_inputs and all(each.excusable for each in self.differences)
+        if self.is_finished or sum(len(case.steps) for case in self.comparison.cases) > 1:
+            return True
+        first = (each for each in self.comparison.profile if each.position < FIRST_POSITIONS)
+        return not any(each.error > GROSS_ERROR for each in first)
+
 
 @dataclass
 class RopeEvidence:
     found: Detection
+    # The positions in range, or the patches along a side. And the one grid of a file that does not show it.
+    swept: int
+    fixed_grid: Size | None
     layers: dict[int, Layer] = field(default_factory=dict)
     uses: list[Use] = field(default_factory=list)
     # Those of whole layers, each with the model's number for its layer.
@@ -71,6 +87,19 @@ class RopeEvidence:
     # What `match_layers` says of a file that has other layers than the model.
     part: str = ""
     miscount: str = ""
+    # Whether running the layers showed the rotation at every position that no table was compared at.
+    is_shown_by_running: bool = False
+
+    @property
+    def count(self) -> int:
+        """The positions in range that the file's tables have."""
+        last = self.last_position
+        return self.swept if last is None else min(self.swept, last + 1)
+
+    def faults_in(self, layer: int | None) -> list[Difference]:
+        own = [each for index, each in self.layer_differences if index == layer]
+        own += [each for use in self.uses if layer is None or layer in use.sides for each in use.differences]
+        return [each for each in own if not each.is_gap]
 
     def differences(self) -> Iterator[Difference]:
         yield from (each for _, each in self.layer_differences)
@@ -93,9 +122,12 @@ def compare_rope(
     found: Detection, variants: Sequence[Variant], max_position: int | None, asked: Sequence[Size] = ()
 ) -> RopeEvidence:
     """Raises RequestError if the file takes sequences and the model grids, or the other way round."""
-    evidence, grid = RopeEvidence(found), _fixed_grid(found, variants[0], asked)
+    grid, signature = _fixed_grid(found, variants[0], asked), found.evaluator.feeder.signature
+    evidence = RopeEvidence(
+        found, min(Range.of(each, signature, max_position).swept for each in variants), grid
+    )
     try:
-        match = match_layers(found.attentions, variants, found.evaluator.feeder.signature)
+        match = match_layers(found.attentions, variants, signature)
         _require_readable(found)
     except UnreadableError as error:
         evidence.layer_differences.append((None, Difference(codes.ROPE_UNREADABLE, str(error))))
@@ -106,12 +138,15 @@ def compare_rope(
         text = "it is not known which of the model's layers the file has"
         evidence.layer_differences.append((None, Difference(codes.ROPE_UNREADABLE, text)))
         return evidence
-    evidence.layer_differences += [(None, each) for each in output_differences(found)]
-    wiring = Wiring(found)
     for attention in found.attentions:
         layer = layers[attention.layer]
-        own = [*layer_differences(attention, layer)] or wiring.differences(attention)
-        evidence.layer_differences += [(layer.index, each) for each in own]
+        evidence.layer_differences += [(layer.index, each) for each in layer_differences(attention, layer)]
+    if (
+        any(each.q.rotations or each.k.rotations for each in found.cross_attentions)
+        and not variants[0].rope.two_dimensional
+    ):
+        text = "the file rotates in cross-attention, where the model does not"
+        evidence.layer_differences.append((None, Difference(codes.ROPE_LAYERS, text)))
     for site in found.sites:
         for uses in _uses(found, site, layers, variants):
             evidence.uses.append(use := _nearest(found, uses))
@@ -203,11 +238,8 @@ def _compare(
     if pairs is None:
         return
     signature = sampler.signature
-    if any("thw" in info.name for info in signature.having(Role.GRID)):
-        use.differences.append(Difference(codes.ROPE_UNREADABLE, "the file orders its patches by grid_thw"))
-        return
-    if family and family.driver in OWN_ORDERS and signature.two_dimensional:
-        use.differences.append(Difference(codes.ROPE_UNREADABLE, OWN_ORDERS[family.driver]))
+    if reason := own_order(signature, variant):
+        use.differences.append(Difference(codes.ROPE_UNREADABLE, reason))
         return
     if variant.rope.kind == "mrope" and not any(
         "axes" in info.axes for info in signature.having(Role.POSITIONS)
@@ -244,6 +276,14 @@ def _compare(
         use.differences.append(
             Difference(codes.UNTESTED_RANGE, f"its {case.label} were not all compared: {case.reason}")
         )
+
+
+def own_order(signature: Signature, variant: Variant) -> str:
+    """Return why the positions do not simply run over the grid, or "" if they do."""
+    if any("thw" in info.name for info in signature.having(Role.GRID)):
+        return "the file orders its patches by grid_thw"
+    family = families().get(variant.spec.get("model_type", ""))
+    return OWN_ORDERS.get(family.driver, "") if family and signature.two_dimensional else ""
 
 
 def _has_rows_on_other_axes(found: Detection, site: RopeSite) -> bool:

@@ -22,6 +22,10 @@ class Layer:
     index: int
     # Empty for a layer with no RoPE. A spec file with several layer types does not say which is whose.
     variants: tuple[Variant, ...]
+    # False if it could be any of the model's layers.
+    is_placed: bool = True
+    # It belongs to a head or a pooler, which the config does not count.
+    is_extra: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,16 +50,16 @@ def match_layers(
         pairs = zip(own, indices, strict=True)
         return {at: Layer(index, (rotating[index],) if index in rotating else ()) for at, index in pairs}
 
-    alike = {at: Layer(at, tuple(variants)) for at in own}
+    alike = {at: Layer(at, tuple(variants), is_placed=False) for at in own}
     # A spec file does not say how many layers there are.
     if not own or not rotating or variants[0].upstream is None:
         return LayerMatch(alike)
     if len(own) == len(indices):
         return LayerMatch(paired(own, indices))
     own_rotating = sorted({each.layer for each in attentions if each.q.rotations or each.k.rotations})
-    if len(own_rotating) == len(rotating):
-        # The others belong to a head or a pooler, which the config does not count.
-        return LayerMatch({at: Layer(at, ()) for at in own} | paired(own_rotating, sorted(rotating)))
+    if len(own_rotating) == len(rotating) and len(own) > len(indices):
+        extra = {at: Layer(at, (), is_extra=True) for at in own}
+        return LayerMatch(extra | paired(own_rotating, sorted(rotating)))
 
     are_alike = len(variants) == 1 and not variants[0].plain_layers
     counts = f"the file has {counted(len(own), 'attention layer')}, and the model {len(indices)}"
@@ -73,6 +77,7 @@ def match_layers(
 
 
 def layer_differences(attention: Attention, layer: Layer) -> Iterator[Difference]:
+    """Yield what the layer's nodes suggest. That is reported only if running the layer does not clear it."""
     sides = {"q": attention.q, "k": attention.k}
     if not layer.variants:
         if any(each.rotations for each in sides.values()):

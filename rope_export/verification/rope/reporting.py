@@ -50,7 +50,7 @@ def rope_observations(
         # The excuse for one site's tables being inputs must not cover another site that was left unfinished.
         if any(use.tables_are_inputs for use in evidence.uses):
             observed.outcomes.append(Unknown(ROPE, "the comparison stopped at a fault"))
-    elif evidence.uses:
+    elif evidence.uses or evidence.is_shown_by_running:
         observed.outcomes.append(Passed(ROPE, coverage))
     if evidence.part:
         observed.notes.append(f"The file is one part of the model. It was taken for {evidence.part}.")
@@ -81,7 +81,12 @@ def _coverage(evidence: RopeEvidence, subject: Subject) -> Coverage:
     for use in evidence.uses:
         cases = use.comparison.cases if use.comparison else []
         reaches.append(Coverage.of(subject.title, "rope", (step for case in cases for step in case.steps)))
-    return min(reaches, key=lambda each: each.last_position, default=Coverage(subject.title, "rope"))
+    by_running = Coverage(subject.title, "rope")
+    if evidence.is_shown_by_running and evidence.found.evaluator.feeder.signature.two_dimensional:
+        by_running.max_height = by_running.max_width = evidence.count
+    elif evidence.is_shown_by_running:
+        by_running.max_position = evidence.count - 1
+    return min(reaches, key=lambda each: each.last_position, default=by_running)
 
 
 def _merged(evidence: RopeEvidence) -> list[tuple[Difference, Sides]]:

@@ -1,0 +1,157 @@
+"""Proves a file that is RoPE and nothing else: each output must be an input, rotated in its place."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from rope_export.core import codes
+from rope_export.core.dtypes import FP32
+from rope_export.core.errors import NotRunError, RunError
+from rope_export.core.float64 import angle_roundings, angles_of, rotate
+from rope_export.core.margins import Margin, shares, worst_element
+from rope_export.core.rope import Rope
+from rope_export.core.scenarios import Scenario, Step
+from rope_export.detect.cuts import Cut
+from rope_export.onnx_files.signature import CONTENT, TensorInfo
+from rope_export.runtimes.partial import UnknownError
+from rope_export.verification.attention.excerpt import Excerpt
+from rope_export.verification.attention.inputs import LayerInputs
+from rope_export.verification.attention.proof import LayerResult, may_refuse
+from rope_export.verification.attention.setup import Setup
+from rope_export.verification.attention.trials import Planner
+from rope_export.verification.attention.units import units_of
+from rope_export.verification.budget import per_channel
+from rope_export.verification.rope.differences import Difference
+from rope_export.verification.rope.site import MODELS_ROPE, Case
+
+# One head could not be mixed up with another.
+HEADS, KV_HEADS, PREFIX_TOKENS = 6, 3, 5
+# Beside the tables' own: those of two products and their sum.
+ROUNDINGS = 4
+
+
+class BareProof:
+    """Its methods raise RunError or NotRunError if the graph cannot be run."""
+
+    def __init__(self, setup: Setup, rope: Rope) -> None:
+        evaluator, probe = setup.found.evaluator, setup.found.probes[0]
+        model, signature = evaluator.model, setup.feeder.signature
+        self._setup = setup
+        self._rope = rope
+        self._outputs = [each for each in model.graph.outputs if each.name in setup.found.outputs]
+        self._cut = Cut(evaluator.flow, (), {}, outputs=self._outputs)
+        self._excerpt = Excerpt(self._cut, probe, model.opset_imports, model.ir_version, ())
+        self._inputs = LayerInputs(setup.feeder, rope)
+        self._unit = max(units_of(self._cut, probe, ()))
+        self._content = signature.having(*CONTENT)
+        self._planner = Planner(
+            signature, setup.count, HEADS, rope.layout.head_dim, None, setup.fixed_grid, attends=False
+        )
+
+    def run(self) -> LayerResult:
+        setup, planner, result = self._setup, self._planner, LayerResult(has_scores=True)
+        finder = setup.boundary_finder
+        needs = filter(
+            None, map(planner.around, dict.fromkeys(finder.boundaries(self._cut, setup.swept_tables)))
+        )
+        everywhere = planner.every_position(
+            finder.table_routes(self._cut, setup.swept_tables, setup.swept_nodes)
+        )
+        for scenario in [*self._with_prefix(planner.usual()), *planner.longest()]:
+            self._attempt(scenario, result)
+        for need in needs:
+            if not any([self._attempt(each, result) for each in need.scenarios]):
+                result.gaps.append(Difference(codes.UNTESTED_RANGE, f"{need.what} tokens could not be tried"))
+        result.has_all_positions = everywhere is not None and all(
+            self._attempt(each, result) for each in everywhere
+        )
+        if not result.steps and not result.differences:
+            raise NotRunError(result.cases[0].reason)
+        return result
+
+    def _with_prefix(self, scenarios: list[Scenario]) -> Iterator[Scenario]:
+        yield from scenarios
+        size = scenarios[0].steps[0].size
+        if self._rope.kind == "grid" and size.grid and not self._setup.fixed_grid:
+            yield Scenario.of(size.with_tokens(size.tokens + PREFIX_TOKENS))
+
+    def _attempt(self, scenario: Scenario, result: LayerResult) -> bool:
+        if result.differences:
+            return True
+        case = Case(scenario.label)
+        result.cases.append(case)
+        try:
+            if not self._planner.can_run(scenario):
+                raise NotRunError("it would need too much time or memory")
+            for step in scenario.steps:
+                self._compare(
+                    replace(step, size=replace(step.size, heads=HEADS, kv_heads=KV_HEADS)), case, result
+                )
+        except (NotRunError, UnknownError) as error:
+            case.status, case.reason = "not_run", str(error)
+        except RunError as error:
+            case.status, case.reason = "not_run", f"the file does not take it. {error}"
+            if not may_refuse(scenario, error):
+                case.status = "failed"
+                result.differences.append(
+                    Difference(codes.RUN_FAILED, f"it does not run at {scenario.label}. {error}")
+                )
+        return case.status != "not_run"
+
+    def _compare(self, step: Step, case: Case, result: LayerResult) -> None:
+        given = self._inputs.given(self._excerpt, self._setup.found.evaluator.at(step))
+        fed = {value.name: array for value, array in given.items() if isinstance(value, ir.Value)}
+        for place, (output, actual) in enumerate(zip(self._outputs, self._excerpt.run(given), strict=True)):
+            name, source = str(output.name), self._source_of(str(output.name), place)
+            margin = (
+                self._margin(name, actual, fed[source.name], source, step) if source.name in fed else None
+            )
+            case.margin = case.margin.worse(margin) if case.margin and margin else margin or case.margin
+            if margin is None or not margin.passed:
+                case.status, case.reason = "failed", str(margin or f"{name} does not depend on {source.name}")
+                text = f"the output {name} is not {source.name} rotated in its place; at {case.label}, {case.reason}"
+                result.differences.append(Difference(codes.ROPE_LAYERS, text))
+                result.has_scores = False
+                return
+        result.steps.append(step)
+
+    def _source_of(self, output: str, place: int) -> TensorInfo:
+        """An output belongs to the input that it is named after, or else to the one in its place."""
+        namesakes = [
+            each
+            for each in self._content
+            if each.name in re.split(r"[\W_]+", output) or output.startswith(f"{each.name}_")
+        ]
+        return namesakes[0] if namesakes else self._content[min(place, len(self._content) - 1)]
+
+    def _margin(self, name: str, actual: np.ndarray, x: np.ndarray, source: TensorInfo, step: Step) -> Margin:
+        rope = self._rope
+        # A graph may take the rotated part of each head alone.
+        head_dim = rope.layout.head_dim if x.shape[-1] % rope.layout.head_dim == 0 else rope.layout.width
+        if "tokens" not in source.axes or x.shape[-1] % head_dim or actual.size != x.size:
+            raise NotRunError(f"{source.name} and {name} are not the same heads of {head_dim} channels")
+        rope = replace(rope, layout=replace(rope.layout, head_dim=head_dim))
+        heads = _heads_first(x.astype(np.float32), source, head_dim)
+        step = replace(step, size=step.size.with_tokens(heads.shape[2]))
+        expected = rotate(rope.layout, heads, self._inputs.phasors(step))
+        angles = angles_of(rope, self._inputs.coordinates(step), step.length)
+        relative = ROUNDINGS * self._unit + 2 * FP32.roundoff * angle_roundings(angles, rope)
+        budget = per_channel(rope, heads, relative, self._unit, FP32.smallest_normal)
+        if actual.shape == x.shape:
+            actual = _heads_first(actual, source, head_dim)
+        elif actual.shape != heads.shape:
+            actual = actual.reshape(len(heads), heads.shape[2], -1, head_dim).swapaxes(1, 2)
+        error = np.abs(actual - expected)
+        if step.mask is not None:
+            error *= step.mask[:, None, step.past :, None]
+        return worst_element(MODELS_ROPE, name, error, budget, shares(error, budget))
+
+
+def _heads_first(x: np.ndarray, info: TensorInfo, head_dim: int) -> np.ndarray:
+    """Return `[batch, heads, tokens, head_dim]`."""
+    tokens = info.axes.index("tokens")
+    x = np.moveaxis(x, tokens, 1) if "batch" in info.axes else np.moveaxis(x, tokens, 0)[None]
+    return x.reshape(*x.shape[:2], -1, head_dim).swapaxes(1, 2)

@@ -1,0 +1,134 @@
+"""Which of the model's columns and small weights each of a cut's stands for.
+
+An exporter may pack or split the projections. It keeps the order of the columns within q, k and v.
+"""
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations, islice, product
+
+import numpy as np
+import onnx_ir as ir
+
+from rope_export.core.errors import NotRunError
+from rope_export.core.layouts import Layout
+from rope_export.core.stand_ins import OTHER, K, LayerShape, Q, Roles, SmallWeight, V
+from rope_export.detect import fused
+from rope_export.detect.cuts import Cut, Slot
+from rope_export.onnx_files.nodes import operator
+from rope_export.runtimes.partial import Evaluation
+
+ORDER = (Q, K, V, OTHER)
+MAX_WEIGHT_CHOICES = 8
+# These take numbers that are neither learned nor per channel.
+NO_WEIGHTS = ("QuantizeLinear", "DequantizeLinear", "MatMul", "Einsum", "Gather", "Slice", "Where")
+
+
+@dataclass(frozen=True, eq=False)
+class Binding:
+    # For each of the cut's sources, its columns among the model's.
+    columns: Sequence[np.ndarray]
+    weights: Mapping[Slot, SmallWeight]
+
+
+def possible_weights(cut: Cut, probe: Evaluation, rotating: Collection[ir.Node]) -> list[Slot]:
+    """Return the uses of float vectors in the cut, apart from those in the rotations that were recognised."""
+    slots = []
+    for (node, index), value in cut.constants.items():
+        own = fused.SLOTS.get(operator(node))
+        if node in rotating or node.op_type in NO_WEIGHTS or (own and index in (own.cos, own.sin)):
+            continue
+        kind = probe.type(value)
+        if ir.DataType(kind.dtype).is_floating_point() and kind.size > 1:
+            slots.append((node, index))
+    return slots
+
+
+def bindings(cut: Cut, shape: LayerShape, probe: Evaluation, slots: Sequence[Slot]) -> list[Binding]:
+    """Return the ways to set the cut beside the model's layer, the likeliest first.
+
+    Raises:
+        NotRunError: There is none.
+    """
+    widths = [probe.shape(each.result)[each.channel_axis] for each in cut.sources]
+    roles = [cut.roles_of(each) for each in cut.sources]
+    layouts = [_as_the_model_packs(widths, roles, shape), _by_role(widths, roles, shape)]
+    if cut.attentions[0].products:
+        # The scores may be computed transposed, with k as the first operand.
+        swapped = [frozenset({Q: K, K: Q}.get(role, role) for role in each) for each in roles]
+        layouts.append(_by_role(widths, swapped, shape))
+    distinct = {b"".join(each.tobytes() for each in layout): layout for layout in layouts if layout}
+    if not distinct or len(cut.expansions) != len(shape.expansions):
+        own = _listed(zip(roles, widths, strict=True))
+        wanted = _listed((each.roles, each.width) for each in shape.projections)
+        raise NotRunError(f"its projections ({own}) could not be matched with the model's ({wanted})")
+    choices = list(islice(_weight_choices(cut, shape, probe, slots), MAX_WEIGHT_CHOICES))
+    return [Binding(columns, weights) for weights in choices for columns in distinct.values()]
+
+
+def _listed(projections: Iterable[tuple[Roles, int]]) -> str:
+    names = (("".join(role for role in ORDER if role in roles), width) for roles, width in projections)
+    return ", ".join(f"{name} of {width}" for name, width in names) or "none"
+
+
+def _as_the_model_packs(widths: list[int], roles: list[Roles], shape: LayerShape) -> list[np.ndarray]:
+    """Each source is one of the model's projections, whole. A split may blur its roles, but not lose one."""
+    free, layout = list(shape.projections), []
+    for width, own in zip(widths, roles, strict=True):
+        match = next((each for each in free if each.width == width and each.roles <= own), None)
+        if match is None:
+            return []
+        free.remove(match)
+        layout.append(np.arange(shape.width)[match.span])
+    return [] if free else layout
+
+
+def _by_role(widths: list[int], roles: list[Roles], shape: LayerShape) -> list[np.ndarray]:
+    """Each source takes the next columns of its role. A packed one has q, then k, then v."""
+    free, layout = {role: shape.columns(role) for role in ORDER}, []
+    for width, own in zip(widths, roles, strict=True):
+        parts = [np.empty(0, int)]
+        for role in (each for each in ORDER if each in own or each == OTHER):
+            taken = free[role][: width - sum(map(len, parts))]
+            free = {name: columns[~np.isin(columns, taken)] for name, columns in free.items()}
+            parts.append(taken)
+        layout.append(np.concatenate(parts))
+    is_complete = [len(each) for each in layout] == widths and not any(map(len, free.values()))
+    return layout if is_complete else []
+
+
+def _weight_choices(
+    cut: Cut, shape: LayerShape, probe: Evaluation, slots: Sequence[Slot]
+) -> Iterator[dict[Slot, SmallWeight]]:
+    """Weights of one role and size are taken in order. The file may have further constants among them."""
+    groups: dict[tuple[str, int], list[SmallWeight]] = {}
+    for weight in shape.weights:
+        for role in sorted(weight.roles):
+            groups.setdefault((role, math.prod(weight.shape)), []).append(weight)
+    options = []
+    for (role, size), weights in groups.items():
+        own = [
+            each
+            for each in slots
+            if role in cut.roles_at(each) and probe.type(cut.constants[each]).size == size
+        ]
+        chosen = combinations(own, min(len(own), len(weights)))
+        options.append(
+            [dict(zip(each, weights, strict=False)) for each in islice(chosen, MAX_WEIGHT_CHOICES)]
+        )
+    for choice in product(*options):
+        yield {slot: weight for each in choice for slot, weight in each.items()}
+
+
+def paired_otherwise(binding: Binding, shape: LayerShape, layout: Layout) -> Binding | None:
+    """Reorder the channels of q and k as weights are that were made for the other usual pairing."""
+    if layout.head_dim != shape.head_dim or shape.weights:
+        return None
+    other = replace(layout, pairing="adjacent" if layout.pairing == "half" else "half")
+    channels = np.arange(layout.head_dim)
+    channels[np.concatenate(other.read)] = np.concatenate(layout.read)
+    moved = np.arange(shape.width)
+    for role in (Q, K):
+        moved[shape.columns(role)] = shape.columns(role).reshape(-1, layout.head_dim)[:, channels].ravel()
+    return replace(binding, columns=[moved[each] for each in binding.columns])

@@ -1,0 +1,241 @@
+"""Runs a file's layer and its reference through one scenario on the same probes, each with its own cache."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from rope_export.core.dtypes import FP32, Arrays
+from rope_export.core.errors import NotRunError
+from rope_export.core.float64 import ANGLE_NOISE
+from rope_export.core.margins import Margin, shares
+from rope_export.core.scenarios import Scenario, Step
+from rope_export.core.stand_ins import Answer, K, Probes, Q, State, V
+from rope_export.onnx_files.cache import along
+from rope_export.verification.attention.file_layer import FileLayer
+from rope_export.verification.attention.references import LayerReference
+
+# The largest of many errors is this many times their typical size.
+TAIL = 8
+# In a longer sequence, or with a wider budget, one key more or less could hide among the scores' errors.
+FEW_KEYS, TIGHT = 32, 2.0**-8
+# With more scores than this in a step, the model computes only some of the queries.
+ALL_ROWS_UP_TO, SAMPLED_ROWS = 2**20, 48
+# A made-up past is mixed from the keys of this many real tokens.
+MIXED_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class Style:
+    """How the probes are drawn."""
+
+    # The factor on q and k, and on the weights of their norms.
+    gain: float = 1.0
+    # With q at zero every key has the same score, so the result shows the mask alone.
+    only_mask: bool = False
+    # With one v for all tokens, the result shows neither the scores nor the mask.
+    same_values: bool = False
+    every_row: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Mismatch:
+    scenario: Scenario
+    style: Style
+    # With as many tokens as reach attention.
+    step: Step
+    probes: Probes
+    state: State
+    actual: np.ndarray
+    answer: Answer
+    # The row of the batch and the token, at the lowest index that is wrong.
+    row: int
+    token: int
+    margin: Margin
+    # Whether it is wrong with q at zero too.
+    without_scores: bool = False
+
+
+@dataclass
+class Comparison:
+    """Its methods raise RunError where the file's layer does not run, and NotRunError where none can be tried."""
+
+    file: FileLayer
+    reference: LayerReference
+    # The stand-ins for the small weights, by the model's names.
+    weights: Mapping[str, np.ndarray]
+    # The roundoff of the file's tables and constants: for the scores, and for everything after them.
+    score_unit: float
+    value_unit: float
+    # The indices near which queries are always compared.
+    marks: Sequence[int] = ()
+    # The file's own settings, where they were found to differ. The reference takes them over.
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    steps_compared: list[Step] = field(default_factory=list)
+    # Of the latest scenario.
+    margin: Margin | None = None
+
+    def play(self, scenario: Scenario, style: Style) -> Mismatch | None:
+        past, state, self.margin = Arrays(), State(), None
+        for step in scenario.steps:
+            if step.skipped:
+                past, state = self._made_up(step, scenario, style, past, state)
+                continue
+            attended = self.file.attended(step)
+            probes = self._probes(attended, scenario, style)
+            actual, next_past = self.file.run(step, probes, past)
+            answer, next_state = self.reference.answer(attended, self.file.inputs, probes, state, actual)
+            mismatch = self._mismatch(scenario, style, attended, probes, state, actual, answer)
+            is_loose = attended.total > FEW_KEYS or self._relative_budget(attended, answer) > TIGHT
+            if self.reference.is_model and not style.only_mask and (mismatch or is_loose):
+                probes = self._silenced(probes)
+                actual, _ = self.file.run(step, probes, past)
+                answer, _ = self.reference.answer(attended, self.file.inputs, probes, state, actual)
+                of_mask = self._mismatch(scenario, style, attended, probes, state, actual, answer)
+                mismatch = replace(of_mask, without_scores=True) if of_mask else mismatch
+            if mismatch:
+                return replace(mismatch, without_scores=True) if style.only_mask else mismatch
+            self.steps_compared.append(attended)
+            past, state = next_past, next_state
+        return None
+
+    def error_with(self, mismatch: Mismatch, settings: Mapping[str, Any]) -> tuple[float, bool]:
+        """Give the reference other settings. Return the squared error, and whether it is within the budget."""
+        step, probes = mismatch.step, replace(mismatch.probes, settings={**self.settings, **settings})
+        answer, _ = self.reference.answer(step, self.file.inputs, probes, mismatch.state, mismatch.actual)
+        errors, budgets = self._errors(step, probes, mismatch.actual, answer)
+        return float(np.square(errors).sum()), bool((errors <= budgets).all())
+
+    def _probes(self, step: Step, scenario: Scenario, style: Style) -> Probes:
+        shape, size = self.reference.shape, step.size
+        columns = step.random().standard_normal((size.batch, size.tokens, shape.width), np.float32)
+        # Scores with a spread near 1 let every key count.
+        gain = style.gain / max(shape.scale * math.sqrt(shape.head_dim), 1.0) ** 0.5
+        columns[..., np.union1d(shape.columns(Q), shape.columns(K))] *= gain
+        columns = self.reference.columns(columns, step, scenario)
+        if style.same_values:
+            columns[..., shape.columns(V)] = np.random.default_rng(0).standard_normal(len(shape.columns(V)))
+        weights = dict(self.weights)
+        for each in shape.weights if self.reference.is_model else ():
+            weights[each.name] = weights[each.name] * np.float32(gain if each.roles & {Q, K} else 1)
+        probes = Probes(columns, weights, None if style.every_row else self._rows(step), self.settings)
+        return self._silenced(probes) if style.only_mask else probes
+
+    def _silenced(self, probes: Probes) -> Probes:
+        shape, columns = self.reference.shape, probes.columns.copy()
+        columns[..., shape.columns(Q)] = 0
+        biases = {each.name: 0 * probes.weights[each.name] for each in shape.weights if each.roles == {Q}}
+        return replace(probes, columns=columns, weights={**probes.weights, **biases})
+
+    def _rows(self, step: Step) -> np.ndarray | None:
+        tokens = step.size.tokens
+        if step.size.batch * self.reference.shape.heads * tokens * step.total <= ALL_ROWS_UP_TO:
+            return None
+        near = np.add.outer([*self.marks, step.past, step.total - 1], np.arange(-3, 4)).ravel() - step.past
+        spread = np.linspace(0, tokens - 1, SAMPLED_ROWS).astype(int)
+        return np.union1d(near[(near >= 0) & (near < tokens)], spread)
+
+    def _relative_budget(self, step: Step, answer: Answer) -> float:
+        """An error in a score moves the result by about that share of its length."""
+        unit, rope = self.score_unit, self.reference.rope
+        if rope is not None:
+            frequencies = np.sqrt(np.square(rope.schedule.at(step.length)).sum() / rope.layout.head_dim * 2)
+            unit += ANGLE_NOISE * frequencies * (step.length if rope.integer_positions else 1)
+        return TAIL * (unit * answer.spread + self.value_unit)
+
+    def _errors(
+        self, step: Step, probes: Probes, actual: np.ndarray, answer: Answer
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the largest error and the budget of each query, as `[batch, tokens]`."""
+        expected = answer.result
+        if actual.shape != expected.shape:
+            raise NotRunError(
+                f"its result has {actual.shape[-1]} channels, and the model's {expected.shape[-1]}"
+            )
+        rows = slice(None) if probes.rows is None else probes.rows
+        errors, lengths = np.zeros(actual.shape[:2]), np.zeros(actual.shape[:2])
+        errors[:, rows] = np.abs(actual[:, rows] - expected[:, rows]).max(axis=-1)
+        lengths[:, rows] = np.sqrt(np.square(expected[:, rows]).mean(axis=-1))
+        if step.mask is not None:
+            errors[~step.mask[:, step.past :]] = 0
+        if not np.isfinite(lengths).all():
+            raise NotRunError("the model's own layer gives no finite result for the probes")
+        # Even a padding token's NaN reaches the real ones, through the next layer's keys.
+        errors[~np.isfinite(actual).all(axis=-1)] = np.inf
+        floor = TAIL * FP32.roundoff * np.abs(answer.values[:, :, -MIXED_TOKENS:]).max()
+        return errors, self._relative_budget(step, answer) * lengths + floor
+
+    def _mismatch(
+        self,
+        scenario: Scenario,
+        style: Style,
+        step: Step,
+        probes: Probes,
+        state: State,
+        actual: np.ndarray,
+        answer: Answer,
+    ) -> Mismatch | None:
+        errors, budgets = self._errors(step, probes, actual, answer)
+        used = shares(errors, budgets)
+        is_wrong = bool((used > 1).any())
+        token, row = np.unravel_index((used.T > 1).argmax() if is_wrong else used.T.argmax(), used.T.shape)
+        against = "the model's layer" if self.reference.is_model else "the rotation alone"
+        numbers = (float(each[row, token]) for each in (errors, budgets, used))
+        margin = Margin(against, *numbers, where=f"token {step.past + token:,}")  # type: ignore[arg-type,misc]
+        self.margin = self.margin.worse(margin) if self.margin else margin
+        if not is_wrong:
+            return None
+        return Mismatch(scenario, style, step, probes, state, actual, answer, int(row), int(token), margin)
+
+    def _made_up(
+        self, step: Step, scenario: Scenario, style: Style, past: Arrays, state: State
+    ) -> tuple[Arrays, State]:
+        """Fill both caches without running, with the same random mixtures of their real entries.
+
+        That needs no knowledge of the order or the scale in which either side keeps its channels.
+        """
+        is_seeded = not state
+        if is_seeded:
+            past, state = self._seeds(step, scenario, style)
+        axes = {str(entry.past): entry.axis for entry in self.file.cache_entries if entry.axis is not None}
+        lengths = [past[name].shape[axis] for name, axis in axes.items()]
+        lengths += [each.shape[-2] for pair in state.values() for each in pair]
+        count = min([MIXED_TOKENS, *lengths])
+        if not axes or not state or not count:
+            raise NotRunError("its cache has no axis for the tokens")
+        mixture = step.random().standard_normal((count, step.size.tokens), np.float32) / np.float32(
+            count**0.5
+        )
+
+        def extended(entries: np.ndarray, axis: int) -> np.ndarray:
+            mixed = np.moveaxis(along(entries, axis, slice(-count, None)), axis, -1) @ mixture
+            mixed = np.moveaxis(mixed, -1, axis).astype(entries.dtype)
+            return mixed if is_seeded else np.concatenate([entries, mixed], axis)
+
+        # A counter in the cache is left out, and the feeder then gives it the length of the past.
+        next_past = {name: extended(past[name], axis) for name, axis in axes.items()}
+        return next_past, {name: tuple(extended(each, -2) for each in pair) for name, pair in state.items()}
+
+    def _seeds(self, skipped: Step, scenario: Scenario, style: Style) -> tuple[Arrays, State]:
+        """Return real entries for a file whose cache can never be empty, from steps whose results are unused."""
+        following = next(each for each in scenario.steps if not each.skipped)
+        axes = {str(entry.past): entry.axis for entry in self.file.cache_entries if entry.axis is not None}
+        pasts, states = [], []
+        for seed in range(1, MIXED_TOKENS + 1):
+            step = replace(following, seed=seed)
+            probes = self._probes(step, replace(scenario, steps=(replace(step, skipped=True),)), style)
+            actual, past = self.file.run(step, probes, {})
+            pasts.append({name: along(past[name], axis, slice(-1, None)) for name, axis in axes.items()})
+            alone = replace(step, positions=step.positions_on(3), past=0, mask=None)
+            states.append(self.reference.answer(alone, self.file.inputs, probes, {}, actual)[1])
+        past = {name: np.concatenate([each[name] for each in pasts], axis) for name, axis in axes.items()}
+        state = {
+            name: tuple(
+                np.concatenate([each[name][at][..., -1:, :] for each in states], -2)
+                for at in range(len(pair))
+            )
+            for name, pair in states[0].items()
+        }
+        return past, state

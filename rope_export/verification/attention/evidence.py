@@ -1,0 +1,211 @@
+"""Proves every attention layer of a file. Layers with the same nodes and constants are proven once."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from rope_export.core.errors import NotRunError, RunError
+from rope_export.detect.attention import Attention
+from rope_export.detect.cuts import Cut, Cutter, NoCutError
+from rope_export.onnx_files.feeding import Feeder
+from rope_export.onnx_files.signature import Role
+from rope_export.sources.variant import Variant
+from rope_export.verification.attention.bare import BareProof
+from rope_export.verification.attention.layer import LayerJudge
+from rope_export.verification.attention.likeness import Likeness
+from rope_export.verification.attention.proof import LayerResult
+from rope_export.verification.attention.references import LayerReference, ModelReference
+from rope_export.verification.attention.setup import Setup
+from rope_export.verification.rope.evidence import RopeEvidence, own_order
+from rope_export.verification.rope.layers import Layer
+
+if TYPE_CHECKING:
+    from rope_export.sources.upstream.attention import ModelLayer
+
+
+@dataclass
+class AttentionEvidence:
+    # Whether the layers were held to a model's, and not only to their rotation.
+    has_model: bool
+    # By the model's number for each layer.
+    layers: dict[int, LayerResult] = field(default_factory=dict)
+    cuts: dict[int, Sequence[Cut]] = field(default_factory=dict)
+    # For a file that is RoPE and nothing else.
+    bare: LayerResult | None = None
+
+    @property
+    def results(self) -> list[LayerResult]:
+        return [self.bare] if self.bare else list(self.layers.values())
+
+    @property
+    def unproven_boundaries(self) -> list[int]:
+        """The lengths that only the outputs can still vouch for."""
+        unproven = (each for each in self.results if not (self.has_model and each.is_clean))
+        return sorted({length for each in unproven for length in each.boundaries})
+
+
+def prove_attention(rope: RopeEvidence, variants: Sequence[Variant]) -> AttentionEvidence:
+    """Run each layer. Whatever keeps one from running becomes a gap in its result."""
+    return _Prover(rope, variants).run()
+
+
+@dataclass(frozen=True)
+class _Proven:
+    result: LayerResult
+    # The contents of those small constants that kept their own values, by their place among them all.
+    kept: dict[int, Hashable]
+
+
+class _Prover:
+    def __init__(self, rope: RopeEvidence, variants: Sequence[Variant]) -> None:
+        self._rope = rope
+        self._found = rope.found
+        self._variants = variants
+        self._signature = rope.found.evaluator.feeder.signature
+        self._likeness = Likeness(rope.found.probes, self._signature.longest_pasts)
+        self._proven: dict[Hashable, list[_Proven]] = {}
+
+    def run(self) -> AttentionEvidence:
+        evidence = AttentionEvidence(self._variants[0].upstream is not None)
+        if self._found.outputs:
+            evidence.bare = self._bare()
+        by_layer: dict[int, list[Attention]] = {}
+        for each in self._found.attentions:
+            by_layer.setdefault(each.layer, []).append(each)
+        cutter = Cutter(self._found)
+        for place, (number, attentions) in enumerate(sorted(by_layer.items())):
+            layer = self._rope.layers.get(number)
+            if layer is None or layer.is_extra:
+                continue
+            try:
+                evidence.cuts[layer.index] = cutter.cuts(attentions)
+                result = self._layer(evidence.cuts[layer.index], place, layer, evidence.cuts)
+            except (RunError, NotRunError) as error:
+                result = _unknown(error)
+            evidence.layers[layer.index] = result
+        return evidence
+
+    def _bare(self) -> LayerResult:
+        used = [use.variant for use in self._rope.uses] or self._variants
+        try:
+            return BareProof(self._setup, used[0].rope).run()
+        except (RunError, NotRunError) as error:
+            return _unknown(error)
+
+    def _layer(
+        self, cuts: Sequence[Cut], place: int, layer: Layer, earlier: dict[int, Sequence[Cut]]
+    ) -> LayerResult:
+        if reason := own_order(self._signature, self._variants[0]):
+            raise NotRunError(reason)
+        if self._signature.having(Role.TABLES):
+            return replace(
+                LayerResult.unknown("its tables are inputs, in a form that is not known"), takes_tables=True
+            )
+        judge = LayerJudge(self._setup, cuts)
+        models = self._model_layers(place, layer)
+        others = {
+            source
+            for index, own in earlier.items()
+            if index != layer.index
+            for cut in own
+            for source in cut.sources
+        }
+        borrows = any(source in others for cut in cuts for source in cut.sources)
+        key = (
+            tuple(self._likeness.of(cut, judge.slots[cut]) for cut in cuts),
+            tuple(each.kind for each in models) or tuple(each.rope for each in layer.variants),
+            borrows,
+        )
+        slots = [(cut, slot) for cut in cuts for slot in judge.slots[cut]]
+
+        def content(number: int) -> Hashable:
+            cut, slot = slots[number]
+            return self._likeness.content_of(cut.constants[slot])
+
+        for proven in self._proven.get(key, ()):
+            if all(content(number) == kept for number, kept in proven.kept.items()):
+                return proven.result
+        try:
+            if borrows and not any(not each.is_own for model in models for each in model.shape.projections):
+                raise NotRunError("it reads a projection of an earlier layer, and the model's does not")
+            result = judge.prove(self._references(judge, models, layer))
+        except (RunError, NotRunError) as error:
+            result = _unknown(error)
+        kept = {number: content(number) for number, (_, slot) in enumerate(slots) if slot not in judge.bound}
+        self._proven.setdefault(key, []).append(_Proven(result, kept))
+        return result
+
+    def _references(
+        self, judge: LayerJudge, models: Sequence["ModelLayer"], layer: Layer
+    ) -> list[LayerReference]:
+        upstream = self._variants[0].upstream
+        if upstream is None:
+            return [each for variant in layer.variants for each in judge.rotation_references(variant.rope)]
+        rope = layer.variants[0].rope if layer.variants else None
+        return [ModelReference(each, rope, upstream.family.axis_count) for each in models]
+
+    def _model_layers(self, place: int, layer: Layer) -> list["ModelLayer"]:
+        """Return the model's layer in this place, or one of each kind where the place is not known."""
+        if self._variants[0].upstream is None:
+            return []
+        stacks = self._stacks
+        if isinstance(stacks, NotRunError):
+            raise stacks
+        everything = [each for stack in stacks for each in stack]
+        if not everything:
+            raise NotRunError("none of transformers' layers could be called alone")
+        if len(stacks) == 1 and len(everything) == len(self._rope.layers):
+            return [everything[place]]
+        own = [each for each in everything if each.index == layer.index]
+        is_known = len(stacks) == 1 and own and layer.is_placed
+        return list({each.kind: each for each in reversed(own if is_known else everything)}.values())[::-1]
+
+    @cached_property
+    def _stacks(self) -> "list[list[ModelLayer]] | NotRunError":
+        from rope_export.sources.upstream.attention import model_layers
+
+        assert self._variants[0].upstream is not None
+        try:
+            return model_layers(self._variants[0].upstream)
+        except NotRunError as error:
+            return error
+
+    @cached_property
+    def _setup(self) -> Setup:
+        rope, found = self._rope, self._found
+        swept = [rotation for use in rope.uses if use.is_judged for rotation in use.rotations]
+        regions = (each.region for site in found.sites for each in site.rotations if each.region)
+        return Setup(
+            found,
+            self._feeder(),
+            rope.count,
+            rope.fixed_grid,
+            {table.value for each in swept for table in each.tables},
+            {each.node for each in swept},
+            {node for region in regions for node in region.nodes},
+        )
+
+    def _feeder(self) -> Feeder:
+        """A mask with an axis of queries is made by the caller, who must then know the model's window."""
+        feeder = self._found.evaluator.feeder
+        has_queries = any("tokens" in info.axes for info in self._signature.having(Role.MASK))
+        if not has_queries or self._variants[0].upstream is None or isinstance(self._stacks, NotRunError):
+            return feeder
+        shapes = [layer.shape for layer in {each.kind: each for each in self._stacks[-1]}.values()]
+        windows = [each.window for each in shapes if each.window]
+        return replace(
+            feeder,
+            causal=self._signature.decodes or all(each.is_causal for each in shapes),
+            window=min(windows, default=None),
+            every_layer_slides=len(windows) == len(shapes),
+        )
+
+
+def _unknown(error: Exception) -> LayerResult:
+    text = str(error).rstrip(".")
+    if isinstance(error, NoCutError):
+        return LayerResult.unknown(f"its attention could not be cut out, since {text}")
+    if isinstance(error, NotRunError):
+        return LayerResult.unknown(f"its attention could not be compared, since {text}")
+    return LayerResult.unknown(f"its attention could not be run alone. {text}")

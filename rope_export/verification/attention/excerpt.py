@@ -1,0 +1,223 @@
+"""A cut as a small model of its own, which onnxruntime runs in fp32 and without quantizers.
+
+The file's constants keep their rounding. Its activations lose theirs, so that a small fault still shows.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx import helper, numpy_helper
+
+from rope_export.core.dtypes import Arrays
+from rope_export.core.stand_ins import expansion_columns
+from rope_export.detect.cuts import Cut, Slot
+from rope_export.detect.regions import QUANTIZERS
+from rope_export.onnx_files.nodes import GROUP_QUERY_ATTENTION, input_at, operator, subgraphs
+from rope_export.runtimes.ort import FrugalSession
+from rope_export.runtimes.partial import Evaluation
+
+FLOAT = ir.DataType.FLOAT
+NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
+TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "softmax_precision", "stash_type")
+# Each takes triples of a tensor, its scale and its zero point, and then the result's scale and zero point.
+QUANTIZED_OPERATORS = ("QLinearMatMul", "QLinearAdd", "QLinearMul", "QLinearSigmoid")
+# GroupQueryAttention can quantize its own cache, with these attributes and with scales at these inputs.
+CACHE_QUANTIZATION, CACHE_SCALES = ("k_quant_type", "v_quant_type", "kv_cache_bit_width"), (12, 13)
+# Larger constants, such as tables, are fed without a copy.
+LARGEST_EMBEDDED = 1024
+FIRST_IR_WITHOUT_LISTED_CONSTANTS = 4
+
+
+def widened(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.float32) if ir.DataType.from_numpy(array.dtype) in NARROW else array
+
+
+class Excerpt:
+    """Building or running one raises RunError."""
+
+    def __init__(
+        self,
+        cut: Cut,
+        probe: Evaluation,
+        opsets: Mapping[str, int],
+        ir_version: int,
+        weights: Collection[Slot],
+    ) -> None:
+        """`weights` are the uses of constants that each run gives a value for."""
+        self._cut = cut
+        self._probe = probe
+        self._weights = weights
+        self._names: dict[ir.Value | Slot, str] = {}
+        self._types: dict[str, int] = {}
+        self._constants: Arrays = {}
+        self._count = 0
+        # What each run must be given, beside the sources and the weights.
+        self.graph_inputs: list[ir.Value] = []
+        self.outside_shapes: list[ir.Value] = []
+        self._emitted: list[onnx.NodeProto] = []
+        inner = {body for node in cut.nodes for body in subgraphs(node)}
+        graph = self._graph([node for node in cut.nodes if node.graph not in inner], cut.outputs)
+        self._outputs = [output.name for output in graph.output]
+        for name, array in list(self._constants.items()):
+            if array.size <= LARGEST_EMBEDDED:
+                graph.initializer.append(numpy_helper.from_array(self._constants.pop(name), name))
+            else:
+                self._types[name] = ir.DataType.from_numpy(array.dtype)
+        graph.input.extend(
+            helper.make_tensor_value_info(name, kind, None) for name, kind in self._types.items()
+        )
+        imports = [helper.make_opsetid(*each) for each in ({"com.microsoft": 1} | dict(opsets)).items()]
+        version = max(ir_version, FIRST_IR_WITHOUT_LISTED_CONSTANTS)
+        model = helper.make_model(graph, opset_imports=imports, ir_version=version)
+        self._session = FrugalSession(model.SerializeToString())
+
+    def run(self, given: Mapping[ir.Value | Slot, np.ndarray]) -> list[np.ndarray]:
+        feeds = dict(self._constants)
+        for key, array in given.items():
+            if (name := self._names.get(key)) in self._types:
+                feeds[name] = array.astype(ir.DataType(self._types[name]).numpy(), copy=False)
+        results = self._session.run(feeds)
+        return [results[name] for name in self._outputs]
+
+    def _graph(self, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> onnx.GraphProto:
+        outer, self._emitted = self._emitted, []
+        for node in nodes:
+            self._emit(node)
+        results = [onnx.ValueInfoProto(name=self._op("Identity", self._name(each))) for each in outputs]
+        graph = helper.make_graph(self._emitted, self._fresh_name(), [], results)
+        self._emitted = outer
+        return graph
+
+    def _emit(self, node: ir.Node) -> None:
+        cut, name, result = self._cut, operator(node), node.outputs[0]
+        is_content = result in cut.flow.content
+        expansion = next((each for each in cut.expansions if each.result is result), None)
+        if expansion:
+            axis = expansion.channel_axis
+            widths = (self._probe.shape(each)[axis] for each in (expansion.operand, result))
+            columns = self._constant(expansion_columns(*widths))
+            self._names[result] = self._op("Gather", self._name(expansion.operand), columns, axis=axis)
+        elif cut.reads_shape_from_outside(node):
+            self.outside_shapes.append(result)
+            self._fed(result, ir.DataType.INT64)
+        elif name in ("Cast", "CastLike"):
+            self._cast(node, keeps_rounding=not is_content)
+        elif name in QUANTIZERS and is_content:
+            self._names[result] = self._unrounded(node)
+        elif name == "DynamicQuantizeLinear":
+            floats = self._input(node, 0), self._constant(np.float32(1)), self._constant(np.float32(0))
+            self._names.update(zip(node.outputs, floats, strict=False))
+        elif name == "MatMulInteger":
+            self._names[result] = self._op("MatMul", self._input(node, 0), self._input(node, 1))
+        elif node.op_type in QUANTIZED_OPERATORS:
+            last = len(node.inputs) - 2
+            operands = [self._dequantized(node, start) for start in range(0, last, 3)]
+            floats_result = self._op(node.op_type.removeprefix("QLinear"), *operands)
+            self._names[result] = self._op("Div", floats_result, self._input(node, last))
+        else:
+            self._copy(node)
+
+    def _cast(self, node: ir.Node, keeps_rounding: bool) -> None:
+        like = input_at(node, 1)
+        to = self._probe.type(like).dtype if like else node.attributes.get_int("to", 0)
+        result = self._input(node, 0)
+        if to not in NARROW or keeps_rounding:
+            result = self._op("Cast", result, to=int(to))
+        self._names[node.outputs[0]] = self._op("Cast", result, to=int(FLOAT)) if to in NARROW else result
+
+    def _unrounded(self, node: ir.Node) -> str:
+        """Keep a quantizer's scale and drop its rounding, so that a scale which is not undone still shows."""
+        scale = input_at(node, 1)
+        assert scale is not None
+        if any(length > 1 for length in self._probe.shape(scale)):
+            return self._input(node, 0)
+        if node.op_type == "QuantizeLinear":
+            return self._op("Div", self._input(node, 0), self._input(node, 1))
+        integers = self._input(node, 0)
+        before = node.inputs[0].producer() if node.inputs[0] else None
+        if before is not None and before.op_type == "QuantizeLinear":
+            shift = self._zero_point(before) - self._zero_point(node)
+            integers = self._op("Add", integers, self._constant(np.float32(shift)))
+        return self._op("Mul", integers, self._input(node, 1))
+
+    def _zero_point(self, node: ir.Node) -> float:
+        value = input_at(node, 2)
+        return 0.0 if value is None else float(self._probe.value(value).astype(np.float32).flat[0])
+
+    def _dequantized(self, node: ir.Node, start: int) -> str:
+        integers, scale, zero_point = (self._input(node, start + offset) for offset in range(3))
+        if node.inputs[start] in self._cut.flow.content:
+            return self._op("Mul", integers, scale)
+        return self._op("DequantizeLinear", integers, scale, zero_point)
+
+    def _copy(self, node: ir.Node) -> None:
+        left_out = CACHE_SCALES if operator(node) == GROUP_QUERY_ATTENTION else ()
+        inputs = ["" if at in left_out else self._input(node, at) for at in range(len(node.inputs))]
+        attributes = list(self._attributes(node))
+        # onnxruntime computes an optional output only if it has a name.
+        outputs = [self._fresh_name() if each.name else "" for each in node.outputs]
+        self._names.update(zip(node.outputs, outputs, strict=True))
+        proto = helper.make_node(node.op_type, inputs, outputs, domain=node.domain)
+        proto.attribute.extend(attributes)
+        self._emitted.append(proto)
+
+    def _attributes(self, node: ir.Node) -> Iterator[onnx.AttributeProto]:
+        for name, attribute in node.attributes.items():
+            if attribute.type == ir.AttributeType.GRAPH:
+                yield helper.make_attribute(name, self._body(attribute.as_graph()))
+            elif attribute.type == ir.AttributeType.TENSOR:
+                yield helper.make_attribute(name, numpy_helper.from_array(widened(attribute.value.numpy())))
+            elif name in TYPE_ATTRIBUTES and attribute.value in NARROW:
+                yield helper.make_attribute(name, int(FLOAT))
+            elif name not in CACHE_QUANTIZATION:
+                yield ir.serde.serialize_attribute(attribute)
+
+    def _body(self, body: ir.Graph) -> onnx.GraphProto:
+        self._names.update({value: self._fresh_name() for value in body.inputs})
+        graph = self._graph([node for node in self._cut.nodes if node.graph is body], body.outputs)
+        for value in body.inputs:
+            dtype = FLOAT if value.dtype in NARROW else value.dtype
+            graph.input.append(helper.make_tensor_value_info(self._names[value], dtype or 0, None))
+        return graph
+
+    def _input(self, node: ir.Node, index: int) -> str:
+        value = input_at(node, index)
+        if (node, index) in self._weights:
+            return self._fed((node, index), FLOAT)
+        return "" if value is None else self._name(value)
+
+    def _name(self, value: ir.Value) -> str:
+        value = self._cut.resolved(value)
+        if value in self._names:
+            return self._names[value]
+        if value in self._cut.starts:
+            is_double = self._probe.type(value).dtype == ir.DataType.DOUBLE
+            return self._fed(value, ir.DataType.DOUBLE if is_double else FLOAT)
+        if value.is_graph_input() and not value.is_initializer():
+            self.graph_inputs.append(value)
+            is_quantized = value.dtype in BYTES and value in self._cut.flow.content
+            return self._fed(value, FLOAT if is_quantized or value.dtype in NARROW else value.dtype or FLOAT)
+        self._names[value] = self._constant(widened(self._probe.value(value)))
+        return self._names[value]
+
+    def _fed(self, key: ir.Value | Slot, dtype: int) -> str:
+        name = self._names[key] = self._fresh_name()
+        self._types[name] = dtype
+        return name
+
+    def _constant(self, array: np.ndarray | np.generic) -> str:
+        name = self._fresh_name()
+        self._constants[name] = np.asarray(array)
+        return name
+
+    def _op(self, op_type: str, *inputs: str, **attributes: int) -> str:
+        name = self._fresh_name()
+        self._emitted.append(helper.make_node(op_type, inputs, [name], **attributes))  # type: ignore[arg-type]
+        return name
+
+    def _fresh_name(self) -> str:
+        self._count += 1
+        return f"v{self._count}"

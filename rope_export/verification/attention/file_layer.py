@@ -1,0 +1,118 @@
+"""One attention layer of a file, which runs on probes and carries its own cache."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+import onnx_ir as ir
+
+from rope_export.core.dtypes import Arrays
+from rope_export.core.errors import NotRunError, RunError
+from rope_export.core.scenarios import Step
+from rope_export.core.stand_ins import Probes
+from rope_export.detect.cuts import Cut
+from rope_export.detect.projections import Projection
+from rope_export.detect.sites import Detection
+from rope_export.onnx_files.cache import Cache
+from rope_export.runtimes.partial import Evaluation
+from rope_export.verification.attention.binding import Binding
+from rope_export.verification.attention.excerpt import Excerpt
+from rope_export.verification.attention.inputs import LayerInputs
+
+
+def probe_for(found: Detection, cut: Cut) -> Evaluation:
+    """Return a small step at which the cut's branch is taken."""
+    return next((each for each in found.probes if each.runs(cut.attentions[0].node)), found.probes[0])
+
+
+@dataclass(frozen=True)
+class _Branch:
+    cut: Cut
+    binding: Binding
+    excerpt: Excerpt
+    # Whether the projections have the tokens on their first axis, and the batch on their second.
+    is_sequence_first: bool
+
+
+class FileLayer:
+    """Building or running one raises RunError, or NotRunError where it cannot be fed."""
+
+    def __init__(self, found: Detection, bound: Mapping[Cut, Binding], inputs: LayerInputs) -> None:
+        self.bound = bound
+        self.inputs = inputs
+        self._evaluator = found.evaluator
+        self._branches = [_branch(found, cut, binding) for cut, binding in bound.items()]
+        self.cache_entries = self._branches[0].cut.cache
+        self._signature = replace(inputs.feeder.signature, cache=tuple(self.cache_entries))
+        # The shapes of the projections follow from a step's size alone.
+        self._shapes: dict[tuple[ir.Value, object], tuple[int, ...]] = {}
+        self._at = cache(self._evaluator.at)
+
+    def attended(self, step: Step) -> Step:
+        """Return the step with as many tokens as reach attention, such as patches and prefix tokens."""
+        source = self._branch_for(step).cut.sources[0]
+        shape = self._shape(source, step)
+        tokens, rest = divmod(math.prod(shape) // shape[source.channel_axis], step.size.batch)
+        is_plain = step.positions is None and step.mask is None and not step.past
+        patches = math.prod(step.size.grid or [1])
+        if rest or tokens < patches or (tokens != step.size.tokens and not is_plain):
+            raise NotRunError(f"{tokens:,} tokens reach attention from {step.size}")
+        return replace(step, size=step.size.with_tokens(tokens))
+
+    def run(self, step: Step, probes: Probes, past: Arrays) -> tuple[np.ndarray, Arrays]:
+        """Return `[batch, tokens, width]`, and the cache for the next step."""
+        branch, carried = self._branch_for(step), Cache(self._signature)
+        carried.tensors = dict(past)
+        cut, binding = branch.cut, branch.binding
+        given = self.inputs.given(branch.excerpt, self._at(step), carried)
+        for source, columns in zip(cut.sources, binding.columns, strict=True):
+            given[source.result] = self._laid_out(probes.columns[..., columns], source, step, branch)
+        for source in cut.bystanders:
+            given[source.result] = step.random().standard_normal(self._shape(source, step), np.float32)
+        for slot, weight in binding.weights.items():
+            given[slot] = probes.weights[weight.name].reshape(self._at(step).shape(cut.constants[slot]))
+        result, *presents = branch.excerpt.run(given)
+        carried.update(
+            step, {str(entry.present): each for entry, each in zip(cut.cache, presents, strict=True)}
+        )
+        self._at.cache_clear()
+        return _by_token(result, probes.columns.shape[:2], branch), carried.tensors
+
+    def _branch_for(self, step: Step) -> _Branch:
+        for branch in self._branches:
+            if not branch.cut.branches or self._at(step).runs(branch.cut.attentions[0].node):
+                return branch
+        raise RunError("It is in a branch that this step does not take.")
+
+    def _shape(self, source: Projection, step: Step) -> tuple[int, ...]:
+        key = source.result, step.size
+        if key not in self._shapes:
+            self._shapes[key] = self._at(step).shape(source.result)
+        return self._shapes[key]
+
+    def _laid_out(self, columns: np.ndarray, source: Projection, step: Step, branch: _Branch) -> np.ndarray:
+        shape = list(self._shape(source, step))
+        width = shape.pop(source.channel_axis)
+        if math.prod(shape) * width != columns.size:
+            raise NotRunError("its projections have different numbers of tokens")
+        columns = columns.swapaxes(0, 1) if branch.is_sequence_first else columns
+        return np.moveaxis(columns.reshape(*shape, width), -1, source.channel_axis)
+
+
+def _branch(found: Detection, cut: Cut, binding: Binding) -> _Branch:
+    model, probe = found.evaluator.model, probe_for(found, cut)
+    excerpt = Excerpt(cut, probe, model.opset_imports, model.ir_version, binding.weights)
+    shape, batch = probe.shape(cut.sources[0].result), probe.step.size.batch
+    return _Branch(cut, binding, excerpt, len(shape) == 3 and shape[1] == batch != shape[0] > 1)
+
+
+def _by_token(result: np.ndarray, leading: Sequence[int], branch: _Branch) -> np.ndarray:
+    batch, tokens = leading
+    result = np.moveaxis(result, branch.cut.output_channel_axis, -1)
+    if not result.size or result.size % (batch * tokens):
+        raise NotRunError(f"its output projection takes {list(result.shape)} for {tokens:,} tokens")
+    if branch.is_sequence_first:
+        return result.reshape(tokens, batch, -1).swapaxes(0, 1)
+    return result.reshape(batch, tokens, -1)

@@ -1,0 +1,99 @@
+"""Feeds an excerpt its positions, tables, mask and cache, and says which positions the model then gets."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import onnx_ir as ir
+
+from rope_export.core.errors import NotRunError, RequestError
+from rope_export.core.float64 import angles_of, phasors_of
+from rope_export.core.rope import Rope
+from rope_export.core.scenarios import Step
+from rope_export.detect.cuts import Slot
+from rope_export.onnx_files.cache import Cache
+from rope_export.onnx_files.feeding import Feeder, as_table
+from rope_export.onnx_files.signature import Role, TensorInfo
+from rope_export.runtimes.partial import Evaluation
+from rope_export.verification.attention.excerpt import BYTES, NARROW, Excerpt
+from rope_export.verification.expected import coordinates
+
+Given = dict[ir.Value | Slot, np.ndarray]
+
+
+@dataclass(frozen=True)
+class LayerInputs:
+    feeder: Feeder
+    # None for a layer that does not rotate.
+    rope: Rope | None
+    # Whether tables that are inputs repeat all their columns, rather than follow the channels of each pair.
+    tiles_tables: bool = False
+
+    @cached_property
+    def _in_fp32(self) -> Feeder:
+        """The excerpt's cache holds floats of full width, whatever the file's does."""
+
+        def widened(info: TensorInfo) -> TensorInfo:
+            is_narrow = ir.DataType.from_numpy(info.dtype) in (*NARROW, *BYTES)
+            return replace(info, dtype=np.dtype(np.float32)) if info.role == Role.PAST and is_narrow else info
+
+        signature = self.feeder.signature
+        return replace(
+            self.feeder, signature=replace(signature, inputs=tuple(map(widened, signature.inputs)))
+        )
+
+    def given(self, excerpt: Excerpt, evaluation: Evaluation, cache: Cache | None = None) -> Given:
+        """Raises NotRunError if the inputs would be too large."""
+        step, given = evaluation.step, Given()
+        tables = {info.name: info for info in self.feeder.signature.having(Role.COS, Role.SIN)}
+        try:
+            for value in excerpt.graph_inputs:
+                info = tables.get(str(value.name))
+                given[value] = (
+                    self._table(info, step) if info else self._in_fp32.input(str(value.name), step, cache)
+                )
+        except RequestError as error:
+            raise NotRunError(error.cause.rstrip(".")) from error
+        for value in excerpt.outside_shapes:
+            given[value] = evaluation.value(value)
+        return given
+
+    def positions(self, step: Step, axes: int) -> np.ndarray:
+        """Return `[axes, batch, tokens]` as the file was given them. Prefix tokens on a grid are at -1."""
+        size, signature = step.size, self.feeder.signature
+        if size.grid and step.positions is None:
+            indices = np.pad(
+                np.indices(size.grid).reshape(2, -1), ((0, 0), (size.prefix, 0)), constant_values=-1
+            )
+            return indices[:, None].repeat(size.batch, axis=1)
+        positions = step.positions_on(axes)
+        info = next(iter(signature.having(Role.POSITIONS, Role.COS)), None)
+        if info and info.role == Role.POSITIONS and "axes" not in info.axes:
+            positions = positions[:1].repeat(axes, axis=0)
+        if info and ("batch" not in info.axes or info.length("batch") == 1):
+            positions = positions[:, :1].repeat(size.batch, axis=1)
+        return positions
+
+    def phasors(self, step: Step) -> np.ndarray:
+        """Return `[batch or 1, tokens, pairs]` of the model's RoPE, in float64."""
+        assert self.rope is not None
+        return phasors_of(self.rope, angles_of(self.rope, self.coordinates(step), step.length))
+
+    def coordinates(self, step: Step) -> np.ndarray:
+        assert self.rope is not None
+        if step.size.grid and step.positions is None:
+            return coordinates(self.rope, step)
+        return self.positions(step, self.rope.axis_count).astype(np.float64)
+
+    def _table(self, info: TensorInfo, step: Step) -> np.ndarray:
+        if self.rope is None:
+            raise NotRunError(f"it reads {info.name}, and the model's layer has no RoPE")
+        layout, phasors = self.rope.layout, self.phasors(step)
+        table = phasors.real if info.role == Role.COS else phasors.imag
+        if info.shape[-1] not in (layout.pairs, layout.width, None):
+            raise NotRunError(
+                f"{info.name} has {info.shape[-1]} columns, and the model rotates {layout.width}"
+            )
+        if info.shape[-1] != layout.pairs:
+            table = np.tile(table, 2) if self.tiles_tables else table[..., layout.column_pairs]
+        return as_table(table, info)

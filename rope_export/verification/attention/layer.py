@@ -1,0 +1,221 @@
+"""Sets one layer of a file beside each reference that it may stand for, and proves it against the best."""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from rope_export.core import codes
+from rope_export.core.errors import NotRunError, RunError
+from rope_export.core.findings import node_name
+from rope_export.core.rope import Rope
+from rope_export.core.stand_ins import OTHER, K, Q, SmallWeight
+from rope_export.detect.boundaries import Boundary
+from rope_export.detect.cuts import Cut, Slot
+from rope_export.detect.scores import score_quantizers, soft_cap
+from rope_export.onnx_files.nodes import readers
+from rope_export.onnx_files.signature import Role
+from rope_export.verification.attention.binding import Binding, bindings, paired_otherwise, possible_weights
+from rope_export.verification.attention.comparison import Comparison, Mismatch, Style
+from rope_export.verification.attention.file_layer import FileLayer, probe_for
+from rope_export.verification.attention.inputs import LayerInputs
+from rope_export.verification.attention.likeness import uniform_value
+from rope_export.verification.attention.proof import LayerProof, LayerResult
+from rope_export.verification.attention.references import LayerReference, RotationReference, plain_shapes
+from rope_export.verification.attention.setup import Setup
+from rope_export.verification.attention.trials import Planner
+from rope_export.verification.attention.units import units_of
+from rope_export.verification.rope.differences import Difference
+
+# A quantizer with a larger step than this leaves nothing of the scores, as where a mask sets its range.
+COARSEST_SCORE_STEP = 2.0
+OTHER_PAIRING = "the file pairs other channels than the model, half-split against adjacent; they first differ at position 1"
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    comparison: Comparison
+    # In the first scenario.
+    mismatch: Mismatch | None
+    differences: Sequence[Difference] = ()
+
+
+class LayerJudge:
+    """Its methods raise RunError or NotRunError where the layer cannot be run beside a reference."""
+
+    def __init__(self, setup: Setup, cuts: Sequence[Cut]) -> None:
+        self._setup = setup
+        self._cuts = cuts
+        self._probes = {cut: probe_for(setup.found, cut) for cut in cuts}
+        self.slots = {cut: possible_weights(cut, self._probes[cut], setup.rotating) for cut in cuts}
+        # Those of the slots that the latest proof gave stand-ins.
+        self.bound: set[Slot] = set()
+
+    def prove(self, references: Sequence[LayerReference]) -> LayerResult:
+        """Any one of the references will do."""
+        results, errors = [], []
+        for reference in references:
+            try:
+                results.append(self._against(reference))
+            except NotRunError as error:
+                errors.append(error)
+            if results and results[-1].is_clean:
+                return results[-1]
+        if not results:
+            raise errors[0]
+        return min(results, key=lambda each: (not each.has_scores, len(each.differences)))
+
+    def rotation_references(self, rope: Rope) -> list[LayerReference]:
+        """With a spec, the file itself says how many heads it has, and which norms."""
+        cut = self._cuts[0]
+        probe = self._probes[cut]
+        widths = {each: probe.shape(each.result)[each.channel_axis] for each in cut.sources}
+        only_q = sum(width for each, width in widths.items() if cut.roles_of(each) == {Q})
+        q_width = only_q or probe.shape(cut.outputs[0])[cut.output_channel_axis]
+        weights = list(self._norm_weights(cut, widths.values()))
+        shapes = plain_shapes(q_width, (sum(widths.values()) - q_width) // 2, rope.layout.head_dim, weights)
+        sizes = (
+            probe.type(cut.constants[slot]).size for slot in self.slots[cut] if cut.roles_at(slot) == {OTHER}
+        )
+        has_sinks = shapes[0].heads in sizes
+        is_packed = len(widths) == 1
+        return [
+            RotationReference(rope, each, soft_cap(cut, probe), has_sinks) for each in shapes[: 1 + is_packed]
+        ]
+
+    def _norm_weights(self, cut: Cut, widths: Collection[int]) -> Iterator[SmallWeight]:
+        probe = self._probes[cut]
+        for number, slot in enumerate(self.slots[cut]):
+            node, index = slot
+            roles, shape = cut.roles_at(slot), probe.shape(cut.constants[slot])
+            is_vector = sum(length > 1 for length in shape) == 1 or np.prod(shape) in widths
+            if roles <= {Q, K} and is_vector and not self._holds_signs(cut.constants[slot], cut):
+                is_bias = node.op_type == "Add" or ("Normalization" in node.op_type and index == 2)
+                yield SmallWeight(f"{number}.{'bias' if is_bias else 'weight'}", shape, roles)
+
+    def _holds_signs(self, value: ir.Value, cut: Cut) -> bool:
+        """Such a vector belongs to a rotation."""
+        try:
+            return bool((np.abs(self._probes[cut].value(value)) == 1).all())
+        except RunError:  # It is absent, so it is a weight.
+            return False
+
+    def _against(self, reference: LayerReference) -> LayerResult:
+        setup, shape, rope = self._setup, reference.shape, reference.rope
+        threshold = rope.schedule.threshold if rope else None
+        planner = Planner(
+            setup.feeder.signature, setup.count, shape.heads, shape.head_dim, threshold, setup.fixed_grid
+        )
+        candidate = self._best(reference, planner)
+        comparison = candidate.comparison
+        self.bound = {slot for binding in comparison.file.bound.values() for slot in binding.weights}
+        unbound = self._unbound(comparison)
+        if candidate.mismatch and (unknown := [each for each in unbound if not each.is_known]):
+            raise NotRunError(
+                f"the model's {_short(unknown[0])} could not be found among the file's constants"
+            )
+        finder = setup.boundary_finder
+        own = [each for cut in self._cuts for each in finder.boundaries(cut, setup.swept_tables)]
+        routes = {
+            each
+            for cut in self._cuts
+            for each in finder.table_routes(cut, setup.swept_tables, setup.swept_nodes)
+        }
+        boundaries = [*own, *map(Boundary.of_sequence, shape.boundaries)]
+        comparison.marks = sorted(
+            {length for each in boundaries for _, length in each.lengths if length < setup.count}
+        )
+        cap = soft_cap(self._cuts[0], self._probes[self._cuts[0]])
+        result = LayerProof(comparison, planner, cap).run(boundaries, routes)
+        result.boundaries = [each for each in comparison.marks if each > 1]
+        # Zeros are the one weight that an exporter may rightly leave out.
+        missing = [each for each in unbound if each.is_known and not each.name.endswith("bias")]
+        if missing:
+            text = (
+                f"the model has {' and '.join(map(_short, missing))}, and the file has no such weight there"
+            )
+            vague = [
+                each
+                for each in result.differences
+                if each.code is codes.ATTENTION_SCORES and not each.setting
+            ]
+            result.differences = [each for each in result.differences if each not in vague]
+            result.differences.append(Difference(codes.ATTENTION_SCORES, text, excusable=True))
+        result.differences += [*candidate.differences, *self._blinding_quantizers()]
+        return result
+
+    def _best(self, reference: LayerReference, planner: Planner) -> _Candidate:
+        """Return the first way to bind the layer that is right in a short scenario, or else the nearest."""
+        tried, first = [], planner.usual()[0]
+        for bound, inputs, differences in self._ways(reference):
+            comparison = self._comparison(reference, bound, inputs)
+            tried.append(_Candidate(comparison, comparison.play(first, Style()), differences))
+            if tried[-1].mismatch is None:
+                return tried[-1]
+        plain = [each for each in tried if not each.differences]
+        return next((each for each in plain if each.mismatch and not each.mismatch.without_scores), plain[0])
+
+    def _ways(
+        self, reference: LayerReference
+    ) -> Iterator[tuple[dict[Cut, Binding], LayerInputs, list[Difference]]]:
+        shape, rope, feeder = reference.shape, reference.rope, self._setup.feeder
+        inputs = LayerInputs(feeder, rope)
+        options = (bindings(cut, shape, self._probes[cut], self.slots[cut]) for cut in self._cuts)
+        ways = [dict(zip(self._cuts, each, strict=True)) for each in zip(*options, strict=False)]
+        yield from ((bound, inputs, []) for bound in ways)
+        if rope and rope.layout.pairing != "half" and feeder.signature.having(Role.COS):
+            yield from ((bound, replace(inputs, tiles_tables=True), []) for bound in ways)
+        others = (
+            {cut: paired_otherwise(each, shape, rope.layout) for cut, each in ways[0].items()} if rope else {}
+        )
+        if others and all(others.values()):
+            difference = Difference(codes.ROPE_PAIRING, OTHER_PAIRING, excusable=True)
+            yield {cut: each for cut, each in others.items() if each}, inputs, [difference]
+
+    def _comparison(
+        self, reference: LayerReference, bound: dict[Cut, Binding], inputs: LayerInputs
+    ) -> Comparison:
+        weights = {
+            each.name: np.full(each.shape, each.neutral, np.float32) for each in reference.shape.weights
+        }
+        random = np.random.default_rng(0)
+        for cut, binding in bound.items() if reference.is_model else ():
+            for slot, weight in binding.weights.items():
+                own = uniform_value(cut.constants[slot], self._probes[cut])
+                values = weight.neutral + random.uniform(-0.5, 0.5, weight.shape) if own is None else own
+                weights[weight.name] = np.full(weight.shape, values, np.float32)
+        if not reference.is_model:
+            # It may have fitted its scale to another binding.
+            reference = replace(reference)  # type: ignore[type-var]
+        units = [units_of(cut, self._probes[cut], binding.weights) for cut, binding in bound.items()]
+        score_unit, value_unit = map(max, zip(*units, strict=True))
+        return Comparison(
+            FileLayer(self._setup.found, bound, inputs), reference, weights, score_unit, value_unit
+        )
+
+    def _unbound(self, comparison: Comparison) -> list[SmallWeight]:
+        names = [
+            {each.name for each in binding.weights.values()} for binding in comparison.file.bound.values()
+        ]
+        return [
+            each for each in comparison.reference.shape.weights if not all(each.name in own for own in names)
+        ]
+
+    def _blinding_quantizers(self) -> Iterator[Difference]:
+        for node, quantization in (each for cut in self._cuts for each in score_quantizers(cut)):
+            if quantization.scale > COARSEST_SCORE_STEP and self._is_scaled_already(node):
+                text = f"{node_name(node)} rounds the scores to steps of {quantization.scale:.3g}, which erases them"
+                yield Difference(codes.ATTENTION_SCORES, text, node=node)
+                return
+
+    def _is_scaled_already(self, quantizer: ir.Node) -> bool:
+        return any(
+            node.op_type == "Softmax"
+            for node, _ in readers(quantizer.outputs[0], ("DequantizeLinear", "Cast"))
+        )
+
+
+def _short(weight: SmallWeight) -> str:
+    return re.split(r"attn\.|attention\.", weight.name)[-1]

@@ -1,0 +1,205 @@
+"""Proves one layer of a file against one reference, in every scenario that its boundaries call for."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from rope_export.core import codes
+from rope_export.core.errors import NotRunError, RunError
+from rope_export.core.scenarios import Scenario, Step
+from rope_export.detect.boundaries import Boundary, Route
+from rope_export.runtimes.partial import UnknownError
+from rope_export.runtimes.shapes import ShapeError
+from rope_export.verification.attention.causes import Diagnosis
+from rope_export.verification.attention.comparison import Comparison, Mismatch, Style
+from rope_export.verification.attention.trials import Need, Planner
+from rope_export.verification.rope.differences import Difference
+from rope_export.verification.rope.site import Case
+
+# Large q and k show a clip or a cap, and small ones a norm's epsilon.
+GAINS = (4.0, 0.25)
+MOST_BOUNDARIES = 32
+EVERY_POSITION = "every position"
+
+
+@dataclass(eq=False)
+class LayerResult:
+    differences: list[Difference] = field(default_factory=list)
+    # Why the proof is not complete, as a text that follows "layer 0: ".
+    gaps: list[Difference] = field(default_factory=list)
+    cases: list[Case] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    # Whether the scores were compared throughout. After a fault in them that has no known cause, only the mask is.
+    has_scores: bool = False
+    # Whether every row of every table was compared, by the sweep or by running.
+    has_all_positions: bool = False
+    # Whether the caller gives the tables, in a form in which they cannot be made here.
+    takes_tables: bool = False
+    # The lengths that the file's own constants mark.
+    boundaries: list[int] = field(default_factory=list)
+
+    @classmethod
+    def unknown(cls, reason: str) -> "LayerResult":
+        return cls(gaps=[Difference(codes.ATTENTION_UNREADABLE, reason)])
+
+    @property
+    def is_clean(self) -> bool:
+        return self.has_scores and not self.differences and not self.gaps
+
+
+class LayerProof:
+    """The first scenario must have been found to run."""
+
+    def __init__(self, comparison: Comparison, planner: Planner, own_cap: float | None) -> None:
+        self._comparison = comparison
+        self._planner = planner
+        self._own_cap = own_cap
+        self._result = LayerResult(has_scores=True)
+        self._played: dict[tuple[str, float], bool] = {}
+        self._was_right = False
+        self._can_skip: bool | None = None
+
+    def run(self, boundaries: Sequence[Boundary], table_routes: Collection[Route]) -> LayerResult:
+        planner, result = self._planner, self._result
+        usual = planner.usual()
+        for scenario in usual:
+            self._attempt(scenario, is_required=not planner.signature.two_dimensional or scenario is usual[0])
+            for gain in GAINS if scenario is usual[0] and self._comparison.reference.is_model else ():
+                self._attempt(
+                    replace(scenario, label=f"{scenario.label}, q and k times {gain:g}"), Style(gain)
+                )
+        needs = list(self._needs(boundaries))
+        if len(needs) > MOST_BOUNDARIES:
+            self._gap(f"it has {len(needs)} boundaries, and at most {MOST_BOUNDARIES} are tried")
+        for need in needs[:MOST_BOUNDARIES]:
+            self._meet(need)
+        for scenario in planner.longest():
+            self._attempt(scenario)
+        everywhere = planner.every_position(table_routes) if result.has_scores else None
+        result.has_all_positions = everywhere is not None and self._sweep(everywhere)
+        result.steps = self._comparison.steps_compared
+        return result
+
+    def _needs(self, boundaries: Sequence[Boundary]) -> Iterator[Need]:
+        distinct = {replace(each, slot=None) for each in boundaries}
+        needs = filter(None, map(self._planner.around, distinct))
+        return iter(sorted(needs, key=lambda need: (need.scenarios[0].length, need.scenarios[0].label)))
+
+    def _meet(self, need: Need) -> None:
+        """Every cheap scenario is run. A costly one is run only where no other reaches the boundary."""
+        cheap = [each for each in need.scenarios if self._planner.is_cheap(each)]
+        has_run = [self._attempt(each) for each in cheap]
+        costly = (each for each in need.scenarios if each not in cheap)
+        if not any(has_run) and not any(map(self._attempt, costly)):
+            self._gap(f"{need.what} tokens could not be tried: {self._result.cases[-1].reason}")
+
+    def _sweep(self, scenarios: Sequence[Scenario]) -> bool:
+        cases = self._result.cases
+        start = len(cases)
+        has_run = all(self._attempt(each, Style(every_row=True), once=False) for each in scenarios)
+        # One case stands for them all.
+        worst = max(
+            cases[start:],
+            key=lambda case: (case.status != "passed", case.margin.share if case.margin else 0),
+            default=None,
+        )
+        cases[start:] = [replace(worst, label=EVERY_POSITION)] if worst else []
+        return has_run
+
+    def _attempt(
+        self, scenario: Scenario, style: Style | None = None, is_required: bool = False, once: bool = True
+    ) -> bool:
+        """Tell whether the scenario was run, whatever it showed."""
+        style = style or Style()
+        key = scenario.label, style.gain
+        if once and key in self._played:
+            return self._played[key]
+        case = Case(scenario.label)
+        try:
+            self._judge(self._runnable(scenario), style, case)
+        except (NotRunError, UnknownError) as error:
+            case.status, case.reason = "not_run", str(error).rstrip(".")
+            if is_required:
+                self._gap(
+                    f"it could not be tried at {scenario.label}: {case.reason}", codes.ATTENTION_UNREADABLE
+                )
+        except RunError as error:
+            case.status, case.reason = "not_run", f"the file does not take it. {error}"
+            if not may_refuse(scenario, error):
+                case.status = "failed"
+                self._record(
+                    Difference(
+                        codes.RUN_FAILED,
+                        f"attention does not run at {scenario.label}. {str(error).rstrip('.')}",
+                    )
+                )
+        self._result.cases.append(case)
+        self._played[key] = case.status != "not_run"
+        return self._played[key]
+
+    def _runnable(self, scenario: Scenario) -> Scenario:
+        if any(step.skipped for step in scenario.steps) and not self._takes_made_up_past():
+            whole = self._planner.without_skips(scenario)
+            if whole is None:
+                raise NotRunError("every token before it would have to be run, which takes too long")
+            return whole
+        if not self._planner.can_run(scenario):
+            raise NotRunError("it would need too much time or memory")
+        return scenario
+
+    def _takes_made_up_past(self) -> bool:
+        """A file that keeps its keys unrotated does not, and neither does one whose cache has no plain form."""
+        if self._can_skip is None:
+            scenario, style = self._planner.short_skip(), Style(only_mask=not self._result.has_scores)
+            try:
+                self._can_skip = (
+                    scenario is None
+                    or replace(self._comparison, steps_compared=[]).play(scenario, style) is None
+                )
+            except (
+                RunError,
+                NotRunError,
+            ):  # Every token is then really run, which meets any true fault again.
+                self._can_skip = False
+        return self._can_skip
+
+    def _judge(self, scenario: Scenario, style: Style, case: Case) -> None:
+        comparison, result = self._comparison, self._result
+        if not result.has_scores and not comparison.reference.is_model:
+            raise NotRunError("the layer failed before")
+        mismatch = comparison.play(scenario, replace(style, only_mask=not result.has_scores))
+        case.margin = comparison.margin
+        if mismatch is None:
+            self._was_right |= scenario.steps[-1].total > 1
+            return
+        case.status, case.reason = "failed", str(mismatch.margin)
+        if self._explain(mismatch):
+            self._judge(scenario, style, Case(""))
+
+    def _explain(self, mismatch: Mismatch) -> bool:
+        """Record the cause. Tell whether the reference now follows the file, so that the scenario can go on."""
+        comparison, result = self._comparison, self._result
+        if mismatch.without_scores and any(each.is_beside_scores for each in result.differences):
+            return False
+        cause = Diagnosis(comparison, mismatch, self._own_cap, self._was_right).cause()
+        for each in cause.differences:
+            self._record(replace(each, is_beside_scores=mismatch.without_scores))
+        comparison.settings = {**comparison.settings, **cause.settings}
+        if not mismatch.without_scores and not cause.settings:
+            result.has_scores = False
+        return bool(cause.settings)
+
+    def _record(self, difference: Difference) -> None:
+        differences = self._result.differences
+        if difference.setting or all(each.code != difference.code for each in differences):
+            differences.append(difference)
+
+    def _gap(self, text: str, code: codes.Code = codes.UNTESTED_RANGE) -> None:
+        self._result.gaps.append(Difference(code, text))
+
+
+def may_refuse(scenario: Scenario, error: RunError) -> bool:
+    """A model may not take every grid. And a file that cuts its tables to the length takes no far positions."""
+    step = scenario.steps[0]
+    if step.size.grid and isinstance(error, ShapeError):
+        return True
+    return any(each.positions is not None and each.length > each.total for each in scenario.steps)

@@ -1,0 +1,68 @@
+"""Where reading a file and running it disagree, running decides. Reading then only names the cause."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from rope_export.core import codes
+from rope_export.verification.attention.evidence import AttentionEvidence
+from rope_export.verification.attention.proof import LayerResult
+from rope_export.verification.rope.differences import Difference
+from rope_export.verification.rope.evidence import RopeEvidence, Use
+
+
+def settled(rope: RopeEvidence, attention: AttentionEvidence) -> RopeEvidence:
+    """Return the evidence on the RoPE without the doubts and suspicions that running has cleared."""
+
+    def results_of(layers: Iterable[int]) -> list[LayerResult]:
+        return [attention.layers[each] for each in layers if each in attention.layers] or attention.results
+
+    def stands(layer: int | None, difference: Difference) -> bool:
+        results = results_of([] if layer is None else [layer])
+        if layer is None and not difference.is_gap:
+            return True
+        return not _is_cleared(difference, results)
+
+    uses = [_settled_use(use, results_of(use.sides)) for use in rope.uses]
+    results = attention.results
+    has_run = bool(results) and all(each.has_scores and each.has_all_positions for each in results)
+    differences = [each for each in rope.layer_differences if stands(*each)]
+    return replace(
+        rope, uses=[each for each in uses if each], layer_differences=differences, is_shown_by_running=has_run
+    )
+
+
+def _is_cleared(difference: Difference, results: list[LayerResult]) -> bool:
+    has_scores = bool(results) and all(each.has_scores for each in results)
+    if difference.is_gap:
+        return has_scores and all(each.has_all_positions for each in results)
+    # Scores that agree only once the channels are reordered or scaled do not clear the file.
+    return has_scores and not (
+        difference.excusable and any(each.excusable for own in results for each in own.differences)
+    )
+
+
+def _settled_use(use: Use, results: list[LayerResult]) -> Use | None:
+    """Return None for a use that was misread, and whose layers were then run at every position."""
+    if use.is_judged:
+        use.differences = [
+            each for each in use.differences if not (each.excusable and _is_cleared(each, results))
+        ]
+        return use
+    is_right = all(_is_cleared(each, results) for each in use.differences)
+    if is_right and all(each.has_all_positions for each in results):
+        return None
+    if is_right and not any(each.is_gap for each in use.differences):
+        text = "its rotation was not recognised, and could not be run at every position"
+        return replace(use, comparison=None, differences=[Difference(codes.ROPE_UNREADABLE, text)])
+    return use
+
+
+def explained_by_rope(difference: Difference, faults: list[Difference]) -> bool:
+    """Tell whether a difference in a layer's result says no more than these faults in its RoPE do."""
+    if difference.is_beside_scores or difference.code is codes.RUN_FAILED:
+        return difference.code is codes.RUN_FAILED and any(each.code is codes.ROPE_RANGE for each in faults)
+    if difference.setting:
+        return difference.setting.name == "scale" and any(
+            each.code is codes.ROPE_AMPLITUDE for each in faults
+        )
+    return any(difference.excusable or not each.excusable for each in faults)
