@@ -19,6 +19,7 @@ from rope_export.core.observations import Observations
 from rope_export.core.results import CheckedFile, Report, combined
 from rope_export.core.stages import stage
 from rope_export.onnx_files.metadata import has_random_weights
+from rope_export.onnx_files.paged import PAGED_NOTE, unpaged
 from rope_export.onnx_files.reading import open_file, read_model, sort_nodes
 from rope_export.verification.inspection import apply_rules, file_subject
 from rope_export.verification.reach import reach_outcomes
@@ -102,7 +103,9 @@ def _judge(options: CheckOptions, name: str, label: str, gate: Gate, scope: Scop
         runnable = Runnable(source, path, scratch, gate.provider, gate.further_providers(model))
     subject = replace(file_subject(name, model, gate.provider.name, gate.target), label=label)
     sizes = list(scope.sizes)
-    against, feeder = load_against(options, model, sizes, scope.examples, options.rope_only)
+    # Nothing of a paged file can be run whole, so it may as well be read with other inputs.
+    readable = unpaged(model) if options.rope_only else model
+    against, feeder = load_against(options, readable, sizes, scope.examples, options.rope_only)
     signature = feeder.signature
     if runnable:
         require_runnable(signature, gate.provider)
@@ -113,8 +116,9 @@ def _judge(options: CheckOptions, name: str, label: str, gate: Gate, scope: Scop
         require_sizes_suit(sizes, signature.two_dimensional, signature)
 
     observed = Observations(notes=[RANDOM_WEIGHTS] if has_random_weights(model) else [])
+    observed.notes += [] if readable is model else [PAGED_NOTE]
     observed.extend(apply_rules(path, model, gate.target, subject))
-    file = WholeFile(model, feeder, against, subject, scope, runnable)
+    file = WholeFile(readable, feeder, against, subject, scope, runnable)
     observed.extend(file.examine_rope())
     if runnable:
         runs = file.examine_runs()

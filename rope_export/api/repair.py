@@ -21,24 +21,29 @@ from rope_export.core.results import Report, Subject
 from rope_export.core.scenarios import Step
 from rope_export.core.schedules import Switched
 from rope_export.detect.quantizers import has_quantized_frequencies
+from rope_export.detect.scores import Setting
 from rope_export.detect.sites import detect_rope
 from rope_export.graphs.plan import default_max_position
 from rope_export.onnx_files.feeding import Feeder
 from rope_export.onnx_files.metadata import record_writer, recorded_last_position
 from rope_export.onnx_files.reading import OLDEST_OPSET, OpenModel
 from rope_export.onnx_files.writing import Draft, write_draft
+from rope_export.rewrite.attention_settings import MendAttention
 from rope_export.rewrite.base import Workspace
 from rope_export.rewrite.mending import MendRope
 from rope_export.rewrite.pipeline import normalise, rewrite_for
 from rope_export.rewrite.quantization import DequantizeRope, quantize_moved_values
 from rope_export.rewrite.replacing import Tracer, tracer_elsewhere
 from rope_export.verification.against import Against
+from rope_export.verification.attention.evidence import prove_attention
+from rope_export.verification.attention.repairs import may_be_folded, setting_repairs
+from rope_export.verification.attention.settling import settled
 from rope_export.verification.file_limits import read_within_limits
 from rope_export.verification.inspection import apply_rules, file_subject
 from rope_export.verification.original import sin_cos_count, whole_session
 from rope_export.verification.reach import reach_outcomes
 from rope_export.verification.repair_proof import Baseline, RepairProof
-from rope_export.verification.rope.evidence import compare_rope
+from rope_export.verification.rope.evidence import RopeEvidence, compare_rope
 from rope_export.verification.rope.own import own_longrope
 from rope_export.verification.rope.repairs import lookups_for, repairs_for, weights_may_explain
 from rope_export.verification.whole_file import Runnable, Scope, WholeFile
@@ -47,9 +52,11 @@ FROZEN_THRESHOLD = (
     "The file's frequencies are fixed. If its model uses dynamic or longrope scaling, the threshold was "
     "frozen at export, which the file alone cannot show. --against finds and mends that."
 )
-EXCUSABLE = (codes.ROPE_PAIRING, codes.ROPE_AMPLITUDE)
+EXCUSABLE = (codes.ROPE_PAIRING, codes.ROPE_AMPLITUDE, codes.ATTENTION_SCORES)
 FREQUENCIES_LOST = "The file's frequencies were quantized, and the file alone cannot give them back."
 NAME_THE_MODEL = "Add --against with the model's config.json."
+NOTHING_TO_CHANGE = "There was nothing to change."
+NO_REPAIR = "The file's fault is none that can be repaired here."
 MAX_ROUNDS = 6
 CANNOT_LOAD = "A file that does not load cannot be repaired. Export the model with `rope-export backbone`."
 
@@ -118,6 +125,7 @@ class RepairJob:
             normalise(workspace)
             is_dequantized = self._dequantize(workspace)
             is_mended = self._mend(workspace, kept, tracer) or is_dequantized
+            is_mended |= self._mend_attention(workspace, kept)
             if is_mended:
                 # From here on, it is the mended file that must not change.
                 baseline = replace(source, model=source.model.clone())
@@ -141,8 +149,6 @@ class RepairJob:
         record_writer(source.model, "fix")
         path = Path(tempfile.mkdtemp(dir=self.work), Path(self.options.output).name)
         draft = write_draft(source, path, external=source.folder != self.work)
-        if not observed.changed:
-            observed.notes.append("There was nothing to change.")
 
         grid = against.backbone.inputs.grid if against.backbone else feeder.signature.two_dimensional
         scope = Scope(
@@ -182,7 +188,10 @@ class RepairJob:
         ):
             observed.notes.append(FROZEN_THRESHOLD)
         observed.outcomes += reach_outcomes(gate.max_position, observed.outcomes)
-        return gate.judge("fix", observed, subject, runnable.further, against), draft
+        report = gate.judge("fix", observed, subject, runnable.further, against)
+        if not observed.changed:
+            report.notes.append(NOTHING_TO_CHANGE if report.passed else NO_REPAIR)
+        return report, draft
 
     def _dequantize(self, workspace: Workspace, always: bool = False) -> bool:
         model = workspace.source.model
@@ -218,13 +227,12 @@ class RepairJob:
         model, is_mended, told = workspace.source.model, False, set[tuple[str, str]]()
         for _ in range(MAX_ROUNDS) if self.against.variants else ():
             try:
-                reading = read_within_limits(
-                    model, workspace.feeder, self.against.count(self.gate.max_position), None
-                )
-                if reading.found is None:
+                evidence = self._read_rope(workspace)
+                if evidence is None:
                     break
-                workspace.feeder = reading.feeder
-                evidence = compare_rope(reading.found, self.against.variants, self.gate.max_position)
+                if any(not each.is_gap for each in evidence.differences()):
+                    # A right layer may only have been misread, and must then stay as it is.
+                    evidence = settled(evidence, prove_attention(evidence, self.against.variants))
                 self._excusable |= {each.code for each in evidence.differences() if each.excusable}
                 if not (self.against.backbone or self.options.same_weights):
                     self._undecided |= weights_may_explain(evidence)
@@ -251,6 +259,50 @@ class RepairJob:
                 break
             is_mended, workspace.feeder = True, _with_recorded_range(workspace.feeder, workspace.source)
         return is_mended
+
+    def _mend_attention(self, workspace: Workspace, kept: set[Code]) -> bool:
+        """One setting in each round, since the cuts are those of the graph as it was."""
+        if self.against.lacks_attention:
+            return False
+        is_mended, tried = False, set[tuple[str, str]]()
+        # If this gives up, the proof of the result meets the same error, and reports it.
+        with suppress(RunError):
+            for _ in range(MAX_ROUNDS):
+                evidence = self._read_rope(workspace)
+                if evidence is None:
+                    break
+                repairs = setting_repairs(prove_attention(evidence, self.against.variants))
+                untried = (each for each in repairs if (each.where, each.setting.name) not in tried)
+                repair = next((each for each in untried if self._may_set(each.setting, kept, evidence)), None)
+                if repair is None:
+                    break
+                if workspace.source.model.opset_imports[""] < OLDEST_OPSET:
+                    workspace.raise_opset(OLDEST_OPSET)
+                    continue
+                tried.add((repair.where, repair.setting.name))
+                is_mended |= MendAttention(workspace, repair, evidence.count)(workspace.source.model).modified
+        return is_mended
+
+    def _may_set(self, setting: Setting, kept: set[Code], evidence: RopeEvidence) -> bool:
+        """The weights may make up for a scale, and an amplitude that was kept may be its cause."""
+        if setting.name != "scale":
+            code = codes.ATTENTION_MASK if setting.name == "window" else codes.ATTENTION_SCORES
+            return code.name not in self.gate.ignored
+        if any(each.code is codes.ROPE_AMPLITUDE for each in evidence.differences()):
+            return False
+        self._excusable.add(codes.ATTENTION_SCORES)
+        if may_be_folded(setting) and not (self.against.backbone or self.options.same_weights):
+            self._undecided.add(codes.ATTENTION_SCORES)
+        return codes.ATTENTION_SCORES not in kept | self._undecided
+
+    def _read_rope(self, workspace: Workspace) -> RopeEvidence | None:
+        """Raises RunError if the comparison gives up."""
+        count = self.against.count(self.gate.max_position)
+        reading = read_within_limits(workspace.source.model, workspace.feeder, count, None)
+        if reading.found is None:
+            return None
+        workspace.feeder = reading.feeder
+        return compare_rope(reading.found, self.against.variants, self.gate.max_position)
 
 
 def _with_recorded_range(feeder: Feeder, source: OpenModel) -> Feeder:

@@ -8,8 +8,10 @@ from rope_export.core.results import FoundRope
 from rope_export.detect.description import describe
 from rope_export.detect.sites import detect_rope
 from rope_export.onnx_files.feeding import Feeder
+from rope_export.onnx_files.paged import unpaged
 from rope_export.onnx_files.reading import read_model, sort_nodes
 from rope_export.onnx_files.roles import infer_signature
+from rope_export.onnx_files.specified import as_specified
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Contents:
 def read_contents(path: Path) -> Contents:
     model = read_model(path, needs_weights=False)
     sort_nodes(model)
+    model = as_specified(unpaged(model))
     try:
         found = detect_rope(model, Feeder(infer_signature(model)))
     except RunError as error:

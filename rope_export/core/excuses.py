@@ -81,6 +81,10 @@ def _rope_decides(problem: Problem, shown: Shown) -> bool:
     return has_fault and _has_gap(problem, Gap.ROPE_DIFFERS)
 
 
+def _is_further_output(problem: Problem, shown: Shown) -> bool:
+    return _has_gap(problem, Gap.FURTHER_OUTPUT)
+
+
 def _has_no_limit_on_its_loss(problem: Problem, shown: Shown) -> bool:
     return _has_gap(problem, Gap.QUANTIZATION_LOSS)
 
@@ -109,6 +113,7 @@ EXCUSES = (
     Excuse("part of a model", _is_part_of_a_model, None),
     Excuse("no self-attention", _has_no_self_attention, None),
     Excuse("the RoPE's fault decides", _rope_decides, None),
+    Excuse("a further output", _is_further_output, "warning", "None is needed if you do not rely on it."),
     Excuse("no --min-snr", _has_no_limit_on_its_loss, None),
     Excuse("outputs stood in", _outputs_stood_in, "warning", "None is needed: the outputs stood in for it."),
     Excuse(

@@ -38,6 +38,8 @@ MIN_SNR = Claim("the signal-to-noise ratio")
 TOOL = Claim("the vendor's tool")
 # The file has as many attention layers as the model.
 ALL_LAYERS = Claim("the other layers")
+# The file's outputs beside the model's own are right too.
+FURTHER_OUTPUTS = Claim("the further outputs")
 # The attention that is not the self-attention of the config's layers is right too.
 OTHER_ATTENTION = Claim("the other attention")
 
@@ -60,6 +62,8 @@ class Gap(Enum):
     NO_SELF_ATTENTION = auto()
     # The scores could not be compared past a difference in the RoPE, which is judged by itself.
     ROPE_DIFFERS = auto()
+    # The file has all of the model's outputs, and one more.
+    FURTHER_OUTPUT = auto()
     # The file is one of several that the model was split into.
     PART_OF_A_MODEL = auto()
     # The file is the model but for its quantization, and no limit was set for what that loses.

@@ -22,6 +22,7 @@ class ModelProjection:
     columns: Mapping[str, np.ndarray]
     # False if the layer takes it over from an earlier one.
     is_own: bool = True
+    has_bias: bool = True
 
     @property
     def width(self) -> int:

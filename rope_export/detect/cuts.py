@@ -21,8 +21,6 @@ from rope_export.onnx_files.signature import CacheEntry
 
 # A node, and the place of one of its inputs.
 Slot = tuple[ir.Node, int]
-# The inputs of fused operators that are no operands and still belong to q or to k: the weights of their norms.
-NORM_SLOTS = {"com.microsoft:GroupQueryAttention": {14: Q, 15: K}}
 
 
 class NoCutError(RunError):
@@ -93,9 +91,7 @@ class Cut:
         return frozenset(roles or [OTHER])
 
     def roles_at(self, slot: Slot) -> Roles:
-        node, index = slot
-        if role := NORM_SLOTS.get(operator(node), {}).get(index):
-            return frozenset([role])
+        node, _ = slot
         return frozenset(
             [role for role, (nodes, _) in self._read_by_role.items() if node in nodes] or [OTHER]
         )

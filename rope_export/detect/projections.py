@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from rope_export.detect.attention import LOOKUPS, PRODUCTS
 from rope_export.detect.regions import MAX_PERMUTED, QUANTIZERS, is_permutation
-from rope_export.onnx_files.dataflow import SHAPE_READERS, value_inputs
+from rope_export.onnx_files.dataflow import SHAPE_READERS, upstream, value_inputs
 from rope_export.onnx_files.nodes import operator
 from rope_export.runtimes.partial import Evaluation
 
@@ -22,6 +22,7 @@ class Projection:
     operand: ir.Value
     # After the bias, and after the scales of quantized weights.
     result: ir.Value
+    biases: tuple[ir.Value, ...] = ()
 
     @property
     def channel_axis(self) -> int:
@@ -40,7 +41,19 @@ class Projections:
     def giving(self, value: ir.Value) -> Projection | None:
         """Return the projection whose result this is, if it is one."""
         node = self._node_behind(value)
-        return Projection(node, self.operand_of(node), value) if node else None
+        if node is None:
+            return None
+        finishing = upstream([value], {*node.outputs, self.operand_of(node)}, self._projected_inputs)
+        added = (each for step in finishing if operator(step) == "Add" for each in value_inputs(step))
+        biases = tuple(each for each in added if each not in self._flow.dependent)
+        return Projection(node, self.operand_of(node), value, biases)
+
+    def _projected_inputs(self, node: ir.Node) -> list[ir.Value]:
+        return (
+            []
+            if self.is_projection(node)
+            else [each for each in value_inputs(node) if self._behind.get(each)]
+        )
 
     def is_projection(self, node: ir.Node) -> bool:
         operands = [each for each in value_inputs(node) if each in self._flow.dependent]

@@ -1,6 +1,8 @@
 """What a layer's nodes say about its scores. This names causes and guides repairs, and decides no verdict."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
 
 import onnx_ir as ir
 
@@ -9,6 +11,15 @@ from rope_export.detect.cuts import Cut
 from rope_export.detect.quantizers import Quantization
 from rope_export.onnx_files.nodes import operator, readers
 from rope_export.runtimes.partial import Evaluation
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A number in which a layer differs from the model's. None stands for no cap, or no window."""
+
+    name: Literal["scale", "softcap", "window"]
+    own: float | None
+    wanted: float | None
 
 
 def score_nodes(cut: Cut, attention: Attention) -> list[ir.Node]:

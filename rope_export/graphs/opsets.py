@@ -30,17 +30,17 @@ def lower_opset(model: ir.Model, opset: int) -> None:
 
 def _spell_out_split(node: ir.Node) -> None:
     count, whole = node.attributes.get_int("num_outputs"), node.inputs[0]
-    if not count or whole is None or whole.shape is None or node.graph is None:
+    if not count or whole is None:
         return
-    size = whole.shape[node.attributes.get_int("axis", 0)]
+    # With neither the attribute nor sizes, an older Split makes equal parts.
+    del node.attributes["num_outputs"]
+    size = None if whole.shape is None else whole.shape[node.attributes.get_int("axis", 0)]
     if isinstance(size, int):
         step = math.ceil(size / count)
-        sizes = ir.tensor([step] * (count - 1) + [size - step * (count - 1)])
-        constant = ir.node("Constant", [], {"value": sizes})
-        node.graph.insert_before(node, constant)
-        del node.attributes["num_outputs"]
         node.resize_inputs(2)
-        node.replace_input_with(1, constant.outputs[0])
+        node.replace_input_with(
+            1, Editor(node).constant(np.array([step] * (count - 1) + [size - step * (count - 1)]))
+        )
 
 
 def _move_axes_to_attribute(node: ir.Node) -> None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from rope_export.onnx_files.dataflow import downstream
-from rope_export.onnx_files.nodes import GROUP_QUERY_ATTENTION, input_at, operator, readers
+from rope_export.onnx_files.nodes import GROUP_QUERY_ATTENTION, SPARSE_ATTENTION, input_at, operator, readers
 from rope_export.onnx_files.signature import CacheEntry, TensorInfo
 
 CACHE_NAME = re.compile(r"past|present|cache|key_values|(^|_)kv(_|$)")
@@ -16,7 +16,12 @@ RECURRENT = re.compile(r"conv|ssm|recurrent|state|length|window")
 FILLERS = {"past", "present", "cache", "input", "output", "in", "out", "new", "updated", "layer", "layers"}
 SPELLINGS = {"k": "key", "keys": "key", "v": "value", "values": "value"}
 # For each attention operator, the input that takes the past keys. The values come next.
-ATTENTION_PAST = {GROUP_QUERY_ATTENTION: 3, "Attention": 4, "com.microsoft:MultiHeadAttention": 6}
+ATTENTION_PAST = {
+    GROUP_QUERY_ATTENTION: 3,
+    SPARSE_ATTENTION: 3,
+    "Attention": 4,
+    "com.microsoft:MultiHeadAttention": 6,
+}
 SCATTERS = ("TensorScatter", "ScatterND", "ScatterElements")
 UNCHANGED = ("Cast", "Identity", "QuantizeLinear", "DequantizeLinear")
 PROJECTIONS = ("MatMul", "MatMulInteger")

@@ -93,6 +93,7 @@ class Feeder:
             "kv_heads": size.kv_heads,
             "channels": 3,
             "axes": 3,
+            "ends": 2,
         }
         pairs = zip(info.axes, info.shape, strict=True)
         return tuple(lengths.get(axis, step.other_axes) if dim is None else dim for axis, dim in pairs)
@@ -117,6 +118,8 @@ class Feeder:
                 return np.resize(
                     [height * self.signature.patch_size, width * self.signature.patch_size], shape
                 )
+            case Role.SEQUENCE_ENDS:
+                return np.linspace(0, step.size.tokens, shape[0])
             case Role.IDS:
                 return self._random(info, step).integers(0, self.signature.vocab_size, shape)
         counts = {

@@ -8,6 +8,7 @@ RANDOM_OPERATORS = (
     "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial",
 )  # fmt: skip
 GROUP_QUERY_ATTENTION = "com.microsoft:GroupQueryAttention"
+SPARSE_ATTENTION = "com.microsoft:SparseAttention"
 
 
 def operator(node: ir.Node | None) -> str:

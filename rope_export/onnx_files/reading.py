@@ -86,6 +86,7 @@ def _parse(path: Path) -> ir.Model:
         raise RequestError("The file is truncated: it has no graph or no opset.", AGAIN)
     # The standard domain has two names, and a graph may use none of its operators.
     model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx", OLDEST_OPSET))
+    forget_stale_declarations(model)
     try:
         require_sound(model)
     except DamagedError as error:
@@ -94,6 +95,13 @@ def _parse(path: Path) -> ir.Model:
         if not isinstance(value.type, ir.TensorType | None) or value.dtype == ir.DataType.STRING:
             raise RequestError(f"{value.name} is not a tensor of numbers.", "Give the backbone alone.")
     return model
+
+
+def forget_stale_declarations(model: ir.Model) -> None:
+    """An initializer is what its tensor is. Runtimes ignore a value_info that an edit has left behind."""
+    for value in (each for graph in model.graphs() for each in graph.initializers.values()):
+        if (tensor := value.const_value) is not None and not value.is_graph_input():
+            value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.shape.numpy())
 
 
 def _lies_with(model: Path, location: str) -> bool:

@@ -14,6 +14,7 @@ from rope_export.onnx_files.graph_roles import roles_from_graph
 from rope_export.onnx_files.metadata import recorded_last_position
 from rope_export.onnx_files.nodes import (
     GROUP_QUERY_ATTENTION,
+    SPARSE_ATTENTION,
     all_nodes,
     fed_inputs,
     fixed_lengths,
@@ -30,6 +31,7 @@ NAMES = {
     r"mask|^att(entio)?n_bias": Role.MASK,
     r"cache_pos|input_pos": Role.CACHE_POSITIONS,
     r"use_cache": Role.USE_CACHE,
+    r"^cu_seqlens$": Role.SEQUENCE_ENDS,
     r"seqlens_k": Role.LAST_INDEX,
     r"total_seq|nonpad": Role.TOTAL_LENGTH,
     r"past_(seq\w*_)?len|start_pos|write_ind": Role.PAST_LENGTH,
@@ -89,6 +91,7 @@ def infer_signature(model: ir.Model, description: Description | None = None) -> 
         vocab_size=min((rows for value in values if (rows := _table_rows(value, roles[value]))), default=2),
         last_position=recorded_last_position(model),
         attends_by_length=any(map(_attends_by_length, all_nodes(model))),
+        counts_positions=any(map(_counts_positions, all_nodes(model))),
         scatters_cache=any(map(is_written_in_place, pasts)),
     )
 
@@ -164,7 +167,10 @@ def _unbatched(roles: Mapping[ir.Value, Role]) -> set[ir.Value]:
         if role == Role.POSITIONS and value.shape and dimensions(value)[1:] == (2,)
         if not any(_has_two_tokens(other, dimensions(value)[0]) for other in roles if roles[other] in CONTENT)
     ]
-    if Role.IDS in roles.values() or not (tokens or any("grid_thw" in str(value.name) for value in roles)):
+    is_one_sequence = Role.SEQUENCE_ENDS in roles.values() or any(
+        "grid_thw" in str(each.name) for each in roles
+    )
+    if Role.IDS in roles.values() or not (tokens or is_one_sequence):
         return set()
     # The images of a batch may still share their positions.
     return {
@@ -218,6 +224,8 @@ def _axes(role: Role, shape: tuple[int | None, ...], flat: bool) -> tuple[str, .
         return "tokens", "axes"
     if role in (Role.PAST_LENGTH, Role.TOTAL_LENGTH, Role.LAST_INDEX, Role.IMAGE_SIZES):
         return ("",) if shape[:1] == (1,) else ("batch",)
+    if role == Role.SEQUENCE_ENDS:
+        return ("ends",)
     if role in (Role.GRID, Role.USE_CACHE, Role.PAST):
         return ()
     if role == Role.DATA and rank == 4:
@@ -236,7 +244,13 @@ def _output_info(value: ir.Value, is_present: bool) -> TensorInfo:
 
 def _attends_by_length(node: ir.Node) -> bool:
     name = operator(node)
-    return name == GROUP_QUERY_ATTENTION or (name == "Attention" and input_at(node, NONPAD_INPUT) is not None)
+    return name in (GROUP_QUERY_ATTENTION, SPARSE_ATTENTION) or (
+        name == "Attention" and input_at(node, NONPAD_INPUT) is not None
+    )
+
+
+def _counts_positions(node: ir.Node) -> bool:
+    return operator(node) == GROUP_QUERY_ATTENTION and bool(node.attributes.get_int("do_rotary"))
 
 
 def _first_convolution(value: ir.Value) -> ir.Node | None:

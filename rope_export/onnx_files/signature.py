@@ -26,6 +26,8 @@ class Role(StrEnum):
     TABLES = "tables"
     GRID = "grid"
     IMAGE_SIZES = "image sizes"
+    # Where each image's patches start and end, in a tower that takes them all as one sequence.
+    SEQUENCE_ENDS = "sequence ends"
     PAST = "past"
     # Where in the cache each new token goes.
     CACHE_POSITIONS = "cache positions"
@@ -109,6 +111,8 @@ class Signature:
     longest_pasts: Mapping[str, int] = field(default_factory=dict)
     # Attention is told a length for each row in place of a mask, so real tokens must come first.
     attends_by_length: bool = False
+    # GroupQueryAttention rotates. It numbers a prompt's tokens itself, whatever positions it is given.
+    counts_positions: bool = False
     scatters_cache: bool = False
     # Sizes that no single axis shows, as the user's own inputs or a request settled them.
     settled: Mapping[str, int] = field(default_factory=dict)
@@ -217,7 +221,7 @@ class Signature:
         counts = any("length" in entry.kind for entry in self.cache) or self.having(
             Role.CACHE_POSITIONS, Role.PAST_LENGTH
         )
-        if self.scatters_cache and not counts:
+        if self.counts_positions or (self.scatters_cache and not counts):
             return False
         return bool(self.having(Role.POSITIONS, Role.COS))
 

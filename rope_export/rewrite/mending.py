@@ -17,6 +17,7 @@ from rope_export.onnx_files.editing import Editor, substitute
 from rope_export.onnx_files.metadata import record_last_position
 from rope_export.onnx_files.nodes import GROUP_QUERY_ATTENTION, input_at, operator
 from rope_export.rewrite.base import Rewrite, Workspace
+from rope_export.rewrite.missing_rotation import idle_rotation, place_for_rotation
 from rope_export.rewrite.positions import CannotMendError, Positions
 from rope_export.rewrite.replacing import Place, Tables, Tracer, replace_rotations
 
@@ -39,6 +40,8 @@ class Repair:
     keeps_positions: bool = True
     # GroupQueryAttention nodes that do not rotate yet.
     attentions: Sequence[ir.Node] = ()
+    # The q and k of other layers that do not.
+    operands: Sequence[ir.Value] = ()
     obstacle: str = ""
 
 
@@ -78,6 +81,7 @@ class MendRope(Rewrite):
         return result
 
     def rewrite(self, model: ir.Model) -> None:
+        self._repairs = [self._with_room_to_rotate(each) for each in self._repairs]
         probes = self.workspace.probes()
         cores = [each.core for repair in self._repairs for each in repair.rotations if each.core]
         self._places = {core.node: Place.of(core, probes) for core in cores}
@@ -105,6 +109,16 @@ class MendRope(Rewrite):
                 )
             except CannotMendError as error:
                 self.observed.left_alone.append(f"{repair.where}: the RoPE cannot be replaced, since {error}")
+
+    def _with_room_to_rotate(self, repair: Repair) -> Repair:
+        if not repair.operands or repair.rope is None:
+            return repair
+        layout, probes = repair.rope.layout, self.workspace.probes()
+        try:
+            places = dict(place_for_rotation(each, layout, probes) for each in repair.operands)
+        except CannotMendError as error:
+            return replace(repair, obstacle=str(error))
+        return replace(repair, rotations=[idle_rotation(*each, layout) for each in places.items()])
 
     def _mend(self, repair: Repair) -> None:
         rope = repair.rope

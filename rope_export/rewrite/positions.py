@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from rope_export.core.rope import Rope
+from rope_export.detect.sampling import COUNTERS
 from rope_export.onnx_files.editing import Editor
 from rope_export.onnx_files.signature import CONTENT, Role, Signature, TensorInfo
 
@@ -26,6 +27,11 @@ class Positions:
         op, given = self.editor.op, self._first(Role.POSITIONS)
         if rope.axis_count > 1 and not (given and "axes" in given.axes):
             raise CannotMendError(f"the file has no input for positions on {rope.axis_count} axes")
+        if given is None and self._counts_real_tokens:
+            assert self._mask is not None
+            # Padding gets position 0, since a lookup has no row for -1.
+            counts = op("Max", op("Sub", op("CumSum", self._integers(self._mask), 1), 1), 0)
+            return op("Slice", counts, op("Neg", self._tokens), [np.iinfo(np.int64).max], [1])
         if given is None:
             return op("Add", self._offset, op("Unsqueeze", self.count_to(self._tokens), [0]))
         ids, axes = self._integers(given), given.axes
@@ -77,7 +83,14 @@ class Positions:
             return op("Reshape", op("Sub", total, self._tokens) if total else self._length("past"), [1, 1])
         if self._mask is None:
             raise CannotMendError("no input of the file says how many tokens came before")
-        return op("Sub", self._real_tokens, self._tokens)
+        return op("Max", op("Sub", self._real_tokens, self._tokens), 0)
+
+    @property
+    def _counts_real_tokens(self) -> bool:
+        """Whether only the mask says how much of a cache of fixed size is padding."""
+        signature = self._signature
+        is_padded = signature.decodes and signature.cache_layout == "left-padded"
+        return is_padded and self._mask is not None and not signature.having(*COUNTERS)
 
     @cached_property
     def _real_tokens(self) -> ir.Value:

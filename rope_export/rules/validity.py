@@ -22,9 +22,11 @@ from rope_export.onnx_files.external_data import (
     load_nested_tensors,
 )
 from rope_export.onnx_files.nodes import all_nodes, operator
-from rope_export.onnx_files.reading import SMALLEST_WEIGHT_BYTES
+from rope_export.onnx_files.reading import SMALLEST_WEIGHT_BYTES, forget_stale_declarations
 
 RUNTIME_DOMAIN = "com.microsoft"
+# The checker also says this of an initializer's value_info, which is no fault.
+STALE = re.compile(r"Inferred (shape and existing shape differ|elem type differs)")
 # By what the checker says.
 REMEDIES = {
     r"No Op registered|No opset import": "Use only operators that its opset and domains have.",
@@ -67,13 +69,22 @@ def validity_findings(content: bytes | Path, model: ir.Model, target: Target) ->
     as_it_is = not by_operator and not any(
         is_absent(each) or Path(each.location).is_absolute() for each in external_tensors(model)
     )
-    try:
-        onnx.checker.check_model(content if as_it_is else _checkable(content, misplaced), full_check=True)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
+    error = _rejection(content) if as_it_is else None
+    if not as_it_is or (error and STALE.search(str(error))):
+        error = _rejection(_checkable(content, misplaced, keeps_shapes=as_it_is))
+    if error:
         remedy = next((text for cause, text in REMEDIES.items() if re.search(cause, str(error))), None)
         yield finding(
             codes.INVALID, f"The full ONNX checker rejects the graph. {summary(error)}", remedy=remedy
         )
+
+
+def _rejection(model: bytes | Path | onnx.ModelProto) -> Exception | None:
+    try:
+        onnx.checker.check_model(model, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
+        return error
+    return None
 
 
 def _stand_in(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
@@ -83,18 +94,19 @@ def _stand_in(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     return ir.tensor(tensor.numpy().copy(), name=tensor.name)
 
 
-def _checkable(content: bytes | Path, misplaced: set[str]) -> onnx.ModelProto:
+def _checkable(content: bytes | Path, misplaced: set[str], keeps_shapes: bool) -> onnx.ModelProto:
     """A file for onnxruntime as the checker can take it, and with inputs in place of its weights."""
     model = (
         ir.load(content, "protobuf")
         if isinstance(content, Path)
         else ir.from_proto(onnx.load_from_string(content))
     )
+    forget_stale_declarations(model)
     for node in all_nodes(model):
         if operator(node) in misplaced:
             node.domain = RUNTIME_DOMAIN
         # onnxruntime-genai declares some shapes wrongly, and onnxruntime infers them anew.
-        for value in (value for value in node.outputs if not value.is_graph_output()):
+        for value in (value for value in node.outputs if not value.is_graph_output() and not keeps_shapes):
             value.shape = None
     for imports in (model.opset_imports, *(each.opset_imports for each in model.functions.values())):
         imports.setdefault(RUNTIME_DOMAIN, 1)

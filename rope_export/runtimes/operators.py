@@ -87,7 +87,10 @@ class Operators:
         proto, opsets = bare_proto(node), self._opsets
         if operator(node) in QUANTIZERS:
             proto.domain, opsets = "", {"": QUANTIZERS_OPSET}
-        return ReferenceEvaluator(proto, opsets=opsets)
+        # Given a lone node, onnx takes its newest opset, in which some attributes have become inputs.
+        inputs = [onnx.ValueInfoProto(name=name) for name in proto.input if name]
+        outputs = [onnx.ValueInfoProto(name=name) for name in proto.output]
+        return ReferenceEvaluator(onnx.helper.make_graph([proto], "node", inputs, outputs), opsets=opsets)
 
 
 class StretchingOperators(Operators):

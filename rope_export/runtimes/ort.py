@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime as ort
+from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
 from rope_export.core.dtypes import Arrays
 from rope_export.core.errors import CrashError, FallbackError, RequestError, RunError, choose, summary
@@ -48,6 +49,15 @@ def session_options(folder: Path | None = None) -> ort.SessionOptions:
     if folder:
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
     return options
+
+
+def has_cpu_kernel(node: ir.Node) -> bool:
+    return (node.domain, node.op_type) in _cpu_kernels()
+
+
+@cache
+def _cpu_kernels() -> frozenset[tuple[str, str]]:
+    return frozenset((each.domain, each.op_name) for each in get_all_opkernel_def() if each.provider == CPU)
 
 
 class CpuSession(Session):
@@ -97,6 +107,8 @@ class FrugalSession(CpuSession):
         options = session_options(folder)
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.add_session_config_entry("session.disable_prepacking", "1")
+        # Buffers are shared by their declared shapes, some of which onnxruntime-genai gets wrong.
+        options.enable_mem_reuse = False
         self._load(content, options, [CPU])
 
 

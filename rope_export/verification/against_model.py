@@ -16,7 +16,18 @@ from rope_export.core import codes
 from rope_export.core.dtypes import BF16, FP16
 from rope_export.core.findings import finding
 from rope_export.core.observations import Observations
-from rope_export.core.outcomes import MIN_SNR, OUTPUTS, RULES, RUNS, Claim, Failed, Outcome, Unknown
+from rope_export.core.outcomes import (
+    FURTHER_OUTPUTS,
+    MIN_SNR,
+    OUTPUTS,
+    RULES,
+    RUNS,
+    Claim,
+    Failed,
+    Gap,
+    Outcome,
+    Unknown,
+)
 from rope_export.core.results import Subject
 from rope_export.core.scenarios import Scenario
 from rope_export.core.sizes import Size
@@ -187,7 +198,10 @@ class ModelComparison:
             yield Unknown(OUTPUTS, "only one size was compared", found)
         for name in reference.unmatched:
             found = finding(codes.UNMATCHED_OUTPUT, f"{name} is none of the model's outputs.")
-            yield Unknown(OUTPUTS, f"the model has no {name}", found)
+            if reference.has_all_results:
+                yield Unknown(FURTHER_OUTPUTS, f"the model has no {name}", found, Gap.FURTHER_OUTPUT)
+            else:
+                yield Unknown(OUTPUTS, f"the model has no {name}", found)
 
     def _units(self) -> dict[str, float]:
         """Weights lose nothing in a narrow type that holds them exactly, as it does most checkpoints'."""

@@ -20,7 +20,7 @@ from rope_export.core.sizes import counted
 from rope_export.onnx_files.cache import Cache
 from rope_export.onnx_files.signature import Role
 from rope_export.verification import suspects
-from rope_export.verification.matching import Match, match_outputs
+from rope_export.verification.matching import Match, match_outputs, result_names
 from rope_export.verification.model_cache import expected_present, hand_over, unread_presents
 from rope_export.verification.model_inputs import ModelInputs
 from rope_export.verification.reference import Reference, WrongOutputError
@@ -62,6 +62,8 @@ class EagerReference(Reference):
         self._settled = False
         # The outputs that were compared with nothing at the last step.
         self.unmatched: list[str] = []
+        # Whether the file has every result of the model, so that none of those can be a wrong one of them.
+        self.has_all_results = False
         # For the control: the expected values then come from a model that runs under this.
         self.change: Change | None = None
 
@@ -110,6 +112,8 @@ class EagerReference(Reference):
         self.unmatched = [
             name for name, margin in margins.items() if margin is None and name not in self.powers
         ]
+        matched = {match.model_name for match in self._matches.values()}
+        self.has_all_results = matched.issuperset(result_names(self._runs.clean.outputs))
         return [*(self._routing_margins() if not self._quantized else ()), *filter(None, margins.values())]
 
     def _margin(self, name: str, actual: np.ndarray, step: Step) -> Margin | None:

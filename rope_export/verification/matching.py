@@ -52,6 +52,13 @@ def match_outputs(infos: list[TensorInfo], actual: Arrays, model: Arrays) -> dic
     }
 
 
+def result_names(model: Arrays) -> list[str]:
+    """Return the outputs that are the model's results. Those of the model under a head are not."""
+    if "logits" in model:
+        return ["logits"]
+    return [name for name in model if not name.startswith(("hidden_states.", "attentions."))]
+
+
 def _spelling(name: str) -> str:
     return re.sub(r"[\W_]+", ".", name.lower())
 

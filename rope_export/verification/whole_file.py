@@ -34,6 +34,7 @@ from rope_export.detect.description import describe
 from rope_export.onnx_files.feeding import Feeder
 from rope_export.onnx_files.precision import quantized_outputs
 from rope_export.onnx_files.reading import OpenModel
+from rope_export.onnx_files.specified import as_specified
 from rope_export.runtimes.providers import Provider
 from rope_export.verification.against import Against
 from rope_export.verification.attention.evidence import AttentionEvidence, prove_attention
@@ -107,7 +108,7 @@ class WholeFile:
         stage("Comparing the RoPE" if against.variants else "Finding the RoPE")
         count = against.count(scope.max_position)
         self._reading: Reading = read_within_limits(
-            model, feeder, count, runnable.source if runnable else None
+            as_specified(model), feeder, count, runnable.source if runnable else None
         )
         # It keeps only those of the file's limits that were shown to hold.
         self.feeder = self._reading.feeder

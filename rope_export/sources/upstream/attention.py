@@ -166,7 +166,7 @@ class ModelLayer:
             for weight in shape.weights:
                 self._set(weight.name, torch.from_numpy(probes.weights[weight.name] - weight.offset))
             prober.run(run)
-        [call] = run.calls
+        call = run.calls[-1]
         if run.result is None or run.attended is None or call.key.shape[2] != run.real_tokens.shape[1]:
             raise NotRunError("transformers' layer attends to other tokens than those of its own cache")
         result = run.result.reshape(*run.positions.shape[1:], -1).numpy()
@@ -195,7 +195,7 @@ class ModelLayer:
         return trace
 
     def _shape_from(self, trace: _Trace, expansions: Sequence[str]) -> LayerShape:
-        [call], config = trace.run.calls, self._prober.driver.config
+        call, config = trace.run.calls[-1], self._prober.driver.config
         used = trace.reached_from(trace.run.result)
         operands = {Q: call.query, K: call.key, V: call.value}
         reached = {role: trace.reached_from(each) for role, each in operands.items()}
@@ -208,7 +208,8 @@ class ModelLayer:
             width = used[name].shape[-1]
             roles = {role: start + np.flatnonzero(each) for role, each in columns.items() if each.any()}
             is_own = self.name in self._owners([name]) or not self._owners([name])
-            projections.append(ModelProjection(name, slice(start, start + width), roles, is_own))
+            has_bias = getattr(self._prober.modules[name], "bias", None) is not None
+            projections.append(ModelProjection(name, slice(start, start + width), roles, is_own, has_bias))
             start += width
         weights = [
             self._small_weight(name, frozenset(role for role in reached if name in reached[role]))

@@ -16,11 +16,14 @@ from rope_export.core.layouts import Layout
 from rope_export.core.stand_ins import OTHER, K, LayerShape, Q, Roles, SmallWeight, V
 from rope_export.detect import fused
 from rope_export.detect.cuts import Cut, Slot
+from rope_export.detect.regions import VIEWS
 from rope_export.onnx_files.nodes import operator
 from rope_export.runtimes.partial import Evaluation
 
 ORDER = (Q, K, V, OTHER)
 MAX_WEIGHT_CHOICES = 8
+PACKED_BIAS = ("com.microsoft:MultiHeadAttention", 3)
+SPLITS = ("Split", "Slice", *VIEWS)
 # These take numbers that are neither learned nor per channel.
 NO_WEIGHTS = ("QuantizeLinear", "DequantizeLinear", "MatMul", "Einsum", "Gather", "Slice", "Where")
 
@@ -30,6 +33,8 @@ class Binding:
     # For each of the cut's sources, its columns among the model's.
     columns: Sequence[np.ndarray]
     weights: Mapping[Slot, SmallWeight]
+    # The projections' biases, where they are added after a split or inside an operator. They get zeros.
+    biases: Sequence[Slot] = ()
 
 
 def possible_weights(cut: Cut, probe: Evaluation, rotating: Collection[ir.Node]) -> list[Slot]:
@@ -63,8 +68,27 @@ def bindings(cut: Cut, shape: LayerShape, probe: Evaluation, slots: Sequence[Slo
         own = _listed(zip(roles, widths, strict=True))
         wanted = _listed((each.roles, each.width) for each in shape.projections)
         raise NotRunError(f"its projections ({own}) could not be matched with the model's ({wanted})")
-    choices = list(islice(_weight_choices(cut, shape, probe, slots), MAX_WEIGHT_CHOICES))
-    return [Binding(columns, weights) for weights in choices for columns in distinct.values()]
+    biases = late_biases(cut, probe, slots)
+    others = [each for each in slots if each not in biases]
+    choices = list(islice(_weight_choices(cut, shape, probe, others), MAX_WEIGHT_CHOICES)) or [{}]
+    return [Binding(columns, weights, biases) for weights in choices for columns in distinct.values()]
+
+
+def late_biases(cut: Cut, probe: Evaluation, slots: Sequence[Slot]) -> list[Slot]:
+    """Return the vectors that are added to a projection's result, with only splits and views in between."""
+
+    def is_bias(slot: Slot) -> bool:
+        node, index = slot
+        shape = probe.shape(cut.constants[slot])
+        if (operator(node), index) != PACKED_BIAS and operator(node) != "Add":
+            return False
+        operand = node.inputs[1 - index if operator(node) == "Add" else 0]
+        way = cut.behind([operand] if operand else [])
+        steps = (each for each in way if each.outputs[0] in cut.flow.content)
+        is_projected = operand in cut.flow.content and all(operator(each) in SPLITS for each in steps)
+        return is_projected and math.prod(shape) == shape[-1]
+
+    return list(filter(is_bias, slots))
 
 
 def _listed(projections: Iterable[tuple[Roles, int]]) -> str:
@@ -108,17 +132,19 @@ def _weight_choices(
             groups.setdefault((role, math.prod(weight.shape)), []).append(weight)
     options = []
     for (role, size), weights in groups.items():
-        own = [
-            each
-            for each in slots
-            if role in cut.roles_at(each) and probe.type(cut.constants[each]).size == size
-        ]
+        sized = [each for each in slots if probe.type(cut.constants[each]).size == size]
+        own = [each for each in sized if role in cut.roles_at(each)]
+        # A constant that serves q and k alike is more likely a table than a weight of either.
+        own = [each for each in own if cut.roles_at(each) <= weights[0].roles] or own
         chosen = combinations(own, min(len(own), len(weights)))
         options.append(
             [dict(zip(each, weights, strict=False)) for each in islice(chosen, MAX_WEIGHT_CHOICES)]
         )
     for choice in product(*options):
-        yield {slot: weight for each in choice for slot, weight in each.items()}
+        merged = {slot: weight for each in choice for slot, weight in each.items()}
+        # One use of a constant cannot stand for two weights.
+        if all(merged[slot] is weight for each in choice for slot, weight in each.items()):
+            yield merged
 
 
 def paired_otherwise(binding: Binding, shape: LayerShape, layout: Layout) -> Binding | None:

@@ -8,9 +8,10 @@ import numpy as np
 from rope_export.core import codes
 from rope_export.core.errors import NotRunError, RunError
 from rope_export.core.scenarios import Scenario
+from rope_export.detect.scores import Setting
 from rope_export.verification.attention.comparison import Comparison, Mismatch, Style
 from rope_export.verification.attention.fitting import best_factor
-from rope_export.verification.rope.differences import Difference, Setting
+from rope_export.verification.rope.differences import Difference
 
 # Settings are fitted only in a step that is cheap to run many times.
 MOST_FITTED_SCORES = 2**16
@@ -160,11 +161,21 @@ class Diagnosis:
         if self.was_right_before or found.step.past > 1:
             text = "the scores are the model's in a short prompt, and q or k is rotated otherwise here"
             return Difference(codes.ROPE_POSITIONS, f"{text}; {self._place}")
+        if self._is_right_with_plain_norms():
+            text = f"a norm is on the other side of the rotation than in the model; {self._place}"
+            return Difference(codes.ATTENTION_SCORES, text, excusable=True)
         if self._is_right_at_position_zero():
             text = f"q and k do not reach the scores as the model rotates them; {self._place}"
             return Difference(codes.ROPE_LAYERS, text, excusable=True)
         text = f"the scores are not the model's at any scale, so a norm, a bias or the channels of q or k differ; {self._place}"
         return Difference(codes.ATTENTION_SCORES, text, excusable=True)
+
+    def _is_right_with_plain_norms(self) -> bool:
+        """Only its weights keep a norm from commuting with a rotation."""
+        weights = self.comparison.reference.shape.weights
+        plain = {each.name: np.full(each.shape, each.neutral, np.float32) for each in weights}
+        diagnosis = replace(self, comparison=replace(self.comparison, weights=plain))
+        return bool(plain) and diagnosis._replayed(self.mismatch.scenario, Style(), self.mismatch) is None
 
     def _is_right_at_position_zero(self) -> bool:
         scenario = self.mismatch.scenario

@@ -90,16 +90,25 @@ class Comparison:
             mismatch = self._mismatch(scenario, style, attended, probes, state, actual, answer)
             is_loose = attended.total > FEW_KEYS or self._relative_budget(attended, answer) > TIGHT
             if self.reference.is_model and not style.only_mask and (mismatch or is_loose):
-                probes = self._silenced(probes)
-                actual, _ = self.file.run(step, probes, past)
-                answer, _ = self.reference.answer(attended, self.file.inputs, probes, state, actual)
-                of_mask = self._mismatch(scenario, style, attended, probes, state, actual, answer)
-                mismatch = replace(of_mask, without_scores=True) if of_mask else mismatch
+                mismatch = self._mask_mismatch(scenario, style, step, probes, past, state) or mismatch
             if mismatch:
                 return replace(mismatch, without_scores=True) if style.only_mask else mismatch
             self.steps_compared.append(attended)
             past, state = next_past, next_state
         return None
+
+    def _mask_mismatch(
+        self, scenario: Scenario, style: Style, step: Step, probes: Probes, past: Arrays, state: State
+    ) -> Mismatch | None:
+        """Run the step again with q at zero."""
+        attended, probes = self.file.attended(step), self._silenced(probes)
+        actual, _ = self.file.run(step, probes, past)
+        # A norm with no epsilon makes NaN of a q of zeros, which no real input is.
+        if not np.isfinite(actual).all():
+            return None
+        answer, _ = self.reference.answer(attended, self.file.inputs, probes, state, actual)
+        mismatch = self._mismatch(scenario, style, attended, probes, state, actual, answer)
+        return mismatch and replace(mismatch, without_scores=True)
 
     def error_with(self, mismatch: Mismatch, settings: Mapping[str, Any]) -> tuple[float, bool]:
         """Give the reference other settings. Return the squared error, and whether it is within the budget."""

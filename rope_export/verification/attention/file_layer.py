@@ -16,6 +16,8 @@ from rope_export.detect.cuts import Cut
 from rope_export.detect.projections import Projection
 from rope_export.detect.sites import Detection
 from rope_export.onnx_files.cache import Cache
+from rope_export.onnx_files.signature import CONTENT
+from rope_export.runtimes.ort import has_cpu_kernel
 from rope_export.runtimes.partial import Evaluation
 from rope_export.verification.attention.binding import Binding
 from rope_export.verification.attention.excerpt import Excerpt
@@ -73,6 +75,8 @@ class FileLayer:
             given[source.result] = step.random().standard_normal(self._shape(source, step), np.float32)
         for slot, weight in binding.weights.items():
             given[slot] = probes.weights[weight.name].reshape(self._at(step).shape(cut.constants[slot]))
+        for slot in binding.biases:
+            given[slot] = np.zeros(self._at(step).shape(cut.constants[slot]), np.float32)
         result, *presents = branch.excerpt.run(given)
         carried.update(
             step, {str(entry.present): each for entry, each in zip(cut.cache, presents, strict=True)}
@@ -103,7 +107,13 @@ class FileLayer:
 
 def _branch(found: Detection, cut: Cut, binding: Binding) -> _Branch:
     model, probe = found.evaluator.model, probe_for(found, cut)
-    excerpt = Excerpt(cut, probe, model.opset_imports, model.ir_version, binding.weights)
+    for node in (each.node for each in cut.attentions if each.node.domain and not has_cpu_kernel(each.node)):
+        raise NotRunError(f"{node.op_type} has no kernel for the CPU, and is not read in this form")
+    excerpt = Excerpt(cut, probe, model.opset_imports, model.ir_version, {*binding.weights, *binding.biases})
+    signature = found.evaluator.feeder.signature
+    unknown = {each.name for each in signature.having(*CONTENT) if not each.says_where}
+    if strange := [each.name for each in excerpt.graph_inputs if each.name in unknown]:
+        raise NotRunError(f"it reads the input {strange[0]}, whose meaning is not known")
     shape, batch = probe.shape(cut.sources[0].result), probe.step.size.batch
     return _Branch(cut, binding, excerpt, len(shape) == 3 and shape[1] == batch != shape[0] > 1)
 

@@ -45,18 +45,20 @@ class LayerInputs:
     def given(self, excerpt: Excerpt, evaluation: Evaluation, cache: Cache | None = None) -> Given:
         """Raises NotRunError if the inputs would be too large."""
         step, given = evaluation.step, Given()
-        tables = {info.name: info for info in self.feeder.signature.having(Role.COS, Role.SIN)}
         try:
             for value in excerpt.graph_inputs:
-                info = tables.get(str(value.name))
-                given[value] = (
-                    self._table(info, step) if info else self._in_fp32.input(str(value.name), step, cache)
-                )
+                given[value] = self._input(str(value.name), step, cache)
         except RequestError as error:
             raise NotRunError(error.cause.rstrip(".")) from error
         for value in excerpt.outside_shapes:
             given[value] = evaluation.value(value)
         return given
+
+    def _input(self, name: str, step: Step, cache: Cache | None) -> np.ndarray:
+        info = next(each for each in self.feeder.signature.inputs if each.name == name)
+        if info.role in (Role.COS, Role.SIN):
+            return self._table(info, step)
+        return self._in_fp32.input(name, step, cache)
 
     def positions(self, step: Step, axes: int) -> np.ndarray:
         """Return `[axes, batch, tokens]` as the file was given them. Prefix tokens on a grid are at -1."""

@@ -17,7 +17,14 @@ from rope_export.detect.cuts import Cut, Slot
 from rope_export.detect.scores import score_quantizers, soft_cap
 from rope_export.onnx_files.nodes import readers
 from rope_export.onnx_files.signature import Role
-from rope_export.verification.attention.binding import Binding, bindings, paired_otherwise, possible_weights
+from rope_export.runtimes.partial import Evaluation, UnknownError
+from rope_export.verification.attention.binding import (
+    Binding,
+    bindings,
+    late_biases,
+    paired_otherwise,
+    possible_weights,
+)
 from rope_export.verification.attention.comparison import Comparison, Mismatch, Style
 from rope_export.verification.attention.file_layer import FileLayer, probe_for
 from rope_export.verification.attention.inputs import LayerInputs
@@ -87,7 +94,8 @@ class LayerJudge:
 
     def _norm_weights(self, cut: Cut, widths: Collection[int]) -> Iterator[SmallWeight]:
         probe = self._probes[cut]
-        for number, slot in enumerate(self.slots[cut]):
+        biases = late_biases(cut, probe, self.slots[cut])
+        for number, slot in enumerate(each for each in self.slots[cut] if each not in biases):
             node, index = slot
             roles, shape = cut.roles_at(slot), probe.shape(cut.constants[slot])
             is_vector = sum(length > 1 for length in shape) == 1 or np.prod(shape) in widths
@@ -104,18 +112,21 @@ class LayerJudge:
 
     def _against(self, reference: LayerReference) -> LayerResult:
         setup, shape, rope = self._setup, reference.shape, reference.rope
+        if any(node.op_type == "TopK" for cut in self._cuts for node in cut.nodes):
+            raise NotRunError("it chooses its keys by their content")
         threshold = rope.schedule.threshold if rope else None
         planner = Planner(
             setup.feeder.signature, setup.count, shape.heads, shape.head_dim, threshold, setup.fixed_grid
         )
         candidate = self._best(reference, planner)
         comparison = candidate.comparison
-        self.bound = {slot for binding in comparison.file.bound.values() for slot in binding.weights}
+        ways = comparison.file.bound.values()
+        self.bound = {slot for binding in ways for slot in binding.weights}
+        if any(each.has_bias for each in shape.projections):
+            self.bound |= {slot for binding in ways for slot in binding.biases}
         unbound = self._unbound(comparison)
-        if candidate.mismatch and (unknown := [each for each in unbound if not each.is_known]):
-            raise NotRunError(
-                f"the model's {_short(unknown[0])} could not be found among the file's constants"
-            )
+        if candidate.mismatch and (folded := [each for each in shape.weights if not each.is_known]):
+            raise NotRunError(f"the model's {_short(folded[0])} was not found among the file's constants")
         finder = setup.boundary_finder
         own = [each for cut in self._cuts for each in finder.boundaries(cut, setup.swept_tables)]
         routes = {
@@ -143,7 +154,11 @@ class LayerJudge:
             ]
             result.differences = [each for each in result.differences if each not in vague]
             result.differences.append(Difference(codes.ATTENTION_SCORES, text, excusable=True))
-        result.differences += [*candidate.differences, *self._blinding_quantizers()]
+        result.differences += [
+            *candidate.differences,
+            *self._blinding_quantizers(),
+            *self._stray_biases(comparison),
+        ]
         return result
 
     def _best(self, reference: LayerReference, planner: Planner) -> _Candidate:
@@ -203,6 +218,19 @@ class LayerJudge:
             each for each in comparison.reference.shape.weights if not all(each.name in own for own in names)
         ]
 
+    def _stray_biases(self, comparison: Comparison) -> Iterator[Difference]:
+        """The probes stand in for the projections with their biases, so no run would show one too many."""
+        if any(each.has_bias for each in comparison.reference.shape.projections):
+            return
+        for cut in self._cuts:
+            biases = [bias for source in cut.sources for bias in source.biases]
+            biases += [cut.constants[slot] for slot in comparison.file.bound[cut].biases]
+            # A bias whose data is absent shows nothing, like any other weight.
+            if any(_is_known_nonzero(each, self._probes[cut]) for each in biases):
+                text = "the file adds a bias to q, k or v, and the model's projections have none"
+                yield Difference(codes.ATTENTION_SCORES, text, excusable=True)
+                return
+
     def _blinding_quantizers(self) -> Iterator[Difference]:
         for node, quantization in (each for cut in self._cuts for each in score_quantizers(cut)):
             if quantization.scale > COARSEST_SCORE_STEP and self._is_scaled_already(node):
@@ -215,6 +243,13 @@ class LayerJudge:
             node.op_type == "Softmax"
             for node, _ in readers(quantizer.outputs[0], ("DequantizeLinear", "Cast"))
         )
+
+
+def _is_known_nonzero(constant: ir.Value, probe: Evaluation) -> bool:
+    try:
+        return bool(probe.value(constant).any())
+    except UnknownError:
+        return False
 
 
 def _short(weight: SmallWeight) -> str:

@@ -15,6 +15,8 @@ from rope_export.verification.attention.excerpt import NARROW
 
 # The relative error of a score in fp32: that of its sum, its norms, and a runtime's exp and tanh.
 LEAST_UNIT = 2.0**-17
+# An If may choose among tables that are stored in its branches.
+ROUNDING = ("Cast", "CastLike", "DequantizeLinear", "If")
 
 
 def units_of(cut: Cut, probe: Evaluation, weights: Collection[Slot]) -> tuple[float, float]:
@@ -33,11 +35,7 @@ def units_of(cut: Cut, probe: Evaluation, weights: Collection[Slot]) -> tuple[fl
 def _computed_units(cut: Cut, probe: Evaluation) -> Iterator[float]:
     """What follows from the positions keeps its casts and quantizers in the excerpt."""
     for node in cut.nodes:
-        if node.outputs[0] not in cut.flow.content and node.op_type in (
-            "Cast",
-            "CastLike",
-            "DequantizeLinear",
-        ):
+        if node.outputs[0] not in cut.flow.content and node.op_type in ROUNDING:
             yield from _stored_units(node.outputs[0], probe)
 
 

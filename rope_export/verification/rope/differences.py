@@ -1,20 +1,11 @@
 """A way in which a file's RoPE or attention is not the model's, before it is known in which layers."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 import onnx_ir as ir
 
 from rope_export.core.codes import ATTENTION_UNREADABLE, ROPE_UNREADABLE, UNTESTED_RANGE, Code
-
-
-@dataclass(frozen=True)
-class Setting:
-    """A number in which a layer differs from the model's. None stands for no cap, or no window."""
-
-    name: Literal["scale", "softcap", "window"]
-    own: float | None
-    wanted: float | None
+from rope_export.detect.scores import Setting
 
 
 @dataclass(frozen=True)

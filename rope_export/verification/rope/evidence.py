@@ -282,6 +282,8 @@ def own_order(signature: Signature, variant: Variant) -> str:
     """Return why the positions do not simply run over the grid, or "" if they do."""
     if any("thw" in info.name for info in signature.having(Role.GRID)):
         return "the file orders its patches by grid_thw"
+    if any(info.name == "window_index" for info in signature.inputs):
+        return OWN_ORDERS["windows"]
     family = families().get(variant.spec.get("model_type", ""))
     return OWN_ORDERS.get(family.driver, "") if family and signature.two_dimensional else ""
 

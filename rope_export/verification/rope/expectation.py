@@ -13,6 +13,10 @@ from rope_export.detect.fitting import Allowance
 from rope_export.verification.expected import coordinates
 
 STILL = -1
+# An entry is a stray if it is this many times further from an honest one than its storage explains.
+STRAY = 8
+# That can be told from so many rows, if this share of them is honest in the same way.
+FEWEST_ROWS, HONEST_SHARE = 64, 0.9
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,13 +57,17 @@ class Expectation:
         angles = Angles(by_axis[..., self.axes] if len(coordinates) > 1 else by_axis, frequencies)
         amplitudes = np.abs(phasors) if self.own_amplitude else self.amplitudes
         radians = angles.radians
-        errors = np.hypot(
-            phasors.real - amplitudes * np.cos(radians), phasors.imag - amplitudes * np.sin(radians)
-        )
-        budgets = self.allowance.budget(angles, amplitudes, self.rope)
-        return np.nan_to_num(errors, nan=np.inf, copy=False), np.broadcast_to(
-            np.nan_to_num(budgets, nan=1.0), errors.shape
-        )
+        cos, sin = np.cos(radians), np.sin(radians)
+        errors = np.hypot(phasors.real - amplitudes * cos, phasors.imag - amplitudes * sin)
+        errors = np.nan_to_num(errors, nan=np.inf, copy=False)
+        budgets = np.nan_to_num(self.allowance.budget(angles, amplitudes, self.rope), nan=1.0)
+        budgets = np.broadcast_to(budgets, errors.shape)
+        floor = self.allowance.floor(amplitudes)
+        # The budget for the rounding of an angle must not hide an entry that no such rounding gives.
+        if (errors > STRAY * floor).any() and (errors <= budgets).all():
+            turned_back = phasors * (cos - 1j * sin) / amplitudes
+            budgets = np.where(_strays(turned_back, radians, floor / amplitudes), STRAY * floor, budgets)
+        return errors, budgets
 
     def holds(self, phasors: np.ndarray, coordinates: Floats, frequencies: Floats) -> bool:
         errors, budgets = self.errors(phasors, coordinates, frequencies)
@@ -67,3 +75,21 @@ class Expectation:
 
     def reordered(self, order: np.ndarray, signs: Floats) -> Self:
         return replace(self, pairs=self.pairs[order], signs=signs)
+
+
+def _strays(turned_back: np.ndarray, radians: Floats, floor: float | Floats) -> np.ndarray:
+    """Find the entries that are no cos and sin of a rounded angle. `turned_back` is 1 where one is exact.
+
+    Any angle gives an entry of length 1. And in a pair's column, the angles are either all numbers of fp32,
+    or all in one proportion to the exact ones.
+    """
+    strays = np.abs(np.abs(turned_back) - 1) > STRAY * floor
+    if turned_back.shape[1] < FEWEST_ROWS:
+        return strays
+    shifts = np.angle(turned_back)
+    own = radians + shifts
+    ratios = np.median((shifts / np.where(radians, radians, 1))[:, :: turned_back.shape[1] // 16], axis=1)
+    for distances in (np.abs(own - own.astype(np.float32)), np.abs(shifts - ratios[:, None] * radians)):
+        is_the_form = (distances <= floor).mean(axis=1, keepdims=True) >= HONEST_SHARE
+        strays |= is_the_form & (distances > STRAY * floor)
+    return strays

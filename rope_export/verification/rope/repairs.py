@@ -48,17 +48,20 @@ def repairs_for(evidence: RopeEvidence, max_position: int | None, kept: Collecti
     for attention in found.attentions if evidence.layers else ():
         layer, rotations = evidence.layers[attention.layer], attention.q.rotations | attention.k.rotations
         where = named_layers([layer.index])
+        if not evidence.faults_in(layer.index):
+            continue
         if rotations and not layer.variants:
             yield Repair(where, "it rotated where the model does not", list(rotations), None)
-        elif (
-            not rotations
-            and len(layer.variants) == 1
-            and operator(attention.node) == GROUP_QUERY_ATTENTION
-            and not attention.q.doubt
-        ):
+        elif len(layer.variants) == 1 and not (attention.q.doubt or attention.k.doubt):
             [variant] = layer.variants
-            count = Range.of(variant, signature, max_position).swept
-            yield Repair(where, "it did not rotate", [], variant.rope, count, attentions=[attention.node])
+            repair = Repair(
+                where, "it did not rotate", [], variant.rope, Range.of(variant, signature, max_position).swept
+            )
+            sides = ((attention.q, attention.queries), (attention.k, attention.keys))
+            if not rotations and operator(attention.node) == GROUP_QUERY_ATTENTION:
+                yield replace(repair, attentions=[attention.node])
+            elif operands := [each for history, own in sides if not history.rotations for each in own]:
+                yield replace(repair, operands=operands)
 
 
 def lookups_for(evidence: RopeEvidence, max_position: int | None) -> Iterator[Repair]:
