@@ -294,14 +294,14 @@ ROPE_UNREADABLE = _define(
 MEND_ATTENTION = "`rope-export fix --against` sets it to the model's."
 ATTENTION_SCORES = _define(
     "attention-scores",
-    "A layer differs from the model's in the scale, soft cap or bias of its scores, or in the place of a norm.",
+    "A layer differs from the model's in the scale, soft cap or bias of its scores, or in a norm.",
     "Attention is then sharper or flatter than the model was trained with, at every position.",
     f"{MEND_ATTENTION} If the scale was folded into the weights, show that with the model's weights, "
     "or pass --ignore attention-scores.",
 )
 ATTENTION_MASK = _define(
     "attention-mask",
-    "A query sees other keys than in the model: in causality, the window, padding, or the slots of the cache.",
+    "A query sees other keys than in the model: in causality, the window, padding, or the cache's slots.",
     "Short prompts may still be right. Long or padded ones attend to the wrong tokens.",
     f"{MEND_ATTENTION} If you never go so far, say where you stop with --max-position.",
 )
@@ -309,7 +309,8 @@ ATTENTION_UNREADABLE = _define(
     "attention-unreadable",
     "An attention layer could not be run beside the model's, and no outputs stood in for it.",
     "Nothing is known about its scale, its mask or its cache, and a pass must mean that they are right.",
-    "Compare a float file with the model's weights. If only its RoPE matters, pass --ignore attention-unreadable.",
+    "Compare a float file with the model's weights. If only its RoPE matters, "
+    "pass --ignore attention-unreadable.",
 )
 # A pass with one of these would say nothing about the graph.
 NEVER_IGNORED = (

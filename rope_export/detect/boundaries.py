@@ -1,4 +1,4 @@
-"""The lengths at which a cut may change its behaviour: each constant that it sets against a size or a position."""
+"""The lengths at which a cut may change: each constant that it sets against a size or a position."""
 
 import math
 from collections.abc import Callable, Collection, Iterator

@@ -42,6 +42,7 @@ class Cut:
     # The input of the output projection comes first, and then the presents.
     outputs: Sequence[ir.Value] = ()
     output_channel_axis: int = -1
+    has_output_projection: bool = True
     cache: Sequence[CacheEntry] = ()
 
     @cached_property
@@ -60,7 +61,7 @@ class Cut:
 
     def resolved(self, value: ir.Value) -> ir.Value:
         """Look through each If around the attention, to the branch that holds it."""
-        while (node := value.producer()) in self.branches:
+        while (node := value.producer()) and node in self.branches:
             value = self.branches[node].outputs[value.index() or 0]
         return value
 
@@ -143,9 +144,8 @@ class Cutter:
 
     def _cut(self, attentions: Sequence[Attention]) -> Cut:
         cut = Cut(self._flow, attentions, dict(self._branches_around(attentions[0].node)))
-        end, channel_axis = self._end(cut)
-        end = cut.resolved(end)
-        cut = replace(cut, outputs=[end], output_channel_axis=channel_axis)
+        cut = self._with_end(cut)
+        [end] = cut.outputs
         sources = self._projections_behind(cut, [end])
         expansions = [each for each in sources if self._expands(cut, each, sources)]
         cut = replace(cut, expansions=expansions)
@@ -164,23 +164,44 @@ class Cutter:
             yield owner, node.graph
             node = owner
 
-    def _end(self, cut: Cut) -> tuple[ir.Value, int]:
-        """Follow attention's result to the output projection, or else to an output of the graph."""
+    def _with_end(self, cut: Cut) -> Cut:
+        """Follow attention's result to the output projection, or else to the residual stream or an output."""
         pending = [each.node.outputs[0] for each in cut.attentions]
         seen = set(pending)
         projected: dict[ir.Value, int] = {}
+        added = set[ir.Value]()
         while pending:
-            for reader, results in self._readers(pending.pop()):
+            value = pending.pop()
+            for reader, results in self._readers(value):
                 if self._projections.is_projection(reader):
                     projected[self._projections.operand_of(reader)] = 1 if "Conv" in reader.op_type else -1
-                    continue
-                pending += [each for each in results if each not in seen]
-                seen.update(results)
-        ends = projected or {each: -1 for each in self._graph.outputs if each in seen}
+                elif self._adds_residual(reader, seen, cut):
+                    added.add(value)
+                else:
+                    pending += [each for each in results if each not in seen]
+                    seen.update(results)
+        ends = {*projected, *added} or seen.intersection(self._graph.outputs)
         if len(ends) != 1:
             name = node_name(cut.attentions[0].node)
             raise NoCutError(f"the result of {name} goes to {len(ends)} places, and not to one projection")
-        return ends.popitem()
+        [end] = ends
+        return replace(
+            cut,
+            outputs=[cut.resolved(end)],
+            output_channel_axis=projected.get(end, -1),
+            has_output_projection=not added and bool(projected),
+        )
+
+    def _adds_residual(self, node: ir.Node, of_attention: Collection[ir.Value], cut: Cut) -> bool:
+        """Tell whether the node adds something that was there before the softmax."""
+        order, softmax = self._flow.order, cut.attentions[0].node
+        others = (
+            each for each in value_inputs(node) if each in self._flow.content and each not in of_attention
+        )
+        producers = (each.producer() for each in others)
+        return operator(node) == "Add" and any(
+            each is None or order[each] < order[softmax] for each in producers
+        )
 
     def _readers(self, value: ir.Value) -> Iterator[tuple[ir.Node, Sequence[ir.Value]]]:
         for node in value.consumers():
@@ -208,7 +229,7 @@ class Cutter:
         return sorted(found, key=lambda each: self._flow.order[each.node])
 
     def _expands(self, cut: Cut, projection: Projection, sources: Sequence[Projection]) -> bool:
-        """Tell whether it projects another source. The residual stream is no source, so that walk is short."""
+        """Tell whether it projects another of the sources, and not the residual stream."""
         if len({each.operand for each in sources}) == 1:
             return False
         behind = self._projections_behind(cut, [projection.operand])

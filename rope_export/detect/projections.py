@@ -117,7 +117,7 @@ class Projections:
             return is_vector
         matrix = projection.inputs[1]
         return "Integer" in projection.op_type or (
-            is_vector and operator(matrix and matrix.producer()) == "Cast"
+            is_vector and operator(matrix.producer() if matrix else None) == "Cast"
         )
 
     def _adapts(self, first: ir.Node, second: ir.Node) -> bool:

@@ -1,6 +1,6 @@
 """Reads a file with PagedAttention as one sequence with a growing cache, for which it is GroupQueryAttention.
 
-That holds where the caller's blocks and lengths go straight into the operator, so that no node can misuse them.
+That holds where the caller's blocks go straight into the operator, so that no other node can misuse them.
 """
 
 import numpy as np
@@ -33,8 +33,9 @@ def unpaged(model: ir.Model) -> ir.Model:
     nodes = [node for node in graph if operator(node) == PAGED_ATTENTION]
     editor, first = Editor(graph[0]), nodes[0].inputs
     tokens = next(each for each in graph.inputs if each not in first)
-    assert first[KEYS] is not None
-    past, new = editor.length(first[KEYS], 2), editor.length(tokens, 0)
+    keys = first[KEYS]
+    assert keys is not None
+    past, new = editor.length(keys, 2), editor.length(tokens, 0)
     total = editor.op("Cast", editor.op("Add", past, new), to=ir.DataType.INT32)
     lengths = editor.op("Sub", total, np.array(1, np.int32)), editor.op("Squeeze", total)
     for node in nodes:

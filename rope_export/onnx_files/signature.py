@@ -104,7 +104,7 @@ class Signature:
     recycles_cache: bool = False
     # More than 1 where the file upsamples its input ahead of attention.
     positions_per_token: int = 1
-    # Where convolutions shorten the input, as of a waveform: its length for one token, and for each further one.
+    # Where convolutions shorten a waveform: its length for one token, and for each further one.
     first_samples: int = 1
     samples_per_token: int = 1
     # For each past that the file itself cuts short, as to a window: the most tokens that it returns.

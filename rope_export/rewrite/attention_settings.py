@@ -92,7 +92,7 @@ class MendAttention(Rewrite):
         return setting.name == "window" and (setting.own or NO_WINDOW) < (setting.wanted or NO_WINDOW)
 
     def _window_constants(self, model: ir.Model, probe: Evaluation) -> dict[Slot, np.ndarray]:
-        """A further mask can only narrow a window. To widen one, the number that it comes from must change."""
+        """A further mask can only narrow a window. To widen one, its own number must change."""
         cuts, setting = self._repair.cuts, self._repair.setting
         if not self._widens_window or operator(cuts[0].attentions[0].node) == GROUP_QUERY_ATTENTION:
             return {}

@@ -49,7 +49,9 @@ ONLY_A_PART = (
 )
 FROM_ROPE = "Mend the RoPE first: the findings above say how it differs."
 FROM_ATTENTION = "Mend the attention first: the findings above say how it differs."
-OUTSIDE_ATTENTION = "The RoPE and each attention layer are the model's, so the fault lies in the weights, or outside attention."
+OUTSIDE_ATTENTION = (
+    "Each attention layer is the model's, so the fault lies in the weights, or outside attention."
+)
 # What a patched export gets right.
 MENDED_BY_BACKBONE = (SETTINGS, FAR, THRESHOLD, REMAINDER)
 

@@ -63,7 +63,8 @@ class BareProof:
         for scenario in [*self._with_prefix(planner.usual()), *planner.longest()]:
             self._attempt(scenario, result)
         for need in needs:
-            if not any([self._attempt(each, result) for each in need.scenarios]):
+            has_run = [self._attempt(each, result) for each in need.scenarios]
+            if not any(has_run):
                 result.gaps.append(Difference(codes.UNTESTED_RANGE, f"{need.what} tokens could not be tried"))
         result.has_all_positions = everywhere is not None and all(
             self._attempt(each, result) for each in everywhere
@@ -112,7 +113,10 @@ class BareProof:
             case.margin = case.margin.worse(margin) if case.margin and margin else margin or case.margin
             if margin is None or not margin.passed:
                 case.status, case.reason = "failed", str(margin or f"{name} does not depend on {source.name}")
-                text = f"the output {name} is not {source.name} rotated in its place; at {case.label}, {case.reason}"
+                text = (
+                    f"the output {name} is not {source.name} rotated in its place; "
+                    f"at {case.label}, {case.reason}"
+                )
                 result.differences.append(Difference(codes.ROPE_LAYERS, text))
                 result.has_scores = False
                 return

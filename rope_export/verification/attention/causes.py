@@ -110,7 +110,7 @@ class Diagnosis:
             return Difference(
                 codes.ROPE_LAYERS, f"v changes with its position, as if it were rotated; {self._place}"
             )
-        text = "the result is not the model's even for a single key, so v, the order of the heads or a sink differs"
+        text = "the result is wrong even for a single key, so v, the order of the heads or a sink differs"
         return Difference(codes.ATTENTION_SCORES, text)
 
     def _other_mask(self) -> Difference:
@@ -126,7 +126,8 @@ class Diagnosis:
             return None
         differences, settings = [], dict[str, Any]()
         if not np.isclose(self.own_cap or 0, shape.softcap or 0, rtol=comparison.score_unit):
-            text = f"the file has {_cap_in_words(self.own_cap)} on its scores, and the model {_cap_in_words(shape.softcap)}"
+            own, wanted = _cap_in_words(self.own_cap), _cap_in_words(shape.softcap)
+            text = f"the file has {own} on its scores, and the model {wanted}"
             setting = Setting("softcap", self.own_cap, shape.softcap)
             differences.append(
                 Difference(codes.ATTENTION_SCORES, f"{text}; they differ from token 1", setting=setting)
@@ -156,7 +157,7 @@ class Diagnosis:
         found = self.mismatch
         if found.style.gain != 1:
             size = "large" if found.style.gain > 1 else "small"
-            text = f"the scores differ from the model's where q and k are {size}, as with a clip, a cap or a norm's epsilon"
+            text = f"the scores differ where q and k are {size}, as with a clip, a cap or a norm's epsilon"
             return Difference(codes.ATTENTION_SCORES, f"{text}; {self._place}")
         if self.was_right_before or found.step.past > 1:
             text = "the scores are the model's in a short prompt, and q or k is rotated otherwise here"
@@ -167,8 +168,8 @@ class Diagnosis:
         if self._is_right_at_position_zero():
             text = f"q and k do not reach the scores as the model rotates them; {self._place}"
             return Difference(codes.ROPE_LAYERS, text, excusable=True)
-        text = f"the scores are not the model's at any scale, so a norm, a bias or the channels of q or k differ; {self._place}"
-        return Difference(codes.ATTENTION_SCORES, text, excusable=True)
+        text = "the scores are not the model's at any scale, so a norm or the channels of q or k differ"
+        return Difference(codes.ATTENTION_SCORES, f"{text}; {self._place}", excusable=True)
 
     def _is_right_with_plain_norms(self) -> bool:
         """Only its weights keep a norm from commuting with a rotation."""

@@ -60,7 +60,7 @@ class Mismatch:
 
 @dataclass
 class Comparison:
-    """Its methods raise RunError where the file's layer does not run, and NotRunError where none can be tried."""
+    """Its methods raise RunError where the file's layer fails, and NotRunError where it cannot be tried."""
 
     file: FileLayer
     reference: LayerReference
@@ -111,7 +111,7 @@ class Comparison:
         return mismatch and replace(mismatch, without_scores=True)
 
     def error_with(self, mismatch: Mismatch, settings: Mapping[str, Any]) -> tuple[float, bool]:
-        """Give the reference other settings. Return the squared error, and whether it is within the budget."""
+        """Try other settings in the reference. Return the squared error, and whether it is in budget."""
         step, probes = mismatch.step, replace(mismatch.probes, settings={**self.settings, **settings})
         answer, _ = self.reference.answer(step, self.file.inputs, probes, mismatch.state, mismatch.actual)
         errors, budgets = self._errors(step, probes, mismatch.actual, answer)
@@ -228,7 +228,7 @@ class Comparison:
         return next_past, {name: tuple(extended(each, -2) for each in pair) for name, pair in state.items()}
 
     def _seeds(self, skipped: Step, scenario: Scenario, style: Style) -> tuple[Arrays, State]:
-        """Return real entries for a file whose cache can never be empty, from steps whose results are unused."""
+        """Return real entries for a file whose cache can never be empty. Nothing is compared here."""
         following = next(each for each in scenario.steps if not each.skipped)
         axes = {str(entry.past): entry.axis for entry in self.file.cache_entries if entry.axis is not None}
         pasts, states = [], []

@@ -38,7 +38,7 @@ from rope_export.verification.rope.differences import Difference
 
 # A quantizer with a larger step than this leaves nothing of the scores, as where a mask sets its range.
 COARSEST_SCORE_STEP = 2.0
-OTHER_PAIRING = "the file pairs other channels than the model, half-split against adjacent; they first differ at position 1"
+OTHER_PAIRING = "one of the file and the model pairs adjacent channels, and the other the two halves"
 
 
 @dataclass(frozen=True)
@@ -114,6 +114,8 @@ class LayerJudge:
         setup, shape, rope = self._setup, reference.shape, reference.rope
         if any(node.op_type == "TopK" for cut in self._cuts for node in cut.nodes):
             raise NotRunError("it chooses its keys by their content")
+        if reference.is_model and not all(cut.has_output_projection for cut in self._cuts):
+            raise NotRunError("its result does not go to an output projection alone")
         threshold = rope.schedule.threshold if rope else None
         planner = Planner(
             setup.feeder.signature, setup.count, shape.heads, shape.head_dim, threshold, setup.fixed_grid
@@ -234,7 +236,7 @@ class LayerJudge:
     def _blinding_quantizers(self) -> Iterator[Difference]:
         for node, quantization in (each for cut in self._cuts for each in score_quantizers(cut)):
             if quantization.scale > COARSEST_SCORE_STEP and self._is_scaled_already(node):
-                text = f"{node_name(node)} rounds the scores to steps of {quantization.scale:.3g}, which erases them"
+                text = f"{node_name(node)} erases the scores, with a step of {quantization.scale:.3g}"
                 yield Difference(codes.ATTENTION_SCORES, text, node=node)
                 return
 

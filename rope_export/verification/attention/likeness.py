@@ -53,7 +53,7 @@ class Likeness:
                 )
                 key = self._form(node), *inputs
             numbers |= {value: self._number(key, at) for at, value in enumerate(node.outputs)}
-        return tuple(map(number_of, cut.outputs)), cut.output_channel_axis
+        return tuple(map(number_of, cut.outputs)), cut.output_channel_axis, cut.has_output_projection
 
     def _limit(self, node: ir.Node) -> Hashable:
         """A cache may stop growing, so small probes do not show that two of them are as long."""

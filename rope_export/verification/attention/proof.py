@@ -28,7 +28,7 @@ class LayerResult:
     gaps: list[Difference] = field(default_factory=list)
     cases: list[Case] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
-    # Whether the scores were compared throughout. After a fault in them that has no known cause, only the mask is.
+    # Whether the scores were compared throughout. After a fault of unknown cause, only the mask is.
     has_scores: bool = False
     # Whether every row of every table was compared, by the sweep or by running.
     has_all_positions: bool = False
@@ -147,7 +147,7 @@ class LayerProof:
         return scenario
 
     def _takes_made_up_past(self) -> bool:
-        """A file that keeps its keys unrotated does not, and neither does one whose cache has no plain form."""
+        """A file that keeps its keys unrotated does not, nor one whose cache has no plain form."""
         if self._can_skip is None:
             scenario, style = self._planner.short_skip(), Style(only_mask=not self._result.has_scores)
             try:
@@ -176,7 +176,7 @@ class LayerProof:
             self._judge(scenario, style, Case(""))
 
     def _explain(self, mismatch: Mismatch) -> bool:
-        """Record the cause. Tell whether the reference now follows the file, so that the scenario can go on."""
+        """Record the cause. Tell whether the reference now follows the file, so that the run can go on."""
         comparison, result = self._comparison, self._result
         if mismatch.without_scores and any(each.is_beside_scores for each in result.differences):
             return False
@@ -198,7 +198,7 @@ class LayerProof:
 
 
 def may_refuse(scenario: Scenario, error: RunError) -> bool:
-    """A model may not take every grid. And a file that cuts its tables to the length takes no far positions."""
+    """A model may not take every grid, and a file that cuts its tables takes no far positions."""
     step = scenario.steps[0]
     if step.size.grid and isinstance(error, ShapeError):
         return True

@@ -1,4 +1,4 @@
-"""What a file's layer is held to: transformers' own layer, or the rotation alone where there is only a spec."""
+"""What a file's layer is held to: transformers' own layer, or with a spec the rotation alone."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -31,9 +31,11 @@ if TYPE_CHECKING:
 class LayerReference(Protocol):
     """Its methods raise NotRunError where it has no answer."""
 
-    rope: Rope | None
     # Whether it knows the scale and the mask.
     is_model: bool
+
+    @property
+    def rope(self) -> Rope | None: ...
 
     @property
     def shape(self) -> LayerShape: ...
@@ -156,7 +158,7 @@ def _log_error(scores: np.ndarray, weights: np.ndarray, seen: np.ndarray) -> flo
 def plain_shapes(
     q_width: int, kv_width: int, head_dim: int, weights: Sequence[SmallWeight]
 ) -> list[LayerShape]:
-    """Return a layer with three projections, and one with a single projection that is ordered by key heads."""
+    """Return a layer with three projections, and one whose single projection is ordered by key heads."""
     if not kv_width or q_width % kv_width or kv_width % head_dim:
         raise NotRunError(f"its q of {q_width} and k of {kv_width} channels are not heads of {head_dim}")
     ends = np.cumsum([0, q_width, kv_width, kv_width]).tolist()

@@ -1,4 +1,4 @@
-"""The scenarios that a layer is tried in: the usual ones, both sides of each boundary, and the longest cheap ones."""
+"""The scenarios for a layer: the usual ones, both sides of each boundary, and the longest cheap ones."""
 
 import math
 from collections.abc import Collection, Iterator, Sequence
@@ -195,8 +195,8 @@ class Planner:
             yield from (Scenario.of(size) for size in sizes if size.longest_side >= length)
         elif not signature.fixed("tokens") and not signature.needs_full_past:
             # A ring takes no step that would write over its own first tokens.
-            if length <= (signature.fixed("past") or length) or not signature.recycles_cache:
-                yield Scenario.of(signature.fitted(Size(length)))
+            fits = length <= (signature.fixed("past") or length) or not signature.recycles_cache
+            yield from [Scenario.of(signature.fitted(Size(length)))] if fits else ()
 
     def _sequence(self, sequence: TokenSequence) -> Scenario:
         steps = sequence.steps(self.signature, self._room)

@@ -62,8 +62,8 @@ class Use:
     def is_judged(self) -> bool:
         """Whether the sweep has the last word on its tables. If not, its layers are run at every position.
 
-        A gross error at the start of the first step cannot escape the probes. Where they find none, the rotation
-        was misread, as when it is spelt in two steps.
+        A gross error at the start of the first step cannot escape the probes. Where they find none, the
+        rotation was misread, as when it is spelt in two steps.
         """
         if self.comparison is None or any(each.is_gap for each in self.differences):
             return self.tables_are_inputs and all(each.excusable for each in self.differences)
