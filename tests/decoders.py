@@ -23,6 +23,7 @@ class Layout:
     only_new: bool = False
     in_place: bool = False
     last_token: bool = False
+    opset: int = 18
     # Planted faults.
     fault: str = ""
 
@@ -60,6 +61,8 @@ class Decoder(nn.Module):
         return angles.cos() * amplitude, angles.sin() * amplitude
 
     def rotated(self, x, cos, sin):
+        if self.layout.fault == "k is not rotated" and x.shape[1] == KV_HEADS:
+            return x
         a, b = (x[..., ::2], x[..., 1::2]) if self.layout.fault == "pairing" else x.chunk(2, -1)
         return torch.cat([a * cos - b * sin, a * sin + b * cos], -1)
 
@@ -98,12 +101,16 @@ class Decoder(nn.Module):
             else:
                 presents += (new if layout.only_new else whole).values()
             keys, values = (each.repeat_interleave(HEADS // KV_HEADS, 1) for each in whole.values())
-            weights = (self.rotated(q, cos, sin) @ keys.transpose(2, 3) / 4 + bias).softmax(-1)
+            weights = (self.scores(self.rotated(q, cos, sin), keys) + bias).softmax(-1)
             x = x + attention.o_proj((weights @ values).transpose(1, 2).flatten(2))
             x = x + layer.mlp(layer.post_attention_layernorm(x))
         if layout.last_token:
             x = x[:, :1] if layout.fault == "first token" else x[:, -1:]
         return self.model.lm_head(base.norm(x)), *presents
+
+    def scores(self, q, keys):
+        scores = q @ keys.transpose(2, 3) / (5 if self.layout.fault == "scale" else 4)
+        return 30 * (scores / 30).tanh() if self.layout.fault == "soft cap" else scores
 
     def joined(self, given, index, kind, new):
         past = given[f"past_key_values.{index}.{kind}"]
@@ -144,7 +151,7 @@ def decoder_export(model, path, **settings):
                 name: {axis: word for axis, word in enumerate(words.split()) if word in dynamic}
                 for name, (_, words) in inputs.items()
             },
-            opset_version=18,
+            opset_version=layout.opset,
             dynamo=False,
         )
     return path

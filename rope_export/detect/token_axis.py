@@ -10,6 +10,7 @@ from rope_export.core.scenarios import Step
 from rope_export.core.sizes import Size
 from rope_export.detect.sites import Detection
 from rope_export.onnx_files.signature import CONTENT, Role, TensorInfo
+from rope_export.runtimes.shapes import ShapeError
 
 # An input of this length is long enough for any convolution, and the longest hop is shorter than the second.
 LONG_INPUT, LONGEST_HOP = 2**18, 2**14
@@ -22,14 +23,14 @@ def token_axis_changes(found: Detection) -> dict[str, Any]:
     is_plain = all(
         each.role == Role.EMBEDDINGS or (each.role == Role.IDS and len(each.axes) < 3) for each in inputs
     )
-    if is_plain or signature.two_dimensional or signature.decodes or signature.fixed("tokens"):
+    if is_plain or signature.two_dimensional or signature.decodes:
         return {}
     if not found.attentions or any(each.is_described for each in inputs):
         return {}
     try:
-        if signature.has_other_axes and _follows_other_axis(found):
+        if follows_other_axis(found):
             return {"inputs": tuple(map(_with_axes_exchanged, signature.inputs))}
-        return _shortening(found)
+        return {} if signature.fixed("tokens") else _shortening(found)
     except (RunError, RequestError):  # The layers then meet the same error, and report it.
         return {}
 
@@ -40,8 +41,14 @@ def _elements_of_q(found: Detection, length: int, other_axes: int = 1) -> int:
     return math.prod(evaluation.shape(found.attentions[0].queries[0]))
 
 
-def _follows_other_axis(found: Detection) -> bool:
-    return _elements_of_q(found, 1, 2 * LONG_INPUT) > _elements_of_q(found, 1, LONG_INPUT)
+def follows_other_axis(found: Detection) -> bool:
+    """Tell whether attention grows with an axis whose role is not known, which the scenarios keep at 1."""
+    if not found.evaluator.feeder.signature.has_other_axes:
+        return False
+    try:
+        return _elements_of_q(found, 1, 2 * LONG_INPUT) > _elements_of_q(found, 1, LONG_INPUT)
+    except ShapeError:  # The file takes no other length there.
+        return False
 
 
 def _with_axes_exchanged(info: TensorInfo) -> TensorInfo:

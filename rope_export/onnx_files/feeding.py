@@ -82,11 +82,19 @@ class Feeder:
             BUFFER * math.ceil(step.total / BUFFER) if layout == "written in place" else step.past
         )
         samples = signature.first_samples + signature.samples_per_token * (size.tokens - 1)
+        total = past + samples
+        if layout == "written in place":
+            # An operator that writes the cache itself takes the length of the mask for that of the sequence.
+            total = (
+                max(past, step.total)
+                if signature.scatters_cache or not signature.attends_by_length
+                else step.total
+            )
         lengths = {
             "batch": size.batch,
             "tokens": samples,
             "past": min(past, signature.longest_pasts.get(info.name, past)),
-            "total": max(past, step.total) if layout == "written in place" else past + samples,
+            "total": total,
             "height": height,
             "width": width,
             "heads": size.heads,

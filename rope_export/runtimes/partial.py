@@ -190,6 +190,15 @@ class Evaluation:
             )
             for output, result in zip(node.outputs, results, strict=True):
                 self._types[output] = result if result.is_known else self._with_declared(output, result)
+            if not self._types[value].is_known and (residual := self._residual(node)):
+                self._types[value] = residual
+
+    def _residual(self, node: ir.Node) -> TensorType | None:
+        """The residual stream keeps its shape past a block whose own is not known, such as experts."""
+        if operator(node) != "Add" or not self.flow.content.issuperset(node.inputs):
+            return None
+        known = [self._types[each] for each in node.inputs if each and self._types[each].is_known]
+        return known[0] if known else None
 
     def _with_declared(self, value: ir.Value, inferred: TensorType) -> TensorType:
         """Only where nothing else says: what a file declares goes stale when it is edited."""

@@ -15,6 +15,8 @@ from rope_export.onnx_files.nodes import operator
 from rope_export.runtimes.operators import bare_proto, form_of
 
 Shape = tuple[int | None, ...]
+# ONNX infers no shape for these before this opset, though they did not change in it.
+FIRST_INFERRED = {"GreaterOrEqual": 16, "LessOrEqual": 16}
 
 
 class TensorType(NamedTuple):
@@ -65,13 +67,14 @@ class ShapeInference:
             return rule(node, given) if rule and is_shaped else []
         if any(each and not each.dtype for each in types):
             return []
+        opset = max(self._opsets[""], FIRST_INFERRED.get(node.op_type, 0))
         try:
             results = onnx.shape_inference.infer_node_outputs(
-                onnx.defs.get_schema(node.op_type, self._opsets[""]),
+                onnx.defs.get_schema(node.op_type, opset),
                 bare_proto(node),
                 {f"i{at}": helper.make_tensor_type_proto(*each) for at, each in enumerate(types) if each},
                 {f"i{at}": numpy_helper.from_array(array) for at, array in data.items()},
-                opset_imports=[helper.make_opsetid("", self._opsets[""])],
+                opset_imports=[helper.make_opsetid("", opset)],
             )
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as error:
             raise ShapeError(f"{operator(node)} {node.name or ''}: {summary(error)}") from error

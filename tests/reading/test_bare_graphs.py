@@ -13,12 +13,19 @@ pytestmark = pytest.mark.quick
 SHAPE = "shape = Shape(q)"
 SWAP = "Transpose<perm = [0, 2, 1, 3]>"
 GUARD = "square = Mul(x, x) factor = Div(x, square) q_rot = Mul(before, factor)"
+ALONE = "tokens = Shape<start = 2, end = 3>(q) one = Constant<value_ints = [1]>() alone = Equal(tokens, one)"
 AFTER = {
-    "negated": ("q_rot = Neg(before)", "rope-unreadable"),
-    "clipped": ("q_rot = Relu(before)", "rope-unreadable"),
-    "heads for tokens": (f"{SHAPE} t = {SWAP}(before) q_rot = Reshape(t, shape)", "rope-positions"),
+    "negated": ("q_rot = Neg(before)", "rope-layers"),
+    "clipped": ("q_rot = Relu(before)", "rope-layers"),
+    "heads for tokens": (f"{SHAPE} t = {SWAP}(before) q_rot = Reshape(t, shape)", "rope-layers"),
+    "skipped in one token": (f"{ALONE} q_rot = Where(alone, q, before)", "rope-layers"),
+    "halves exchanged": (
+        "a, b = Split<axis = -1, num_outputs = 2>(before) q_rot = Concat<axis = -1>(b, a)",
+        "rope-layers",
+    ),
+    "negated twice": ("t = Neg(before) q_rot = Neg(t)", None),
     "a guard": (f"x = Constant<value_floats = [1.0]>() {GUARD}", None),
-    "halved, as if by a guard": (f"x = Constant<value_floats = [2.0]>() {GUARD}", "rope-unreadable"),
+    "halved, as if by a guard": (f"x = Constant<value_floats = [2.0]>() {GUARD}", "rope-layers"),
     "there and back": (f"t = {SWAP}(before) q_rot = {SWAP}(t)", None),
 }
 
@@ -48,7 +55,7 @@ def test_a_reshape_in_the_place_of_a_transpose(file):
     x = np.ones((1, 2, 3, 128), np.float32)
     right, actual = (run(each, q=x, k=x, position_ids=np.arange(3)[None])[0] for each in (file, wrong))
     assert np.abs(actual - right).max() > 1
-    assert faults_of(wrong) == {"rope-positions"}
+    assert faults_of(wrong) == {"rope-layers"}
 
 
 def test_q_and_k_exchanged(file):
@@ -83,4 +90,4 @@ def test_as_many_heads_as_tokens_and_a_rotation_by_the_head(file):
     file.write_bytes(graph_of("llama-2", "fused", fixed=SQUARE, max_position=99))
     _, *tables = next(n for n in onnx.load(file).graph.node if n.output[0] == "q_rot").input
     nodes = f"t = {SWAP}(q) turned = RotaryEmbedding(t, {', '.join(tables)}) q_rot = {SWAP}(turned)"
-    assert faults_of(edited(file, nodes, rename="q_rot")) == {"rope-positions"}
+    assert faults_of(edited(file, nodes, rename="q_rot")) == {"rope-layers"}

@@ -53,11 +53,11 @@ def test_a_fault_is_mended(name, tmp_path):
 
 
 def test_what_cannot_be_mended_is_not_written(tmp_path):
-    file, spec = (
-        net_file(Net(), tmp_path / "m.onnx", 0, rotates="q"),
-        spec_file(Net(), tmp_path / "spec.toml"),
-    )
-    assert codes_of(fix(file, tmp_path / "out.onnx", against=spec)) == {"rope-layers"}
+    model, config = model_of("llama", tmp_path, logits=True), tmp_path / "llama"
+    file = decoder_export(model, tmp_path / "m.onnx", fault="holes are filled")
+    report = fix(file, tmp_path / "out.onnx", against=config)
+    assert codes_of(report) == {"attention-mask"}
+    assert not any("nothing to change" in note for note in report.notes)
     assert not (tmp_path / "out.onnx").exists()
 
 

@@ -23,7 +23,7 @@ def test_absent_weights_and_a_spec_file_need_no_torch(tmp_path):
     options = "check", file, "--against", spec_file(net, tmp_path / "spec.toml"), "--target", "onnxruntime"
     result = without("torch", *options, "--rope-only")
     assert (result.returncode, beside_stages(result.stderr)) == (0, [])
-    assert "(--rope-only). Checked: rules; rope (positions 0 to 511, cached steps)." in result.stdout
+    assert "(no config.json). Checked: rules; rope (positions 0 to 511, cached steps)." in result.stdout
     assert "--rope-only" in without("torch", *options).stderr
 
 
@@ -31,7 +31,7 @@ def test_a_folder_without_weights_gives_no_outputs(tmp_path):
     model = model_of("llama", tmp_path)
     model.embed_tokens.weight.data *= -2
     report = check(text_export(model, tmp_path / "m.onnx", dynamo=False), against=tmp_path / "llama")
-    assert (report.passed, report.checked) == (True, ["rules", "runs", "rope"])
+    assert (report.passed, report.checked) == (True, ["rules", "runs", "rope", "attention"])
 
 
 def test_rope_only_needs_something_to_compare_with(tmp_path):
@@ -51,7 +51,7 @@ def test_a_rope_that_cannot_be_read_passes_only_on_its_outputs(tmp_path):
     for node in reversed(nodes):
         proto.graph.node.insert(index + 1, node)
     onnx.save(proto, file)
-    assert codes_of(check(file, against=tmp_path / "llama")) == {"rope-unreadable"}
+    assert codes_of(check(file, against=tmp_path / "llama")) == {"rope-unreadable", "attention-unreadable"}
     report = check(file, against=model)
     assert (report.passed, report.checked) == (True, ["rules", "runs", "outputs"])
     assert report.coverage[-1].max_position == 199
@@ -61,7 +61,7 @@ def test_tables_that_are_inputs_leave_the_pairing_to_judge(tmp_path):
     model, file = model_of("llama", tmp_path, logits=True), tmp_path / "m.onnx"
     options = {"against": tmp_path / "llama", "rope_only": True, **HOME}
     report = check(decoder_export(model, file, positions="tables"), **options)
-    assert (report.passed, report.checked) == (True, ["rules"])
+    assert (report.passed, report.checked) == (True, ["rules", "attention"])
     assert not check(file, require="rope", **options)
     assert any("only the pairing" in note for note in report.notes)
     wrong = decoder_export(model, file, positions="tables", fault="pairing")
@@ -72,7 +72,8 @@ def test_a_grid_is_compared_at_every_side(tmp_path):
     file = image_export(model_of("dinov3", tmp_path), tmp_path / "m.onnx", dynamo=False)
     report = check(file, against=folder_of("dinov3", tmp_path), rope_only=True, **HOME)
     assert report.passed
-    assert (report.coverage[-1].max_height, report.coverage[-1].max_width) == (256, 256)
+    [swept] = (each for each in report.coverage if each.evidence == "rope")
+    assert (swept.max_height, swept.max_width) == (256, 256)
 
 
 def test_show_gives_the_settings_of_a_file(tmp_path):

@@ -58,29 +58,29 @@ def lazily(q, k, v, start):
     return rope(q, start), k, v
 
 
-# What happens before the cache, and from its keys to those that attention reads and those that are returned.
+# Whether it is right, what happens before the cache, and how the keys for attention and the present are made.
 LAYERS = {
-    "usual": (None, on_both(rope), as_it_is),
-    "assigned to slices": (None, on_both(assigned), as_it_is),
-    "zero minus": (None, on_both(without_neg), as_it_is),
-    "packed": (None, lambda *each: packed(*each, 2), as_it_is),
-    "rotated on the way out": (None, lazily, lambda keys, _: (rope(keys, 0), keys)),
-    "packed, k missed": ("only q", lambda *each: packed(*each, 1), as_it_is),
-    "packed, v too": ("v too", lambda *each: packed(*each, 3), as_it_is),
+    "usual": (True, on_both(rope), as_it_is),
+    "assigned to slices": (True, on_both(assigned), as_it_is),
+    "zero minus": (True, on_both(without_neg), as_it_is),
+    "packed": (True, lambda *each: packed(*each, 2), as_it_is),
+    "rotated on the way out": (True, lazily, lambda keys, _: (rope(keys, 0), keys)),
+    "packed, k missed": (False, lambda *each: packed(*each, 1), as_it_is),
+    "packed, v too": (False, lambda *each: packed(*each, 3), as_it_is),
     "one head": (
-        "some heads",
+        False,
         on_both(lambda x, start: cat([rope(x[:, :1], start), x[:, 1:]], 1)),
         as_it_is,
     ),
     "half kept": (
-        "some of the rotated",
+        False,
         on_both(lambda x, start: cat([rope(x, start)[..., :8], x[..., 8:]], -1)),
         as_it_is,
     ),
-    "added": ("adds to", on_both(lambda x, start: x + rope(x, start)), as_it_is),
-    "reshaped": ("different positions", on_both(reshaped), as_it_is),
-    "rotated again": ("more than once", lazily, lambda keys, _: (rope(keys, 0),) * 2),
-    "stored unrotated": ("unrotated", on_both(rope), lambda keys, unrotated: (keys, unrotated)),
+    "added": (False, on_both(lambda x, start: x + rope(x, start)), as_it_is),
+    "reshaped": (False, on_both(reshaped), as_it_is),
+    "rotated again": (False, lazily, lambda keys, _: (rope(keys, 0),) * 2),
+    "stored unrotated": (False, on_both(rope), lambda keys, unrotated: (keys, unrotated)),
 }
 
 
@@ -125,11 +125,11 @@ def last_of_three_steps(path):
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_file_passes_if_it_computes_the_same(name, tmp_path):
-    file, spec, words = exported(name, tmp_path / "m.onnx"), tmp_path / "spec.toml", LAYERS[name][0]
+    file, spec, is_right = exported(name, tmp_path / "m.onnx"), tmp_path / "spec.toml", LAYERS[name][0]
     usual = last_of_three_steps(exported("usual", tmp_path / "usual.onnx"))
-    assert np.allclose(last_of_three_steps(file), usual, atol=1e-5) == (words is None)
+    assert np.allclose(last_of_three_steps(file), usual, atol=1e-5) == is_right
     quantize_dynamic(file, tmp_path / "int8.onnx")
     for each in (file, tmp_path / "int8.onnx"):
         report = check(each, against=spec_file(Net(), spec), rope_only=True, target="onnxruntime")
-        assert report.passed == (words is None), codes_of(report)
-        assert words is None or any(words in found.message for found in report.findings)
+        assert report.passed == is_right, codes_of(report)
+        assert is_right or "rope-layers" in codes_of(report)

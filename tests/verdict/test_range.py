@@ -19,6 +19,10 @@ HOME = {"target": "onnxruntime"}
 YARN = {"rope_scaling": {"type": "yarn", "factor": 4, "original_max_position_embeddings": 512}}
 
 
+# These nets have a Llama's RoPE, and not its heads.
+ROPE_ALONE = HOME | {"ignore": "attention-unreadable"}
+
+
 def claiming(file, last):
     model = onnx.load(file)
     model.metadata_props.add(key="rope_export.valid_range", value=f'{{"max_position": {last}}}')
@@ -36,7 +40,7 @@ def test_yarn_reaches_its_factor_times_the_original_length(tmp_path):
     config = folder_of("llama", tmp_path, **YARN)
     net = Net(tables="stored", spelling="microsoft")
     short, out = net_file(net, tmp_path / "m.onnx"), tmp_path / "out.onnx"
-    report = fix(short, out, against=config, same_weights=True, **HOME)
+    report = fix(short, out, against=config, same_weights=True, **ROPE_ALONE)
     assert report.passed
     assert next(each for each in report.coverage if each.evidence == "rope").max_position == 2047
     far = feeds_for(net, [1, 2]) | {"position_ids": np.array([[2046, 2047]])}
@@ -47,7 +51,7 @@ def test_yarn_reaches_its_factor_times_the_original_length(tmp_path):
         tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor)[:512], tensor.name))
     del model.graph.value_info[:]
     onnx.save(model, short)
-    assert codes_of(check(short, against=config, rope_only=True, **HOME)) == {"rope-range"}
+    assert codes_of(check(short, against=config, rope_only=True, **ROPE_ALONE)) == {"rope-range"}
 
 
 @pytest.mark.parametrize("rope_only", [False, True])
@@ -146,7 +150,10 @@ def test_a_ring_cache_is_judged_past_its_slots(tmp_path):
     assert next(each for each in right.coverage if each.evidence == "rope").max_position == 511
     wrong = check(ring_export(model, file, "rotates by slot"), against=config, rope_only=True)
     assert "wrap around at 8" in finding_of(wrong, "rope-positions").message
-    assert codes_of(check(ring_export(model, file, "hides slots"), against=model, **HOME)) == {"mismatch"}
+    assert codes_of(check(ring_export(model, file, "hides slots"), against=model, **HOME)) == {
+        "attention-mask",
+        "mismatch",
+    }
     stops = check(ring_export(model, file, "no ring"), against=model, **HOME)
     assert warning_of(stops) == "The file stops after position 7, and the model's range goes to 511."
 
@@ -204,7 +211,7 @@ def test_an_error_in_the_eager_model_waives_no_required_size(tmp_path):
 
     model.embed_tokens.register_forward_pre_hook(fail_when_long)
     report = check(file, against=model)
-    assert codes_of(report) == {"untested-range"}
+    assert codes_of(report) == {"attention-mask", "untested-range"}
     assert "a kernel is missing" in finding_of(report, "untested-range").message
 
 
@@ -231,7 +238,7 @@ def test_the_result_of_fix_runs_wherever_the_original_ran(tmp_path):
     np.testing.assert_allclose(hidden, right(codes).detach(), atol=1e-4)
 
 
-def test_positions_along_an_axis_of_unknown_role_do_not_pass(tmp_path):
+def test_the_axis_of_the_tokens_is_found_from_attention(tmp_path):
     class Stacked(Codec):
         def forward(self, codes):
             return super().forward(codes[:, :, 0, 0])
@@ -241,7 +248,10 @@ def test_positions_along_an_axis_of_unknown_role_do_not_pass(tmp_path):
         {"codes": torch.ones(1, 3, 1, 1, 5, dtype=torch.int64)},
     )
     file = stock_export(model, tmp_path / "m.onnx", inputs, {"codes": (4,)}, dynamo=False)
-    assert codes_of(check(file, against=tmp_path / "llama")) == {"rope-unreadable"}
+    [swept] = (each for each in check(file, against=tmp_path / "llama").coverage if each.evidence == "rope")
+    assert swept.max_position == 511
+    other = folder_of("llama", tmp_path / "other", rope_theta=5e3)
+    assert codes_of(check(file, against=other)) == {"rope-frequencies"}
 
 
 def test_coreml_stops_where_fp16_does(tmp_path):

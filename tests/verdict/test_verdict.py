@@ -12,7 +12,9 @@ from rope_export.core.observations import Observations
 from rope_export.core.outcomes import (
     ALL_LAYERS,
     ANGLES,
+    ATTENTION,
     CONTROL,
+    FURTHER_OUTPUTS,
     MIN_SNR,
     OUTPUTS,
     ROPE,
@@ -32,7 +34,7 @@ pytestmark = pytest.mark.quick
 SUBJECT = Subject(source="m", label="m", dtype="fp32", provider="cpu", target="portable", graph="model")
 WITH_WEIGHTS = Request("check")
 CONFIG_ONLY = Request("check", lacks_outputs="no weights")
-EVERYTHING = (RULES, RUNS, ROPE, OUTPUTS, CONTROL, ANGLES)
+EVERYTHING = (RULES, RUNS, ROPE, ATTENTION, OUTPUTS, CONTROL, ANGLES)
 
 
 def fault(claim, code, **more):
@@ -58,12 +60,12 @@ def test_a_pass_lists_its_evidence():
     report = judged()
     assert (report.passed, report.checked, report.not_checked) == (
         True,
-        ["rules", "runs", "rope", "outputs"],
+        ["rules", "runs", "rope", "attention", "outputs"],
         [],
     )
 
 
-@pytest.mark.parametrize("claim", [RULES, RUNS, ROPE, OUTPUTS])
+@pytest.mark.parametrize("claim", [RULES, RUNS, ROPE, ATTENTION, OUTPUTS])
 def test_silence_is_no_pass(claim):
     report = judged(without=[claim, CONTROL])
     assert (report.passed, severities(report)) == (False, {"not-checked": "error"})
@@ -125,6 +127,23 @@ ROWS = {
         lambda: judged(gap(ALL_LAYERS, why=Gap.PART_OF_A_MODEL), request=CONFIG_ONLY),
         {},
         lambda: judged(fault(ALL_LAYERS, codes.ROPE_LAYERS), request=CONFIG_ONLY),
+    ),
+    "no self-attention": (
+        lambda: judged(gap(ATTENTION, why=Gap.ROPE_ALONE), request=CONFIG_ONLY, without=[ATTENTION]),
+        {},
+        lambda: judged(gap(ATTENTION), request=CONFIG_ONLY, without=[ATTENTION]),
+    ),
+    "the RoPE's fault decides": (
+        lambda: judged(
+            PAIRING, gap(ATTENTION, why=Gap.ROPE_DIFFERS), request=CONFIG_ONLY, ignored=["rope-pairing"]
+        ),
+        {"rope-pairing": "ignored"},
+        lambda: judged(gap(ATTENTION, why=Gap.ROPE_DIFFERS), request=CONFIG_ONLY),
+    ),
+    "a further output": (
+        lambda: judged(gap(FURTHER_OUTPUTS, codes.UNMATCHED_OUTPUT, Gap.FURTHER_OUTPUT)),
+        {"unmatched-output": "warning"},
+        lambda: judged(gap(OUTPUTS, codes.UNMATCHED_OUTPUT)),
     ),
     "no --min-snr": (
         lambda: judged(gap(OUTPUTS, why=Gap.QUANTIZATION_LOSS)),

@@ -100,9 +100,11 @@ def test_an_output_that_the_model_lacks_is_a_finding(tmp_path):
         ["last_hidden_state", "mean"],
     )
     report = check(file, against=(ViT(), IMAGE))
-    assert codes_of(report) == {"unmatched-output"}
-    assert "mean" in finding_of(report, "unmatched-output").message
-    assert check(file, against=(ViT(), IMAGE), ignore="unmatched-output")
+    found = finding_of(report, "unmatched-output")
+    assert (report.passed, found.severity, "mean" in found.message) == (True, "warning", True)
+    # This could be a wrong form of the model's second output.
+    two_outputs = ViT(returns=lambda maps: (maps[1], maps[0]))
+    assert codes_of(check(file, against=(two_outputs, IMAGE))) == {"unmatched-output"}
 
 
 class Prefill(torch.nn.Module):

@@ -52,7 +52,7 @@ class BareProof:
         )
 
     def run(self) -> LayerResult:
-        setup, planner, result = self._setup, self._planner, LayerResult(has_scores=True)
+        setup, planner, result = self._setup, self._planner, LayerResult(has_scores=True, has_scale=True)
         finder = setup.boundary_finder
         needs = filter(
             None, map(planner.around, dict.fromkeys(finder.boundaries(self._cut, setup.swept_tables)))
@@ -60,7 +60,7 @@ class BareProof:
         everywhere = planner.every_position(
             finder.table_routes(self._cut, setup.swept_tables, setup.swept_nodes)
         )
-        for scenario in [*self._with_prefix(planner.usual()), *planner.longest()]:
+        for scenario in [*self._varied(planner.usual()), *planner.longest()]:
             self._attempt(scenario, result)
         for need in needs:
             has_run = [self._attempt(each, result) for each in need.scenarios]
@@ -73,8 +73,13 @@ class BareProof:
             raise NotRunError(result.cases[0].reason)
         return result
 
-    def _with_prefix(self, scenarios: list[Scenario]) -> Iterator[Scenario]:
+    def _varied(self, scenarios: list[Scenario]) -> Iterator[Scenario]:
         yield from scenarios
+        # Nothing rotates at position 0, so a lone token must be tried elsewhere too.
+        for scenario in scenarios if self._setup.feeder.signature.takes_positions else ():
+            if scenario.plain and scenario.length < self._setup.count and not scenario.steps[0].size.grid:
+                steps = tuple(replace(step, positions=step.positions_on(3) + 1) for step in scenario.steps)
+                yield Scenario(f"{scenario.label}, from position 1", steps)
         size = scenarios[0].steps[0].size
         if self._rope.kind == "grid" and size.grid and not self._setup.fixed_grid:
             yield Scenario.of(size.with_tokens(size.tokens + PREFIX_TOKENS))

@@ -22,6 +22,8 @@ from rope_export.runtimes.partial import Evaluation
 
 ORDER = (Q, K, V, OTHER)
 MAX_WEIGHT_CHOICES = 8
+# These may give a weight the shape or the type of the tokens.
+RESHAPE_WEIGHTS = ("Expand", "Tile", "Reshape", "CastLike")
 PACKED_BIAS = ("com.microsoft:MultiHeadAttention", 3)
 SPLITS = ("Split", "Slice", *VIEWS)
 # These take numbers that are neither learned nor per channel.
@@ -43,6 +45,9 @@ def possible_weights(cut: Cut, probe: Evaluation, rotating: Collection[ir.Node])
     for (node, index), value in cut.constants.items():
         own = fused.SLOTS.get(operator(node))
         if node in rotating or node.op_type in NO_WEIGHTS or (own and index in (own.cos, own.sin)):
+            continue
+        # What is computed from the positions is a table or a mask.
+        if node.outputs[0] not in cut.flow.content and node.op_type not in RESHAPE_WEIGHTS:
             continue
         kind = probe.type(value)
         if ir.DataType(kind.dtype).is_floating_point() and kind.size > 1:

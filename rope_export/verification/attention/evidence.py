@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from rope_export.core.errors import NotRunError, RunError
 from rope_export.detect.attention import Attention
 from rope_export.detect.cuts import Cut, Cutter, NoCutError
+from rope_export.detect.token_axis import follows_other_axis
 from rope_export.onnx_files.feeding import Feeder
 from rope_export.onnx_files.signature import Role
 from rope_export.sources.variant import Variant
@@ -98,6 +99,8 @@ class _Prover:
     ) -> LayerResult:
         if reason := own_order(self._signature, self._variants[0]):
             raise NotRunError(reason)
+        if self._follows_other_axis:
+            raise NotRunError("its tokens follow an axis of the input whose role is not known")
         if self._signature.having(Role.TABLES):
             return replace(
                 LayerResult.unknown("its tables are inputs, in a form that is not known"), takes_tables=True
@@ -160,6 +163,10 @@ class _Prover:
         own = [each for each in everything if each.index == layer.index]
         is_known = len(stacks) == 1 and own and layer.is_placed
         return list({each.kind: each for each in reversed(own if is_known else everything)}.values())[::-1]
+
+    @cached_property
+    def _follows_other_axis(self) -> bool:
+        return follows_other_axis(self._found)
 
     @cached_property
     def _stacks(self) -> "list[list[ModelLayer]] | NotRunError":

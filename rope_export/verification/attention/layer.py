@@ -12,7 +12,7 @@ from rope_export.core.errors import NotRunError, RunError
 from rope_export.core.findings import node_name
 from rope_export.core.rope import Rope
 from rope_export.core.stand_ins import OTHER, K, Q, SmallWeight
-from rope_export.detect.boundaries import Boundary
+from rope_export.detect.boundaries import Boundary, Route
 from rope_export.detect.cuts import Cut, Slot
 from rope_export.detect.scores import score_quantizers, soft_cap
 from rope_export.onnx_files.nodes import readers
@@ -136,6 +136,13 @@ class LayerJudge:
             for cut in self._cuts
             for each in finder.table_routes(cut, setup.swept_tables, setup.swept_nodes)
         }
+        if (
+            rope
+            and not routes
+            and not any(node in setup.swept_nodes for cut in self._cuts for node in cut.nodes)
+        ):
+            # Nothing is known of how this layer gets its angles.
+            routes = {Route.POSITIONS if setup.feeder.signature.takes_positions else Route.PAST}
         boundaries = [*own, *map(Boundary.of_sequence, shape.boundaries)]
         comparison.marks = sorted(
             {length for each in boundaries for _, length in each.lengths if length < setup.count}

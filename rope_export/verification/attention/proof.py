@@ -30,6 +30,8 @@ class LayerResult:
     steps: list[Step] = field(default_factory=list)
     # Whether the scores were compared throughout. After a fault of unknown cause, only the mask is.
     has_scores: bool = False
+    # Whether their scale was compared too, as it is with a model.
+    has_scale: bool = False
     # Whether every row of every table was compared, by the sweep or by running.
     has_all_positions: bool = False
     # Whether the caller gives the tables, in a form in which they cannot be made here.
@@ -53,7 +55,7 @@ class LayerProof:
         self._comparison = comparison
         self._planner = planner
         self._own_cap = own_cap
-        self._result = LayerResult(has_scores=True)
+        self._result = LayerResult(has_scores=True, has_scale=comparison.reference.is_model)
         self._played: dict[tuple[str, float], bool] = {}
         self._was_right = False
         self._can_skip: bool | None = None
@@ -109,6 +111,9 @@ class LayerProof:
         self, scenario: Scenario, style: Style | None = None, is_required: bool = False, once: bool = True
     ) -> bool:
         """Tell whether the scenario was run, whatever it showed."""
+        if not self._result.has_scores and not self._comparison.reference.is_model:
+            # With no model there is no mask to go on with, and the fault that was found stands.
+            return True
         style = style or Style()
         key = scenario.label, style.gain
         if once and key in self._played:
@@ -164,8 +169,6 @@ class LayerProof:
 
     def _judge(self, scenario: Scenario, style: Style, case: Case) -> None:
         comparison, result = self._comparison, self._result
-        if not result.has_scores and not comparison.reference.is_model:
-            raise NotRunError("the layer failed before")
         mismatch = comparison.play(scenario, replace(style, only_mask=not result.has_scores))
         case.margin = comparison.margin
         if mismatch is None:

@@ -36,9 +36,10 @@ def _is_cleared(difference: Difference, results: list[LayerResult]) -> bool:
     if difference.is_gap:
         return has_scores and all(each.has_all_positions for each in results)
     # Scores that agree only once the channels are reordered or scaled do not clear the file.
-    return has_scores and not (
-        difference.excusable and any(each.excusable for own in results for each in own.differences)
-    )
+    needed_help = any(each.excusable for own in results for each in own.differences)
+    if difference.code is codes.ROPE_AMPLITUDE and not all(each.has_scale for each in results):
+        return False
+    return has_scores and not (difference.excusable and needed_help)
 
 
 def _settled_use(use: Use, results: list[LayerResult]) -> Use | None:

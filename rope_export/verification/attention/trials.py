@@ -110,7 +110,7 @@ class Planner:
         """Return scenarios in which each position is a query's and a key's, or None if they cost too much."""
         if self.fixed_grid or not routes:
             return []
-        if self._is_grid and Route.PROMPT in routes:
+        if self._is_grid and set(routes) != {Route.POSITIONS}:
             return [each for side in range(1, self.count + 1) for each in self._prompts(side)]
         scenarios = list(self._given_chunks()) if Route.POSITIONS in routes else []
         if set(routes) - {Route.POSITIONS}:

@@ -1,0 +1,183 @@
+"""Each attention layer is the model's, or the finding says how it differs. Only a config is given."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from decoders import decoder_export, grouped_query_export
+from small_models import folder_of, model_of, stock_export, text_export
+from support import codes_of, finding_of, run
+
+from rope_export import check, fix
+
+HOME = {"target": "onnxruntime"}
+MISTRAL = {"model_type": "mistral", "sliding_window": 24}
+
+
+def verdict(file, config, **options):
+    return check(file, against=config, rope_only=True, **HOME, **options)
+
+
+def with_attribute(file, **attributes):
+    model = onnx.load(file)
+    for node in (each for each in model.graph.node if each.op_type == "GroupQueryAttention"):
+        kept = [each for each in node.attribute if each.name not in attributes]
+        del node.attribute[:]
+        node.attribute.extend([*kept, *(onnx.helper.make_attribute(*each) for each in attributes.items())])
+    onnx.save(model, file)
+    return file
+
+
+def assert_gives_the_logits(file, model, tokens=60):
+    ids = np.random.default_rng(0).integers(100, size=(1, tokens))
+    feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": np.arange(tokens)[None]}
+    empty = np.zeros((1, 2, 0, 16), np.float32)
+    feeds = {each.name: feeds.get(each.name, empty) for each in onnx.load(file).graph.input}
+    np.testing.assert_allclose(run(file, **feeds)[0], model(torch.from_numpy(ids)).logits.detach(), atol=2e-4)
+
+
+# By name: the model's settings, the file's fault, and words of the finding.
+FAULTS = {
+    "scale": ({}, "scale", "attention-scores", "by 0.2, and the model by 0.25"),
+    "soft cap": ({}, "soft cap", "attention-scores", "a soft cap of 30 on its scores"),
+    "window": (MISTRAL, "twice the window", "attention-mask", "48 tokens, and the model a window of 24"),
+    "no rotation": ({}, "k is not rotated", "rope-layers", "rotates only q"),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_is_named_and_mended(name, tmp_path):
+    settings, fault, code, words = FAULTS[name]
+    model, config = model_of("llama", tmp_path, logits=True, **settings), tmp_path / "llama"
+    file, out = decoder_export(model, tmp_path / "m.onnx", fault=fault, opset=17), tmp_path / "out.onnx"
+    report = verdict(file, config)
+    assert codes_of(report) == {code}
+    assert "layers 0 and 1" in finding_of(report, code).message
+    if name == "window":
+        # A model with this window has the longer one, and then the file's own constant must change.
+        assert "position 24" in finding_of(report, code).message
+        wider = folder_of("llama", tmp_path / "wider", **MISTRAL | {"sliding_window": 100})
+        assert fix(file, tmp_path / "wider.onnx", against=wider)
+    assert words in finding_of(report, code).message
+    fix(file, out, against=config).raise_for_failure()
+    assert_gives_the_logits(out, model)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("attributes", "words"),
+    [
+        ({"local_window_size": 3000}, "a window of 3,000 tokens, and the model no window"),
+        ({"softcap": 50.0}, "a soft cap of 50"),
+        ({"scale": 0.2475}, "by 0.2475, and the model by 0.25"),
+    ],
+)
+def test_an_attribute_of_a_fused_operator(attributes, words, tmp_path):
+    model = model_of("llama", tmp_path, logits=True, max_position_embeddings=4096)
+    file = with_attribute(grouped_query_export(model, tmp_path / "m.onnx", rows=4096), **attributes)
+    [found] = (each for each in verdict(file, tmp_path / "llama").findings if each.severity == "error")
+    assert words in found.message
+    fix(file, tmp_path / "out.onnx", against=tmp_path / "llama", **HOME).raise_for_failure()
+    assert_gives_the_logits(tmp_path / "out.onnx", model)
+
+
+def test_a_boundary_past_the_range_is_no_fault(tmp_path):
+    model = model_of("llama", tmp_path, logits=True)
+    file = with_attribute(grouped_query_export(model, tmp_path / "m.onnx"), local_window_size=300)
+    assert verdict(file, tmp_path / "llama", max_position=299)
+    assert not verdict(file, tmp_path / "llama", max_position=300)
+
+
+def test_a_scale_in_the_weights_passes_only_on_the_outputs(tmp_path):
+    model, folded = (model_of("llama", tmp_path, logits=True) for _ in range(2))
+    for layer in folded.model.layers:
+        layer.self_attn.q_proj.weight.data /= 4
+    file = with_attribute(grouped_query_export(folded, tmp_path / "m.onnx"), scale=1.0)
+    assert codes_of(fix(file, tmp_path / "out.onnx", against=tmp_path / "llama", **HOME)) == {
+        "attention-scores"
+    }
+    report = check(file, against=model, **HOME)
+    assert (report.passed, finding_of(report, "attention-scores").severity) == (True, "warning")
+    # The proof goes on past the scale.
+    assert codes_of(check(with_attribute(file, local_window_size=400), against=model, **HOME)) >= {
+        "attention-mask"
+    }
+
+
+def test_a_norm_after_the_rotation(tmp_path):
+    """Hunyuan has Qwen3's norms, on the other side of the rotation."""
+    model = model_of("llama", tmp_path, model_type="hunyuan_v1_dense", head_dim=16)
+    for layer in model.layers:
+        layer.self_attn.query_layernorm.weight.data.uniform_(0.5, 1.5)
+    file = text_export(model, tmp_path / "m.onnx", dynamo=False)
+    assert verdict(file, tmp_path / "llama")
+    other = verdict(file, folder_of("llama", tmp_path / "other", model_type="qwen3", head_dim=16))
+    assert "other side of the rotation" in finding_of(other, "attention-scores").message
+
+
+@pytest.mark.parametrize("opset", [11, 13])
+def test_an_old_opset_is_read_and_mended(opset, tmp_path):
+    model = model_of("llama", tmp_path, logits=True)
+    file, other = decoder_export(model, tmp_path / "m.onnx", opset=opset), tmp_path / "other"
+    assert verdict(file, tmp_path / "llama").checked == ["rules", "rope", "attention"]
+    changed = model_of("llama", other, logits=True, rope_theta=500)
+    fix(file, tmp_path / "out.onnx", against=other / "llama").raise_for_failure()
+    assert_gives_the_logits(tmp_path / "out.onnx", changed)
+
+
+def test_positions_of_a_decoder_of_fixed_size_are_mended(tmp_path):
+    model = model_of("llama", tmp_path, logits=True)
+    file = decoder_export(model, tmp_path / "m.onnx", positions="past", tokens=1, past=15)
+    assert "rope-positions" in codes_of(verdict(file, tmp_path / "llama"))
+    report = fix(file, tmp_path / "out.onnx", against=model)
+    assert (report.passed, report.checked[-1]) == (True, "outputs")
+
+
+class Listener(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.stem = model, torch.nn.Conv1d(1, 64, 127, 48)
+
+    def forward(self, waveform):
+        frames = self.stem(waveform[:, None]).transpose(1, 2)
+        mask = torch.ones_like(frames[..., 0], dtype=torch.int64)
+        return self.model(inputs_embeds=frames, attention_mask=mask, use_cache=False).last_hidden_state
+
+
+def test_a_waveform_is_not_taken_for_tokens(tmp_path):
+    model, inputs = Listener(model_of("llama", tmp_path)).eval(), {"waveform": torch.ones(2, 999)}
+    file = stock_export(model, tmp_path / "m.onnx", inputs, {"waveform": (0, 1)}, dynamo=False)
+    report = check(file, against=tmp_path / "llama")
+    assert (report.passed, report.checked) == (True, ["rules", "runs", "rope", "attention"])
+    assert codes_of(verdict(file, folder_of("llama", tmp_path / "other", **MISTRAL))) == {"attention-mask"}
+
+
+@pytest.mark.quick
+def test_stale_declarations_of_initializers_do_not_matter(tmp_path):
+    file = decoder_export(model_of("llama", tmp_path, logits=True), tmp_path / "m.onnx")
+    model = onnx.load(file)
+    for tensor in model.graph.initializer:
+        stale = onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, [*tensor.dims, 3])
+        model.graph.value_info.append(stale)
+    onnx.save(model, file)
+    check(file, against=tmp_path / "llama", **HOME).raise_for_failure()
+
+
+@pytest.mark.parametrize(("angle", "length"), [(0.01, 1.0), (0.0, 1.002)])
+def test_one_late_entry_does_not_hide_behind_the_rounding_of_angles(angle, length, tmp_path):
+    rows = 2**16
+    model = model_of("llama", tmp_path, logits=True, max_position_embeddings=rows)
+    proto = onnx.load(grouped_query_export(model, tmp_path / "m.onnx", rows=rows))
+    # As transformers makes them, with angles in fp32.
+    angles = torch.outer(torch.arange(rows).float(), model.model.rotary_emb.inv_freq).double().numpy()
+
+    def with_tables(phasors):
+        for tensor, part in zip(proto.graph.initializer, (phasors.real, phasors.imag), strict=False):
+            tensor.CopyFrom(onnx.numpy_helper.from_array(part.astype(np.float32), tensor.name))
+        onnx.save(proto, tmp_path / "m.onnx")
+        return verdict(tmp_path / "m.onnx", tmp_path / "llama")
+
+    phasors = np.exp(1j * angles)
+    assert with_tables(phasors)
+    phasors[60_001, 0] *= length * np.exp(1j * angle)
+    assert "60,001" in with_tables(phasors).findings[0].message
