@@ -7,8 +7,15 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from rope_export.onnx_files.dataflow import downstream
-from rope_export.onnx_files.nodes import GROUP_QUERY_ATTENTION, SPARSE_ATTENTION, input_at, operator, readers
-from rope_export.onnx_files.signature import CacheEntry, TensorInfo
+from rope_export.onnx_files.nodes import (
+    GROUP_QUERY_ATTENTION,
+    SPARSE_ATTENTION,
+    input_at,
+    operator,
+    readers,
+    scalar_of,
+)
+from rope_export.onnx_files.signature import CacheEntry, Role, TensorInfo
 
 CACHE_NAME = re.compile(r"past|present|cache|key_values|(^|_)kv(_|$)")
 RECURRENT = re.compile(r"conv|ssm|recurrent|state|length|window")
@@ -58,6 +65,23 @@ def past_info(value: ir.Value, info: TensorInfo) -> TensorInfo:
     if rank and shape[-1] is None and not axes[-1]:
         shape[-1] = _head_size(value, info)
     return replace(info, axes=tuple(axes), shape=tuple(shape))
+
+
+def with_shared_head_sizes(infos: Mapping[ir.Value, TensorInfo]) -> dict[ir.Value, TensorInfo]:
+    """A head size that was found for one past holds for all whose last axis has the same name."""
+    pasts = {value: info for value, info in infos.items() if info.role == Role.PAST and value.shape}
+    names = {value: str(value.shape[-1]) for value in pasts if value.shape}
+    known = {
+        names[value]: info.shape[-1]
+        for value, info in pasts.items()
+        if info.shape[-1] and names[value] != "None"
+    }
+    return {
+        value: replace(info, shape=(*info.shape[:-1], known[names[value]]))
+        if value in pasts and info.shape[-1] is None and names[value] in known
+        else info
+        for value, info in infos.items()
+    }
 
 
 def cache_entries(model: ir.Model, pasts: Mapping[ir.Value, TensorInfo]) -> tuple[CacheEntry, ...]:
@@ -170,6 +194,8 @@ def _width(value: ir.Value | None) -> int | None:
             return None
         if operator(node) == "com.microsoft:MatMulNBits":
             return node.attributes.get_int("N")
+        if operator(node) == "Slice":
+            return _width_of_slice(node)
         if operator(node) == "Split":
             return _width_of_part(node, value.index() or 0)
         if operator(node) == "Reshape" and node.inputs[1] is not None:
@@ -186,3 +212,11 @@ def _width_of_part(split: ir.Node, index: int) -> int | None:
         return int(sizes.numpy()[index])
     whole = _width(split.inputs[0])
     return whole and whole // len(split.outputs)
+
+
+def _width_of_slice(node: ir.Node) -> int | None:
+    start, end, axis = (scalar_of(input_at(node, at)) for at in (1, 2, 3))
+    whole = _width(node.inputs[0])
+    if start is None or end is None or not whole:
+        return None
+    return len(range(whole)[int(start) : int(end)]) if axis in (-1, 2) else whole

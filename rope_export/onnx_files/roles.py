@@ -9,7 +9,13 @@ import numpy as np
 import onnx_ir as ir
 
 from rope_export.core.errors import RequestError
-from rope_export.onnx_files.cache_roles import cache_entries, is_past, is_written_in_place, past_info
+from rope_export.onnx_files.cache_roles import (
+    cache_entries,
+    is_past,
+    is_written_in_place,
+    past_info,
+    with_shared_head_sizes,
+)
 from rope_export.onnx_files.graph_roles import roles_from_graph
 from rope_export.onnx_files.metadata import recorded_last_position
 from rope_export.onnx_files.nodes import (
@@ -74,9 +80,11 @@ def infer_signature(model: ir.Model, description: Description | None = None) -> 
     matches = _matches(roles, description) if description else {}
     roles |= {value: each.role for value, each in matches.items() if roles[value] != Role.EMBEDDINGS}
     unbatched = _unbatched(roles)
-    inputs = [
-        _input_info(value, role, value in unbatched, matches.get(value)) for value, role in roles.items()
-    ]
+    infos = {
+        value: _input_info(value, role, value in unbatched, matches.get(value))
+        for value, role in roles.items()
+    }
+    inputs = list(with_shared_head_sizes(infos).values())
     pasts = [value for value, role in roles.items() if role == Role.PAST]
     cache = cache_entries(model, {value: inputs[values.index(value)] for value in pasts})
     presents = {entry.present for entry in cache}

@@ -71,7 +71,10 @@ def validity_findings(content: bytes | Path, model: ir.Model, target: Target) ->
     )
     error = _rejection(content) if as_it_is else None
     if not as_it_is or (error and STALE.search(str(error))):
-        error = _rejection(_checkable(content, misplaced, keeps_shapes=as_it_is))
+        # onnxruntime infers the inner shapes anew, so stale ones matter only to other runtimes.
+        error = _rejection(
+            _checkable(content, misplaced, keeps_shapes=as_it_is and not target.runtime_operators)
+        )
     if error:
         remedy = next((text for cause, text in REMEDIES.items() if re.search(cause, str(error))), None)
         yield finding(

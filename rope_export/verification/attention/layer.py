@@ -118,7 +118,13 @@ class LayerJudge:
             raise NotRunError("its result does not go to an output projection alone")
         threshold = rope.schedule.threshold if rope else None
         planner = Planner(
-            setup.feeder.signature, setup.count, shape.heads, shape.head_dim, threshold, setup.fixed_grid
+            setup.feeder.signature,
+            setup.count,
+            shape.heads,
+            shape.head_dim,
+            threshold,
+            setup.fixed_grid,
+            window=min(shape.boundaries, default=None),
         )
         candidate = self._best(reference, planner)
         comparison = candidate.comparison

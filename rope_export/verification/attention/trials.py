@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from rope_export.core.memory import available_memory
 from rope_export.core.scenarios import Scenario, Step
 from rope_export.core.sizes import Size
 from rope_export.detect.boundaries import Boundary, Route
+from rope_export.detect.sampling import COUNTERS
 from rope_export.onnx_files.signature import Signature
 from rope_export.verification.model_scenarios import Reach, model_scenarios
 from rope_export.verification.sequences import TokenSequence
@@ -52,6 +53,7 @@ class Planner:
     fixed_grid: Size | None = None
     # False for a graph of the RoPE alone, in which a prompt does not cost its square.
     attends: bool = True
+    window: int | None = None
 
     @property
     def _room(self) -> int:
@@ -76,7 +78,7 @@ class Planner:
         ] or scenarios[:1]
         first = next((each for each in scenarios if each.steps[-1].total > 2), scenarios[0])
         others = [each for each in scenarios if each is not first]
-        return [first, *others, *self._wide_batch()]
+        return [first, *others, *self._wide_batch(), *self._steps_after_right_padding()]
 
     def longest(self) -> Iterator[Scenario]:
         """Yield the longest prompt and the longest past that are cheap."""
@@ -169,6 +171,27 @@ class Planner:
         size = self.signature.fitted(Size(4, (2, 2) if self._is_grid else None, MANY_ROWS))
         if size.batch == MANY_ROWS and size.longest_side <= self._room and not self.signature.needs_full_past:
             yield Scenario.of(size)
+
+    def _steps_after_right_padding(self) -> Iterator[Scenario]:
+        """An operator that is told each row's length puts the next token where that row's padding began."""
+        signature, prompt, total = self.signature, 4, 6
+        is_free = not (signature.fixed("batch") or signature.fixed("tokens") or signature.having(*COUNTERS))
+        # The model's window would count the padding, which such a cache no longer holds.
+        is_short = total <= min(self._room, self.window or total)
+        if (
+            is_free
+            and is_short
+            and signature.decodes
+            and signature.pads == ("right",)
+            and not signature.scatters_cache
+        ):
+            mask = (np.arange(total) < np.array([[1], [3], [prompt]])) | (np.arange(total) >= prompt)
+            positions = np.stack([mask.cumsum(axis=1) - 1] * 3)
+            spans = pairwise([0, *range(prompt, total + 1)])
+            steps = (
+                Step(Size(end - at, batch=3), positions[..., at:end], at, mask[:, :end]) for at, end in spans
+            )
+            yield Scenario("4 tokens, padded on the right, then 2 x 1 cached, batch 3", tuple(steps))
 
     def _across(self, route: Route, length: int) -> Iterator[Scenario]:
         if route is Route.POSITIONS and length <= self.count:

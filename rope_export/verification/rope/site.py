@@ -211,7 +211,8 @@ class SiteComparison:
             if step.mask is not None:
                 errors = np.where(step.mask[:, step.past :, None][:, block], errors, 0)
                 budgets = np.broadcast_to(budgets, errors.shape)
-            shares = errors / budgets
+            with np.errstate(over="ignore"):
+                shares = errors / budgets
             where = np.broadcast_to(self._positions(step, coordinates, block), shares.shape[:2])
             self._record(case, where, errors, budgets, shares)
             if (wrong := shares.max(axis=-1) > 1).any():
