@@ -57,7 +57,10 @@ class Cut:
         """Return the values whose elements the node reads in this cut."""
         if node in self._expanded:
             return [self._expanded[node]]
-        return [self.resolved(each) for each in value_inputs(node)]
+        # What follows from the sizes and the mask is computed even for its shape, since it may hold a limit.
+        sources = node.inputs if operator(node) in SHAPE_READERS else ()
+        computed = [each for each in sources if each and each.producer() and each not in self.flow.content]
+        return [self.resolved(each) for each in computed or value_inputs(node)]
 
     def resolved(self, value: ir.Value) -> ir.Value:
         """Look through each If around the attention, to the branch that holds it."""

@@ -1,16 +1,19 @@
-"""What a layer's nodes say about its scores. This names causes and guides repairs, and decides no verdict."""
+"""What a layer's nodes say about its scores. This names causes and guides repairs."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 import onnx_ir as ir
 
-from rope_export.detect.attention import Attention
+from rope_export.detect.attention import PRODUCTS, Attention
 from rope_export.detect.cuts import Cut
 from rope_export.detect.quantizers import Quantization
+from rope_export.onnx_files.dataflow import value_inputs
 from rope_export.onnx_files.nodes import operator, readers
 from rope_export.runtimes.partial import Evaluation
+
+# A score that is off by 1 changes a weight by a factor of e, and few weights are above an eighth.
+COARSEST_SCORE_STEP, COARSEST_WEIGHT_STEP = 2.0, 0.125
 
 
 @dataclass(frozen=True)
@@ -43,8 +46,30 @@ def soft_cap(cut: Cut, probe: Evaluation) -> float | None:
     return None
 
 
-def score_quantizers(cut: Cut) -> Iterator[tuple[ir.Node, Quantization]]:
+def weight_nodes(cut: Cut, attention: Attention) -> list[ir.Node]:
+    """Return the nodes between the softmax and the product with v, in order."""
+    reached, nodes = set(attention.node.outputs if attention.products else ()), []
+    for node in cut.nodes:
+        if not reached.isdisjoint(value_inputs(node)) and not PRODUCTS.search(node.op_type):
+            reached.update(node.outputs)
+            nodes.append(node)
+    return nodes
+
+
+def erasing_quantizer(cut: Cut, scale: float) -> tuple[ir.Node, float] | None:
+    """Return a quantizer that leaves nothing of the scores or the weights, with its step."""
     for attention in cut.attentions:
-        for node in score_nodes(cut, attention):
-            if node.op_type == "QuantizeLinear" and (quantization := Quantization.of(node)):
-                yield node, quantization
+        scores = score_nodes(cut, attention)
+        last_scaling = max(
+            (at for at, node in enumerate(scores) if operator(node) in ("Mul", "Div")), default=-1
+        )
+        limits = {
+            node: COARSEST_SCORE_STEP / (1 if at > last_scaling else min(scale, 1))
+            for at, node in enumerate(scores)
+        }
+        limits |= dict.fromkeys(weight_nodes(cut, attention), COARSEST_WEIGHT_STEP)
+        for node, limit in limits.items():
+            quantization = Quantization.of(node) if node.op_type == "QuantizeLinear" else None
+            if quantization and quantization.scale > limit:
+                return node, float(quantization.scale)
+    return None

@@ -34,6 +34,7 @@ from rope_export.onnx_files.signature import CONTENT, Role, Signature, TensorInf
 NAMES = {
     r"(^|[^a-z])cos([^a-z]|$)": Role.COS,
     r"(^|[^a-z])sin([^a-z]|$)": Role.SIN,
+    r"^encoder_attention_mask": Role.ENCODER_MASK,
     r"mask|^att(entio)?n_bias": Role.MASK,
     r"cache_pos|input_pos": Role.CACHE_POSITIONS,
     r"use_cache": Role.USE_CACHE,

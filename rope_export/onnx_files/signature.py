@@ -19,6 +19,8 @@ class Role(StrEnum):
     # Any other content: q and k, or what a user's function makes.
     DATA = "data"
     MASK = "mask"
+    # Which of an encoder's states a decoder attends to. They are all real here.
+    ENCODER_MASK = "encoder mask"
     POSITIONS = "positions"
     COS = "cos"
     SIN = "sin"

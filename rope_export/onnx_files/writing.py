@@ -1,5 +1,6 @@
 """Writes a whole model as a draft beside its destination, to be verified there and then moved into place."""
 
+import gc
 import hashlib
 import mmap
 import os
@@ -86,6 +87,8 @@ def write_draft(source: OpenModel, path: Path, external: bool = False) -> Draft:
         _write_embedded(ir.to_proto(model), source.folder, path)
         return Draft(path)
     data = path.with_name(f"{path.name}.data")
+    # Saving unmaps the data that was read, which fails while an array in a dropped cycle points into it.
+    gc.collect()
     ir.save(model, path, "protobuf", data.name, SMALLEST_WEIGHT_BYTES)
     written = ir.load(path, "protobuf")
     load_nested_tensors(written)

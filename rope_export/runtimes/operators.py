@@ -10,8 +10,8 @@ from onnx.reference import ReferenceEvaluator
 from rope_export.core.errors import RunError, summary
 from rope_export.onnx_files.nodes import operator
 
-# onnxruntime has these again for 16-bit integers, which ONNX took in at this opset.
-QUANTIZERS, QUANTIZERS_OPSET = ("com.microsoft:QuantizeLinear", "com.microsoft:DequantizeLinear"), 21
+# onnx has no code for their first versions. This one has the 16-bit integers of onnxruntime's own, too.
+QUANTIZERS, QUANTIZERS_OPSET = ("QuantizeLinear", "DequantizeLinear"), 21
 INDEXING = ("GatherElements", "GatherND", "ScatterElements", "ScatterND")
 
 
@@ -85,8 +85,8 @@ class Operators:
 
     def _evaluator(self, node: ir.Node) -> ReferenceEvaluator:
         proto, opsets = bare_proto(node), self._opsets
-        if operator(node) in QUANTIZERS:
-            proto.domain, opsets = "", {"": QUANTIZERS_OPSET}
+        if node.op_type in QUANTIZERS:
+            proto.domain, opsets = "", {"": max(QUANTIZERS_OPSET, opsets[""])}
         # Given a lone node, onnx takes its newest opset, in which some attributes have become inputs.
         inputs = [onnx.ValueInfoProto(name=name) for name in proto.input if name]
         outputs = [onnx.ValueInfoProto(name=name) for name in proto.output]

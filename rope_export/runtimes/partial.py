@@ -190,8 +190,18 @@ class Evaluation:
             )
             for output, result in zip(node.outputs, results, strict=True):
                 self._types[output] = result if result.is_known else self._with_declared(output, result)
+            if not self._types[value].is_known and value not in self.flow.content and not subgraphs(node):
+                # Such as NonZero, with which some exporters repeat each column of a table.
+                yield from self._type_by_running(value)
             if not self._types[value].is_known and (residual := self._residual(node)):
                 self._types[value] = residual
+
+    def _type_by_running(self, value: ir.Value) -> Work:
+        # A weight is not unpacked only to learn its shape.
+        if value in self.flow.dependent or operator(value.producer()) == "NonZero":
+            with suppress(UnknownError):  # The shape then stays unknown.
+                array = yield "value", value
+                self._types[value] = TensorType(ir.DataType.from_numpy(array.dtype), array.shape)
 
     def _residual(self, node: ir.Node) -> TensorType | None:
         """The residual stream keeps its shape past a block whose own is not known, such as experts."""

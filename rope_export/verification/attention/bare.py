@@ -54,9 +54,8 @@ class BareProof:
     def run(self) -> LayerResult:
         setup, planner, result = self._setup, self._planner, LayerResult(has_scores=True, has_scale=True)
         finder = setup.boundary_finder
-        needs = filter(
-            None, map(planner.around, dict.fromkeys(finder.boundaries(self._cut, setup.swept_tables)))
-        )
+        boundaries = dict.fromkeys(finder.boundaries(self._cut, setup.swept_tables))
+        needs = [need for each in boundaries for need in planner.around(each) if not need.is_optional]
         everywhere = planner.every_position(
             finder.table_routes(self._cut, setup.swept_tables, setup.swept_nodes)
         )
@@ -65,7 +64,7 @@ class BareProof:
         for need in needs:
             has_run = [self._attempt(each, result) for each in need.scenarios]
             if not any(has_run):
-                result.gaps.append(Difference(codes.UNTESTED_RANGE, f"{need.what} tokens could not be tried"))
+                result.gaps.append(Difference(codes.UNTESTED_RANGE, f"{need.what} could not be tried"))
         result.has_all_positions = everywhere is not None and all(
             self._attempt(each, result) for each in everywhere
         )

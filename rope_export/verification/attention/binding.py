@@ -1,6 +1,10 @@
 """Which of the model's columns and small weights each of a cut's stands for.
 
 An exporter may pack or split the projections. It keeps the order of the columns within q, k and v.
+
+Say that the model's q_proj, k_proj and v_proj have 8, 4 and 4 columns, which are 0 to 15 of the probes.
+A file with one projection of 16 gets them all in order. One with a projection for each head of 4 gets 0 to 3,
+4 to 7, and so on. Where several bindings fit, a short run shows which is the file's.
 """
 
 import math

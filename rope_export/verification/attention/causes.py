@@ -42,8 +42,12 @@ class Diagnosis:
         if not np.isfinite(self.mismatch.actual).all():
             code = codes.ATTENTION_SCORES if self.mismatch.step.mask is None else codes.ATTENTION_MASK
             return Cause([Difference(code, f"attention gives NaN or infinity; {self._place}")])
-        if self.mismatch.without_scores:
+        if self.mismatch.without_scores and self.mismatch.style.gain == 1:
             return Cause([self._other_range() or self._other_values() or self._other_mask()])
+        if self.mismatch.step.mask is not None and self.mismatch.style.gain > 1:
+            return Cause(
+                [Difference(codes.ATTENTION_MASK, f"padding is not hidden from large scores; {self._place}")]
+            )
         return self._other_settings() or Cause([self._other_scores()])
 
     @property
@@ -157,7 +161,9 @@ class Diagnosis:
         found = self.mismatch
         if found.style.gain != 1:
             size = "large" if found.style.gain > 1 else "small"
-            text = f"the scores differ where q and k are {size}, as with a clip, a cap or a norm's epsilon"
+            text = (
+                f"the result differs where q, k and v are {size}, as with a clip, a cap or a norm's epsilon"
+            )
             return Difference(codes.ATTENTION_SCORES, f"{text}; {self._place}")
         if self.was_right_before or found.step.past > 1:
             text = "the scores are the model's in a short prompt, and q or k is rotated otherwise here"

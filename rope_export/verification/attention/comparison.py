@@ -19,8 +19,8 @@ from rope_export.verification.attention.references import LayerReference
 
 # The largest of many errors is this many times their typical size.
 TAIL = 8
-# In a longer sequence, or with a wider budget, one key more or less could hide among the scores' errors.
-FEW_KEYS, TIGHT = 32, 2.0**-8
+# One key more or less among n moves the result by about 1 / sqrt(n). The budget must be this share of that.
+SHOWS_ONE_KEY = 0.1
 # With more scores than this in a step, the model computes only some of the queries.
 ALL_ROWS_UP_TO, SAMPLED_ROWS = 2**20, 48
 # A made-up past is mixed from the keys of this many real tokens.
@@ -31,7 +31,7 @@ MIXED_TOKENS = 8
 class Style:
     """How the probes are drawn."""
 
-    # The factor on q and k, and on the weights of their norms.
+    # The factor on q, k and v, and on the weights of the norms of q and k.
     gain: float = 1.0
     # With q at zero every key has the same score, so the result shows the mask alone.
     only_mask: bool = False
@@ -88,7 +88,7 @@ class Comparison:
             actual, next_past = self.file.run(step, probes, past)
             answer, next_state = self.reference.answer(attended, self.file.inputs, probes, state, actual)
             mismatch = self._mismatch(scenario, style, attended, probes, state, actual, answer)
-            is_loose = attended.total > FEW_KEYS or self._relative_budget(attended, answer) > TIGHT
+            is_loose = self._relative_budget(attended, answer) * math.sqrt(attended.total) > SHOWS_ONE_KEY
             if self.reference.is_model and not style.only_mask and (mismatch or is_loose):
                 mismatch = self._mask_mismatch(scenario, style, step, probes, past, state) or mismatch
             if mismatch:
@@ -123,6 +123,7 @@ class Comparison:
         # Scores with a spread near 1 let every key count.
         gain = style.gain / max(shape.scale * math.sqrt(shape.head_dim), 1.0) ** 0.5
         columns[..., np.union1d(shape.columns(Q), shape.columns(K))] *= gain
+        columns[..., np.setdiff1d(shape.columns(V), shape.columns(K))] *= style.gain
         columns = self.reference.columns(columns, step, scenario)
         if style.same_values:
             columns[..., shape.columns(V)] = np.random.default_rng(0).standard_normal(len(shape.columns(V)))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from rope_export.core.errors import NotRunError, RunError
 from rope_export.detect.attention import Attention
 from rope_export.detect.cuts import Cut, Cutter, NoCutError
+from rope_export.detect.probes import far_probe
 from rope_export.detect.token_axis import follows_other_axis
 from rope_export.onnx_files.feeding import Feeder
 from rope_export.onnx_files.signature import Role
@@ -64,7 +65,9 @@ class _Prover:
         self._found = rope.found
         self._variants = variants
         self._signature = rope.found.evaluator.feeder.signature
-        self._likeness = Likeness(rope.found.probes, self._signature.longest_pasts)
+        self._likeness = Likeness(
+            rope.found.probes, far_probe(rope.found.evaluator), self._signature.longest_pasts
+        )
         self._proven: dict[Hashable, list[_Proven]] = {}
 
     def run(self) -> AttentionEvidence:
@@ -135,7 +138,9 @@ class _Prover:
             result = judge.prove(self._references(judge, models, layer))
         except (RunError, NotRunError) as error:
             result = _unknown(error)
-        kept = {number: content(number) for number, (_, slot) in enumerate(slots) if slot not in judge.bound}
+        kept = {
+            number: content(number) for number, (_, slot) in enumerate(slots) if slot not in result.stand_ins
+        }
         self._proven.setdefault(key, []).append(_Proven(result, kept))
         return result
 
@@ -162,6 +167,10 @@ class _Prover:
             return [everything[place]]
         own = [each for each in everything if each.index == layer.index]
         is_known = len(stacks) == 1 and own and layer.is_placed
+        # Where an encoder and a decoder share a config, the nearer one names the cause.
+        everything = [
+            each for stack in (stacks[::-1] if self._signature.decodes else stacks) for each in stack
+        ]
         return list({each.kind: each for each in reversed(own if is_known else everything)}.values())[::-1]
 
     @cached_property

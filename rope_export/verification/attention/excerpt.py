@@ -11,10 +11,14 @@ import onnx_ir as ir
 from onnx import helper, numpy_helper
 
 from rope_export.core.dtypes import Arrays
+from rope_export.core.errors import RunError
+from rope_export.core.findings import node_name
 from rope_export.core.stand_ins import expansion_columns
 from rope_export.detect.cuts import Cut, Slot
 from rope_export.detect.regions import QUANTIZERS
+from rope_export.detect.scores import score_nodes
 from rope_export.onnx_files.nodes import GROUP_QUERY_ATTENTION, input_at, operator, subgraphs
+from rope_export.runtimes.half_precision import OVERFLOW
 from rope_export.runtimes.ort import FrugalSession
 from rope_export.runtimes.partial import Evaluation
 
@@ -29,6 +33,8 @@ CACHE_QUANTIZATION, CACHE_SCALES = ("k_quant_type", "v_quant_type", "kv_cache_bi
 # Larger constants, such as tables, are fed without a copy.
 LARGEST_EMBEDDED = 1024
 FIRST_IR_WITHOUT_LISTED_CONSTANTS = 4
+# What an input of the excerpt stands for: a value, one use of a constant, or something of its own.
+Key = ir.Value | Slot | str
 
 
 def widened(array: np.ndarray) -> np.ndarray:
@@ -50,7 +56,7 @@ class Excerpt:
         self._cut = cut
         self._probe = probe
         self._weights = weights
-        self._names: dict[ir.Value | Slot, str] = {}
+        self._names: dict[Key, str] = {}
         self._types: dict[str, int] = {}
         self._constants: Arrays = {}
         self._count = 0
@@ -74,7 +80,7 @@ class Excerpt:
         model = helper.make_model(graph, opset_imports=imports, ir_version=version)
         self._session = FrugalSession(model.SerializeToString())
 
-    def run(self, given: Mapping[ir.Value | Slot, np.ndarray]) -> list[np.ndarray]:
+    def run(self, given: Mapping[Key, np.ndarray]) -> list[np.ndarray]:
         feeds = dict(self._constants)
         for key, array in given.items():
             if (name := self._names.get(key)) in self._types:
@@ -126,22 +132,36 @@ class Excerpt:
         result = self._input(node, 0)
         if to not in NARROW or keeps_rounding:
             result = self._op("Cast", result, to=int(to))
+        elif to == ir.DataType.FLOAT16 and any(
+            node in score_nodes(self._cut, each) for each in self._cut.attentions
+        ):
+            result = self._overflowing(self._op("Cast", result, to=int(FLOAT)))
         self._names[node.outputs[0]] = self._op("Cast", result, to=int(FLOAT)) if to in NARROW else result
+
+    def _overflowing(self, scores: str) -> str:
+        """A mask that does not fit fp16 becomes infinite there, and a row of nothing else gives NaN."""
+        fits = self._op("Less", self._op("Abs", scores), self._constant(np.float32(OVERFLOW)))
+        return self._op("Where", fits, scores, self._op("Mul", scores, self._constant(np.float32(np.inf))))
 
     def _unrounded(self, node: ir.Node) -> str:
         """Keep a quantizer's scale and drop its rounding, so that a scale which is not undone still shows."""
-        scale = input_at(node, 1)
-        assert scale is not None
-        if any(length > 1 for length in self._probe.shape(scale)):
-            return self._input(node, 0)
+        x, stored = node.inputs[0], input_at(node, 1)
+        assert x is not None and stored is not None
+        if node.attributes.get_int("block_size"):
+            raise RunError(f"{node_name(node)} quantizes an activation in blocks.")
+        result, scale = self._input(node, 0), self._input(node, 1)
+        if self._probe.type(stored).size > 1:
+            rank = len(self._probe.type(x).shape or ())
+            shape = [
+                -1 if axis == node.attributes.get_int("axis", 1) % max(rank, 1) else 1 for axis in range(rank)
+            ]
+            scale = self._op("Reshape", scale, self._constant(np.array(shape)))
         if node.op_type == "QuantizeLinear":
-            return self._op("Div", self._input(node, 0), self._input(node, 1))
-        integers = self._input(node, 0)
-        before = node.inputs[0].producer() if node.inputs[0] else None
-        if before is not None and before.op_type == "QuantizeLinear":
+            return self._op("Div", result, scale)
+        if (before := x.producer()) and before.op_type == "QuantizeLinear":
             shift = self._zero_point(before) - self._zero_point(node)
-            integers = self._op("Add", integers, self._constant(np.float32(shift)))
-        return self._op("Mul", integers, self._input(node, 1))
+            result = self._op("Add", result, self._constant(np.float32(shift)))
+        return self._op("Mul", result, scale)
 
     def _zero_point(self, node: ir.Node) -> float:
         value = input_at(node, 2)
@@ -203,7 +223,7 @@ class Excerpt:
         self._names[value] = self._constant(widened(self._probe.value(value)))
         return self._names[value]
 
-    def _fed(self, key: ir.Value | Slot, dtype: int) -> str:
+    def _fed(self, key: Key, dtype: int) -> str:
         name = self._names[key] = self._fresh_name()
         self._types[name] = dtype
         return name

@@ -1,9 +1,9 @@
 """One attention layer of a file, which runs on probes and carries its own cache."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import onnx_ir as ir
@@ -21,6 +21,7 @@ from rope_export.runtimes.ort import has_cpu_kernel
 from rope_export.runtimes.partial import Evaluation
 from rope_export.verification.attention.binding import Binding
 from rope_export.verification.attention.excerpt import Excerpt
+from rope_export.verification.attention.few_queries import PLACES, ROWS, FewQueries, row_slots
 from rope_export.verification.attention.inputs import LayerInputs
 
 
@@ -34,6 +35,8 @@ class _Branch:
     cut: Cut
     binding: Binding
     excerpt: Excerpt
+    # Makes the excerpt for long prompts, if the cut allows one.
+    few_queries: Callable[[], Excerpt] | None
     # Whether the projections have the tokens on their first axis, and the batch on their second.
     is_sequence_first: bool
 
@@ -52,6 +55,10 @@ class FileLayer:
         self._shapes: dict[tuple[ir.Value, object], tuple[int, ...]] = {}
         self._at = cache(self._evaluator.at)
 
+    @property
+    def takes_few_queries(self) -> bool:
+        return all(each.few_queries for each in self._branches)
+
     def attended(self, step: Step) -> Step:
         """Return the step with as many tokens as reach attention, such as patches and prefix tokens."""
         source = self._branch_for(step).cut.sources[0]
@@ -68,7 +75,11 @@ class FileLayer:
         branch, carried = self._branch_for(step), Cache(self._signature)
         carried.tensors = dict(past)
         cut, binding = branch.cut, branch.binding
-        given = self.inputs.given(branch.excerpt, self._at(step), carried)
+        excerpt = branch.few_queries() if branch.few_queries and probes.rows is not None else branch.excerpt
+        given = self.inputs.given(excerpt, self._at(step), carried)
+        if probes.rows is not None:
+            given[ROWS] = probes.rows
+            given[PLACES] = np.searchsorted(probes.rows, np.arange(probes.columns.shape[1]))
         for source, columns in zip(cut.sources, binding.columns, strict=True):
             given[source.result] = self._laid_out(probes.columns[..., columns], source, step, branch)
         for source in cut.bystanders:
@@ -77,7 +88,7 @@ class FileLayer:
             given[slot] = probes.weights[weight.name].reshape(self._at(step).shape(cut.constants[slot]))
         for slot in binding.biases:
             given[slot] = np.zeros(self._at(step).shape(cut.constants[slot]), np.float32)
-        result, *presents = branch.excerpt.run(given)
+        result, *presents = excerpt.run(given)
         carried.update(
             step, {str(entry.present): each for entry, each in zip(cut.cache, presents, strict=True)}
         )
@@ -109,13 +120,16 @@ def _branch(found: Detection, cut: Cut, binding: Binding) -> _Branch:
     model, probe = found.evaluator.model, probe_for(found, cut)
     for node in (each.node for each in cut.attentions if each.node.domain and not has_cpu_kernel(each.node)):
         raise NotRunError(f"{node.op_type} has no kernel for the CPU, and is not read in this form")
-    excerpt = Excerpt(cut, probe, model.opset_imports, model.ir_version, {*binding.weights, *binding.biases})
+    arguments = cut, probe, model.opset_imports, model.ir_version, {*binding.weights, *binding.biases}
+    excerpt = Excerpt(*arguments)
     signature = found.evaluator.feeder.signature
     unknown = {each.name for each in signature.having(*CONTENT) if not each.says_where}
     if strange := [each.name for each in excerpt.graph_inputs if each.name in unknown]:
         raise NotRunError(f"it reads the input {strange[0]}, whose meaning is not known")
     shape, batch = probe.shape(cut.sources[0].result), probe.step.size.batch
-    return _Branch(cut, binding, excerpt, len(shape) == 3 and shape[1] == batch != shape[0] > 1)
+    thinning = row_slots(cut, probe)
+    few_queries = cache(partial(FewQueries, *thinning, *arguments)) if thinning else None
+    return _Branch(cut, binding, excerpt, few_queries, len(shape) == 3 and shape[1] == batch != shape[0] > 1)
 
 
 def _by_token(result: np.ndarray, leading: Sequence[int], branch: _Branch) -> np.ndarray:

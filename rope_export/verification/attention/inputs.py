@@ -10,15 +10,14 @@ from rope_export.core.errors import NotRunError, RequestError
 from rope_export.core.float64 import angles_of, phasors_of
 from rope_export.core.rope import Rope
 from rope_export.core.scenarios import Step
-from rope_export.detect.cuts import Slot
 from rope_export.onnx_files.cache import Cache
 from rope_export.onnx_files.feeding import Feeder, as_table
 from rope_export.onnx_files.signature import Role, TensorInfo
 from rope_export.runtimes.partial import Evaluation
-from rope_export.verification.attention.excerpt import BYTES, NARROW, Excerpt
+from rope_export.verification.attention.excerpt import BYTES, NARROW, Excerpt, Key
 from rope_export.verification.expected import coordinates
 
-Given = dict[ir.Value | Slot, np.ndarray]
+Given = dict[Key, np.ndarray]
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from rope_export.core.findings import node_name
 from rope_export.core.rope import Rope
 from rope_export.core.stand_ins import OTHER, K, Q, SmallWeight
 from rope_export.detect.boundaries import Boundary, Route
-from rope_export.detect.cuts import Cut, Slot
-from rope_export.detect.scores import score_quantizers, soft_cap
-from rope_export.onnx_files.nodes import readers
+from rope_export.detect.cuts import Cut
+from rope_export.detect.scores import erasing_quantizer, soft_cap
+from rope_export.onnx_files.nodes import GROUP_QUERY_ATTENTION, input_at, operator
 from rope_export.onnx_files.signature import Role
 from rope_export.runtimes.partial import Evaluation, UnknownError
 from rope_export.verification.attention.binding import (
@@ -32,12 +32,11 @@ from rope_export.verification.attention.likeness import uniform_value
 from rope_export.verification.attention.proof import LayerProof, LayerResult
 from rope_export.verification.attention.references import LayerReference, RotationReference, plain_shapes
 from rope_export.verification.attention.setup import Setup
-from rope_export.verification.attention.trials import Planner
+from rope_export.verification.attention.trials import Need, Planner
 from rope_export.verification.attention.units import units_of
 from rope_export.verification.rope.differences import Difference
 
-# A quantizer with a larger step than this leaves nothing of the scores, as where a mask sets its range.
-COARSEST_SCORE_STEP = 2.0
+ATTENTION_BIAS = 10
 OTHER_PAIRING = "one of the file and the model pairs adjacent channels, and the other the two halves"
 
 
@@ -57,8 +56,6 @@ class LayerJudge:
         self._cuts = cuts
         self._probes = {cut: probe_for(setup.found, cut) for cut in cuts}
         self.slots = {cut: possible_weights(cut, self._probes[cut], setup.rotating) for cut in cuts}
-        # Those of the slots that the latest proof gave stand-ins.
-        self.bound: set[Slot] = set()
 
     def prove(self, references: Sequence[LayerReference]) -> LayerResult:
         """Any one of the references will do."""
@@ -79,8 +76,11 @@ class LayerJudge:
         cut = self._cuts[0]
         probe = self._probes[cut]
         widths = {each: probe.shape(each.result)[each.channel_axis] for each in cut.sources}
-        only_q = sum(width for each, width in widths.items() if cut.roles_of(each) == {Q})
-        q_width = only_q or probe.shape(cut.outputs[0])[cut.output_channel_axis]
+        # The scores may be computed transposed, and q is never narrower than k.
+        sides = (
+            sum(width for each, width in widths.items() if cut.roles_of(each) == {side}) for side in (Q, K)
+        )
+        q_width = max(sides) or probe.shape(cut.outputs[0])[cut.output_channel_axis]
         weights = list(self._norm_weights(cut, widths.values()))
         shapes = plain_shapes(q_width, (sum(widths.values()) - q_width) // 2, rope.layout.head_dim, weights)
         sizes = (
@@ -116,65 +116,87 @@ class LayerJudge:
             raise NotRunError("it chooses its keys by their content")
         if reference.is_model and not all(cut.has_output_projection for cut in self._cuts):
             raise NotRunError("its result does not go to an output projection alone")
-        threshold = rope.schedule.threshold if rope else None
         planner = Planner(
             setup.feeder.signature,
             setup.count,
             shape.heads,
             shape.head_dim,
-            threshold,
+            rope.schedule.threshold if rope else None,
             setup.fixed_grid,
             window=min(shape.boundaries, default=None),
         )
         candidate = self._best(reference, planner)
         comparison = candidate.comparison
-        ways = comparison.file.bound.values()
-        self.bound = {slot for binding in ways for slot in binding.weights}
-        if any(each.has_bias for each in shape.projections):
-            self.bound |= {slot for binding in ways for slot in binding.biases}
-        unbound = self._unbound(comparison)
         if candidate.mismatch and (folded := [each for each in shape.weights if not each.is_known]):
             raise NotRunError(f"the model's {_short(folded[0])} was not found among the file's constants")
+
+        planner = replace(planner, has_few_queries=comparison.file.takes_few_queries)
         finder = setup.boundary_finder
-        own = [each for cut in self._cuts for each in finder.boundaries(cut, setup.swept_tables)]
+        own = {
+            replace(each, slot=None)
+            for cut in self._cuts
+            for each in finder.boundaries(cut, setup.swept_tables)
+        }
+        models = set(map(Boundary.of_sequence, shape.boundaries))
+        lengths = {length for each in own | models for _, length in each.lengths}
+        comparison.marks = sorted(each for each in lengths if 1 < each < setup.count)
+        cap = soft_cap(self._cuts[0], self._probes[self._cuts[0]])
+        result = LayerProof(comparison, planner, cap).run(
+            self._needs(planner, own, models), self._table_routes(rope)
+        )
+
+        result.boundaries = list(comparison.marks)
+        has_biases = any(each.has_bias for each in shape.projections)
+        for binding in comparison.file.bound.values():
+            result.stand_ins.update(binding.weights, binding.biases if has_biases else ())
+        result.differences = self._with_missing_weights(result.differences, comparison)
+        result.differences += [
+            *candidate.differences,
+            *self._erasures(shape.scale),
+            *self._stray_biases(comparison),
+        ]
+        return result
+
+    def _needs(self, planner: Planner, own: set[Boundary], models: set[Boundary]) -> list[Need]:
+        """The model's boundaries need a prompt too, unless one kernel masks prompts and steps alike."""
+        has_branches = len(self._cuts) > 1
+        is_one_kernel = not has_branches and all(
+            operator(each.node) == GROUP_QUERY_ATTENTION and not input_at(each.node, ATTENTION_BIAS)
+            for each in self._cuts[0].attentions
+        )
+        needs = (
+            need
+            for boundary in own | models
+            for need in planner.around(boundary, has_branches or (boundary in models and not is_one_kernel))
+        )
+        return sorted(needs, key=lambda need: (need.scenarios[0].length, need.scenarios[0].label))
+
+    def _table_routes(self, rope: Rope | None) -> set[Route]:
+        setup, finder = self._setup, self._setup.boundary_finder
         routes = {
             each
             for cut in self._cuts
             for each in finder.table_routes(cut, setup.swept_tables, setup.swept_nodes)
         }
-        if (
-            rope
-            and not routes
-            and not any(node in setup.swept_nodes for cut in self._cuts for node in cut.nodes)
-        ):
+        is_swept = any(node in setup.swept_nodes for cut in self._cuts for node in cut.nodes)
+        if rope and not routes and not is_swept:
             # Nothing is known of how this layer gets its angles.
-            routes = {Route.POSITIONS if setup.feeder.signature.takes_positions else Route.PAST}
-        boundaries = [*own, *map(Boundary.of_sequence, shape.boundaries)]
-        comparison.marks = sorted(
-            {length for each in boundaries for _, length in each.lengths if length < setup.count}
-        )
-        cap = soft_cap(self._cuts[0], self._probes[self._cuts[0]])
-        result = LayerProof(comparison, planner, cap).run(boundaries, routes)
-        result.boundaries = [each for each in comparison.marks if each > 1]
+            return {Route.POSITIONS if setup.feeder.signature.takes_positions else Route.PAST}
+        return routes
+
+    def _with_missing_weights(
+        self, differences: list[Difference], comparison: Comparison
+    ) -> list[Difference]:
+        """A weight that the file lacks is a fault even if its stand-in agrees, and explains a vague one."""
         # Zeros are the one weight that an exporter may rightly leave out.
-        missing = [each for each in unbound if each.is_known and not each.name.endswith("bias")]
-        if missing:
-            text = (
-                f"the model has {' and '.join(map(_short, missing))}, and the file has no such weight there"
-            )
-            vague = [
-                each
-                for each in result.differences
-                if each.code is codes.ATTENTION_SCORES and not each.setting
-            ]
-            result.differences = [each for each in result.differences if each not in vague]
-            result.differences.append(Difference(codes.ATTENTION_SCORES, text, excusable=True))
-        result.differences += [
-            *candidate.differences,
-            *self._blinding_quantizers(),
-            *self._stray_biases(comparison),
+        missing = [
+            each for each in self._unbound(comparison) if each.is_known and not each.name.endswith("bias")
         ]
-        return result
+        if not missing:
+            return differences
+        text = f"the model has {' and '.join(map(_short, missing))}, and the file has no such weight there"
+        others = [each for each in differences if each.setting or not each.excusable]
+        return [*others, Difference(codes.ATTENTION_SCORES, text, excusable=True)]
 
     def _best(self, reference: LayerReference, planner: Planner) -> _Candidate:
         """Return the first way to bind the layer that is right in a short scenario, or else the nearest."""
@@ -246,18 +268,11 @@ class LayerJudge:
                 yield Difference(codes.ATTENTION_SCORES, text, excusable=True)
                 return
 
-    def _blinding_quantizers(self) -> Iterator[Difference]:
-        for node, quantization in (each for cut in self._cuts for each in score_quantizers(cut)):
-            if quantization.scale > COARSEST_SCORE_STEP and self._is_scaled_already(node):
-                text = f"{node_name(node)} erases the scores, with a step of {quantization.scale:.3g}"
-                yield Difference(codes.ATTENTION_SCORES, text, node=node)
-                return
-
-    def _is_scaled_already(self, quantizer: ir.Node) -> bool:
-        return any(
-            node.op_type == "Softmax"
-            for node, _ in readers(quantizer.outputs[0], ("DequantizeLinear", "Cast"))
-        )
+    def _erasures(self, scale: float) -> Iterator[Difference]:
+        """The probes run without rounding, so no run would show these."""
+        for node, step in filter(None, (erasing_quantizer(cut, scale) for cut in self._cuts)):
+            text = f"{node_name(node)} erases attention, with a step of {step:.3g}"
+            yield Difference(codes.ATTENTION_SCORES, text, node=node)
 
 
 def _is_known_nonzero(constant: ir.Value, probe: Evaluation) -> bool:

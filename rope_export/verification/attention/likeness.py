@@ -6,6 +6,7 @@ from functools import cache
 
 import onnx_ir as ir
 
+from rope_export.core.errors import RequestError, RunError
 from rope_export.detect.cuts import Cut, Slot
 from rope_export.detect.projections import Projection
 from rope_export.onnx_files.nodes import subgraphs
@@ -16,8 +17,9 @@ from rope_export.runtimes.partial import Evaluation, UnknownError
 class Likeness:
     """Its methods raise RunError if a shape cannot be inferred."""
 
-    def __init__(self, probes: list[Evaluation], kept: Mapping[str, int]) -> None:
+    def __init__(self, probes: list[Evaluation], far: Evaluation, kept: Mapping[str, int]) -> None:
         self._probes = probes
+        self._far = far
         self._kept = kept
         self._numbers: dict[Hashable, int] = {}
         self._form = cache(lambda node: node if subgraphs(node) else form_of(node))
@@ -56,9 +58,14 @@ class Likeness:
         return tuple(map(number_of, cut.outputs)), cut.output_channel_axis, cut.has_output_projection
 
     def _limit(self, node: ir.Node) -> Hashable:
-        """A cache may stop growing, so small probes do not show that two of them are as long."""
+        """A tensor may stop growing, so small probes do not show that two of them are as long."""
         source = node.inputs[0]
-        return self._kept.get(str(source and source.name))
+        if source is not None and source.is_graph_input():
+            return self._kept.get(str(source.name))
+        try:
+            return self._far.value(node.outputs[0]).tobytes()
+        except (RunError, RequestError):  # The file does not go so far, and has no limit there to differ in.
+            return None
 
     def _number(self, *key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))

@@ -1,12 +1,13 @@
 """Proves one layer of a file against one reference, in every scenario that its boundaries call for."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from rope_export.core import codes
 from rope_export.core.errors import NotRunError, RunError
 from rope_export.core.scenarios import Scenario, Step
-from rope_export.detect.boundaries import Boundary, Route
+from rope_export.detect.boundaries import Route
+from rope_export.detect.cuts import Slot
 from rope_export.runtimes.partial import UnknownError
 from rope_export.runtimes.shapes import ShapeError
 from rope_export.verification.attention.causes import Diagnosis
@@ -15,9 +16,9 @@ from rope_export.verification.attention.trials import Need, Planner
 from rope_export.verification.rope.differences import Difference
 from rope_export.verification.rope.site import Case
 
-# Large q and k show a clip or a cap, and small ones a norm's epsilon.
+# Large probes show a clip, a cap or a weak mask, and small ones a norm's epsilon.
 GAINS = (4.0, 0.25)
-MOST_BOUNDARIES = 32
+MOST_BOUNDARIES = 64
 EVERY_POSITION = "every position"
 
 
@@ -36,6 +37,8 @@ class LayerResult:
     has_all_positions: bool = False
     # Whether the caller gives the tables, in a form in which they cannot be made here.
     takes_tables: bool = False
+    # The uses of constants that got stand-ins, so that the result holds for any values of theirs.
+    stand_ins: set[Slot] = field(default_factory=set)
     # The lengths that the file's own constants mark.
     boundaries: list[int] = field(default_factory=list)
 
@@ -60,16 +63,17 @@ class LayerProof:
         self._was_right = False
         self._can_skip: bool | None = None
 
-    def run(self, boundaries: Sequence[Boundary], table_routes: Collection[Route]) -> LayerResult:
+    def run(self, needs: Sequence[Need], table_routes: Collection[Route]) -> LayerResult:
         planner, result = self._planner, self._result
         usual = planner.usual()
+        padded = [each for each in usual if each.steps[0].mask is not None]
+        gains = dict.fromkeys(padded[:1], GAINS[:1]) | {usual[0]: GAINS}
         for scenario in usual:
             self._attempt(scenario, is_required=not planner.signature.two_dimensional or scenario is usual[0])
-            for gain in GAINS if scenario is usual[0] and self._comparison.reference.is_model else ():
+            for gain in gains.get(scenario, ()) if self._comparison.reference.is_model else ():
                 self._attempt(
-                    replace(scenario, label=f"{scenario.label}, q and k times {gain:g}"), Style(gain)
+                    replace(scenario, label=f"{scenario.label}, probes times {gain:g}"), Style(gain)
                 )
-        needs = list(self._needs(boundaries))
         if len(needs) > MOST_BOUNDARIES:
             self._gap(f"it has {len(needs)} boundaries, and at most {MOST_BOUNDARIES} are tried")
         for need in needs[:MOST_BOUNDARIES]:
@@ -81,18 +85,13 @@ class LayerProof:
         result.steps = self._comparison.steps_compared
         return result
 
-    def _needs(self, boundaries: Sequence[Boundary]) -> Iterator[Need]:
-        distinct = {replace(each, slot=None) for each in boundaries}
-        needs = filter(None, map(self._planner.around, distinct))
-        return iter(sorted(needs, key=lambda need: (need.scenarios[0].length, need.scenarios[0].label)))
-
     def _meet(self, need: Need) -> None:
         """Every cheap scenario is run. A costly one is run only where no other reaches the boundary."""
         cheap = [each for each in need.scenarios if self._planner.is_cheap(each)]
         has_run = [self._attempt(each) for each in cheap]
         costly = (each for each in need.scenarios if each not in cheap)
-        if not any(has_run) and not any(map(self._attempt, costly)):
-            self._gap(f"{need.what} tokens could not be tried: {self._result.cases[-1].reason}")
+        if not (need.is_optional or any(has_run)) and not any(map(self._attempt, costly)):
+            self._gap(f"{need.what} could not be tried: {self._result.cases[-1].reason}")
 
     def _sweep(self, scenarios: Sequence[Scenario]) -> bool:
         cases = self._result.cases

@@ -64,11 +64,8 @@ def attention_observations(
             layers += [] if index is None else [index]
     observed.outcomes += [_outcome(claim, *each, coverage) for each in merged.values()]
     observed.outcomes += _unproven(attention, rope, claim)
-    if (
-        claim == ATTENTION
-        and attention.layers
-        and not any(isinstance(each, Unknown) for each in observed.outcomes)
-    ):
+    has_gap = any(isinstance(each, Unknown) and each.claim == ATTENTION for each in observed.outcomes)
+    if claim == ATTENTION and attention.layers and not has_gap:
         observed.outcomes.append(Passed(ATTENTION, coverage))
     return observed
 

@@ -1,4 +1,9 @@
-"""Where reading a file and running it disagree, running decides. Reading then only names the cause."""
+"""Where reading a file and running it disagree, running decides. Reading then only names the cause.
+
+Reading gives three kinds of difference. A fault that the sweep measured in a table always stands. A
+suspicion, such as "k is not rotated", is dropped if the layer's scores were right. A gap, such as a rotation
+that was not recognised, is dropped if the layer was also run at every position.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -60,10 +65,15 @@ def _settled_use(use: Use, results: list[LayerResult]) -> Use | None:
 
 def explained_by_rope(difference: Difference, faults: list[Difference]) -> bool:
     """Tell whether a difference in a layer's result says no more than these faults in its RoPE do."""
-    if difference.is_beside_scores or difference.code is codes.RUN_FAILED:
-        return difference.code is codes.RUN_FAILED and any(each.code is codes.ROPE_RANGE for each in faults)
+    found = {each.code for each in faults}
+    if difference.code is codes.RUN_FAILED:
+        return codes.ROPE_RANGE in found
+    # No RoPE can change a result that does not depend on the scores.
+    if difference.is_beside_scores:
+        return False
     if difference.setting:
-        return difference.setting.name == "scale" and any(
-            each.code is codes.ROPE_AMPLITUDE for each in faults
-        )
-    return any(difference.excusable or not each.excusable for each in faults)
+        return difference.setting.name == "scale" and codes.ROPE_AMPLITUDE in found
+    if any(not each.excusable for each in faults):
+        return True
+    # The weights may yet excuse these faults, so they must not hide a difference that weights cannot excuse.
+    return bool(faults) and difference.excusable

@@ -30,6 +30,8 @@ SHORT = 8
 FIRST_TOKENS, LAST_STEPS = 8, (3, 1, 1, 1, 1, 1)
 CHUNK, MOST_STEPS = 128, 2048
 MANY_ROWS = 9
+# An element of a mask costs as much as this many scores, with the indices that it is made from.
+MASK_COST = 4
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Need:
 
     what: str
     scenarios: Sequence[Scenario]
+    is_optional: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,8 @@ class Planner:
     # False for a graph of the RoPE alone, in which a prompt does not cost its square.
     attends: bool = True
     window: int | None = None
+    # Whether a long prompt can be run with a few of its queries, so that only its mask costs the square.
+    has_few_queries: bool = False
 
     @property
     def _room(self) -> int:
@@ -96,17 +101,25 @@ class Planner:
                     min(2 * slots + SHORT, self._room), self.signature.fixed("tokens") or 1
                 )
 
-    def around(self, boundary: Boundary) -> Need | None:
-        """Return None if the boundary lies out of range, or the usual scenarios have both its sides."""
-        scenarios: list[Scenario] = []
+    def around(self, boundary: Boundary, needs_prompt: bool = False) -> list[Need]:
+        """Return nothing if the boundary lies out of range, or the usual scenarios have both its sides.
+
+        Any route that runs will do, unless `needs_prompt`: a file may treat a prompt otherwise than a step.
+        """
+        by_route: dict[Route, list[Scenario]] = {}
         for route, length in boundary.lengths:
-            if length < 2 or (length <= SHORT and not boundary.is_point):
-                continue
-            for each in (length, 2 * length) if boundary.repeats else (length,):
-                scenarios += self._across(route, each)
-        if not scenarios:
-            return None
-        return Need(f"both sides of {max(length for _, length in boundary.lengths):,}", scenarios)
+            if length > SHORT or (length > 1 and boundary.is_point):
+                lengths = (length, 2 * length) if boundary.repeats else (length,)
+                by_route[route] = [scenario for each in lengths for scenario in self._across(route, each)]
+        length = max((length for _, length in boundary.lengths), default=0)
+        # A boundary at the very end of the range has no other side.
+        is_optional = (
+            length >= (self.count if self._is_grid else self._room) and Route.POSITIONS not in by_route
+        )
+        prompts = by_route.pop(Route.PROMPT, []) if needs_prompt and Route.POSITIONS not in by_route else []
+        others = [scenario for each in by_route.values() for scenario in each]
+        needs = {f"both sides of {length:,} tokens": others, f"a prompt past {length:,} tokens": prompts}
+        return [Need(what, scenarios, is_optional) for what, scenarios in needs.items() if scenarios]
 
     def every_position(self, routes: Collection[Route]) -> list[Scenario] | None:
         """Return scenarios in which each position is a query's and a key's, or None if they cost too much."""
@@ -165,7 +178,11 @@ class Planner:
         if step.skipped:
             return 0
         tokens = step.size.batch * step.size.tokens * self.signature.positions_per_token
-        return tokens * self.heads * (self._keys(step) if self.attends else self.head_dim)
+        if not self.attends:
+            return tokens * self.heads * self.head_dim
+        return (
+            tokens * self._keys(step) * (min(self.heads, MASK_COST) if self.has_few_queries else self.heads)
+        )
 
     def _wide_batch(self) -> Iterator[Scenario]:
         size = self.signature.fitted(Size(4, (2, 2) if self._is_grid else None, MANY_ROWS))
