@@ -78,7 +78,9 @@ class Decoder(nn.Module):
         back = (torch.arange(tokens) + offset)[:, None] - keys
         window = getattr(self.model.config, "sliding_window", None)
         allowed = (back >= 0) & (mask[:, None, None].long() > 0)
-        if window:
+        if window and self.layout.fault == "no window in a prompt":
+            allowed = allowed & ((back < window) | (torch.ones(()) * offset == 0))
+        elif window:
             allowed = allowed & (back < window * (2 if self.layout.fault == "twice the window" else 1))
         return torch.where(allowed, 0.0, -1e4)
 

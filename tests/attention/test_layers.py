@@ -6,7 +6,7 @@ import pytest
 import torch
 from decoders import decoder_export, grouped_query_export
 from small_models import folder_of, model_of, stock_export, text_export
-from support import codes_of, finding_of, run
+from support import codes_of, finding_of, parse_graph, run
 
 from rope_export import check, fix
 
@@ -181,3 +181,47 @@ def test_one_late_entry_does_not_hide_behind_the_rounding_of_angles(angle, lengt
     assert with_tables(phasors)
     phasors[60_001, 0] *= length * np.exp(1j * angle)
     assert "60,001" in with_tables(phasors).findings[0].message
+
+
+def inserted(file, after, nodes, place=-1):
+    """Put `nodes`, which make y from x, behind one node of the type `after`."""
+    model = onnx.load(file)
+    at = [at for at, node in enumerate(model.graph.node) if node.op_type == after][place]
+    name, model.graph.node[at].output[0] = model.graph.node[at].output[0], "x"
+    added = parse_graph(f"g () => () {{ {nodes} }}").graph.node
+    added[-1].output[0] = name
+    for node in reversed(added):
+        model.graph.node.insert(at + 1, node)
+    onnx.save(model, file)
+    return file
+
+
+def rounded(step, undone):
+    scales = f"s = Constant<value_float = {step}>() t = Constant<value_float = {undone}>()"
+    return f"{scales} i = QuantizeLinear(x, s) y = DequantizeLinear(i, t)"
+
+
+@pytest.mark.parametrize(
+    ("nodes", "is_right"),
+    [(rounded(0.004, 0.004), True), (rounded(0.004, 0.005), False), (rounded(1.0, 1.0), False)],
+)
+def test_a_quantizer_on_the_weights_of_the_last_layer(nodes, is_right, tmp_path):
+    file = decoder_export(model_of("llama", tmp_path, logits=True), tmp_path / "m.onnx")
+    report = verdict(inserted(file, "Softmax", nodes), tmp_path / "llama")
+    assert codes_of(report) == (set() if is_right else {"attention-scores"})
+
+
+def test_a_window_that_only_long_prompts_lack(tmp_path):
+    settings = MISTRAL | {"sliding_window": 3000, "max_position_embeddings": 4096}
+    model, config = model_of("llama", tmp_path, logits=True, **settings), tmp_path / "llama"
+    assert verdict(decoder_export(model, tmp_path / "m.onnx"), config)
+    report = verdict(decoder_export(model, tmp_path / "m.onnx", fault="no window in a prompt"), config)
+    assert "position 3,000" in finding_of(report, "attention-mask").message
+
+
+def test_a_layer_with_external_weights_is_mended(tmp_path):
+    model = model_of("llama", tmp_path, logits=True)
+    file = with_attribute(grouped_query_export(model, tmp_path / "m.onnx"), local_window_size=20)
+    onnx.save(onnx.load(file), file, save_as_external_data=True, location="weights", size_threshold=0x100)
+    fix(file, tmp_path / "out.onnx", against=tmp_path / "llama", **HOME).raise_for_failure()
+    assert_gives_the_logits(tmp_path / "out.onnx", model)

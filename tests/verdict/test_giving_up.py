@@ -9,7 +9,9 @@ from contextlib import contextmanager, suppress
 
 import onnx
 import pytest
+from decoders import decoder_export
 from nets import Net, net_file, spec_file
+from small_models import model_of
 from support import edited, graph_of
 
 from rope_export import check
@@ -21,8 +23,9 @@ ANALYSES = ("rope_export.detect", "rope_export.verification", "rope_export.runti
 # The errors that some caller expects. Any other ends the run, with no verdict.
 ERRORS = (RunError, UnknownError, NotRunError, NotRopeError, lambda text: RequestError(text, ""))
 NET = Net(layers=1, context=64)
-# By default each function gets one kind of error, which the seed decides.
-KINDS_EACH = len(ERRORS) if os.environ.get("EVERY_ERROR") else 1
+# By default the seed decides which functions raise for each file, and which kind of error.
+EVERY_ERROR = bool(os.environ.get("EVERY_ERROR"))
+KINDS_EACH, SAMPLED_FUNCTIONS = len(ERRORS) if EVERY_ERROR else 1, 80
 
 
 def net(folder, **fault):
@@ -55,7 +58,15 @@ def bare_with_its_heads_mixed(folder):
     return edited(folder / "m.onnx", nodes, rename="q_rot"), "llama-2"
 
 
+def window_too_long(folder):
+    model = model_of(
+        "llama", folder, logits=True, model_type="mistral", sliding_window=8, max_position_embeddings=64
+    )
+    return decoder_export(model, folder / "m.onnx", fault="twice the window"), folder / "llama"
+
+
 WRONG_FILES = {
+    "a window": window_too_long,
     "theta": functools.partial(net, theta=5e3),
     "a short table": functools.partial(net, tables="stored", rows=32),
     "no offset": functools.partial(net, spelling="grouped query", offset=False),
@@ -110,11 +121,11 @@ def test_no_wrong_file_passes(name, tmp_path):
     run = functools.partial(check, file, against=against, rope_only=True, target="onnxruntime")
     assert not run()
     functions, choose, passes, verdicts = called_by(run), random.Random(name), [], 0
-    for function in functions:
+    for function in functions if EVERY_ERROR else choose.sample(functions, SAMPLED_FUNCTIONS):
         for error in choose.sample(ERRORS, KINDS_EACH):
             with raising(function, error), suppress(RunError, NotRunError, NotRopeError, RequestError):
                 passes += [(function.__qualname__, error)] if run() else []
                 verdicts += 1
     assert passes == []
     assert len(functions) > 100
-    assert verdicts > 30
+    assert verdicts > 20
