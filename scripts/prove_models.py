@@ -5,6 +5,7 @@
 Proven: `verify` passes on the type's default config, which diffs the exported graph against upstream's
 attention. The row must also hold under each of VARIATIONS, or the variation must be refused.
 A small model of each text and vision type then goes through `backbone`, and is passing, refused or failing.
+One that passes on its outputs alone, without the `attention` evidence, is named on standard error.
 """
 
 import argparse
@@ -129,7 +130,10 @@ def _backbone(model_type: str, document: dict[str, Any], **size: Any) -> tuple[s
         worker.stop()
         return "failing", str(error).partition(". ")[0].rstrip(".")
     _workers.append(worker)
-    return result
+    verdict, detail = result
+    if verdict == "passing" and detail:
+        print(f"{model_type} passes without attention: {detail}", file=sys.stderr, flush=True)
+    return verdict, "" if verdict == "passing" else detail
 
 
 def _outcome(model_type: str, document: dict[str, Any], **size: Any) -> tuple[str, str]:
@@ -142,8 +146,9 @@ def _outcome(model_type: str, document: dict[str, Any], **size: Any) -> tuple[st
             )
         except rope_export.RequestError as error:
             return "refused", error.cause.replace(f"{folder}: ", "").replace(folder, "")
+    gaps = [each.reason for each in report.not_checked if each.what == "attention"]
     errors = [f"{each.code}: {each.message}" for each in report.findings if each.severity == "error"]
-    return ("passing", "") if report.passed else ("failing", errors[0])
+    return ("passing", "".join(gaps)) if report.passed else ("failing", errors[0])
 
 
 def table(results: list[tuple[str, str, str]], totals: str, verdicts: dict[str, str]) -> str:

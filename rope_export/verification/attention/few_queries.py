@@ -8,7 +8,6 @@ import onnx_ir as ir
 from rope_export.detect.cuts import Cut, Slot
 from rope_export.detect.regions import QUANTIZERS
 from rope_export.detect.scores import score_nodes, weight_nodes
-from rope_export.onnx_files.dataflow import SHAPE_READERS
 from rope_export.onnx_files.nodes import input_at, operator
 from rope_export.runtimes.partial import Evaluation
 from rope_export.verification.attention.excerpt import Excerpt
@@ -53,8 +52,8 @@ def row_slots(cut: Cut, probe: Evaluation) -> tuple[list[Slot], ir.Node] | None:
     thinned = {each.outputs[0] for each in (*attention.products, node, *between)}
     rank = len(probe.type(node.outputs[0]).shape or ())
     is_last_axis = node.attributes.get_int("axis", -1) in (-1, rank - 1)
-    reads_shape = any(operator(each) in SHAPE_READERS and each.inputs[0] in thinned for each in cut.nodes)
-    if reads_shape or not is_last_axis or mixing[0].inputs[0] not in thinned:
+    readers = {each for each in cut.nodes if not thinned.isdisjoint(each.inputs)}
+    if not readers <= {node, *between, *mixing} or not is_last_axis or mixing[0].inputs[0] not in thinned:
         return None
     others = [
         (each, at)
