@@ -155,7 +155,7 @@ def test_only_one_report_goes_to_standard_output(file):
 @pytest.mark.parametrize(
     ("options", "gap", "evidence"),
     [
-        ([], "rope, outputs (no --against)", "rope"),
+        ([], "rope, attention, outputs (no --against)", "rope"),
         (["--against=llama-2", "--target=rknn"], "the vendor's tool (not installed)", "tool"),
     ],
 )

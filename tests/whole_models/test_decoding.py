@@ -47,7 +47,10 @@ def test_a_layout(name, llama, tmp_path):
 
 
 def test_a_fault_of_the_cache_is_told_from_one_of_the_settings(llama, tmp_path):
-    for fault, blamed in (("unrotated present", "cached step"), ("pairing", "Mend the RoPE first")):
+    for fault, blamed in (
+        ("unrotated present", "Mend the attention first"),
+        ("pairing", "Mend the RoPE first"),
+    ):
         report = check(decoder_export(llama, tmp_path / "m.onnx", fault=fault), against=llama)
         assert blamed in finding_of(report, "mismatch").remedy
 
@@ -77,7 +80,8 @@ def test_steps_go_well_past_a_sliding_window(tokens, tmp_path):
     report = check(
         decoder_export(model, tmp_path / "m.onnx", tokens=tokens, fault="twice the window"), against=model
     )
-    assert "window" in finding_of(report, "mismatch").remedy
+    assert "mismatch" in codes_of(report)
+    assert "a window of 700 tokens" in finding_of(report, "attention-mask").message
 
 
 def test_a_step_longer_than_the_threshold_is_also_tried_below_it(tmp_path):

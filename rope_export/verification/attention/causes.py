@@ -43,7 +43,7 @@ class Diagnosis:
             code = codes.ATTENTION_SCORES if self.mismatch.step.mask is None else codes.ATTENTION_MASK
             return Cause([Difference(code, f"attention gives NaN or infinity; {self._place}")])
         if self.mismatch.without_scores and self.mismatch.style.gain == 1:
-            return Cause([self._other_range() or self._other_values() or self._other_mask()])
+            return Cause([self.other_range() or self._other_values() or self._other_mask()])
         if self.mismatch.step.mask is not None and self.mismatch.style.gain > 1:
             return Cause(
                 [Difference(codes.ATTENTION_MASK, f"padding is not hidden from large scores; {self._place}")]
@@ -58,7 +58,7 @@ class Diagnosis:
     def _place(self) -> str:
         return f"they first differ at token {self._index:,} of {self.mismatch.scenario.label}"
 
-    def _other_range(self) -> Difference | None:
+    def other_range(self) -> Difference | None:
         """With equal scores the result is the mean of the values that the query sees, which shows a range."""
         found, shape = self.mismatch, self.comparison.reference.shape
         values = found.answer.values[found.row, 0].astype(np.float64)

@@ -20,7 +20,7 @@ from rope_export.verification.attention.references import LayerReference
 # The largest of many errors is this many times their typical size.
 TAIL = 8
 # One key more or less among n moves the result by about 1 / sqrt(n). The budget must be this share of that.
-SHOWS_ONE_KEY = 0.1
+SHOWS_ONE_KEY, LONG_PAST = 0.1, 256
 # With more scores than this in a step, the model computes only some of the queries.
 ALL_ROWS_UP_TO, SAMPLED_ROWS = 2**20, 48
 # A made-up past is mixed from the keys of this many real tokens.
@@ -89,6 +89,8 @@ class Comparison:
             answer, next_state = self.reference.answer(attended, self.file.inputs, probes, state, actual)
             mismatch = self._mismatch(scenario, style, attended, probes, state, actual, answer)
             is_loose = self._relative_budget(attended, answer) * math.sqrt(attended.total) > SHOWS_ONE_KEY
+            # After a long past there are few queries, and each may happen to give that key little weight.
+            is_loose |= attended.past > LONG_PAST
             if self.reference.is_model and not style.only_mask and (mismatch or is_loose):
                 mismatch = self._mask_mismatch(scenario, style, step, probes, past, state) or mismatch
             if mismatch:

@@ -180,15 +180,27 @@ class LayerProof:
     def _explain(self, mismatch: Mismatch) -> bool:
         """Record the cause. Tell whether the reference now follows the file, so that the run can go on."""
         comparison, result = self._comparison, self._result
+        diagnosis = Diagnosis(comparison, mismatch, self._own_cap, self._was_right)
         if mismatch.without_scores and any(each.is_beside_scores for each in result.differences):
+            self._refine_window(diagnosis)
             return False
-        cause = Diagnosis(comparison, mismatch, self._own_cap, self._was_right).cause()
+        cause = diagnosis.cause()
         for each in cause.differences:
             self._record(replace(each, is_beside_scores=mismatch.without_scores))
         comparison.settings = {**comparison.settings, **cause.settings}
         if not mismatch.without_scores and not cause.settings:
             result.has_scores = False
         return bool(cause.settings)
+
+    def _refine_window(self, diagnosis: Diagnosis) -> None:
+        """A window that is too long looks like none, until a sequence goes past it too."""
+        differences = self._result.differences
+        for place, each in enumerate(differences):
+            if each.setting and each.setting.name == "window" and each.setting.own is None:
+                last = replace(diagnosis.mismatch, token=diagnosis.mismatch.step.size.tokens - 1)
+                later = replace(diagnosis, mismatch=last).other_range()
+                if later and later.setting and later.setting.own:
+                    differences[place] = replace(later, is_beside_scores=True)
 
     def _record(self, difference: Difference) -> None:
         differences = self._result.differences

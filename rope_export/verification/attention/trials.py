@@ -7,6 +7,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
+from rope_export.core.errors import NotRunError
 from rope_export.core.memory import available_memory
 from rope_export.core.scenarios import Scenario, Step
 from rope_export.core.sizes import Size
@@ -76,11 +77,16 @@ class Planner:
         # A decoder may take the threshold from its length, and not from the positions that it is given.
         last = min(self.count // signature.positions_per_token, FARTHEST)
         last = min(last, max(self.threshold, 2 * SHORT)) if self.threshold and signature.decodes else last
+        # One step of a file with fixed sizes may be longer than either.
+        full_past = (signature.fixed("past") or 0) if signature.needs_full_past else 0
+        last = max(last, full_past + (signature.fixed("tokens") or 0))
         reach = Reach(last - 1, long_inputs=False, takes_positions=not signature.is_resampled)
         scenarios = model_scenarios(signature, signature.two_dimensional, [], reach)
         scenarios = [
             each for each in scenarios if self.is_cheap(each) or signature.fixed("tokens")
         ] or scenarios[:1]
+        if not scenarios:
+            raise NotRunError("the file takes no size within the range")
         first = next((each for each in scenarios if each.steps[-1].total > 2), scenarios[0])
         others = [each for each in scenarios if each is not first]
         return [first, *others, *self._wide_batch(), *self._steps_after_right_padding()]
