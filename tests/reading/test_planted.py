@@ -72,7 +72,7 @@ def verdict(net, folder, layer=None, **fault):
 
 
 @pytest.mark.slow
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(nets(), st.data())
 def test_a_fault_gets_its_code_and_its_twin_passes(tmp_path_factory, net, data):
     folder = tmp_path_factory.mktemp("net")

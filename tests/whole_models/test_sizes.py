@@ -113,7 +113,8 @@ def test_the_last_line_and_the_report_say_what_was_checked(tmp_path):
     file = vit_export(ViT(), tmp_path / "m.onnx")
     result = cli("check", file, "--json", tmp_path / "r.json")
     assert result.stdout.splitlines()[-1].startswith(
-        "PASSED. Not checked: rope, attention, outputs (no --against). Checked: rules; runs (grids up to 14 high"
+        "PASSED. Not checked: rope, attention, outputs (no --against). "
+        "Checked: rules; runs (grids up to 14 high"
     )
     document = json.loads((tmp_path / "r.json").read_text())
     assert document["checked"] == ["rules", "runs"]

@@ -38,7 +38,8 @@ class Diagnosis:
     def cause(self) -> Cause:
         if not self.comparison.reference.is_model:
             text = f"attention sees more than the rotation of q and k, or v is changed; {self._place}"
-            return Cause([Difference(codes.ROPE_LAYERS, text)])
+            # A user's own model may do more too, and its outputs can then show that for a short prompt.
+            return Cause([Difference(codes.ROPE_LAYERS, text, excusable=not self.was_right_before)])
         if not np.isfinite(self.mismatch.actual).all():
             code = codes.ATTENTION_SCORES if self.mismatch.step.mask is None else codes.ATTENTION_MASK
             return Cause([Difference(code, f"attention gives NaN or infinity; {self._place}")])

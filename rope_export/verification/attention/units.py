@@ -9,7 +9,7 @@ from rope_export.core.dtypes import roundoff
 from rope_export.core.stand_ins import V
 from rope_export.detect.cuts import Cut, Slot
 from rope_export.detect.tables import MAX_QUANTIZATION_ERROR
-from rope_export.onnx_files.nodes import input_at
+from rope_export.onnx_files.nodes import input_at, subgraphs
 from rope_export.runtimes.partial import Evaluation
 from rope_export.verification.attention.excerpt import NARROW
 
@@ -36,7 +36,11 @@ def _computed_units(cut: Cut, probe: Evaluation) -> Iterator[float]:
     """What follows from the positions keeps its casts and quantizers in the excerpt."""
     for node in cut.nodes:
         if node.outputs[0] not in cut.flow.content and node.op_type in ROUNDING:
-            yield from _stored_units(node.outputs[0], probe)
+            stored = (
+                each for body in subgraphs(node) for each in body.outputs if each not in cut.flow.dependent
+            )
+            for value in (node.outputs[0], *stored):
+                yield from _stored_units(value, probe)
 
 
 def _stored_units(value: ir.Value, probe: Evaluation) -> Iterator[float]:
