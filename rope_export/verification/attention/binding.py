@@ -67,20 +67,29 @@ def bindings(cut: Cut, shape: LayerShape, probe: Evaluation, slots: Sequence[Slo
     """
     widths = [probe.shape(each.result)[each.channel_axis] for each in cut.sources]
     roles = [cut.roles_of(each) for each in cut.sources]
+    biases = late_biases(cut, probe, slots)
+    others = {slot: cut.roles_at(slot) for slot in slots if slot not in biases}
     layouts = [_as_the_model_packs(widths, roles, shape), _by_role(widths, roles, shape)]
+    readings = [(layouts, others)]
     if cut.attentions[0].products:
         # The scores may be computed transposed, with k as the first operand.
-        swapped = [frozenset({Q: K, K: Q}.get(role, role) for role in each) for each in roles]
-        layouts.append(_by_role(widths, swapped, shape))
-    distinct = {b"".join(each.tobytes() for each in layout): layout for layout in layouts if layout}
-    if not distinct or len(cut.expansions) != len(shape.expansions):
+        transposed = _by_role(widths, list(map(_exchanged, roles)), shape)
+        readings.append(([transposed], {slot: _exchanged(own) for slot, own in others.items()}))
+    found = {}
+    for own_layouts, slot_roles in readings:
+        choices = list(islice(_weight_choices(cut, shape, probe, slot_roles), MAX_WEIGHT_CHOICES)) or [{}]
+        for weights, columns in product(choices, filter(None, own_layouts)):
+            key = np.concatenate(columns).tobytes(), tuple(weights.items())
+            found[key] = Binding(columns, weights, biases)
+    if not found or len(cut.expansions) != len(shape.expansions):
         own = _listed(zip(roles, widths, strict=True))
         wanted = _listed((each.roles, each.width) for each in shape.projections)
         raise NotRunError(f"its projections ({own}) could not be matched with the model's ({wanted})")
-    biases = late_biases(cut, probe, slots)
-    others = [each for each in slots if each not in biases]
-    choices = list(islice(_weight_choices(cut, shape, probe, others), MAX_WEIGHT_CHOICES)) or [{}]
-    return [Binding(columns, weights, biases) for weights in choices for columns in distinct.values()]
+    return list(found.values())
+
+
+def _exchanged(roles: Roles) -> Roles:
+    return frozenset({Q: K, K: Q}.get(role, role) for role in roles)
 
 
 def late_biases(cut: Cut, probe: Evaluation, slots: Sequence[Slot]) -> list[Slot]:
@@ -132,7 +141,7 @@ def _by_role(widths: list[int], roles: list[Roles], shape: LayerShape) -> list[n
 
 
 def _weight_choices(
-    cut: Cut, shape: LayerShape, probe: Evaluation, slots: Sequence[Slot]
+    cut: Cut, shape: LayerShape, probe: Evaluation, slots: Mapping[Slot, Roles]
 ) -> Iterator[dict[Slot, SmallWeight]]:
     """Weights of one role and size are taken in order. The file may have further constants among them."""
     groups: dict[tuple[str, int], list[SmallWeight]] = {}
@@ -142,9 +151,9 @@ def _weight_choices(
     options = []
     for (role, size), weights in groups.items():
         sized = [each for each in slots if probe.type(cut.constants[each]).size == size]
-        own = [each for each in sized if role in cut.roles_at(each)]
+        own = [each for each in sized if role in slots[each]]
         # A constant that serves q and k alike is more likely a table than a weight of either.
-        own = [each for each in own if cut.roles_at(each) <= weights[0].roles] or own
+        own = [each for each in own if slots[each] <= weights[0].roles] or own
         chosen = combinations(own, min(len(own), len(weights)))
         options.append(
             [dict(zip(each, weights, strict=False)) for each in islice(chosen, MAX_WEIGHT_CHOICES)]
