@@ -241,6 +241,9 @@ class AttentionFinder:
         pending = list(softmax.outputs)
         for _ in range(MAX_SCORE_NODES):
             weights = pending.pop() if pending else None
+            if weights and weights.graph and (owner := self._flow.owners.get(weights.graph)):
+                pairs = zip(weights.graph.outputs, owner.outputs, strict=False)
+                pending += [outer for inner, outer in pairs if inner is weights]
             for node in weights.consumers() if weights else ():
                 if PRODUCTS.search(node.op_type):
                     yield from (value for value in self._content(node)[:2] if value is not weights)

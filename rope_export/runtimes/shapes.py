@@ -67,6 +67,10 @@ class ShapeInference:
             return rule(node, given) if rule and is_shaped else []
         if any(each and not each.dtype for each in types):
             return []
+        if node.op_type == "Range":
+            # onnxruntime takes a list of one number for a bound.
+            types = [each._replace(shape=()) if each and each.shape == (1,) else each for each in types]
+            data = {at: array.reshape(()) if array.size == 1 else array for at, array in data.items()}
         opset = max(self._opsets[""], FIRST_INFERRED.get(node.op_type, 0))
         try:
             results = onnx.shape_inference.infer_node_outputs(

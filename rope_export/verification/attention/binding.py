@@ -162,7 +162,11 @@ def _weight_choices(
         merged = {slot: weight for each in choice for slot, weight in each.items()}
         # One use of a constant cannot stand for two weights.
         if all(merged[slot] is weight for each in choice for slot, weight in each.items()):
-            yield merged
+            # Each branch of an If may read the same weight.
+            by_use = {(cut.constants[slot], slots[slot]): weight for slot, weight in merged.items()}
+            inner = (slot for slot in slots if slot[0].graph in cut.flow.owners)
+            uses = {slot: (cut.constants[slot], slots[slot]) for slot in inner}
+            yield {slot: by_use[use] for slot, use in uses.items() if use in by_use} | merged
 
 
 def paired_otherwise(binding: Binding, shape: LayerShape, layout: Layout) -> Binding | None:
