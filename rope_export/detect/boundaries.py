@@ -158,9 +158,15 @@ class BoundaryFinder:
 
     def _growth(self, value: ir.Value) -> dict[Route, tuple[float, float]]:
         """For each route on which the value's largest element grows: where that starts, and its slope."""
-        return self._growth_of(
-            lambda evaluation: np.abs(evaluation.value(value).astype(np.float64)).max(initial=0)
-        )
+        # In a shape, a fixed axis may be longer at first than the one that grows.
+        is_shape = operator(value.producer()) in ("Shape", "Concat") and len(self._start.shape(value)) == 1
+
+        def largest(evaluation: Evaluation) -> np.ndarray:
+            numbers = np.abs(evaluation.value(value).astype(np.float64))
+            is_same = is_shape and numbers.shape == self._start.shape(value)
+            return numbers if is_same else numbers.max(initial=0)
+
+        return self._growth_of(largest)
 
     def _axis_growth(self, node: ir.Node) -> dict[Route, tuple[float, float]]:
         """The same for the longest of the axes along which the node counts."""

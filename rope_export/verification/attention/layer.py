@@ -69,7 +69,7 @@ class LayerJudge:
                 return results[-1]
         if not results:
             raise errors[0]
-        return min(results, key=lambda each: (not each.has_scores, len(each.differences)))
+        return min(results, key=_distance)
 
     def rotation_references(self, rope: Rope) -> list[LayerReference]:
         """With a spec, the file itself says how many heads it has, and which norms."""
@@ -273,6 +273,12 @@ class LayerJudge:
         for node, step in filter(None, (erasing_quantizer(cut, scale) for cut in self._cuts)):
             text = f"{node_name(node)} erases attention, with a step of {step:.3g}"
             yield Difference(codes.ATTENTION_SCORES, text, node=node)
+
+
+def _distance(result: LayerResult) -> tuple[bool, bool, int]:
+    """A reference with another mask is most likely another layer, such as the decoder's for an encoder."""
+    has_other_mask = any(each.is_beside_scores for each in result.differences)
+    return has_other_mask, not result.has_scores, len(result.differences)
 
 
 def _is_known_nonzero(constant: ir.Value, probe: Evaluation) -> bool:
