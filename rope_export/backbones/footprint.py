@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from rope_export.backbones.axes import traced_size
 from rope_export.backbones.calling import call
+from rope_export.backbones.copying import spare_copy
 from rope_export.backbones.eager import Backbone
-from rope_export.backbones.finding import spare_copy
 from rope_export.backbones.noise import ATTENTION
 from rope_export.core.errors import summary
 from rope_export.core.memory import available_memory

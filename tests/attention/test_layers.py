@@ -225,3 +225,22 @@ def test_a_layer_with_external_weights_is_mended(tmp_path):
     onnx.save(onnx.load(file), file, save_as_external_data=True, location="weights", size_threshold=0x100)
     fix(file, tmp_path / "out.onnx", against=tmp_path / "llama", **HOME).raise_for_failure()
     assert_gives_the_logits(tmp_path / "out.onnx", model)
+
+
+@pytest.mark.parametrize("context", [512, 2**17])
+def test_a_further_table_with_one_wrong_row_does_not_pass(context, tmp_path):
+    """No constant marks the row, so only a run at every position finds it."""
+    model = model_of("llama", tmp_path, logits=True, max_position_embeddings=context)
+    nodes = (
+        "tokens = Shape<start = 3>(x) zero = Constant<value_ints = [0]>() "
+        "gains = Slice(gain_table, zero, tokens) y = Mul(x, gains)"
+    )
+    file = inserted(decoder_export(model, tmp_path / "m.onnx"), "Softmax", nodes)
+    gains = np.ones(context, np.float32)
+    gains[context * 3 // 4] = 50
+    proto = onnx.load(file)
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(gains, "gain_table"))
+    onnx.save(proto, file)
+    found = codes_of(verdict(file, tmp_path / "llama"))
+    assert found
+    assert ("attention-unreadable" in found) == (context > 512)

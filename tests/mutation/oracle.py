@@ -17,6 +17,8 @@ IMAGES = [
     Images(1, 1, 1),
     Images(1, 14, 14),
     Images(1, 30, 36),
+    Images(1, 256, 2),
+    Images(1, 2, 256),
 ]
 
 
@@ -35,7 +37,14 @@ def context_of(config):
     return int(max(config.get("max_position_embeddings", LONGEST_RUN), stretched))
 
 
-def text_scenarios(length, has_cache, has_mask):
+def thresholds_of(config):
+    """Return the lengths at which the model's frequencies may change."""
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    lengths = (each.get("original_max_position_embeddings") for each in (config, rope))
+    return sorted(set(filter(None, lengths)))
+
+
+def text_scenarios(length, thresholds, has_cache, has_mask):
     """The cheapest come first, because most faults show at once."""
 
     def text(prompt, *steps, **options):
@@ -56,6 +65,8 @@ def text_scenarios(length, has_cache, has_mask):
     scenarios.append(Text((7, 1, 4) if has_cache else (12,), padding=(0, 0), leap_at=7))
     scenarios.append(text(70, 1, 60, 1))
     scenarios.append(text(260, 1, padding=(0, 0)))
+    for threshold in (each for each in thresholds if each + 2 < length):
+        scenarios += [text(threshold - 1, 1, 1), text(threshold), text(threshold + 1)]
     scenarios.append(text(length - 6, 1, 4, 1) if has_cache else text(length))
     return scenarios
 
@@ -85,7 +96,10 @@ class Oracle:
         feeder = self.feeder
         scenarios = IMAGES
         if not feeder.takes_images:
-            scenarios = text_scenarios(self.length, bool(feeder.pasts), "attention_mask" in feeder.inputs)
+            has_mask = "attention_mask" in feeder.inputs
+            scenarios = text_scenarios(
+                self.length, thresholds_of(feeder.config), bool(feeder.pasts), has_mask
+            )
         results = {}
         for scenario in scenarios:
             is_padded = isinstance(scenario, Text) and any(scenario.padding)

@@ -9,17 +9,16 @@ import onnx_ir as ir
 
 from rope_export.core import codes
 from rope_export.core.dtypes import FP32
-from rope_export.core.errors import NotRunError, RunError
+from rope_export.core.errors import NotRunError
 from rope_export.core.float64 import angle_roundings, angles_of, rotate
 from rope_export.core.margins import Margin, shares, worst_element
 from rope_export.core.rope import Rope
 from rope_export.core.scenarios import Scenario, Step
 from rope_export.detect.cuts import Cut
 from rope_export.onnx_files.signature import CONTENT, TensorInfo
-from rope_export.runtimes.partial import UnknownError
 from rope_export.verification.attention.excerpt import Excerpt
 from rope_export.verification.attention.inputs import LayerInputs
-from rope_export.verification.attention.proof import LayerResult, may_refuse
+from rope_export.verification.attention.results import LayerResult, attempt
 from rope_export.verification.attention.setup import Setup
 from rope_export.verification.attention.trials import Planner
 from rope_export.verification.attention.units import units_of
@@ -52,24 +51,31 @@ class BareProof:
         )
 
     def run(self) -> LayerResult:
-        setup, planner, result = self._setup, self._planner, LayerResult(has_scores=True, has_scale=True)
+        setup = self._setup
+        planner = self._planner
         finder = setup.boundary_finder
+        result = LayerResult(has_scores=True, has_scale=True)
+
+        usual = planner.usual()
+        for scenario in self._varied(usual):
+            self._attempt(scenario, result, is_required=planner.requires(scenario, usual))
+        for scenario in planner.longest():
+            self._attempt(scenario, result)
+
         boundaries = dict.fromkeys(finder.boundaries(self._cut, setup.swept_tables))
         needs = [need for each in boundaries for need in planner.around(each) if not need.is_optional]
-        everywhere = planner.every_position(
-            finder.table_routes(self._cut, setup.swept_tables, setup.swept_nodes)
-        )
-        for scenario in [*self._varied(planner.usual()), *planner.longest()]:
-            self._attempt(scenario, result)
         for need in needs:
             has_run = [self._attempt(each, result) for each in need.scenarios]
             if not any(has_run):
-                result.gaps.append(Difference(codes.UNTESTED_RANGE, f"{need.what} could not be tried"))
-        result.has_all_positions = everywhere is not None and all(
-            self._attempt(each, result) for each in everywhere
-        )
+                result.add_gap(f"{need.what} could not be tried", codes.UNTESTED_RANGE)
+
+        routes = finder.table_routes(self._cut, setup.swept_tables, setup.swept_nodes)
+        everywhere = planner.every_position(routes)
+        if everywhere is not None:
+            result.has_all_positions = all(self._attempt(each, result) for each in everywhere)
         if not result.steps and not result.differences:
             raise NotRunError(result.cases[0].reason)
+        result.require_all_positions()
         return result
 
     def _varied(self, scenarios: list[Scenario]) -> Iterator[Scenario]:
@@ -83,28 +89,18 @@ class BareProof:
         if self._rope.kind == "grid" and size.grid and not self._setup.fixed_grid:
             yield Scenario.of(size.with_tokens(size.tokens + PREFIX_TOKENS))
 
-    def _attempt(self, scenario: Scenario, result: LayerResult) -> bool:
+    def _attempt(self, scenario: Scenario, result: LayerResult, is_required: bool = False) -> bool:
         if result.differences:
             return True
-        case = Case(scenario.label)
-        result.cases.append(case)
-        try:
+
+        def run(case: Case) -> None:
             if not self._planner.can_run(scenario):
                 raise NotRunError("it would need too much time or memory")
             for step in scenario.steps:
-                self._compare(
-                    replace(step, size=replace(step.size, heads=HEADS, kv_heads=KV_HEADS)), case, result
-                )
-        except (NotRunError, UnknownError) as error:
-            case.status, case.reason = "not_run", str(error)
-        except RunError as error:
-            case.status, case.reason = "not_run", f"the file does not take it. {error}"
-            if not may_refuse(scenario, error):
-                case.status = "failed"
-                result.differences.append(
-                    Difference(codes.RUN_FAILED, f"it does not run at {scenario.label}. {error}")
-                )
-        return case.status != "not_run"
+                size = replace(step.size, heads=HEADS, kv_heads=KV_HEADS)
+                self._compare(replace(step, size=size), case, result)
+
+        return attempt(scenario, run, result, is_required)
 
     def _compare(self, step: Step, case: Case, result: LayerResult) -> None:
         given = self._inputs.given(self._excerpt, self._setup.found.evaluator.at(step))

@@ -16,8 +16,8 @@ from rope_export.sources.variant import Variant
 from rope_export.verification.attention.bare import BareProof
 from rope_export.verification.attention.layer import LayerJudge
 from rope_export.verification.attention.likeness import Likeness
-from rope_export.verification.attention.proof import LayerResult
 from rope_export.verification.attention.references import LayerReference, ModelReference
+from rope_export.verification.attention.results import LayerResult
 from rope_export.verification.attention.setup import Setup
 from rope_export.verification.rope.evidence import RopeEvidence, own_order
 from rope_export.verification.rope.layers import Layer

@@ -29,8 +29,9 @@ from rope_export.verification.attention.comparison import Comparison, Mismatch, 
 from rope_export.verification.attention.file_layer import FileLayer, probe_for
 from rope_export.verification.attention.inputs import LayerInputs
 from rope_export.verification.attention.likeness import uniform_value
-from rope_export.verification.attention.proof import LayerProof, LayerResult
+from rope_export.verification.attention.proof import LayerProof
 from rope_export.verification.attention.references import LayerReference, RotationReference, plain_shapes
+from rope_export.verification.attention.results import LayerResult
 from rope_export.verification.attention.setup import Setup
 from rope_export.verification.attention.trials import Need, Planner
 from rope_export.verification.attention.units import units_of

@@ -64,6 +64,8 @@ class Likeness:
             return self._kept.get(str(source.name))
         try:
             return self._far.value(node.outputs[0]).tobytes()
+        except UnknownError:  # A limit that is not known equals no other layer's.
+            return node
         except (RunError, RequestError):  # The file does not go so far, and has no limit there to differ in.
             return None
 

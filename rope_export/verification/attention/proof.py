@@ -1,54 +1,22 @@
 """Proves one layer of a file against one reference, in every scenario that its boundaries call for."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from rope_export.core import codes
 from rope_export.core.errors import NotRunError, RunError
-from rope_export.core.scenarios import Scenario, Step
+from rope_export.core.scenarios import Scenario
 from rope_export.detect.boundaries import Route
-from rope_export.detect.cuts import Slot
-from rope_export.runtimes.partial import UnknownError
-from rope_export.runtimes.shapes import ShapeError
 from rope_export.verification.attention.causes import Diagnosis
 from rope_export.verification.attention.comparison import Comparison, Mismatch, Style
+from rope_export.verification.attention.results import LayerResult, attempt
 from rope_export.verification.attention.trials import Need, Planner
-from rope_export.verification.rope.differences import Difference
 from rope_export.verification.rope.site import Case
 
 # Large probes show a clip, a cap or a weak mask, and small ones a norm's epsilon.
 GAINS = (4.0, 0.25)
 MOST_BOUNDARIES = 64
 EVERY_POSITION = "every position"
-
-
-@dataclass(eq=False)
-class LayerResult:
-    differences: list[Difference] = field(default_factory=list)
-    # Why the proof is not complete, as a text that follows "layer 0: ".
-    gaps: list[Difference] = field(default_factory=list)
-    cases: list[Case] = field(default_factory=list)
-    steps: list[Step] = field(default_factory=list)
-    # Whether the scores were compared throughout. After a fault of unknown cause, only the mask is.
-    has_scores: bool = False
-    # Whether their scale was compared too, as it is with a model.
-    has_scale: bool = False
-    # Whether every row of every table was compared, by the sweep or by running.
-    has_all_positions: bool = False
-    # Whether the caller gives the tables, in a form in which they cannot be made here.
-    takes_tables: bool = False
-    # The uses of constants that got stand-ins, so that the result holds for any values of theirs.
-    stand_ins: set[Slot] = field(default_factory=set)
-    # The lengths that the file's own constants mark.
-    boundaries: list[int] = field(default_factory=list)
-
-    @classmethod
-    def unknown(cls, reason: str) -> "LayerResult":
-        return cls(gaps=[Difference(codes.ATTENTION_UNREADABLE, reason)])
-
-    @property
-    def is_clean(self) -> bool:
-        return self.has_scores and not self.differences and not self.gaps
 
 
 class LayerProof:
@@ -69,19 +37,23 @@ class LayerProof:
         padded = [each for each in usual if each.steps[0].mask is not None]
         gains = dict.fromkeys(padded[:1], GAINS[:1]) | {usual[0]: GAINS}
         for scenario in usual:
-            self._attempt(scenario, is_required=not planner.signature.two_dimensional or scenario is usual[0])
+            self._attempt(scenario, is_required=planner.requires(scenario, usual))
             for gain in gains.get(scenario, ()) if self._comparison.reference.is_model else ():
                 self._attempt(
                     replace(scenario, label=f"{scenario.label}, probes times {gain:g}"), Style(gain)
                 )
         if len(needs) > MOST_BOUNDARIES:
-            self._gap(f"it has {len(needs)} boundaries, and at most {MOST_BOUNDARIES} are tried")
+            text = f"it has {len(needs)} boundaries, and at most {MOST_BOUNDARIES} are tried"
+            result.add_gap(text, codes.UNTESTED_RANGE)
         for need in needs[:MOST_BOUNDARIES]:
             self._meet(need)
         for scenario in planner.longest():
             self._attempt(scenario)
-        everywhere = planner.every_position(table_routes) if result.has_scores else None
+        # The sweep compares every query, so it costs the full square of a prompt.
+        with_all_queries = replace(planner, has_few_queries=False)
+        everywhere = with_all_queries.every_position(table_routes) if result.has_scores else None
         result.has_all_positions = everywhere is not None and self._sweep(everywhere)
+        result.require_all_positions()
         result.steps = self._comparison.steps_compared
         return result
 
@@ -91,7 +63,8 @@ class LayerProof:
         has_run = [self._attempt(each) for each in cheap]
         costly = (each for each in need.scenarios if each not in cheap)
         if not (need.is_optional or any(has_run)) and not any(map(self._attempt, costly)):
-            self._gap(f"{need.what} could not be tried: {self._result.cases[-1].reason}")
+            reason = self._result.cases[-1].reason
+            self._result.add_gap(f"{need.what} could not be tried: {reason}", codes.UNTESTED_RANGE)
 
     def _sweep(self, scenarios: Sequence[Scenario]) -> bool:
         cases = self._result.cases
@@ -117,27 +90,11 @@ class LayerProof:
         key = scenario.label, style.gain
         if once and key in self._played:
             return self._played[key]
-        case = Case(scenario.label)
-        try:
+
+        def run(case: Case) -> None:
             self._judge(self._runnable(scenario), style, case)
-        except (NotRunError, UnknownError) as error:
-            case.status, case.reason = "not_run", str(error).rstrip(".")
-            if is_required:
-                self._gap(
-                    f"it could not be tried at {scenario.label}: {case.reason}", codes.ATTENTION_UNREADABLE
-                )
-        except RunError as error:
-            case.status, case.reason = "not_run", f"the file does not take it. {error}"
-            if not may_refuse(scenario, error):
-                case.status = "failed"
-                self._record(
-                    Difference(
-                        codes.RUN_FAILED,
-                        f"attention does not run at {scenario.label}. {str(error).rstrip('.')}",
-                    )
-                )
-        self._result.cases.append(case)
-        self._played[key] = case.status != "not_run"
+
+        self._played[key] = attempt(scenario, run, self._result, is_required)
         return self._played[key]
 
     def _runnable(self, scenario: Scenario) -> Scenario:
@@ -186,7 +143,7 @@ class LayerProof:
             return False
         cause = diagnosis.cause()
         for each in cause.differences:
-            self._record(replace(each, is_beside_scores=mismatch.without_scores))
+            result.add_difference(replace(each, is_beside_scores=mismatch.without_scores))
         comparison.settings = {**comparison.settings, **cause.settings}
         if not mismatch.without_scores and not cause.settings:
             result.has_scores = False
@@ -201,19 +158,3 @@ class LayerProof:
                 later = replace(diagnosis, mismatch=last).other_range()
                 if later and later.setting and later.setting.own:
                     differences[place] = replace(later, is_beside_scores=True)
-
-    def _record(self, difference: Difference) -> None:
-        differences = self._result.differences
-        if difference.setting or all(each.code != difference.code for each in differences):
-            differences.append(difference)
-
-    def _gap(self, text: str, code: codes.Code = codes.UNTESTED_RANGE) -> None:
-        self._result.gaps.append(Difference(code, text))
-
-
-def may_refuse(scenario: Scenario, error: RunError) -> bool:
-    """A model may not take every grid, and a file that cuts its tables takes no far positions."""
-    step = scenario.steps[0]
-    if step.size.grid and isinstance(error, ShapeError):
-        return True
-    return any(each.positions is not None and each.length > each.total for each in scenario.steps)

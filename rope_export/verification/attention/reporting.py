@@ -21,7 +21,7 @@ from rope_export.core.outcomes import (
 from rope_export.core.results import CaseResult, Subject
 from rope_export.core.sizes import counted, named_layers
 from rope_export.verification.attention.evidence import AttentionEvidence
-from rope_export.verification.attention.proof import LayerResult
+from rope_export.verification.attention.results import LayerResult
 from rope_export.verification.attention.settling import explained_by_rope
 from rope_export.verification.rope.differences import Difference
 from rope_export.verification.rope.evidence import RopeEvidence

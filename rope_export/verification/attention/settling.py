@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from rope_export.core import codes
 from rope_export.verification.attention.evidence import AttentionEvidence
-from rope_export.verification.attention.proof import LayerResult
+from rope_export.verification.attention.results import LayerResult
 from rope_export.verification.rope.differences import Difference
 from rope_export.verification.rope.evidence import RopeEvidence, Use
 

@@ -91,6 +91,10 @@ class Planner:
         others = [each for each in scenarios if each is not first]
         return [first, *others, *self._wide_batch(), *self._steps_after_right_padding()]
 
+    def requires(self, scenario: Scenario, usual: Sequence[Scenario]) -> bool:
+        """Tell whether one of the usual scenarios must run. A vision model need not take every grid."""
+        return not self._is_grid or scenario is usual[0]
+
     def longest(self) -> Iterator[Scenario]:
         """Yield the longest prompt and the longest past that are cheap."""
         tokens = math.isqrt(CHEAP_SCORES // self.heads) if self.attends else LEAST_FAR_PAST

@@ -1,0 +1,86 @@
+"""What running one layer, or a graph of the RoPE alone, has shown."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from rope_export.core import codes
+from rope_export.core.errors import NotRunError, RunError
+from rope_export.core.scenarios import Scenario, Step
+from rope_export.detect.cuts import Slot
+from rope_export.runtimes.partial import UnknownError
+from rope_export.runtimes.shapes import ShapeError
+from rope_export.verification.rope.differences import Difference
+from rope_export.verification.rope.site import Case
+
+
+@dataclass(eq=False)
+class LayerResult:
+    differences: list[Difference] = field(default_factory=list)
+    # Why the proof is not complete, as a text that follows "layer 0: ".
+    gaps: list[Difference] = field(default_factory=list)
+    cases: list[Case] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    # Whether the scores were compared throughout. After a fault of unknown cause, only the mask is.
+    has_scores: bool = False
+    # Whether their scale was compared too, as it is with a model.
+    has_scale: bool = False
+    # Whether every row of every table was compared, by the sweep or by running.
+    has_all_positions: bool = False
+    # Whether the caller gives the tables, in a form in which they cannot be made here.
+    takes_tables: bool = False
+    # The uses of constants that got stand-ins, so that the result holds for any values of theirs.
+    stand_ins: set[Slot] = field(default_factory=set)
+    # The lengths that the file's own constants mark.
+    boundaries: list[int] = field(default_factory=list)
+
+    @classmethod
+    def unknown(cls, reason: str) -> "LayerResult":
+        return cls(gaps=[Difference(codes.ATTENTION_UNREADABLE, reason)])
+
+    @property
+    def is_clean(self) -> bool:
+        return self.has_scores and not self.differences and not self.gaps
+
+    def add_difference(self, difference: Difference) -> None:
+        """Keep the first difference of each code, and every one that names a setting."""
+        if difference.setting or all(each.code != difference.code for each in self.differences):
+            self.differences.append(difference)
+
+    def add_gap(self, text: str, code: codes.Code = codes.ATTENTION_UNREADABLE) -> None:
+        self.gaps.append(Difference(code, text))
+
+    def require_all_positions(self) -> None:
+        """Leave a gap if a table was neither swept nor run at every position, since any row may be wrong."""
+        if self.is_clean and not self.has_all_positions:
+            self.add_gap("it reads a table that could not be compared at every position")
+
+
+def _may_refuse(scenario: Scenario, error: RunError) -> bool:
+    """A model may not take every grid, and a file that cuts its tables takes no far positions."""
+    step = scenario.steps[0]
+    if step.size.grid and isinstance(error, ShapeError):
+        return True
+    return any(each.positions is not None and each.length > each.total for each in scenario.steps)
+
+
+def attempt(scenario: Scenario, run: Callable[[Case], None], result: LayerResult, is_required: bool) -> bool:
+    """Call `run` on a new case of `result`, and return whether the scenario was run, whatever it showed.
+
+    A failure of the file becomes a difference. A required scenario that cannot be tried leaves a gap.
+    """
+    case = Case(scenario.label)
+    try:
+        run(case)
+    except (NotRunError, UnknownError) as error:
+        case.status = "not_run"
+        case.reason = str(error).rstrip(".")
+        if is_required:
+            result.add_gap(f"it could not be tried at {scenario.label}: {case.reason}")
+    except RunError as error:
+        case.reason = f"the file does not take it. {error}"
+        case.status = "not_run" if _may_refuse(scenario, error) else "failed"
+        if case.status == "failed":
+            text = f"it does not run at {scenario.label}. {str(error).rstrip('.')}"
+            result.add_difference(Difference(codes.RUN_FAILED, text))
+    result.cases.append(case)
+    return case.status != "not_run"
