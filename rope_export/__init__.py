@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from rope_export.api.install import install
     from rope_export.api.verify import verify
     from rope_export.backbones.inputs import Custom, Image, Tokens
-    from rope_export.backbones.patching import patch
-    from rope_export.core.results import Report, VerificationError
+    from rope_export.backbones.tracing.patching import patch
     from rope_export.sources.resolve import load
+    from rope_export.verdict.results import Report, VerificationError
 
 __all__ = [
     "Custom",
@@ -43,16 +43,16 @@ __all__ = [
 _MODULES = {
     "Custom": "backbones.inputs",
     "Image": "backbones.inputs",
-    "Report": "core.results",
+    "Report": "verdict.results",
     "Tokens": "backbones.inputs",
-    "VerificationError": "core.results",
+    "VerificationError": "verdict.results",
     "backbone": "api.backbone",
     "check": "api.check",
     "export": "api.export",
     "fix": "api.fix",
     "install": "api.install",
     "load": "sources.resolve",
-    "patch": "backbones.patching",
+    "patch": "backbones.tracing.patching",
     "verify": "api.verify",
 }
 

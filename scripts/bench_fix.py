@@ -19,13 +19,13 @@ import psutil
 from onnxscript.rewriter.ort_fusions import optimize_for_ort
 
 import rope_export
-from rope_export.backbones.loading import load_backbone
+from rope_export.backbones.loading.resolve import load_backbone
 from rope_export.benchmark.timing import median_seconds, runner
 from rope_export.core.scenarios import Step
 from rope_export.core.sizes import Size
 from rope_export.graphs.quiet import quiet_exporter
-from rope_export.onnx_files.feeding import Feeder
-from rope_export.onnx_files.roles import infer_signature
+from rope_export.onnx_files.interface.feeding import Feeder
+from rope_export.onnx_files.interface.roles import infer_signature
 from rope_export.runtimes.ort import CpuSession
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))

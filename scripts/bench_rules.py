@@ -16,7 +16,7 @@ from onnx import TensorProto, helper
 
 from rope_export.core.targets import parse_target
 from rope_export.onnx_files.reading import read_model
-from rope_export.rules.everything import rule_findings
+from rope_export.rules.all_rules import rule_findings
 
 WIDTH = 2**14
 

@@ -17,7 +17,7 @@ import torch
 from transformers.exporters import OnnxConfig, OnnxExporter
 
 import rope_export
-from rope_export.backbones.loading import load_backbone
+from rope_export.backbones.loading.resolve import load_backbone
 from rope_export.benchmark.timing import median_seconds, runner
 
 CONFIG = {"model_type": "dinov3_vit", "hidden_size": 384, "num_attention_heads": 6, "num_register_tokens": 4}

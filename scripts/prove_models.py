@@ -26,11 +26,11 @@ from small_configs import default_config, document_of, small_document
 
 import rope_export
 from rope_export.core.float64 import angles_of, phasors_of, rotate
-from rope_export.core.workers import Worker, WorkerLostError, core_count, run_all
 from rope_export.sources.families import families, part_family, refusals
 from rope_export.sources.model_config import Part
 from rope_export.sources.upstream.oracle import oracle_of
 from rope_export.sources.variant import Variant
+from rope_export.system.workers import Worker, WorkerLostError, core_count, run_all
 
 VARIATIONS = (
     {"partial_rotary_factor": 0.5},

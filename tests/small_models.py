@@ -8,7 +8,7 @@ from support import LLAMA, write_json
 from torch import nn
 
 from rope_export import Image
-from rope_export.backbones.loading import load_backbone
+from rope_export.backbones.loading.resolve import load_backbone
 
 TEXT = LLAMA | {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 VISION = {

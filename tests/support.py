@@ -11,12 +11,12 @@ import onnxruntime
 import pytest
 
 from rope_export import load
-from rope_export.api.jobs import Job
-from rope_export.api.requests import Gate
 from rope_export.core.dtypes import parse_dtype
 from rope_export.core.targets import parse_target
 from rope_export.graphs.build import build
 from rope_export.graphs.plan import Plan, default_max_position
+from rope_export.jobs.rope_graph import Job
+from rope_export.request.gate import Gate
 from rope_export.runtimes.providers import PROVIDERS
 
 ROOT = Path(__file__).parent.parent

@@ -7,29 +7,29 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rope_export.api.against import against_backbone
-from rope_export.api.options import BackboneOptions, taking
-from rope_export.api.requests import Gate, Shape, require_sizes_suit, require_whole_blocks
-from rope_export.core import codes
 from rope_export.core.dtypes import DType, parse_dtype
 from rope_export.core.errors import RequestError, UnsupportedError
-from rope_export.core.examples import Examples, read_examples
-from rope_export.core.files import scratch_beside, scratch_folder
-from rope_export.core.findings import finding, with_stack
-from rope_export.core.observations import Observations
-from rope_export.core.outcomes import BUILT, OUTPUTS, RULES, Failed, Passed, Unknown
-from rope_export.core.protection import writing
-from rope_export.core.results import Report, Subject
-from rope_export.core.stages import stage
 from rope_export.graphs.plan import default_max_position, require_expressible
+from rope_export.onnx_files.example_inputs import Examples, read_examples
 from rope_export.onnx_files.metadata import RANDOM, WEIGHTS, graph_metadata, position_range, record_writer
 from rope_export.onnx_files.output_kinds import written_by
 from rope_export.onnx_files.reading import OpenModel, opened
 from rope_export.onnx_files.writing import Draft, write_draft
+from rope_export.request.against import against_backbone
+from rope_export.request.gate import Gate, Shape, require_sizes_suit, require_whole_blocks
+from rope_export.request.options import BackboneOptions, taking
 from rope_export.rewrite.base import Workspace
 from rope_export.rewrite.pipeline import rewrite_for
 from rope_export.rules.interface import input_findings, opset_findings
 from rope_export.sources.hub import located
+from rope_export.system.files import scratch_beside, scratch_folder
+from rope_export.system.protection import writing
+from rope_export.system.stages import stage
+from rope_export.verdict import codes
+from rope_export.verdict.findings import finding, with_stack
+from rope_export.verdict.observations import Observations
+from rope_export.verdict.outcomes import BUILT, OUTPUTS, RULES, Failed, Passed, Unknown
+from rope_export.verdict.results import Report, Subject
 from rope_export.verification.inspection import apply_rules
 from rope_export.verification.reach import reach_outcomes
 from rope_export.verification.whole_file import Runnable, Scope, WholeFile
@@ -37,10 +37,10 @@ from rope_export.verification.whole_file import Runnable, Scope, WholeFile
 if TYPE_CHECKING:
     from torch import nn
 
-    from rope_export.backbones.assumptions import Branches
-    from rope_export.backbones.eager import Backbone
-    from rope_export.backbones.forms import Form
+    from rope_export.backbones.reference.backbone import Backbone
     from rope_export.backbones.spellings.mending import Spellings
+    from rope_export.backbones.tracing.graph_interface import Form
+    from rope_export.backbones.tracing.size_branches import Branches
 
 # transformers' names for them. A trace would take minutes to find the same.
 DELTA_RULE = re.compile(r"(torch_)?chunk_\w*delta_\w+")
@@ -70,7 +70,7 @@ def backbone(options: BackboneOptions) -> Report:
 def _export(
     options: BackboneOptions, gate: Gate, dtype: DType, shape: Shape, scratch: Path
 ) -> tuple[Report, Draft | None]:
-    from rope_export.backbones.loading import load_backbone
+    from rope_export.backbones.loading.resolve import load_backbone
 
     source = located(options.model, options.revision, options.subfolder)
     examples = read_examples(options.inputs)
@@ -110,7 +110,7 @@ class _Export:
         examples: Examples | None,
     ) -> None:
         from rope_export.backbones.inputs import Latents, OnlyExamples
-        from rope_export.backbones.towers import Patches
+        from rope_export.backbones.vision_towers import Patches
 
         size = shape.model_size()
         if size and isinstance(model.inputs, Latents | OnlyExamples):
@@ -151,12 +151,12 @@ class _Export:
     def carry_out(self, scratch: Path, name: str) -> tuple[Report, Draft | None]:
         import torch
 
-        from rope_export.backbones.axes import traced_size
-        from rope_export.backbones.failures import export_finding
-        from rope_export.backbones.finding import watched_run
-        from rope_export.backbones.forms import cached_form, plain_form
-        from rope_export.backbones.tracing import exportable_copy
-        from rope_export.verification.model_inputs import ModelInputs
+        from rope_export.backbones.input_axes import traced_size
+        from rope_export.backbones.recognition import watched_run
+        from rope_export.backbones.tracing.failures import export_finding
+        from rope_export.backbones.tracing.graph_interface import cached_form, plain_form
+        from rope_export.backbones.tracing.onnx_export import exportable_copy
+        from rope_export.verification.outputs.model_inputs import ModelInputs
 
         gate, observed, subject = self._gate, self._observed, self._subject
         work, drafts = scratch / "work", scratch / "draft"
@@ -212,7 +212,7 @@ class _Export:
         return gate.judge("backbone", observed, subject, runnable.further, against), draft
 
     def _apply_rules(self, draft: Draft, source: OpenModel, form: "Form") -> None:
-        from rope_export.backbones.tracing import interface_of
+        from rope_export.backbones.tracing.onnx_export import interface_of
 
         target = self._gate.target
         self._observed.extend(apply_rules(draft.path, source.model, target, self._subject))
@@ -224,7 +224,7 @@ class _Export:
 
     def _unexplored(self, branches: "Branches", runs: Observations) -> Iterator[Unknown]:
         """Where the model runs and the search gave up, a further branch may lie that nothing compared."""
-        from rope_export.backbones.footprint import Footprint
+        from rope_export.backbones.reference.footprint import Footprint
 
         if not runs.went_to_its_end(OUTPUTS):
             return
@@ -239,12 +239,12 @@ class _Export:
     def _exported(
         self, module: "nn.Module", form: "Form", spellings: "Spellings", work: Path
     ) -> tuple[OpenModel, "Branches"]:
-        from rope_export.backbones.assumptions import Trace, sizes_past_assumptions
-        from rope_export.backbones.axes import traced_size
+        from rope_export.backbones.input_axes import traced_size
         from rope_export.backbones.inputs import Image
-        from rope_export.backbones.known_modules import swap_known
-        from rope_export.backbones.quick_trace import quick_trace
-        from rope_export.backbones.tracing import export_copy
+        from rope_export.backbones.tracing.onnx_export import export_copy
+        from rope_export.backbones.tracing.quick_trace import quick_trace
+        from rope_export.backbones.tracing.size_branches import Trace, sizes_past_assumptions
+        from rope_export.backbones.tracing.swapping import swap_known
 
         target, observed, inputs = self._gate.target, self._observed, self._model.inputs
         traced = self._size or traced_size(inputs)

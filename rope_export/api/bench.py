@@ -5,22 +5,22 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from rope_export.api.jobs import Job, max_position_for
-from rope_export.api.options import BenchOptions
-from rope_export.api.requests import Gate, Shape
 from rope_export.core.dtypes import BF16, parse_dtype
 from rope_export.core.errors import RequestError, missing_extra
-from rope_export.core.exclusive import exclusive
 from rope_export.core.packing import Packing
-from rope_export.core.results import Report, Timing, combined
 from rope_export.core.scenarios import Step
 from rope_export.core.sizes import Grid, Size, parse_grid
-from rope_export.core.stages import stage
 from rope_export.core.targets import parse_target
 from rope_export.graphs.plan import Plan
+from rope_export.jobs.rope_graph import Job, max_position_for
+from rope_export.request.gate import Gate, Shape
+from rope_export.request.options import BenchOptions
 from rope_export.runtimes.providers import available_provider
 from rope_export.sources.resolve import Source, load, load_builtin
 from rope_export.sources.variant import Variant
+from rope_export.system.api_lock import exclusive
+from rope_export.system.stages import stage
+from rope_export.verdict.results import Report, Timing, combined
 
 STANDARD_WORK = (
     ("dinov3-vits16", Shape(grid=(14, 14))),

@@ -7,20 +7,20 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from rope_export.api.against import load_against
-from rope_export.api.options import CheckOptions, taking
-from rope_export.api.requests import Gate, asked_sizes, require_runnable, require_sizes_suit, several
-from rope_export.core import codes
 from rope_export.core.errors import OutputIsInputError, RequestError, as_request_error
-from rope_export.core.examples import read_examples
-from rope_export.core.files import scratch_folder
-from rope_export.core.findings import finding
-from rope_export.core.observations import Observations
-from rope_export.core.results import CheckedFile, Report, combined
-from rope_export.core.stages import stage
+from rope_export.onnx_files.example_inputs import read_examples
 from rope_export.onnx_files.metadata import has_random_weights
-from rope_export.onnx_files.paged import PAGED_NOTE, unpaged
+from rope_export.onnx_files.paged_attention import PAGED_NOTE, unpaged
 from rope_export.onnx_files.reading import open_file, read_model, sort_nodes
+from rope_export.request.against import load_against
+from rope_export.request.gate import Gate, asked_sizes, require_runnable, require_sizes_suit, several
+from rope_export.request.options import CheckOptions, taking
+from rope_export.system.files import scratch_folder
+from rope_export.system.stages import stage
+from rope_export.verdict import codes
+from rope_export.verdict.findings import finding
+from rope_export.verdict.observations import Observations
+from rope_export.verdict.results import CheckedFile, Report, combined
 from rope_export.verification.inspection import apply_rules, file_subject
 from rope_export.verification.reach import reach_outcomes
 from rope_export.verification.whole_file import Runnable, Scope, WholeFile

@@ -3,19 +3,19 @@
 import os
 from pathlib import Path
 
-from rope_export.api.jobs import Job, max_position_for, parse_graph
-from rope_export.api.options import ExportOptions, taking
-from rope_export.api.requests import Gate, Shape
 from rope_export.core.dtypes import parse_dtype
-from rope_export.core.files import write_whole
-from rope_export.core.protection import writing
-from rope_export.core.results import Report
-from rope_export.core.stages import stage
 from rope_export.graphs.plan import Plan
+from rope_export.jobs.rope_graph import Job, max_position_for, parse_graph
 from rope_export.onnx_files.output_kinds import written_by
 from rope_export.onnx_files.writing import replacing_model
+from rope_export.request.gate import Gate, Shape
+from rope_export.request.options import ExportOptions, taking
 from rope_export.sources.resolve import load, only_one
-from rope_export.verification.device_data import require_test_data_folder, write_test_data
+from rope_export.system.files import write_whole
+from rope_export.system.protection import writing
+from rope_export.system.stages import stage
+from rope_export.verdict.results import Report
+from rope_export.verification.rope_graphs.device_data import require_test_data_folder, write_test_data
 
 
 @taking(ExportOptions)

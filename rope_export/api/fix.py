@@ -3,22 +3,22 @@
 import os
 from pathlib import Path
 
-from rope_export.api.against import load_against
-from rope_export.api.options import FixOptions, taking
-from rope_export.api.repair import RepairJob
-from rope_export.api.requests import Gate, Shape, require_sizes_suit
 from rope_export.core.errors import RequestError
-from rope_export.core.examples import read_examples
-from rope_export.core.files import scratch_beside
-from rope_export.core.protection import writing
-from rope_export.core.results import Report
 from rope_export.core.scenarios import Step
-from rope_export.core.stages import stage
 from rope_export.core.targets import Target
+from rope_export.jobs.repair import RepairJob
+from rope_export.onnx_files.example_inputs import read_examples
+from rope_export.onnx_files.interface.signature import Signature
 from rope_export.onnx_files.output_kinds import written_by
 from rope_export.onnx_files.reading import open_file
-from rope_export.onnx_files.signature import Signature
 from rope_export.onnx_files.writing import Draft
+from rope_export.request.against import load_against
+from rope_export.request.gate import Gate, Shape, require_sizes_suit
+from rope_export.request.options import FixOptions, taking
+from rope_export.system.files import scratch_beside
+from rope_export.system.protection import writing
+from rope_export.system.stages import stage
+from rope_export.verdict.results import Report
 
 
 @taking(FixOptions)

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rope_export.core.errors import RequestError, RunError
-from rope_export.core.results import FoundRope
 from rope_export.detect.description import describe
 from rope_export.detect.sites import detect_rope
-from rope_export.onnx_files.feeding import Feeder
-from rope_export.onnx_files.paged import unpaged
+from rope_export.onnx_files.interface.feeding import Feeder
+from rope_export.onnx_files.interface.roles import infer_signature
+from rope_export.onnx_files.operator_definitions import as_specified
+from rope_export.onnx_files.paged_attention import unpaged
 from rope_export.onnx_files.reading import read_model, sort_nodes
-from rope_export.onnx_files.roles import infer_signature
-from rope_export.onnx_files.specified import as_specified
+from rope_export.verdict.results import FoundRope
 
 
 @dataclass(frozen=True)

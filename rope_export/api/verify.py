@@ -3,21 +3,21 @@
 from collections.abc import Sequence
 from typing import Any
 
-from rope_export.api.jobs import Job, max_position_for, parse_graph
-from rope_export.api.options import Progress, VerifyOptions
-from rope_export.api.requests import Gate, asked_sizes, is_packed, several
 from rope_export.core.dtypes import DTYPES, parse_dtype
 from rope_export.core.errors import RequestError, UnsupportedError
-from rope_export.core.exclusive import exclusive
 from rope_export.core.packing import Packing
-from rope_export.core.results import CaseResult, Report, combined
 from rope_export.core.sizes import Grid, Size, counted
-from rope_export.core.stages import stage
-from rope_export.core.workers import core_count, run_all
 from rope_export.graphs.plan import GraphKind, Plan
+from rope_export.jobs.rope_graph import Job, max_position_for, parse_graph
+from rope_export.request.gate import Gate, asked_sizes, is_packed, several
+from rope_export.request.options import Progress, VerifyOptions
 from rope_export.sources.resolve import Source, load, load_builtin, select
 from rope_export.sources.spec_file import builtin_texts
 from rope_export.sources.variant import Variant
+from rope_export.system.api_lock import exclusive
+from rope_export.system.stages import stage
+from rope_export.system.workers import core_count, run_all
+from rope_export.verdict.results import CaseResult, Report, combined
 
 # Where sizes must be fixed, each one is an export of its own.
 FIXED_GRIDS = ((3, 5), (14, 14))

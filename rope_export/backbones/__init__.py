@@ -1,1 +1,1 @@
-"""Whole models: load, patch, feed, export, and compare with eager PyTorch."""
+"""Whole models in PyTorch: loading them, tracing them, and running them as the reference."""

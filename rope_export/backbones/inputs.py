@@ -8,9 +8,9 @@ import numpy as np
 
 from rope_export.core.dtypes import Arrays, Dims
 from rope_export.core.errors import RequestError, summary
-from rope_export.core.examples import Examples
-from rope_export.core.protection import watching_reads
 from rope_export.core.sizes import Size
+from rope_export.onnx_files.example_inputs import Examples
+from rope_export.system.protection import watching_reads
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,8 @@ from rope_export.graphs.plan import Plan
 from rope_export.graphs.tracing import export_arguments, trace
 from rope_export.runtimes.ort import CpuSession
 from rope_export.sources.upstream.quiet import quiet_transformers
-from rope_export.verification.expected import coordinates, expected_outputs
-from rope_export.verification.rope_scenarios import feeder_of
+from rope_export.verification.rope_graphs.expected import coordinates, expected_outputs
+from rope_export.verification.scenarios.rope_graphs import feeder_of
 
 STOCK, STOCK_23, SLIMMED = "stock", "stock, opset 23", "stock, then onnxslim"
 KERNEL, COPY = "RotaryEmbedding alone", "copy of q and k"

@@ -1,1 +1,1 @@
-"""A RoPE as a value, its float64 maths, and what every layer shares: sizes, targets, errors, results."""
+"""The values that every layer shares: a RoPE and its float64 maths, sizes, ranges, targets and errors."""

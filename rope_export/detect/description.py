@@ -6,15 +6,15 @@ from dataclasses import replace
 import numpy as np
 
 from rope_export.core.errors import NotRunError, RunError
-from rope_export.core.results import FoundRope
 from rope_export.core.scenarios import Step
 from rope_export.core.sizes import Size
-from rope_export.detect.fitting import Fit, fit, theta_of
-from rope_export.detect.inner_positions import find_inner_positions
-from rope_export.detect.sampling import Sampler
 from rope_export.detect.sites import Detection, RopeSite
-from rope_export.detect.survey import LONGEST_PROMPT, SHORT, Survey, flattened
-from rope_export.onnx_files.signature import Role
+from rope_export.detect.tables.fitting import Fit, fit, theta_of
+from rope_export.detect.tables.inner_positions import find_inner_positions
+from rope_export.detect.tables.sampling import Sampler
+from rope_export.detect.tables.survey import LONGEST_PROMPT, SHORT, Survey, flattened
+from rope_export.onnx_files.interface.signature import Role
+from rope_export.verdict.results import FoundRope
 
 # Of a frequency that is read from a table in half precision.
 COARSE = 2e-3

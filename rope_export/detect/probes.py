@@ -8,8 +8,8 @@ import numpy as np
 from rope_export.core.errors import RequestError, RunError
 from rope_export.core.scenarios import Step
 from rope_export.core.sizes import Size
-from rope_export.onnx_files.signature import Signature
-from rope_export.runtimes.partial import Evaluation, PartialEvaluator, UnknownError
+from rope_export.onnx_files.interface.signature import Signature
+from rope_export.runtimes.weightless.evaluator import Evaluation, PartialEvaluator, UnknownError
 
 # Different on every axis. The later ones are for models that need even sides, or more patches.
 LENGTHS = (Size(7, batch=2), Size(11), Size(32, batch=2), Size(16))

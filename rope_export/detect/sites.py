@@ -7,21 +7,21 @@ import numpy as np
 import onnx_ir as ir
 
 from rope_export.core.errors import RunError
-from rope_export.core.findings import node_name
 from rope_export.core.layouts import Layout
-from rope_export.detect.attention import PRODUCTS, Attention, AttentionFinder, History
-from rope_export.detect.fitting import Allowance
-from rope_export.detect.patterns import Pattern, Rows
+from rope_export.detect.attention.search import PRODUCTS, Attention, AttentionFinder, History
 from rope_export.detect.probes import far_probe, probes
-from rope_export.detect.rotations import Rotation, RotationFinder
-from rope_export.detect.tables import Fingerprints, Table, cone, storage_error
+from rope_export.detect.rotations.patterns import Pattern, Rows
+from rope_export.detect.rotations.search import Rotation, RotationFinder
+from rope_export.detect.tables.fitting import Allowance
+from rope_export.detect.tables.table import Fingerprints, Table, cone, storage_error
 from rope_export.onnx_files.dataflow import TRIGONOMETRY, downstream
-from rope_export.onnx_files.feeding import Feeder
 from rope_export.onnx_files.functions import as_it_runs
+from rope_export.onnx_files.interface.feeding import Feeder
+from rope_export.onnx_files.interface.roles import role_by_name
+from rope_export.onnx_files.interface.signature import Role
 from rope_export.onnx_files.nodes import operator
-from rope_export.onnx_files.roles import role_by_name
-from rope_export.onnx_files.signature import Role
-from rope_export.runtimes.partial import Evaluation, PartialEvaluator
+from rope_export.runtimes.weightless.evaluator import Evaluation, PartialEvaluator
+from rope_export.verdict.findings import node_name
 
 
 @dataclass(eq=False)

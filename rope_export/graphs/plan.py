@@ -9,7 +9,6 @@ import numpy as np
 from rope_export.core.dtypes import BF16, FP32, Dims, DType, Interface
 from rope_export.core.errors import RequestError, UnsupportedError
 from rope_export.core.packing import Packing
-from rope_export.core.results import Subject
 from rope_export.core.rope import Rope
 from rope_export.core.schedules import Dynamic
 from rope_export.core.sizes import Size
@@ -17,6 +16,7 @@ from rope_export.core.targets import Target
 from rope_export.onnx_files.metadata import graph_metadata, position_range
 from rope_export.sources.spec_file import spec_text
 from rope_export.sources.variant import Variant
+from rope_export.verdict.results import Subject
 
 GraphKind = Literal["apply", "tables"]
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 
 import onnx_ir as ir
 
+from rope_export.onnx_files.interface.signature import CONTENT, Role, Signature
 from rope_export.onnx_files.nodes import RANDOM_OPERATORS, operator, read_by, subgraphs
-from rope_export.onnx_files.signature import CONTENT, Role, Signature
 
 SHAPE_READERS = ("Shape", "Size")
 TRIGONOMETRY = ("Sin", "Cos")

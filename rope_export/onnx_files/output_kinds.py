@@ -7,9 +7,9 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from rope_export.core.protection import OutputKind
 from rope_export.onnx_files.metadata import STRUCTURE, WRITTEN_BY, structure_digest
 from rope_export.onnx_files.reading import MAX_FILE_BYTES
+from rope_export.system.protection import OutputKind
 
 
 def written_by(command: str) -> OutputKind:

@@ -9,8 +9,8 @@ import onnx_ir as ir
 from rope_export.core.dtypes import FP32, roundoff
 from rope_export.onnx_files.dataflow import downstream, in_order, value_inputs
 from rope_export.onnx_files.functions import as_it_runs
+from rope_export.onnx_files.interface.signature import CONTENT, Role, Signature
 from rope_export.onnx_files.nodes import all_nodes, input_at, operator, subgraphs
-from rope_export.onnx_files.signature import CONTENT, Role, Signature
 
 NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 CASTS = ("Cast", "CastLike", "Identity")

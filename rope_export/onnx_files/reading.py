@@ -9,11 +9,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes.common import TopologicalSortPass
 
-from rope_export.core.collector import collector_paused
 from rope_export.core.errors import RequestError, brief, summary
-from rope_export.core.files import require_utf8
-from rope_export.core.hub_cache import blob_folders
-from rope_export.core.protection import will_read
 from rope_export.onnx_files.external_data import (
     data_files,
     external_tensors,
@@ -23,6 +19,10 @@ from rope_export.onnx_files.external_data import (
 )
 from rope_export.onnx_files.nodes import read_by
 from rope_export.onnx_files.soundness import DamagedError, require_sound
+from rope_export.system.files import require_utf8
+from rope_export.system.garbage_collector import collector_paused
+from rope_export.system.hub_cache import blob_folders
+from rope_export.system.protection import will_read
 
 MAX_FILE_BYTES = 2**31 - 1
 # Smaller tensors are shapes and scalars, which shape inference must find inside the file.

@@ -10,8 +10,8 @@ import onnx_ir as ir
 from onnx.defs import OpSchema
 
 from rope_export.core.errors import brief
-from rope_export.core.findings import node_name
 from rope_export.onnx_files.nodes import all_nodes, subgraphs
+from rope_export.verdict.findings import node_name
 
 MAX_OPSET = 2**15
 TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")

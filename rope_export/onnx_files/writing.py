@@ -17,9 +17,9 @@ import onnx_ir as ir
 from onnx import external_data_helper
 
 from rope_export.core.errors import RequestError
-from rope_export.core.files import put_in_place, unmap_unreachable_files
 from rope_export.onnx_files.external_data import load_nested_tensors
 from rope_export.onnx_files.reading import MAX_FILE_BYTES, SMALLEST_WEIGHT_BYTES, OpenModel
+from rope_export.system.files import put_in_place, unmap_unreachable_files
 
 # Room for the graph itself beside the weights.
 MAX_EMBEDDED_BYTES = MAX_FILE_BYTES - 2**26

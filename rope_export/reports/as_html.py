@@ -9,9 +9,9 @@ from importlib.resources import files
 
 import jinja2
 
-from rope_export.core.results import FoundRope, ProfilePoint, Report
 from rope_export.reports.escaping import printable
 from rope_export.reports.text import groups, number, remarks, rope_line, verdict
+from rope_export.verdict.results import FoundRope, ProfilePoint, Report
 
 LEFT, RIGHT, TOP, BOTTOM = 50, 510, 12, 190
 SMALLEST_SHOWN, LARGEST_SHOWN = 1e-9, 10.0

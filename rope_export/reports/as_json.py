@@ -6,7 +6,7 @@ from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
-from rope_export.core.results import CaseResult, Report
+from rope_export.verdict.results import CaseResult, Report
 
 SCHEMA = 1
 LIBRARIES = ("rope-export", "torch", "onnx", "onnxscript")

@@ -3,9 +3,9 @@
 from collections import Counter
 from xml.etree import ElementTree as xml
 
-from rope_export.core.results import Report
 from rope_export.reports.escaping import printable
 from rope_export.reports.text import finding_line, number, remarks, verdict
+from rope_export.verdict.results import Report
 
 OUTCOMES = {"failed": "failure", "not_run": "skipped", "error": "failure", "ignored": "skipped"}
 

@@ -2,9 +2,9 @@
 
 import re
 
-from rope_export.core.results import Report
 from rope_export.reports.escaping import printable
 from rope_export.reports.text import finding_line, groups, number, remarks, verdict
+from rope_export.verdict.results import Report
 
 MAX_FINDINGS = 100
 

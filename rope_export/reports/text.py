@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rope_export.core.coverage import Coverage
-from rope_export.core.findings import Finding
-from rope_export.core.results import (
+from rope_export.core.sizes import counted, named_layers
+from rope_export.verdict.coverage import Coverage
+from rope_export.verdict.findings import Finding
+from rope_export.verdict.results import (
     CaseResult,
     CheckedFile,
     FileSignature,
@@ -18,7 +19,6 @@ from rope_export.core.results import (
     Subject,
     ToolRun,
 )
-from rope_export.core.sizes import counted, named_layers
 
 
 def number(value: float | None) -> str:

@@ -8,15 +8,15 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass
 
-from rope_export.detect.attention import Attention
-from rope_export.detect.boundaries import BoundaryFinder
-from rope_export.detect.cuts import Cut, Slot
-from rope_export.detect.scores import Setting, score_nodes
+from rope_export.detect.attention.boundaries import BoundaryFinder
+from rope_export.detect.attention.cuts import Cut, Slot
+from rope_export.detect.attention.scores import Setting, score_nodes
+from rope_export.detect.attention.search import Attention
 from rope_export.onnx_files.editing import Editor, substitute
 from rope_export.onnx_files.nodes import GROUP_QUERY_ATTENTION, input_at, operator
 from rope_export.rewrite.base import Rewrite, Workspace
-from rope_export.rewrite.positions import CannotMendError
-from rope_export.runtimes.partial import Evaluation, PartialEvaluator
+from rope_export.rewrite.rotations.positions import CannotMendError
+from rope_export.runtimes.weightless.evaluator import Evaluation, PartialEvaluator
 
 MULTI_HEAD_ATTENTION = "com.microsoft:MultiHeadAttention"
 # For the operators with no attribute for a window: the inputs of their mask and of their past keys.

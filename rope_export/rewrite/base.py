@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from rope_export.core.observations import Observations
 from rope_export.detect.probes import probes
-from rope_export.detect.quantizers import Quantization
+from rope_export.detect.tables.quantizers import Quantization
 from rope_export.onnx_files.editing import needed_values, remove_unused
-from rope_export.onnx_files.feeding import Feeder
+from rope_export.onnx_files.interface.feeding import Feeder
 from rope_export.onnx_files.reading import OpenModel
 from rope_export.rewrite.opset import raise_opset
-from rope_export.runtimes.partial import Evaluation, PartialEvaluator
+from rope_export.runtimes.weightless.evaluator import Evaluation, PartialEvaluator
+from rope_export.verdict.observations import Observations
 
 
 @dataclass

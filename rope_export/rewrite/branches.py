@@ -2,11 +2,11 @@
 
 import onnx_ir as ir
 
-from rope_export.core.findings import node_name
 from rope_export.onnx_files.editing import Editor, substitute
 from rope_export.onnx_files.nodes import operator
 from rope_export.rewrite.base import Rewrite
-from rope_export.rewrite.certainty import certain_values
+from rope_export.rewrite.static_values import certain_values
+from rope_export.verdict.findings import node_name
 
 
 class FoldBranches(Rewrite):

@@ -10,7 +10,7 @@ from rope_export.onnx_files.dataflow import SHAPE_READERS, TRIGONOMETRY, upstrea
 from rope_export.onnx_files.editing import Editor, substitute
 from rope_export.onnx_files.nodes import fed_inputs, operator
 from rope_export.rewrite.base import Rewrite, Workspace
-from rope_export.runtimes.partial import UnknownError
+from rope_export.runtimes.weightless.evaluator import UnknownError
 
 FOLDED = (*SHAPE_READERS, *TRIGONOMETRY, "Range", "ConstantOfShape", "If")
 MAX_CONSTANT_ELEMENTS = 2**24

@@ -3,30 +3,30 @@
 from functools import cache
 
 from rope_export.core.errors import RunError
-from rope_export.core.findings import analysis_finding
-from rope_export.core.outcomes import BUILT, Unknown
 from rope_export.core.scenarios import Step
-from rope_export.core.stages import stage
 from rope_export.core.targets import Target
 from rope_export.graphs.finishing import drop_allowzero
 from rope_export.onnx_files.editing import name_apart
 from rope_export.onnx_files.functions import inline_functions
 from rope_export.rewrite.base import Rewrite, Workspace
 from rope_export.rewrite.branches import FoldBranches
-from rope_export.rewrite.causal_mask import FoldCausalMasks
-from rope_export.rewrite.dialect import LowerOperators
 from rope_export.rewrite.fixed_sizes import FixSizes, FoldConstants
-from rope_export.rewrite.fp16_range import BoundMasks, ScaleNorms
-from rope_export.rewrite.gathers import GatherLoneHeads, SimplifyGathers
-from rope_export.rewrite.gelu import FuseGelu
-from rope_export.rewrite.output_guard import GuardOutputs
-from rope_export.rewrite.packing import RotateBeforeTransposing
-from rope_export.rewrite.prefix_tokens import GroupConstants
-from rope_export.rewrite.quantization import DivideQuantized, QuantizeRope, quantize_moved_values
-from rope_export.rewrite.rebuilding import DescribeRope, RebuildRotations
-from rope_export.rewrite.replacing import Tracer, trace_piece
-from rope_export.rewrite.table_batch import BroadcastTables
+from rope_export.rewrite.npu.causal_mask import FoldCausalMasks
+from rope_export.rewrite.npu.constant_concat import GroupConstants
+from rope_export.rewrite.npu.fp16_range import BoundMasks, ScaleNorms
+from rope_export.rewrite.npu.gathers import GatherLoneHeads, SimplifyGathers
+from rope_export.rewrite.npu.gelu import FuseGelu
+from rope_export.rewrite.npu.missing_operators import LowerOperators
+from rope_export.rewrite.quantized.output_guard import GuardOutputs
+from rope_export.rewrite.quantized.requantizing import DivideQuantized, QuantizeRope, quantize_moved_values
+from rope_export.rewrite.rotations.packing import RotateBeforeTransposing
+from rope_export.rewrite.rotations.rebuilding import DescribeRope, RebuildRotations
+from rope_export.rewrite.rotations.replacing import Tracer, trace_piece
+from rope_export.rewrite.rotations.table_batch import BroadcastTables
 from rope_export.rewrite.tiles import ReplaceTiles
+from rope_export.system.stages import stage
+from rope_export.verdict.findings import analysis_finding
+from rope_export.verdict.outcomes import BUILT, Unknown
 
 
 def normalise(workspace: Workspace) -> None:

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
-from rope_export.core import codes
 from rope_export.core.dtypes import Interface
-from rope_export.core.findings import Finding, finding
 from rope_export.onnx_files.nodes import fed_inputs, read_by
+from rope_export.verdict import codes
+from rope_export.verdict.findings import Finding, finding
 
 
 def unused_input_findings(model: ir.Model) -> Iterator[Finding]:

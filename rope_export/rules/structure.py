@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from rope_export.core import codes
-from rope_export.core.findings import Finding, finding
 from rope_export.onnx_files.nodes import RANDOM_OPERATORS, all_nodes, operator
+from rope_export.verdict import codes
+from rope_export.verdict.findings import Finding, finding
 
 FORBIDDEN = {
     "Tile": codes.TILE,

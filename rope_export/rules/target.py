@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from rope_export.core import codes
-from rope_export.core.findings import Finding, finding
 from rope_export.core.targets import Target
 from rope_export.onnx_files.nodes import all_nodes, fed_inputs, operator, read_by
 from rope_export.rules.structure import FORBIDDEN
+from rope_export.verdict import codes
+from rope_export.verdict.findings import Finding, finding
 
 
 def target_findings(model: ir.Model, target: Target) -> Iterator[Finding]:

@@ -10,9 +10,7 @@ import onnx
 import onnx_ir as ir
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
-from rope_export.core import codes
 from rope_export.core.errors import summary
-from rope_export.core.findings import Finding, finding
 from rope_export.core.sizes import counted
 from rope_export.core.targets import Target
 from rope_export.onnx_files.external_data import (
@@ -23,6 +21,8 @@ from rope_export.onnx_files.external_data import (
 )
 from rope_export.onnx_files.nodes import all_nodes, operator
 from rope_export.onnx_files.reading import SMALLEST_WEIGHT_BYTES, forget_stale_declarations
+from rope_export.verdict import codes
+from rope_export.verdict.findings import Finding, finding
 
 RUNTIME_DOMAIN = "com.microsoft"
 # The checker also says this of an initializer's value_info, which is no fault.

@@ -10,16 +10,16 @@ import onnxruntime
 
 from rope_export.core.dtypes import Arrays
 from rope_export.core.errors import RequestError, RunError, choose
-from rope_export.runtimes.half_precision import Fp16Device, TrueFp16
-from rope_export.runtimes.intel import OpenVinoSession
-from rope_export.runtimes.myriad import MyriadSession
-from rope_export.runtimes.nvidia import TensorRtSession
+from rope_export.runtimes.fp16_emulation import Fp16Device, TrueFp16
 from rope_export.runtimes.ort import CUDA, CpuSession, CudaSession, QnnSession
-from rope_export.runtimes.packages import Package
 from rope_export.runtimes.remote import Loader, RemoteSession
-from rope_export.runtimes.rockchip import RknnSession
 from rope_export.runtimes.session import Content, Session, Setup
-from rope_export.runtimes.sonos import TractSession
+from rope_export.runtimes.vendors.myriad import MyriadSession
+from rope_export.runtimes.vendors.openvino import OpenVinoSession
+from rope_export.runtimes.vendors.packages import Package
+from rope_export.runtimes.vendors.rknn import RknnSession
+from rope_export.runtimes.vendors.tensorrt import TensorRtSession
+from rope_export.runtimes.vendors.tract import TractSession
 
 NO_BF16 = ("fp32", "fp16")
 RKNN_NEEDS = (

@@ -9,8 +9,8 @@ import numpy as np
 
 from rope_export.core.dtypes import Arrays
 from rope_export.core.errors import CrashError, RunError
-from rope_export.core.workers import Worker, WorkerLostError
 from rope_export.runtimes.session import Content, Session, Setup
+from rope_export.system.workers import Worker, WorkerLostError
 
 Packed = dict[str, tuple[bytes, str, tuple[int, ...]]]
 Loader = Callable[[Content, Setup], Session]

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rope_export.core.errors import RequestError
-from rope_export.core.protection import will_read
 from rope_export.sources.hub import HubName, fetch, is_hub_id
 from rope_export.sources.text_file import read_text
+from rope_export.system.protection import will_read
 
 WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*.msgpack", "*.index.json")
 # In the order in which transformers prefers them.

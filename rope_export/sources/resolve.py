@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from rope_export.core.errors import RequestError, brief, choose, nearest, suggest
-from rope_export.core.exclusive import exclusive
 from rope_export.sources.checkpoint import is_config, will_read_checkpoint
 from rope_export.sources.config_file import auto_config, parse_json
 from rope_export.sources.hub import NO_CONFIG, fetch_config, is_hub_id
 from rope_export.sources.spec_file import builtin_texts, parse_spec
 from rope_export.sources.text_file import read_text
 from rope_export.sources.variant import Variant
+from rope_export.system.api_lock import exclusive
 
 Source = str | os.PathLike[str]
 

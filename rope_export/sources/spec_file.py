@@ -10,12 +10,12 @@ from typing import Any
 import tomli_w
 
 from rope_export.core.errors import RequestError, choose
-from rope_export.core.protection import OutputKind, will_read
 from rope_export.sources.grid_specs import dinov3_variants, tarflow_variants
 from rope_export.sources.text_file import read_text
 from rope_export.sources.transformers_spec import transformers_variants
 from rope_export.sources.validation import require_shallow, too_deep
 from rope_export.sources.variant import Variant
+from rope_export.system.protection import OutputKind, will_read
 
 KINDS = {"dinov3": dinov3_variants, "tarflow": tarflow_variants, "transformers": transformers_variants}
 # tomllib takes quadratic time over a long dotted key, so TOML gets a tighter limit than JSON.

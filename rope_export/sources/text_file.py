@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from rope_export.core.errors import RequestError
-from rope_export.core.protection import will_read
+from rope_export.system.protection import will_read
 
 MAX_TEXT_BYTES = 4 * 2**20
 

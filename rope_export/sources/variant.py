@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from rope_export.core.results import Subject
 from rope_export.core.rope import Rope
 from rope_export.sources.families import Family
 from rope_export.sources.parameters import context_of
+from rope_export.verdict.results import Subject
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,1 +1,1 @@
-"""Which cases to try, what each should give, and how far off a right graph may be."""
+"""Gathers the evidence on a graph. Each kind of evidence has a folder."""

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from rope_export.core import obligations
 from rope_export.core.sizes import MAX_TOKENS
 from rope_export.sources.variant import Variant
-from rope_export.verification.rope.sweep import SIDES, wanted_count
+from rope_export.verdict import obligations
+from rope_export.verification.scenarios.tables import SIDES, wanted_count
 
 if TYPE_CHECKING:
-    from rope_export.backbones.eager import Backbone
+    from rope_export.backbones.reference.backbone import Backbone
 
 UNDECLARED_ROPE = "the model does not say what its RoPE is"
 

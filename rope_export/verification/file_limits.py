@@ -7,21 +7,21 @@ import onnx_ir as ir
 from rope_export.core.errors import NotRunError, RequestError, RunError
 from rope_export.core.scenarios import Step
 from rope_export.core.sizes import MAX_TOKENS, Size
-from rope_export.detect.sampling import COUNTERS, Sampler
+from rope_export.detect.attention.token_axis import token_axis_changes
 from rope_export.detect.sites import Detection, detect_rope
-from rope_export.detect.survey import Survey
-from rope_export.detect.token_axis import token_axis_changes
-from rope_export.onnx_files.cache_roles import SCATTERS
+from rope_export.detect.tables.sampling import COUNTERS, Sampler
+from rope_export.detect.tables.survey import Survey
 from rope_export.onnx_files.dataflow import upstream
-from rope_export.onnx_files.feeding import Feeder
 from rope_export.onnx_files.functions import as_it_runs
+from rope_export.onnx_files.interface.cache_roles import SCATTERS
+from rope_export.onnx_files.interface.feeding import Feeder
+from rope_export.onnx_files.interface.signature import Role, Signature
 from rope_export.onnx_files.nodes import input_at, operator
 from rope_export.onnx_files.reading import OpenModel
-from rope_export.onnx_files.signature import Role, Signature
-from rope_export.runtimes.partial import Evaluation, PartialEvaluator, UnknownError
-from rope_export.verification.loop import OUT_OF_MEMORY
-from rope_export.verification.model_scenarios import step_at_given_position
-from rope_export.verification.original import whole_session
+from rope_export.runtimes.weightless.evaluator import Evaluation, PartialEvaluator, UnknownError
+from rope_export.verification.outputs.file_reference import whole_session
+from rope_export.verification.running.runner import OUT_OF_MEMORY
+from rope_export.verification.scenarios.whole_models import step_at_given_position
 
 # A file that takes no positions is run past its end only if that needs no more tokens than this.
 MAX_TOKENS_RUN = 4097

@@ -5,16 +5,16 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from rope_export.core import codes
-from rope_export.core.coverage import Coverage
-from rope_export.core.findings import finding
-from rope_export.core.observations import Observations
-from rope_export.core.outcomes import RULES, Failed, Passed
-from rope_export.core.results import FileSignature, Subject
 from rope_export.core.targets import Target
+from rope_export.onnx_files.interface.signature import Signature
 from rope_export.onnx_files.precision import quantized_weight_type
-from rope_export.onnx_files.signature import Signature
-from rope_export.rules.everything import rule_findings
+from rope_export.rules.all_rules import rule_findings
+from rope_export.verdict import codes
+from rope_export.verdict.coverage import Coverage
+from rope_export.verdict.findings import finding
+from rope_export.verdict.observations import Observations
+from rope_export.verdict.outcomes import RULES, Failed, Passed
+from rope_export.verdict.results import FileSignature, Subject
 
 # Its keys and values are made once, by another file.
 CROSS_ATTENTION = re.compile("encoder|cross")

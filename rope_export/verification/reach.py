@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rope_export.core import codes
-from rope_export.core.findings import Finding, finding
-from rope_export.core.outcomes import OUTPUTS, REACH, ROPE, RUNS, Outcome, Passed, Unknown
-from rope_export.onnx_files.signature import Signature
+from rope_export.onnx_files.interface.signature import Signature
+from rope_export.verdict import codes
+from rope_export.verdict.findings import Finding, finding
+from rope_export.verdict.outcomes import OUTPUTS, REACH, ROPE, RUNS, Outcome, Passed, Unknown
 from rope_export.verification.against import Against
 
 RAISE_THE_RANGE = "Export it with sizes and tables that reach so far, or lower --max-position."

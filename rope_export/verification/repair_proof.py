@@ -3,19 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from rope_export.core.observations import Observations
-from rope_export.core.outcomes import RUNS, UNCHANGED, Passed
-from rope_export.core.results import Subject
 from rope_export.core.scenarios import Scenario
-from rope_export.onnx_files.feeding import Feeder
+from rope_export.onnx_files.interface.feeding import Feeder
+from rope_export.onnx_files.interface.signature import Signature
 from rope_export.onnx_files.reading import OpenModel
-from rope_export.onnx_files.signature import Signature
+from rope_export.verdict.observations import Observations
+from rope_export.verdict.outcomes import RUNS, UNCHANGED, Passed
+from rope_export.verdict.results import Subject
 from rope_export.verification.against import Against
-from rope_export.verification.example_scenario import example_scenario
-from rope_export.verification.loop import Runner, running
-from rope_export.verification.model_scenarios import Reach, model_scenarios
-from rope_export.verification.original import OriginalFile, WhereOriginalRuns
-from rope_export.verification.reference import Reference
+from rope_export.verification.outputs.file_reference import OriginalFile, WhereOriginalRuns
+from rope_export.verification.running.reference import Reference
+from rope_export.verification.running.runner import Runner, running
+from rope_export.verification.scenarios.user_examples import example_scenario
+from rope_export.verification.scenarios.whole_models import Reach, model_scenarios
 from rope_export.verification.whole_file import Runnable, Scope
 
 # The lengths at which an axis of unknown role is tried. Every other run keeps it at 1.

@@ -8,13 +8,23 @@ from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
-from rope_export.core import codes
-from rope_export.core.codes import Code
 from rope_export.core.errors import RunError
-from rope_export.core.examples import Examples
-from rope_export.core.findings import analysis_finding, finding
-from rope_export.core.observations import Observations
-from rope_export.core.outcomes import (
+from rope_export.core.scenarios import Scenario
+from rope_export.core.sizes import Size
+from rope_export.detect.description import describe
+from rope_export.detect.tables.angles import angle_findings
+from rope_export.onnx_files.example_inputs import Examples
+from rope_export.onnx_files.interface.feeding import Feeder
+from rope_export.onnx_files.operator_definitions import as_specified
+from rope_export.onnx_files.precision import quantized_outputs
+from rope_export.onnx_files.reading import OpenModel
+from rope_export.runtimes.providers import Provider
+from rope_export.system.stages import stage
+from rope_export.verdict import codes
+from rope_export.verdict.codes import Code
+from rope_export.verdict.findings import analysis_finding, finding
+from rope_export.verdict.observations import Observations
+from rope_export.verdict.outcomes import (
     ANGLES,
     ATTENTION,
     ROPE,
@@ -25,35 +35,25 @@ from rope_export.core.outcomes import (
     Unknown,
     on_provider,
 )
-from rope_export.core.results import Subject, ToolRun
-from rope_export.core.scenarios import Scenario
-from rope_export.core.sizes import Size
-from rope_export.core.stages import stage
-from rope_export.detect.angles import angle_findings
-from rope_export.detect.description import describe
-from rope_export.onnx_files.feeding import Feeder
-from rope_export.onnx_files.precision import quantized_outputs
-from rope_export.onnx_files.reading import OpenModel
-from rope_export.onnx_files.specified import as_specified
-from rope_export.runtimes.providers import Provider
+from rope_export.verdict.results import Subject, ToolRun
 from rope_export.verification.against import Against
 from rope_export.verification.attention.evidence import AttentionEvidence, prove_attention
 from rope_export.verification.attention.reporting import attention_observations
 from rope_export.verification.attention.settling import settled
-from rope_export.verification.example_scenario import example_scenario
 from rope_export.verification.file_limits import Reading, read_within_limits
 from rope_export.verification.inspection import inspect_signature
-from rope_export.verification.loop import running
-from rope_export.verification.model_scenarios import Limits, Reach, model_scenarios
-from rope_export.verification.original import OriginalFile
+from rope_export.verification.outputs.file_reference import OriginalFile
 from rope_export.verification.reach import short_range_warnings
-from rope_export.verification.reference import Reference
+from rope_export.verification.remedies import Context
 from rope_export.verification.rope.evidence import RopeEvidence, compare_rope
 from rope_export.verification.rope.reporting import found_ropes, rope_observations
-from rope_export.verification.suspects import Context
+from rope_export.verification.running.reference import Reference
+from rope_export.verification.running.runner import running
+from rope_export.verification.scenarios.user_examples import example_scenario
+from rope_export.verification.scenarios.whole_models import Limits, Reach, model_scenarios
 
 if TYPE_CHECKING:
-    from rope_export.verification.against_model import ModelComparison
+    from rope_export.verification.outputs.evidence import ModelComparison
 
 NOT_COMPARED = (
     "No numbers were compared with a model's. The file was only inspected and run; add --against MODEL."
@@ -150,7 +150,7 @@ class WholeFile:
             return observed
         if not self._is_quantized:
             return self._comparison.compare()
-        from rope_export.verification.quantized import examine_quantized
+        from rope_export.verification.quantized.evidence import examine_quantized
 
         observed = examine_quantized(self._comparison, self._scope.min_snr)
         if provider.name != "cpu":
@@ -210,7 +210,7 @@ class WholeFile:
 
     @cached_property
     def _comparison(self) -> "ModelComparison":
-        from rope_export.verification.against_model import ModelComparison
+        from rope_export.verification.outputs.evidence import ModelComparison
 
         runnable, backbone = self._runnable, self._against.backbone
         assert runnable is not None and backbone is not None

@@ -139,7 +139,8 @@ def test_custom_inputs(tmp_path):
 def test_a_python_branch_that_the_trace_left_out(limit, code, monkeypatch):
     model, inputs = vit()
     monkeypatch.setattr(
-        "rope_export.backbones.footprint.Footprint.fits_in_memory", lambda _, step: step.total < 2000
+        "rope_export.backbones.reference.footprint.Footprint.fits_in_memory",
+        lambda _, step: step.total < 2000,
     )
     model.embed.register_forward_hook(lambda _, __, y: y * 2 if y.shape[2] * y.shape[3] > limit else y)
     assert codes_of(rope_export.backbone((model, inputs))) == {code}

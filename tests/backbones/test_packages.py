@@ -9,7 +9,7 @@ from support import codes_of, needs, operators, run, tool_runs, without
 
 import rope_export
 from rope_export import RequestError
-from rope_export.backbones.loading import load_backbone
+from rope_export.backbones.loading.resolve import load_backbone
 
 
 @pytest.mark.sampled(every=3)

@@ -7,7 +7,7 @@ import zipfile
 import pytest
 from support import ROOT, cli, without
 
-from rope_export.core.codes import CODES
+from rope_export.verdict.codes import CODES
 
 
 def test_verify_prints_plainly_and_reports(tmp_path):

@@ -14,10 +14,10 @@ from small_models import image_export, vit
 from support import cli, graph_of
 
 import rope_export
-from rope_export.core.findings import Finding
-from rope_export.core.results import Report
 from rope_export.core.sizes import Size
 from rope_export.reports.as_junit import to_junit
+from rope_export.verdict.findings import Finding
+from rope_export.verdict.results import Report
 
 KINDS = "json", "junit", "markdown", "html"
 

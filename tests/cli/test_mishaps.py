@@ -18,7 +18,7 @@ from small_models import model_of
 from support import ROOT, cli, codes_of, parse_graph
 
 import rope_export
-from rope_export.core.workers import core_count, run_all
+from rope_export.system.workers import core_count, run_all
 
 COMMAND = [sys.executable, "-P", "-m", "rope_export"]
 ENDLESS = """g (float[N, 4] x) => (float[N, 4] y) {

@@ -1,7 +1,7 @@
 import psutil
 import pytest
 
-from rope_export.core import memory
+from rope_export.system import memory
 
 pytestmark = pytest.mark.quick
 

@@ -9,7 +9,7 @@ from support import codes_of, graph_of, parse_graph, without
 
 from rope_export import Custom, RequestError, check, patch
 from rope_export.core.sizes import Size
-from rope_export.verification.spread import Expected
+from rope_export.verification.outputs.budget import Expected
 
 
 def message_of(report, code):

@@ -119,7 +119,7 @@ def test_names_weights_metadata_and_external_data_are_kept(tmp_path):
 
 
 def test_a_wrong_rebuild_is_not_written_even_where_the_outputs_hide_it(tmp_path, monkeypatch):
-    from rope_export.rewrite import rebuilding
+    from rope_export.rewrite.rotations import rebuilding
 
     model = model_of("llama", tmp_path)
     for layer in model.layers:

@@ -4,7 +4,7 @@ import onnx_ir as ir
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from rope_export.runtimes.operators import Operators
+from rope_export.runtimes.weightless.operators import Operators
 
 pytestmark = pytest.mark.quick
 

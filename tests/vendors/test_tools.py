@@ -11,8 +11,8 @@ from support import beside_stages, cli, graph_of, needs, parse_graph, plan_of, t
 import rope_export
 from rope_export.core.errors import RequestError, RunError
 from rope_export.core.sizes import Size
-from rope_export.runtimes.packages import Package
 from rope_export.runtimes.providers import PROVIDERS
+from rope_export.runtimes.vendors.packages import Package
 
 # One of each pairing and of each kind of position.
 LAYOUTS = {

@@ -16,8 +16,8 @@ from support import edited, graph_of
 
 from rope_export import check
 from rope_export.core.errors import NotRunError, RequestError, RunError
-from rope_export.detect.terms import NotRopeError
-from rope_export.runtimes.partial import UnknownError
+from rope_export.detect.rotations.terms import NotRopeError
+from rope_export.runtimes.weightless.evaluator import UnknownError
 
 ANALYSES = ("rope_export.detect", "rope_export.verification", "rope_export.runtimes", "rope_export.rules")
 # The errors that some caller expects. Any other ends the run, with no verdict.

@@ -17,7 +17,7 @@ from support import Samples, codes_of, edited, finding_of, run
 
 from rope_export import RequestError, check
 from rope_export.onnx_files.quantized_tensors import dequantized, dequantized_blocks
-from rope_export.verification.model_weights import ModelWeights
+from rope_export.verification.quantized.model_weights import ModelWeights
 
 pytestmark = pytest.mark.quick
 

@@ -4,12 +4,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rope_export.core import codes
-from rope_export.core.excuses import EXCUSES
-from rope_export.core.findings import finding
-from rope_export.core.obligations import Request, obligations
-from rope_export.core.observations import Observations
-from rope_export.core.outcomes import (
+from rope_export.verdict import codes
+from rope_export.verdict.decision import verdict
+from rope_export.verdict.excuses import EXCUSES
+from rope_export.verdict.findings import finding
+from rope_export.verdict.obligations import Request, obligations
+from rope_export.verdict.observations import Observations
+from rope_export.verdict.outcomes import (
     ALL_LAYERS,
     ANGLES,
     ATTENTION,
@@ -26,8 +27,7 @@ from rope_export.core.outcomes import (
     Unknown,
     on_provider,
 )
-from rope_export.core.results import Subject, combined
-from rope_export.core.verdict import verdict
+from rope_export.verdict.results import Subject, combined
 
 pytestmark = pytest.mark.quick
 

@@ -152,5 +152,5 @@ def test_another_opset():
 
 
 def test_a_run_that_compared_nothing_does_not_pass(monkeypatch):
-    monkeypatch.setattr("rope_export.verification.graph.sweep", lambda plan, sizes: [])
+    monkeypatch.setattr("rope_export.verification.rope_graphs.evidence.sweep", lambda plan, sizes: [])
     assert codes_of(verified(plan_of("llama-2"), graph_of("llama-2"))) == {"nothing-compared"}

@@ -15,8 +15,8 @@ from support import codes_of, edited
 from vits import IMAGE, ViT, vit_export
 
 from rope_export import backbone, check
-from rope_export.backbones.routing import Routing
-from rope_export.verification.spread import Expected
+from rope_export.backbones.reference.routing import Routing
+from rope_export.verification.outputs.budget import Expected
 
 UNUSED = [("spare", np.ones(10**6, ml_dtypes.bfloat16))]
 IDLE_BF16 = {

@@ -57,7 +57,7 @@ def test_a_failure_of_the_analysis_is_not_the_files(tmp_path, monkeypatch):
         raise RunError("an operator failed")
 
     file = vit_export(ViT(), tmp_path / "m.onnx")
-    monkeypatch.setattr("rope_export.runtimes.partial.PartialEvaluator.__init__", fail)
+    monkeypatch.setattr("rope_export.runtimes.weightless.evaluator.PartialEvaluator.__init__", fail)
     report = fix(file, tmp_path / "out.onnx")
     assert (report.passed, {found.code for found in report.findings}) == (True, {"analysis-failed"})
     assert codes_of(fix(file, tmp_path / "out.onnx", target="fused")) == {"analysis-failed"}

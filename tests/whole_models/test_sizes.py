@@ -95,7 +95,8 @@ def test_a_size_at_which_the_model_does_not_run_is_its_limit(settings, tmp_path)
 
 def test_the_models_limit_is_found_even_where_the_size_would_not_fit(tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "rope_export.backbones.footprint.Footprint.fits_in_memory", lambda _, step: step.total < 1000
+        "rope_export.backbones.reference.footprint.Footprint.fits_in_memory",
+        lambda _, step: step.total < 1000,
     )
     report = backbone((ViT(tables="stored"), IMAGE))
     report.raise_for_failure()

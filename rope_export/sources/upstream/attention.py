@@ -13,8 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from rope_export.core.errors import NotRunError, summary
-from rope_export.core.scenarios import Step
-from rope_export.core.stand_ins import (
+from rope_export.core.layer_probes import (
     OTHER,
     Answer,
     K,
@@ -26,6 +25,7 @@ from rope_export.core.stand_ins import (
     State,
     V,
 )
+from rope_export.core.scenarios import Step
 from rope_export.sources.upstream.drivers import CROSS_ATTENTION, DRIVERS, layer_index
 from rope_export.sources.upstream.oracle import SURVEY_GRID, survey_positions
 from rope_export.sources.upstream.probing import Call, Prober, Run

@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rope_export.core.layer_probes import State, expansion_columns
 from rope_export.core.sizes import Grid
-from rope_export.core.stand_ins import State, expansion_columns
 from rope_export.sources.upstream.drivers import Driver
 
 MASK_CREATOR = re.compile(r"create_\w*(causal|bidirectional)\w*_mask")

@@ -16,13 +16,13 @@ import numpy as np
 import onnx_ir as ir
 
 from rope_export.core.errors import NotRunError
+from rope_export.core.layer_probes import OTHER, K, LayerShape, Q, Roles, SmallWeight, V
 from rope_export.core.layouts import Layout
-from rope_export.core.stand_ins import OTHER, K, LayerShape, Q, Roles, SmallWeight, V
-from rope_export.detect import fused
-from rope_export.detect.cuts import Cut, Slot
-from rope_export.detect.regions import VIEWS
+from rope_export.detect.attention.cuts import Cut, Slot
+from rope_export.detect.rotations import fused
+from rope_export.detect.rotations.regions import VIEWS
 from rope_export.onnx_files.nodes import operator
-from rope_export.runtimes.partial import Evaluation
+from rope_export.runtimes.weightless.evaluator import Evaluation
 
 ORDER = (Q, K, V, OTHER)
 MAX_WEIGHT_CHOICES = 8

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from rope_export.core import codes
 from rope_export.core.errors import NotRunError, RunError
 from rope_export.core.scenarios import Scenario
-from rope_export.detect.scores import Setting
+from rope_export.detect.attention.scores import Setting
+from rope_export.verdict import codes
 from rope_export.verification.attention.comparison import Comparison, Mismatch, Style
 from rope_export.verification.attention.fitting import best_factor
-from rope_export.verification.rope.differences import Difference
+from rope_export.verification.differences import Difference
 
 # Settings are fitted only in a step that is cheap to run many times.
 MOST_FITTED_SCORES = 2**16

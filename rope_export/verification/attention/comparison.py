@@ -10,10 +10,10 @@ import numpy as np
 from rope_export.core.dtypes import FP32, Arrays
 from rope_export.core.errors import NotRunError
 from rope_export.core.float64 import ANGLE_NOISE
+from rope_export.core.layer_probes import Answer, K, Probes, Q, State, V
 from rope_export.core.margins import Margin, shares
 from rope_export.core.scenarios import Scenario, Step
-from rope_export.core.stand_ins import Answer, K, Probes, Q, State, V
-from rope_export.onnx_files.cache import along
+from rope_export.onnx_files.interface.cache import along
 from rope_export.verification.attention.file_layer import FileLayer
 from rope_export.verification.attention.references import LayerReference
 

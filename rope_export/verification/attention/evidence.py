@@ -6,18 +6,18 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from rope_export.core.errors import NotRunError, RunError
-from rope_export.detect.attention import Attention
-from rope_export.detect.cuts import Cut, Cutter, NoCutError
+from rope_export.detect.attention.cuts import Cut, Cutter, NoCutError
+from rope_export.detect.attention.search import Attention
+from rope_export.detect.attention.token_axis import follows_other_axis
 from rope_export.detect.probes import far_probe
-from rope_export.detect.token_axis import follows_other_axis
-from rope_export.onnx_files.feeding import Feeder
-from rope_export.onnx_files.signature import Role
+from rope_export.onnx_files.interface.feeding import Feeder
+from rope_export.onnx_files.interface.signature import Role
 from rope_export.sources.variant import Variant
-from rope_export.verification.attention.bare import BareProof
+from rope_export.verification.attention.equal_layers import Likeness
 from rope_export.verification.attention.layer import LayerJudge
-from rope_export.verification.attention.likeness import Likeness
 from rope_export.verification.attention.references import LayerReference, ModelReference
 from rope_export.verification.attention.results import LayerResult
+from rope_export.verification.attention.rope_alone import BareProof
 from rope_export.verification.attention.setup import Setup
 from rope_export.verification.rope.evidence import RopeEvidence, own_order
 from rope_export.verification.rope.layers import Layer

@@ -12,15 +12,15 @@ from onnx import helper, numpy_helper
 
 from rope_export.core.dtypes import Arrays
 from rope_export.core.errors import RunError
-from rope_export.core.findings import node_name
-from rope_export.core.stand_ins import expansion_columns
-from rope_export.detect.cuts import Cut, Slot
-from rope_export.detect.regions import QUANTIZERS
-from rope_export.detect.scores import score_nodes
+from rope_export.core.layer_probes import expansion_columns
+from rope_export.detect.attention.cuts import Cut, Slot
+from rope_export.detect.attention.scores import score_nodes
+from rope_export.detect.rotations.regions import QUANTIZERS
 from rope_export.onnx_files.nodes import GROUP_QUERY_ATTENTION, input_at, operator, subgraphs
-from rope_export.runtimes.half_precision import OVERFLOW
+from rope_export.runtimes.fp16_emulation import OVERFLOW
 from rope_export.runtimes.ort import FrugalSession
-from rope_export.runtimes.partial import Evaluation
+from rope_export.runtimes.weightless.evaluator import Evaluation
+from rope_export.verdict.findings import node_name
 
 FLOAT = ir.DataType.FLOAT
 NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)

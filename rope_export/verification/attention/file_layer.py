@@ -10,15 +10,15 @@ import onnx_ir as ir
 
 from rope_export.core.dtypes import Arrays
 from rope_export.core.errors import NotRunError, RunError
+from rope_export.core.layer_probes import Probes
 from rope_export.core.scenarios import Step
-from rope_export.core.stand_ins import Probes
-from rope_export.detect.cuts import Cut
-from rope_export.detect.projections import Projection
+from rope_export.detect.attention.cuts import Cut
+from rope_export.detect.attention.projections import Projection
 from rope_export.detect.sites import Detection
-from rope_export.onnx_files.cache import Cache
-from rope_export.onnx_files.signature import CONTENT
+from rope_export.onnx_files.interface.cache import Cache
+from rope_export.onnx_files.interface.signature import CONTENT
 from rope_export.runtimes.ort import has_cpu_kernel
-from rope_export.runtimes.partial import Evaluation
+from rope_export.runtimes.weightless.evaluator import Evaluation
 from rope_export.verification.attention.binding import Binding
 from rope_export.verification.attention.excerpt import Excerpt
 from rope_export.verification.attention.few_queries import PLACES, ROWS, FewQueries, row_slots

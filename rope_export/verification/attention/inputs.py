@@ -10,12 +10,12 @@ from rope_export.core.errors import NotRunError, RequestError
 from rope_export.core.float64 import angles_of, phasors_of
 from rope_export.core.rope import Rope
 from rope_export.core.scenarios import Step
-from rope_export.onnx_files.cache import Cache
-from rope_export.onnx_files.feeding import Feeder, as_table
-from rope_export.onnx_files.signature import Role, TensorInfo
-from rope_export.runtimes.partial import Evaluation
+from rope_export.onnx_files.interface.cache import Cache
+from rope_export.onnx_files.interface.feeding import Feeder, as_table
+from rope_export.onnx_files.interface.signature import Role, TensorInfo
+from rope_export.runtimes.weightless.evaluator import Evaluation
 from rope_export.verification.attention.excerpt import BYTES, NARROW, Excerpt, Key
-from rope_export.verification.expected import coordinates
+from rope_export.verification.rope_graphs.expected import coordinates
 
 Given = dict[Key, np.ndarray]
 

@@ -7,17 +7,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from rope_export.core import codes
 from rope_export.core.errors import NotRunError, RunError
-from rope_export.core.findings import node_name
+from rope_export.core.layer_probes import OTHER, K, Q, SmallWeight
 from rope_export.core.rope import Rope
-from rope_export.core.stand_ins import OTHER, K, Q, SmallWeight
-from rope_export.detect.boundaries import Boundary, Route
-from rope_export.detect.cuts import Cut
-from rope_export.detect.scores import erasing_quantizer, soft_cap
+from rope_export.detect.attention.boundaries import Boundary, Route
+from rope_export.detect.attention.cuts import Cut
+from rope_export.detect.attention.scores import erasing_quantizer, soft_cap
+from rope_export.onnx_files.interface.signature import Role
 from rope_export.onnx_files.nodes import GROUP_QUERY_ATTENTION, input_at, operator
-from rope_export.onnx_files.signature import Role
-from rope_export.runtimes.partial import Evaluation, UnknownError
+from rope_export.runtimes.weightless.evaluator import Evaluation, UnknownError
+from rope_export.verdict import codes
+from rope_export.verdict.findings import node_name
 from rope_export.verification.attention.binding import (
     Binding,
     bindings,
@@ -26,16 +26,16 @@ from rope_export.verification.attention.binding import (
     possible_weights,
 )
 from rope_export.verification.attention.comparison import Comparison, Mismatch, Style
+from rope_export.verification.attention.equal_layers import uniform_value
 from rope_export.verification.attention.file_layer import FileLayer, probe_for
 from rope_export.verification.attention.inputs import LayerInputs
-from rope_export.verification.attention.likeness import uniform_value
 from rope_export.verification.attention.proof import LayerProof
 from rope_export.verification.attention.references import LayerReference, RotationReference, plain_shapes
 from rope_export.verification.attention.results import LayerResult
+from rope_export.verification.attention.roundoff import units_of
 from rope_export.verification.attention.setup import Setup
-from rope_export.verification.attention.trials import Need, Planner
-from rope_export.verification.attention.units import units_of
-from rope_export.verification.rope.differences import Difference
+from rope_export.verification.differences import Difference
+from rope_export.verification.scenarios.layers import Need, Planner
 
 ATTENTION_BIAS = 10
 OTHER_PAIRING = "one of the file and the model pairs adjacent channels, and the other the two halves"

@@ -3,15 +3,15 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from rope_export.core import codes
 from rope_export.core.errors import NotRunError, RunError
 from rope_export.core.scenarios import Scenario
-from rope_export.detect.boundaries import Route
+from rope_export.detect.attention.boundaries import Route
+from rope_export.verdict import codes
 from rope_export.verification.attention.causes import Diagnosis
 from rope_export.verification.attention.comparison import Comparison, Mismatch, Style
 from rope_export.verification.attention.results import LayerResult, attempt
-from rope_export.verification.attention.trials import Need, Planner
-from rope_export.verification.rope.site import Case
+from rope_export.verification.rope.sweep import Case
+from rope_export.verification.scenarios.layers import Need, Planner
 
 # Large probes show a clip, a cap or a weak mask, and small ones a norm's epsilon.
 GAINS = (4.0, 0.25)

@@ -8,9 +8,7 @@ import numpy as np
 
 from rope_export.core.errors import NotRunError
 from rope_export.core.float64 import rotate
-from rope_export.core.rope import Rope
-from rope_export.core.scenarios import Scenario, Step
-from rope_export.core.stand_ins import (
+from rope_export.core.layer_probes import (
     Answer,
     K,
     LayerShape,
@@ -21,6 +19,8 @@ from rope_export.core.stand_ins import (
     State,
     V,
 )
+from rope_export.core.rope import Rope
+from rope_export.core.scenarios import Scenario, Step
 from rope_export.verification.attention.fitting import best_factor
 from rope_export.verification.attention.inputs import LayerInputs
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from rope_export.core.sizes import named_layers
-from rope_export.detect.scores import Setting
+from rope_export.detect.attention.scores import Setting
 from rope_export.rewrite.attention_settings import SettingRepair
 from rope_export.verification.attention.evidence import AttentionEvidence
 

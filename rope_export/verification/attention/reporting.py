@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rope_export.core import codes
-from rope_export.core.coverage import Coverage
-from rope_export.core.findings import Finding, finding
-from rope_export.core.observations import Observations
-from rope_export.core.outcomes import (
+from rope_export.core.sizes import counted, named_layers
+from rope_export.verdict import codes
+from rope_export.verdict.coverage import Coverage
+from rope_export.verdict.findings import Finding, finding
+from rope_export.verdict.observations import Observations
+from rope_export.verdict.outcomes import (
     ATTENTION,
     OTHER_ATTENTION,
     ROPE,
@@ -18,12 +19,11 @@ from rope_export.core.outcomes import (
     Passed,
     Unknown,
 )
-from rope_export.core.results import CaseResult, Subject
-from rope_export.core.sizes import counted, named_layers
+from rope_export.verdict.results import CaseResult, Subject
 from rope_export.verification.attention.evidence import AttentionEvidence
 from rope_export.verification.attention.results import LayerResult
 from rope_export.verification.attention.settling import explained_by_rope
-from rope_export.verification.rope.differences import Difference
+from rope_export.verification.differences import Difference
 from rope_export.verification.rope.evidence import RopeEvidence
 
 GAP_REASONS = {codes.UNTESTED_RANGE: "not at every boundary"}

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from rope_export.core import codes
 from rope_export.core.errors import NotRunError, RunError
 from rope_export.core.scenarios import Scenario, Step
-from rope_export.detect.cuts import Slot
-from rope_export.runtimes.partial import UnknownError
-from rope_export.runtimes.shapes import ShapeError
-from rope_export.verification.rope.differences import Difference
-from rope_export.verification.rope.site import Case
+from rope_export.detect.attention.cuts import Slot
+from rope_export.runtimes.weightless.evaluator import UnknownError
+from rope_export.runtimes.weightless.shapes import ShapeError
+from rope_export.verdict import codes
+from rope_export.verification.differences import Difference
+from rope_export.verification.rope.sweep import Case
 
 
 @dataclass(eq=False)

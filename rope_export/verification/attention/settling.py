@@ -8,10 +8,10 @@ that was not recognised, is dropped if the layer was also run at every position.
 from collections.abc import Iterable
 from dataclasses import replace
 
-from rope_export.core import codes
+from rope_export.verdict import codes
 from rope_export.verification.attention.evidence import AttentionEvidence
 from rope_export.verification.attention.results import LayerResult
-from rope_export.verification.rope.differences import Difference
+from rope_export.verification.differences import Difference
 from rope_export.verification.rope.evidence import RopeEvidence, Use
 
 

@@ -7,9 +7,9 @@ from functools import cached_property
 import onnx_ir as ir
 
 from rope_export.core.sizes import Size
-from rope_export.detect.boundaries import BoundaryFinder
+from rope_export.detect.attention.boundaries import BoundaryFinder
 from rope_export.detect.sites import Detection
-from rope_export.onnx_files.feeding import Feeder
+from rope_export.onnx_files.interface.feeding import Feeder
 
 
 @dataclass(frozen=True)

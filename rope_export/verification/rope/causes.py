@@ -4,17 +4,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rope_export.core import codes
 from rope_export.core.dtypes import BF16, FP16
 from rope_export.core.schedules import Dynamic
-from rope_export.detect.fitting import Fit, fit
-from rope_export.detect.quantizers import too_narrow
-from rope_export.detect.sampling import Sample, Sampler
-from rope_export.detect.survey import SHORT, WINDOW, Survey
-from rope_export.detect.tables import cone, narrow_angles
+from rope_export.detect.tables.fitting import Fit, fit
+from rope_export.detect.tables.quantizers import too_narrow
+from rope_export.detect.tables.sampling import Sample, Sampler
+from rope_export.detect.tables.survey import SHORT, WINDOW, Survey
+from rope_export.detect.tables.table import cone, narrow_angles
 from rope_export.sources.variant import Variant
+from rope_export.verdict import codes
+from rope_export.verification.differences import Difference
 from rope_export.verification.rope import positions
-from rope_export.verification.rope.differences import Difference
 from rope_export.verification.rope.expectation import Expectation
 from rope_export.verification.rope.settings import SLACK, told_apart
 

@@ -5,19 +5,19 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from rope_export.core import codes
 from rope_export.core.errors import RequestError, RunError
 from rope_export.core.sizes import Size
-from rope_export.detect.rotations import Rotation
-from rope_export.detect.sampling import Sampler
+from rope_export.detect.rotations.search import Rotation
 from rope_export.detect.sites import Detection, RopeSite
-from rope_export.detect.survey import SHORT, Survey
+from rope_export.detect.tables.sampling import Sampler
+from rope_export.detect.tables.survey import SHORT, Survey
+from rope_export.onnx_files.interface.signature import Role, Signature
 from rope_export.onnx_files.metadata import recorded_grid
-from rope_export.onnx_files.signature import Role, Signature
-from rope_export.runtimes.shapes import ShapeError
+from rope_export.runtimes.weightless.shapes import ShapeError
 from rope_export.sources.families import families
 from rope_export.sources.variant import Variant
-from rope_export.verification.rope.differences import Difference
+from rope_export.verdict import codes
+from rope_export.verification.differences import Difference
 from rope_export.verification.rope.expectation import Expectation
 from rope_export.verification.rope.layers import (
     Layer,
@@ -26,8 +26,8 @@ from rope_export.verification.rope.layers import (
     match_layers,
 )
 from rope_export.verification.rope.pairing import match_pairs
-from rope_export.verification.rope.site import SiteComparison
-from rope_export.verification.rope.sweep import SPARSE, Range
+from rope_export.verification.rope.sweep import SiteComparison
+from rope_export.verification.scenarios.tables import SPARSE, Range
 
 ANY_LAYER = "The source does not say which layers have which RoPE, so each was held to the nearest."
 TEXT_ONLY = "The file takes token ids and no positions, so it serves for text alone."

@@ -9,8 +9,8 @@ from rope_export.core.float64 import Angles
 from rope_export.core.rope import Rope
 from rope_export.core.scenarios import Step
 from rope_export.core.schedules import Floats
-from rope_export.detect.fitting import Allowance
-from rope_export.verification.expected import coordinates
+from rope_export.detect.tables.fitting import Allowance
+from rope_export.verification.rope_graphs.expected import coordinates
 
 STILL = -1
 # An entry is a stray if it is this many times further from an honest one than its storage explains.

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from rope_export.core import codes
 from rope_export.core.sizes import counted, named_layers
-from rope_export.detect.attention import Attention
-from rope_export.onnx_files.signature import Signature
+from rope_export.detect.attention.search import Attention
+from rope_export.onnx_files.interface.signature import Signature
 from rope_export.sources.variant import Variant
-from rope_export.verification.rope.differences import Difference
-from rope_export.verification.rope.extent import extent_of
+from rope_export.verdict import codes
+from rope_export.verification.differences import Difference
+from rope_export.verification.rope.model_parts import extent_of
 
 
 class UnreadableError(Exception):

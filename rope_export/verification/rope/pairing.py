@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from rope_export.core import codes
 from rope_export.core.rope import Rope
-from rope_export.detect.patterns import Pairs, Pattern, pairs_of
-from rope_export.verification.rope.differences import Difference
+from rope_export.detect.rotations.patterns import Pairs, Pattern, pairs_of
+from rope_export.verdict import codes
+from rope_export.verification.differences import Difference
 from rope_export.verification.rope.expectation import STILL
 
 WORDS = {

@@ -6,7 +6,7 @@ import numpy as np
 
 from rope_export.core.dtypes import BF16, FP16
 from rope_export.core.schedules import Floats
-from rope_export.detect.sampling import Sample
+from rope_export.detect.tables.sampling import Sample
 from rope_export.verification.rope.expectation import Expectation
 
 AXIS_NAMES = {2: ("height", "width"), 3: ("time", "height", "width")}

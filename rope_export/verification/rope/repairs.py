@@ -3,20 +3,20 @@
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from rope_export.core import codes
-from rope_export.core.codes import Code
 from rope_export.core.rope import Rope
 from rope_export.core.schedules import Fixed, Switched, frozen
 from rope_export.core.sizes import named_layers
 from rope_export.detect.description import describe
-from rope_export.detect.quantizers import angle_nodes, joins_8_bit_lookups
-from rope_export.detect.sampling import Sampler
+from rope_export.detect.tables.quantizers import angle_nodes, joins_8_bit_lookups
+from rope_export.detect.tables.sampling import Sampler
 from rope_export.onnx_files.nodes import GROUP_QUERY_ATTENTION, operator
-from rope_export.rewrite.mending import Repair
-from rope_export.verification.rope.differences import Difference
+from rope_export.rewrite.rotations.mending import Repair
+from rope_export.verdict import codes
+from rope_export.verdict.codes import Code
+from rope_export.verification.differences import Difference
 from rope_export.verification.rope.evidence import RopeEvidence, Use
 from rope_export.verification.rope.reporting import place_of
-from rope_export.verification.rope.sweep import Range
+from rope_export.verification.scenarios.tables import Range
 
 
 def repairs_for(evidence: RopeEvidence, max_position: int | None, kept: Collection[Code]) -> Iterator[Repair]:

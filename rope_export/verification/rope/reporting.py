@@ -3,17 +3,17 @@
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from rope_export.core import codes
-from rope_export.core.codes import Code
-from rope_export.core.coverage import Coverage
-from rope_export.core.findings import Finding, finding
-from rope_export.core.observations import Observations
-from rope_export.core.outcomes import ALL_LAYERS, ROPE, Failed, Gap, Passed, Unknown
-from rope_export.core.results import CaseResult, FoundRope, Subject
 from rope_export.core.sizes import named_layers
-from rope_export.detect.angles import KEEP_THEM_WIDE
 from rope_export.detect.description import describe
-from rope_export.verification.rope.differences import Difference
+from rope_export.detect.tables.angles import KEEP_THEM_WIDE
+from rope_export.verdict import codes
+from rope_export.verdict.codes import Code
+from rope_export.verdict.coverage import Coverage
+from rope_export.verdict.findings import Finding, finding
+from rope_export.verdict.observations import Observations
+from rope_export.verdict.outcomes import ALL_LAYERS, ROPE, Failed, Gap, Passed, Unknown
+from rope_export.verdict.results import CaseResult, FoundRope, Subject
+from rope_export.verification.differences import Difference
 from rope_export.verification.rope.evidence import RopeEvidence, Use
 
 # For each layer, which of q and k.

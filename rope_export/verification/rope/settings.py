@@ -9,7 +9,7 @@ import numpy as np
 from rope_export.core.dtypes import BF16, FP16
 from rope_export.core.errors import RequestError
 from rope_export.core.schedules import ladder
-from rope_export.detect.fitting import Fit
+from rope_export.detect.tables.fitting import Fit
 from rope_export.sources.parameters import ORIGINAL
 from rope_export.sources.spec_file import spec_variants
 from rope_export.sources.variant import Variant

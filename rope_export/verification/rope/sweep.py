@@ -1,186 +1,248 @@
-"""The steps that take a site's tables through every position or grid in range."""
+"""One site of a file against one RoPE of a model, over the whole range."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import pairwise
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from rope_export.core.errors import NotRunError, RunError
+from rope_export.core.margins import Margin
 from rope_export.core.scenarios import Scenario, Step
-from rope_export.core.sizes import MAX_TOKENS, Size
-from rope_export.detect.sampling import Sampler
-from rope_export.detect.survey import LONGEST_PROMPT, SHORT, WINDOW, Survey
-from rope_export.onnx_files.signature import Role, Signature
+from rope_export.core.sizes import Size
+from rope_export.detect.tables.sampling import Sample, Sampler
+from rope_export.detect.tables.survey import Survey
+from rope_export.onnx_files.interface.signature import Role
+from rope_export.runtimes.weightless.evaluator import UnknownError
 from rope_export.sources.variant import Variant
-from rope_export.verification.sequences import TokenSequence
+from rope_export.verdict import codes
+from rope_export.verdict.results import ProfilePoint, Status
+from rope_export.verification.differences import Difference
+from rope_export.verification.rope.causes import Diagnosis, Failure
+from rope_export.verification.rope.expectation import Expectation
+from rope_export.verification.scenarios.tables import (
+    BY_COUNT,
+    BY_INDEX,
+    SPARSE,
+    Range,
+    far_scenario,
+    grid_scenarios,
+    sequence_scenarios,
+)
 
-SIDES = 256
-CHUNK = 2**14
-SQUARES = (16, 1, 7, 64)
-SPARSE_TOKENS = 24
-FAR_SAMPLES = 12
-SPARSE = "near and far positions"
-BY_INDEX, BY_COUNT = "padded on the left", "padded on the left, counting real tokens"
-
-
-@dataclass(frozen=True)
-class Range:
-    """How far a site's tables are judged: in positions, or in patches along a side."""
-
-    # The tables must reach this far.
-    needed: int
-    # They are compared at every position up to here, unless they are shown to end before.
-    swept: int
-    # And they are sampled up to here, where the source states no length and the file goes on.
-    sampled: int
-
-    @classmethod
-    def of(cls, variant: Variant, signature: Signature, max_position: int | None) -> "Range":
-        """The signature's limits must have been confirmed by `file_limits`."""
-        wanted = wanted_count(variant, max_position)
-        own = None if signature.last_position is None else signature.last_position + 1
-        if max_position is not None:
-            needed = swept = max_position + 1
-        elif variant.rope.two_dimensional:
-            needed = swept = min(_sides(variant), own or SIDES)
-        else:
-            swept = own or wanted or LONGEST_PROMPT
-            needed = min(own or wanted or 1, signature.capacity or swept)
-        sampled = swept if own or wanted else MAX_TOKENS
-        # Beyond a fixed length or cache, only given positions go.
-        is_free = signature.takes_positions or signature.two_dimensional or not signature.capacity
-        room = sampled if is_free else signature.capacity or sampled
-        return cls(min(needed, room), min(swept, room), min(sampled, room))
+MODELS_ROPE = "the model's RoPE"
+# Rows that are compared at a time, so that their arrays stay in the cache.
+BLOCK = 1024
+MAX_RUNS = 2**17
+# The profile has this many points to each doubling of the position.
+POINTS_PER_OCTAVE = 2
 
 
-def wanted_count(variant: Variant, max_position: int | None) -> int | None:
-    """Return the positions that the arguments ask for, or None if the source states no length."""
-    if max_position is not None:
-        return max_position + 1
-    return _sides(variant) if variant.rope.two_dimensional else variant.context
+@dataclass
+class Case:
+    label: str
+    status: Status = "passed"
+    margin: Margin | None = None
+    reason: str = ""
+    steps: list[Step] = field(default_factory=list)
 
 
-def _sides(variant: Variant) -> int:
-    """Pixtral numbers its patches on the largest image that it takes."""
-    config = variant.upstream.config if variant.upstream else None
-    return config.image_size // config.patch_size if config and config.model_type == "pixtral" else SIDES
+class SiteComparison:
+    def __init__(
+        self, sampler: Sampler, variant: Variant, expected: Expectation, asked: Range, grid: Size | None
+    ) -> None:
+        self._sampler, self._variant, self._grid, self.range = sampler, variant, grid, asked
+        self.expected, self.differences, self.cases = expected, list[Difference](), list[Case]()
+        # How many positions the tables have, if they end inside the range.
+        self.end: int | None = None
+        # Whether the sweep went to its end, as it does past a difference that can be allowed for.
+        self.is_finished = False
+        self._profile: dict[int, ProfilePoint] = {}
 
+    @property
+    def profile(self) -> list[ProfilePoint]:
+        return [point for _, point in sorted(self._profile.items())]
 
-def grid_scenarios(signature: Signature, count: int, fixed: Size | None) -> list[Scenario]:
-    """A square goes first, since it shows the frequencies whichever way the sides are scaled."""
-    sides = sorted(
-        {*range(1, min(count, SIDES) + 1), *np.geomspace(1, count, 32).round().astype(int).tolist()}
-    )
-    other, patch = min(count, 2), signature.patch_size
-    groups = {
-        "square grids": [
-            Size(n * n, (n, n), 2 if n == 7 else 1) for n in (min(each, count) for each in (*SQUARES, SIDES))
-        ],
-        "heights": [Size(n * other, (n, other)) for n in sides],
-        "widths": [Size(n * other, (other, n)) for n in sides],
-        "sides that are no multiple of the patch": [
-            Size(height * width, (height, width), remainder=remainder)
-            for height, width in ((min(count, 5), min(count, 8)), (min(count, 14), min(count, 9)))
-            for remainder in ((patch - 1, patch // 2), (1, patch - 1))
-            if patch > 1
-        ],
-    }
-    if fixed or (signature.fixed("height") and signature.fixed("width")):
-        size = fixed or signature.fitted(groups["heights"][0])
-        groups = {str(size): [size]}
-    fitted = {
-        label: dict.fromkeys(sizes if fixed else map(signature.fitted, sizes))
-        for label, sizes in groups.items()
-    }
-    return [Scenario(label, tuple(map(Step, sizes))) for label, sizes in fitted.items() if sizes]
+    @property
+    def is_plain(self) -> bool:
+        """Whether the tables are the model's just as they stand."""
+        return not self.differences and not self.expected.shift
 
-
-def sequence_scenarios(sampler: Sampler, variant: Variant, count: int) -> Iterator[Scenario]:
-    """Lengths ascend, so that the first step to fail holds the first position that is wrong."""
-    signature, rope = sampler.signature, variant.rope
-    threshold, each = rope.schedule.threshold, signature.fixed("tokens")
-    one, two = (signature.fitted(Size(1, batch=batch)) for batch in (1, 2))
-    near = [threshold - 1, threshold, threshold + 1, 2 * threshold] if threshold else []
-    marks = [SHORT, SHORT**2, WINDOW, *near]
-    room = 0 if rope.two_dimensional else min(count, signature.capacity or count)
-    if signature.needs_full_past and not signature.takes_positions:
-        yield Scenario("its one step", (Step(one, past=signature.fixed("past") or 0),))
-        return
-    longest = room if not (sampler.continues or signature.takes_positions) else min(room, LONGEST_PROMPT)
-    if signature.recycles_cache:
-        longest = min(longest, signature.fixed("past") or longest)
-    lengths = [each] if each else [*_ends(marks, longest), 1]
-    if room and not signature.needs_full_past:
-        sizes = [(two if length <= SHORT else one).with_tokens(length) for length in lengths]
-        yield Scenario("prompts", tuple(map(Step, sizes)))
-    if room and sampler.continues and not signature.needs_full_past:
-        ends = _ends([*marks, *range(0, room, CHUNK)], room)
-        steps = [Step(one.with_tokens(end - start), past=start) for start, end in pairwise([0, *ends])]
-        steps += [Step(two.with_tokens(1), past=end - 1) for end in _ends([2, 3, *marks], room)]
-        yield Scenario("cached steps", tuple(steps))
-    if signature.takes_positions:
-        covered = (
-            0 if signature.needs_full_past else room if sampler.continues else max(lengths) if room else 0
+    def run(self) -> None:
+        """A difference that is understood is allowed for, and the sweep starts again to look past it."""
+        signature = self._sampler.signature
+        takes_grid = self._grid is not None or (
+            signature.two_dimensional and Role.POSITIONS not in self._sampler.roles
         )
-        yield from _given_positions(sampler, variant, marks, covered, count)
-    if Role.MASK in sampler.roles and "left" in signature.pads and room > 2:
-        yield from _padded(signature, room)
+        while True:
+            count = min(self.end or self.range.swept, self.range.swept)
+            if takes_grid:
+                scenarios = grid_scenarios(signature, count, self._grid)
+            else:
+                scenarios = list(sequence_scenarios(self._sampler, self._variant, count))
+                scenarios += filter(
+                    None, [far_scenario(self._sampler, count, self.end or self.range.sampled)]
+                )
+            try:
+                failure = self._sweep(scenarios)
+            except RunError:
+                if takes_grid or self.end or not self._find_end():
+                    raise
+                continue
+            if failure is None:
+                self.is_finished = True
+                return
+            with np.errstate(over="ignore", invalid="ignore"):  # a far position is tried in fp16
+                cause = Diagnosis(self._sampler, self._variant, self.expected, failure, count).cause()
+            self.differences += cause.differences
+            if cause.then is None:
+                self.cases[-1].reason = cause.differences[0].text
+                if not takes_grid and not self.end:
+                    self._find_end()
+                    self._complete_profile()
+                return
+            self.expected = cause.then
 
+    def _find_end(self) -> bool:
+        """Tell whether the tables end inside the range. Raises RunError if that cannot be told."""
+        survey, count = Survey(self._sampler), self.range.sampled
+        if not (self._sampler.continues or Role.POSITIONS in self._sampler.roles):
+            count = self.range.swept
+        try:
+            reach = survey.reach(count)
+            if not 0 < reach < count:
+                return False
+            goes_on = reach >= self.range.needed and not survey.stops_from(reach, count)
+        except NotRunError:
+            return False
+        self.end = reach
+        if goes_on:
+            text = f"the file's tables end at position {reach - 1:,}, and it gives numbers past that"
+            self.differences.append(Difference(codes.ROPE_RANGE, text))
+        elif self.end < self.range.needed:
+            text = (
+                f"the file's tables end at position {self.end - 1:,}, "
+                f"and the range at {self.range.needed - 1:,}"
+            )
+            self.differences.append(Difference(codes.ROPE_RANGE, text))
+        return True
 
-def far_scenario(sampler: Sampler, first: int, count: int) -> Scenario | None:
-    """Sample the positions from `first` up to `count`, if that needs no prompt so long."""
-    if count <= first or not (sampler.continues or Role.POSITIONS in sampler.roles):
+    def _complete_profile(self) -> None:
+        """The sweep stops at the first fault, and the plot goes on to the end of the range."""
+        survey = Survey(self._sampler, cached=self.cases[-1].steps[-1].past > 0)
+        with suppress(RunError, NotRunError):  # The fault is recorded already, and this is only a plot.
+            lengths = np.geomspace(2, self.end or self.range.swept, 24).round().astype(int).tolist()
+            for length in lengths if survey.step_to(lengths[-1], 1).size.tokens == 1 else lengths[-1:]:
+                for sample in survey.samples(length, 16):
+                    self._compare(sample, Case(""))
+
+    def _sweep(self, scenarios: Sequence[Scenario]) -> Failure | None:
+        """Raises RunError where the file has no tables."""
+        self.cases, self._profile = [], {}
+        for scenario in scenarios:
+            if scenario.label == BY_COUNT and self.cases[-1].label == BY_INDEX:
+                continue
+            self.cases.append(case := Case(scenario.label))
+            try:
+                failure = self._play(scenario, case)
+            except NotRunError as error:
+                case.status, case.reason, failure = "not_run", str(error), None
+            except RunError as error:
+                # Some files cut their tables to the length. They refuse such positions, and get none wrong.
+                if scenario.label != SPARSE or isinstance(error, UnknownError):
+                    raise
+                case.status, case.reason, failure = (
+                    "not_run",
+                    f"the file takes no such positions. {error}",
+                    None,
+                )
+            if failure and scenario.label == BY_INDEX:
+                self.cases.pop()
+            elif failure:
+                case.status = "failed"
+                return failure
         return None
-    lengths = np.geomspace(first + SHORT, count, FAR_SAMPLES).round().astype(int).tolist()
-    return Scenario("far positions", tuple(Survey(sampler).step_to(length, SHORT) for length in lengths))
 
+    def _play(self, scenario: Scenario, case: Case) -> Failure | None:
+        if (
+            sum(self._sampler.runs_needed(step.size.tokens) for step in scenario.steps if not step.size.grid)
+            > 2 * MAX_RUNS
+        ):
+            raise NotRunError(f"the file would need more than {2 * MAX_RUNS:,} steps")
+        refused: Step | None = None
+        for step in scenario.steps:
+            try:
+                for sample in self._sampler.samples(step):
+                    case.steps.append(sample.step)
+                    if failure := self._compare(sample, case):
+                        return failure
+                refused = None
+            except UnknownError:
+                raise
+            except RunError:
+                # A model may refuse some small grids. Its tables have ended if it refuses all from one on.
+                if not step.size.grid or not any(each.steps for each in self.cases):
+                    raise
+                refused = refused or step
+        if refused and scenario.label in ("heights", "widths"):
+            self._grid_ends(refused, scenario.label)
+        return None
 
-def _ends(marks: Sequence[int], count: int) -> list[int]:
-    return sorted({count, *(mark for mark in marks if 0 < mark < count)})
+    def _grid_ends(self, refused: Step, label: str) -> None:
+        side = refused.size.longest_side - 1
+        if side < self.range.needed:
+            text = (
+                f"the file's tables end at a {label.removesuffix('s')} of {side:,} patches, "
+                f"and the range at {self.range.needed:,}"
+            )
+            self.differences.append(Difference(codes.ROPE_RANGE, text))
 
+    def _compare(self, sample: Sample, case: Case) -> Failure | None:
+        step, expected = sample.step, self.expected
+        coordinates, frequencies = expected.coordinates(step), expected.frequencies(step.length)
+        lowest: tuple[float, int, int] | None = None
+        for start in range(0, step.size.tokens, BLOCK):
+            block = slice(start, start + BLOCK)
+            errors, budgets = expected.errors(sample.phasors[:, block], coordinates[..., block], frequencies)
+            if sample.second is not None:
+                errors = np.maximum(
+                    errors, expected.errors(sample.second[:, block], coordinates[..., block], frequencies)[0]
+                )
+            if step.mask is not None:
+                errors = np.where(step.mask[:, step.past :, None][:, block], errors, 0)
+                budgets = np.broadcast_to(budgets, errors.shape)
+            with np.errstate(over="ignore"):
+                shares = errors / budgets
+            where = np.broadcast_to(self._positions(step, coordinates, block), shares.shape[:2])
+            self._record(case, where, errors, budgets, shares)
+            if (wrong := shares.max(axis=-1) > 1).any():
+                row, token = np.unravel_index(np.where(wrong, where, np.inf).argmin(), wrong.shape)
+                lowest = min(lowest or (np.inf, 0, 0), (where[row, token], int(row), start + int(token)))
+        return Failure(sample, *lowest[1:]) if lowest else None
 
-def _given_positions(
-    sampler: Sampler, variant: Variant, marks: list[int], covered: int, count: int
-) -> Iterator[Scenario]:
-    """Shuffled on each row and axis. They keep a step's largest, which some files take from its length."""
-    signature, rope, random = sampler.signature, variant.rope, np.random.default_rng(0)
-    size = signature.fitted(Size(1, batch=1 if rope.two_dimensional else 2))
+    def _positions(self, step: Step, coordinates: np.ndarray, block: slice) -> np.ndarray:
+        """`[batch or 1, tokens]`. On a grid, the larger of a patch's row and column."""
+        if step.size.grid is None:
+            return coordinates[..., block].max(axis=0) - self.expected.shift
+        patches = (np.arange(step.size.tokens)[block] - step.size.prefix).clip(0)
+        return np.maximum(*np.divmod(patches, step.size.grid[1]))[None]
 
-    def shuffled(start: int, end: int) -> Step:
-        batch = size.batch if end - start <= SHORT else signature.fitted(Size(1)).batch
-        positions = np.tile(np.arange(start, end), (3, batch, 1))
-        positions = random.permuted(positions, axis=-1) if rope.axis_count > 1 or end <= SHORT else positions
-        # GroupQueryAttention heeds only the first position of a prompt.
-        past = (
-            max(start, signature.attends_by_length)
-            if sampler.continues and end < covered + (start > 0)
-            else 0
+    def _record(
+        self, case: Case, where: np.ndarray, errors: np.ndarray, budgets: np.ndarray, shares: np.ndarray
+    ) -> None:
+        at = np.unravel_index(shares.argmax(), shares.shape)
+        if case.margin is None or shares[at] > case.margin.share:
+            place = f"pair {at[2]} at position {where[at[:2]]:,.0f}"
+            case.margin = Margin(MODELS_ROPE, float(errors[at]), float(budgets[at]), float(shares[at]), place)
+        bins, largest, widest = (
+            (POINTS_PER_OCTAVE * np.log2(where + 1)).astype(int),
+            errors.max(axis=-1),
+            budgets.max(axis=-1),
         )
-        return Step(replace(size, tokens=end - start, batch=batch), positions, past)
-
-    spans = pairwise([0, *_ends([*marks, *range(0, count, CHUNK), covered], count)])
-    steps = [
-        shuffled(start, end) for start, end in spans if not start or rope.axis_count > 1 or end > covered
-    ]
-    yield Scenario("given positions", tuple(steps))
-    # A decoder is free to take its threshold from the length of its sequence.
-    if not (rope.schedule.threshold and sampler.continues) and count > SPARSE_TOKENS:
-        ends = [end for end in _ends(marks, count) if end > SPARSE_TOKENS]
-        sparse = (np.geomspace(1, end, SPARSE_TOKENS).round().astype(np.int64) - 1 for end in ends)
-        steps = [Step(size.with_tokens(SPARSE_TOKENS), np.tile(each, (3, size.batch, 1))) for each in sparse]
-        yield Scenario(SPARSE, tuple(steps))
-
-
-def _padded(signature: Signature, room: int) -> Iterator[Scenario]:
-    """A file with no positions input may count all tokens or the real ones, if it always does the same."""
-    tokens = min(7, room - 1)
-    steps = TokenSequence([tokens, 1] if signature.decodes else [tokens], 3, "left").steps(signature, room)
-    if not signature.takes_positions:
-        yield Scenario(BY_INDEX, steps)
-    counted = ((step.real_tokens.cumsum(-1) - 1).clip(0)[:, step.past :] for step in steps)
-    yield Scenario(
-        BY_COUNT,
-        tuple(
-            replace(step, positions=np.stack([each] * 3)) for step, each in zip(steps, counted, strict=True)
-        ),
-    )
+        for number in np.unique(bins).tolist():
+            own, before = bins == number, self._profile.get(number, ProfilePoint(0, 0, 0))
+            self._profile[number] = ProfilePoint(
+                max(before.position, int(where[own].max())),
+                max(before.error, float(largest[own].max())),
+                max(before.budget, float(widest[own].max())),
+            )

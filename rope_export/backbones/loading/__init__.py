@@ -1,0 +1,1 @@
+"""Loads a model from a transformers, timm or diffusers folder, or from a Python function."""

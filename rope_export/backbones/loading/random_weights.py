@@ -1,0 +1,46 @@
+"""Weights for a model that has none, and the room that a model needs."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from rope_export.backbones.seeding import PrivateRandomness
+from rope_export.core.errors import RequestError
+from rope_export.system.memory import total_memory
+
+RANDOM_WEIGHTS = (
+    "The model has no weights, so it was given seeded random ones, scaled so that RoPE matters. "
+    "The graph's structure is tested; it is not the trained model."
+)
+# The eager model, the exported one, and the runtime's.
+COPIES_IN_MEMORY = 3
+
+
+def require_room(build: Callable[[], nn.Module]) -> None:
+    with torch.device("meta"):
+        size = 4 * sum(weight.numel() for weight in build().parameters())
+    if COPIES_IN_MEMORY * size > (memory := total_memory()):
+        raise RequestError(
+            f"Its fp32 weights take {size / 1e9:.1f} GB, and comparing needs {COPIES_IN_MEMORY} times that. "
+            f"This machine allows {memory / 1e9:.0f} GB.",
+            "Use a larger machine. For the RoPE alone, `check --rope-only` and `verify` need no weights.",
+        )
+
+
+def initialised(build: Callable[[], nn.Module]) -> nn.Module:
+    """The usual small weights make attention uniform, and then RoPE changes almost nothing."""
+    with PrivateRandomness(0), torch.no_grad():
+        model = build()
+        for module in model.modules():
+            for name, weight in module.named_parameters(recurse=False):
+                # Learned frequencies start as a RoPE's, and a frozen table may be one.
+                if "freq" in name or not weight.requires_grad:
+                    continue
+                if weight.dim() > 1:
+                    fan_in = weight.shape[-1] if weight.dim() == 3 else math.prod(weight.shape[1:])
+                    weight.normal_(0, max(fan_in, 1) ** -0.5)
+                elif name.startswith(("lambda", "gamma")):  # LayerScale starts near 0
+                    weight.fill_(1)
+    return model

@@ -1,0 +1,122 @@
+"""What a MODEL names, and how that model is fed."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from rope_export.backbones.calling import MAIN_OUTPUT, takes
+from rope_export.backbones.copying import spare_copy
+from rope_export.backbones.inputs import Inputs, OnlyExamples
+from rope_export.backbones.loading.diffusers_models import DIFFUSERS_WEIGHTS, is_diffusers, load_diffusers
+from rope_export.backbones.loading.known_inputs import known_inputs
+from rope_export.backbones.loading.timm_models import TIMM_WEIGHTS, is_timm, load_timm
+from rope_export.backbones.loading.transformers_models import FileOutputs, load_pretrained
+from rope_export.backbones.loading.user_code import RETURN_THIS, run_function
+from rope_export.backbones.reference.backbone import Backbone
+from rope_export.backbones.vision_towers import GRID, Tower
+from rope_export.core.errors import RequestError, summary
+from rope_export.onnx_files.example_inputs import Examples
+from rope_export.sources.checkpoint import WEIGHT_FILES, has_weights, weights_beside
+from rope_export.sources.config_file import json_object
+from rope_export.sources.hub import is_hub_id
+from rope_export.sources.resolve import config_path
+from rope_export.sources.text_file import read_text
+from rope_export.system.stages import stage
+
+Model = str | os.PathLike[str] | nn.Module | tuple[nn.Module, Inputs]
+
+
+def load_backbone(
+    model: Model,
+    part: str | None = None,
+    file_outputs: FileOutputs | None = None,
+    examples: Examples | None = None,
+) -> Backbone:
+    """With `file_outputs`, a transformers checkpoint gets the head that gives them."""
+    if isinstance(model, nn.Module | tuple):
+        module, inputs = model if isinstance(model, tuple) else (model, None)
+        return Backbone(type(module).__name__, *_fed(spare_copy(_in_fp32(module)), inputs, examples))
+    name = os.fspath(model)
+    stage(f"Loading {name}")
+    try:
+        if function := re.fullmatch(r"(.+\.py):(\w+)", name):
+            module, inputs = run_function(Path(function[1]), function[2])
+            return Backbone(name, *_fed(_in_fp32(module), inputs, examples))
+        if name.endswith(".py") or not (os.path.exists(name) or is_hub_id(name)):
+            raise RequestError(
+                "That is not a model.", "Give a Hugging Face folder or id, or file.py:function."
+            )
+        if Path(name).is_file() and any(map(Path(name).match, WEIGHT_FILES)):
+            raise RequestError(
+                "That is a file of weights.", "Name the folder that holds it and its config.json."
+            )
+        return _from_config(name, part, file_outputs or {}, examples)
+    except RequestError as error:
+        raise error.within(name) from error
+
+
+def _from_config(
+    name: str, part: str | None, file_outputs: FileOutputs, examples: Examples | None
+) -> Backbone:
+    path = config_path(name)
+    document = json_object(read_text(path))
+    backbone = partial(Backbone, name, has_random_weights=not has_weights(name))
+    if is_timm(document):
+        module = _loaded(load_timm, name, path, document, TIMM_WEIGHTS)
+        return backbone(*_fed(module, None, examples), exported_output=MAIN_OUTPUT)
+    if is_diffusers(document):
+        module = _loaded(load_diffusers, name, path, document, DIFFUSERS_WEIGHTS)
+        return backbone(*_fed(module, None, examples))
+    loaded = load_pretrained(name, path, part, file_outputs)
+    module, inputs = _fed(loaded.module, None, examples)
+    if isinstance(module, Tower) or isinstance(inputs, OnlyExamples):
+        return backbone(module, inputs)
+    return backbone(module, inputs, exported_output=loaded.exported_output, from_config=loaded.variants)
+
+
+def _loaded(
+    load: Callable[[Mapping[str, Any], Path | None], nn.Module],
+    name: str,
+    config: Path,
+    document: Mapping[str, Any],
+    entries: tuple[str, ...],
+) -> nn.Module:
+    weights = weights_beside(name, config, entries) if has_weights(name) else None
+    try:
+        return load(document, weights).float()
+    except RequestError:
+        raise
+    except Exception as error:  # safetensors and each model raise their own kinds
+        raise RequestError(
+            f"The model cannot be loaded. {summary(error)}",
+            "Check its config, and that its weights are whole and match that.",
+        ) from error
+
+
+def _in_fp32(module: nn.Module) -> nn.Module:
+    if any(p.is_floating_point() and (p.dtype != torch.float32 or not p.is_cpu) for p in module.parameters()):
+        raise RequestError(
+            "The model is not in fp32 on the CPU, which is where it serves as the reference.",
+            "Load it so, and pass --dtype for the graph's type.",
+        )
+    return module
+
+
+def _fed(module: nn.Module, inputs: Inputs | None, examples: Examples | None) -> tuple[nn.Module, Inputs]:
+    if inputs is None and takes(module, GRID) and hasattr(module, "config"):
+        module = Tower(module)
+    if inputs := inputs or known_inputs(module):
+        return module, inputs
+    if examples:
+        return module, OnlyExamples.of(examples)
+    raise RequestError(
+        "Its inputs are not known.",
+        "Give an example of each with --inputs FILE.npz. For dynamic sizes, use file.py:function. "
+        f"{RETURN_THIS}",
+    )

@@ -1,0 +1,1 @@
+"""Runs the eager model as the reference that an exported file is compared with."""

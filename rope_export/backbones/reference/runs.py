@@ -1,0 +1,73 @@
+"""An eager model on its way through one scenario: as it is, under draws of noise, or changed."""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rope_export.backbones.reference.backbone import Backbone
+from rope_export.backbones.reference.decoding import Decoder, ModelStep
+from rope_export.backbones.reference.noise import rounding_noise
+from rope_export.backbones.reference.routing import Route, Routing
+from rope_export.core.dtypes import Arrays
+from rope_export.core.errors import ModelRaisedError, NotRunError, RequestError, summary
+
+Change = Callable[[], AbstractContextManager[object]]
+
+
+@dataclass
+class Run:
+    """Each has a cache of its own. The outputs and routes are those of its last step."""
+
+    decoder: Decoder
+    steps_done: int = 0
+    outputs: Arrays = field(default_factory=dict)
+    routes: list[Route] = field(default_factory=list)
+
+    def advance(self, step: ModelStep, routing: Routing) -> None:
+        with routing:
+            self.outputs = self.decoder.run(step)
+        self.routes, self.steps_done = routing.routes, self.steps_done + 1
+
+
+class ModelRuns:
+    """The clean run leads. The others catch up, on its routes, only when they are asked for."""
+
+    def __init__(self, backbone: Backbone, keeps_cache: bool) -> None:
+        self._module = backbone.module
+        self._new = lambda: Run(Decoder(backbone, keeps_cache))
+        self.clean, self._others = self._new(), dict[Hashable, Run]()
+        self._history: list[tuple[ModelStep, list[Route]]] = []
+
+    def advance(self, step: ModelStep, file_routes: Sequence[np.ndarray] = ()) -> None:
+        """Raises NotRunError if the model does not run."""
+        try:
+            self.clean.advance(step, Routing(file_routes, step.step.real_tokens[:, step.step.past :]))
+        except (RequestError, NotRunError):
+            raise
+        except Exception as error:  # a model raises whatever its code does
+            if isinstance(error, MemoryError) or "allocate memory" in str(error):
+                raise NotRunError("it does not fit in memory") from error
+            rejects_input = isinstance(error, ValueError | AssertionError)
+            raise ModelRaisedError(does_not_run(summary(error)), rejects_input) from error
+        self._history.append((step, self.clean.routes))
+
+    def noisy(self, unit: float, draw: int) -> Run:
+        key = unit, draw
+
+        def noise() -> AbstractContextManager[object]:
+            return rounding_noise(self._module, unit, 10_000 * draw + self._others[key].steps_done)
+
+        return self.changed(key, noise)
+
+    def changed(self, key: Hashable, change: Change) -> Run:
+        run = self._others.setdefault(key, self._new())
+        for step, routes in self._history[run.steps_done :]:
+            with change():
+                run.advance(step, Routing(pinned=routes))
+        return run
+
+
+def does_not_run(cause: str) -> str:
+    return f"the eager model does not run there. {cause[:200]}"

@@ -1,0 +1,1 @@
+"""Makes a model exportable, and traces it."""

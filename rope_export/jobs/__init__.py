@@ -1,0 +1,1 @@
+"""The steps of the commands: building, repairing and verifying one graph."""

@@ -1,0 +1,285 @@
+"""Every option, declared once. A command's class gives both its Python keywords and its command line."""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypeVar
+
+from rope_export.core.sizes import Grid
+from rope_export.system.api_lock import exclusive
+
+if TYPE_CHECKING:
+    from rope_export.backbones.loading.resolve import Model
+else:
+    Model = Any
+
+Keywords = ParamSpec("Keywords")
+Options = TypeVar("Options")
+Result = TypeVar("Result")
+File = str | os.PathLike[str]
+Progress = Callable[[int, int], None]
+
+SOURCE_HELP = "A built-in's name, a spec file, a config.json or its folder, or a Hugging Face id."
+MODEL_HELP = "A transformers, timm or diffusers folder or id, or file.py:function."
+FORCE_HELP = "Replace a file that is not an earlier output of the same kind. Never an input."
+MODEL, GRAPH, SIZES, REPORTS = "Model", "Graph", "Sizes", "Reports"
+
+
+@dataclass(frozen=True)
+class Option:
+    """How the command line takes it."""
+
+    metavar: str
+    help: str
+    panel: str | None = None
+    type: Any = str
+    flags: tuple[str, ...] = ()
+    positional: bool = False
+
+
+def taking(
+    options: Callable[Keywords, Options],
+) -> Callable[[Callable[[Options], Result]], Callable[Keywords, Result]]:
+    """Makes a function of one options object into a function of that object's fields."""
+
+    def decorate(function: Callable[[Options], Result]) -> Callable[Keywords, Result]:
+        @exclusive
+        @functools.wraps(function)
+        def with_keywords(*args: Keywords.args, **kwargs: Keywords.kwargs) -> Result:
+            return function(options(*args, **kwargs))
+
+        returned = inspect.signature(function).return_annotation
+        with_keywords.__signature__ = inspect.signature(options).replace(return_annotation=returned)  # type: ignore[attr-defined]
+        return with_keywords
+
+    return decorate
+
+
+def _size(help: str) -> Option:
+    return Option("N", help, SIZES, int)
+
+
+Source = Annotated[File, Option("SOURCE", SOURCE_HELP, positional=True)]
+Sources = Annotated[Sequence[File], Option("[SOURCE]...", SOURCE_HELP, type=list[str], positional=True)]
+OnnxFile = Annotated[File, Option("FILE", "An ONNX file.", type=Path, positional=True)]
+Output = Annotated[File, Option("FILE", "The ONNX file to write.", type=Path, flags=("--output", "-o"))]
+AGAINST_HELP = (
+    "Compare the RoPE with that of a config.json, spec file or built-in; the outputs too, "
+    "with a Hugging Face "
+    "folder or id that has weights, or with file.py:function."
+)
+Against = Annotated[Model | None, Option("SOURCE", AGAINST_HELP)]
+MinSnr = Annotated[
+    float | None, Option("DB", "The least signal-to-noise ratio of a quantized file's outputs.", MODEL, float)
+]
+Past = Annotated[int | None, _size("The fixed length of a decoder's cache.")]
+Targets = Annotated[
+    str | Sequence[str],
+    Option("NAME", "What the graph may contain; several allowed. Default: portable.", GRAPH, list[str]),
+]
+DType = Annotated[str, Option("TYPE", "fp32, fp16 or bf16.", GRAPH)]
+Layout = Annotated[
+    str,
+    Option("NAME", "heads, or packed: q and k as their projections give them.", GRAPH),
+]
+GraphKind = Annotated[str, Option("KIND", "apply rotates q and k; tables gives cos and sin.", GRAPH)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    provider: Annotated[
+        str | None,
+        Option("NAME", "Where the graph runs. `show` lists them. Default: cpu, and the target's own tool."),
+    ] = None
+    part: Annotated[str | None, Option("NAME", "text or vision.", GRAPH)] = None
+    force: Annotated[bool, Option("", FORCE_HELP, type=bool, flags=("--force",))] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class GateOptions(RunOptions):
+    target: Annotated[str, Option("NAME", "What the graph may contain. `show` lists them.", GRAPH)] = (
+        "portable"
+    )
+    chip: Annotated[str | None, Option("NAME", ("For a vendor's tool, such as rk3576, sm8650 or sm120."))] = (
+        None
+    )
+    max_position: Annotated[
+        int | None,
+        Option(
+            "N",
+            "The last position that you need. Default: the context; for lookups, 131071 at least.",
+            GRAPH,
+            int,
+        ),
+    ] = None
+    ignore: Annotated[
+        str | Iterable[str],
+        Option("CODE", "List findings of this code, but do not fail on them.", REPORTS, list[str]),
+    ] = ()
+    require: Annotated[
+        str | Iterable[str],
+        Option(
+            "EVIDENCE",
+            "Fail without this: rules, runs, rope, outputs, or the target's tool.",
+            REPORTS,
+            list[str],
+        ),
+    ] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    revision: Annotated[
+        str | None, Option("NAME", "A branch, tag or commit of a Hugging Face id.", MODEL)
+    ] = None
+    subfolder: Annotated[str | None, Option("NAME", "Where the model is in its id or folder.", MODEL)] = None
+    inputs: Annotated[File | None, Option("FILE.npz", "Your own example inputs, by name.", MODEL, Path)] = (
+        None
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerOptions:
+    layer_type: Annotated[str | None, Option("NAME", "Such as full_attention.", GRAPH)] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepOptions:
+    grid: Annotated[
+        str | Grid | Iterable[str | Grid] | None, Option("HxW", "Grids to try.", SIZES, list[str])
+    ] = None
+    length: Annotated[int | Iterable[int] | None, Option("N", "Token counts to try.", SIZES, list[int])] = (
+        None
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class OneSizeOptions:
+    grid: Annotated[str | Grid | None, Option("HxW", "Fix every size, at this grid.", SIZES)] = None
+    length: Annotated[int | None, _size("Fix every size, at this many tokens.")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class FixedSizeOptions(OneSizeOptions):
+    batch: Annotated[int | None, _size("The fixed batch. Default: 1.")] = None
+
+
+@dataclass(frozen=True)
+class VerifyOptions(SweepOptions, LayerOptions, GateOptions):
+    """Build, export, inspect, run and diff. With no source: every built-in."""
+
+    sources: Sources = ()
+    _: KW_ONLY
+    dtype: Annotated[
+        str | Iterable[str] | None,
+        Option("TYPE", "fp32, fp16 or bf16; several allowed. Default: all.", GRAPH, list[str]),
+    ] = None
+    graph: GraphKind = "apply"
+    layout: Layout = "heads"
+    # Gets the graphs done, and their total.
+    progress: Progress | None = None
+
+
+@dataclass(frozen=True)
+class ExportOptions(FixedSizeOptions, LayerOptions, GateOptions):
+    """Write one graph, once it has passed that same verification."""
+
+    source: Source
+    output: Output
+    _: KW_ONLY
+    dtype: DType = "fp32"
+    graph: GraphKind = "apply"
+    layout: Layout = "heads"
+    heads: Annotated[int | None, _size("The fixed query heads. Default: the source's, or 1.")] = None
+    kv_heads: Annotated[int | None, _size("The fixed key heads. Default: the source's.")] = None
+    prefix_tokens: Annotated[
+        int | None, _size("The fixed class and register tokens. Default: the source's, or 0.")
+    ] = None
+    test_data: Annotated[
+        File | None, Option("DIR", "Also write inputs and expected outputs, for the device.")
+    ] = None
+
+
+@dataclass(frozen=True)
+class BackboneOptions(ModelOptions, FixedSizeOptions, GateOptions):
+    """Make a whole model's RoPE exportable, export the model, and verify it."""
+
+    model: Annotated[Model, Option("MODEL", MODEL_HELP, positional=True)]
+    output: Annotated[
+        File | None, Option("FILE", "Keep the ONNX file, if it passes.", type=Path, flags=("--output", "-o"))
+    ] = None
+    _: KW_ONLY
+    dtype: DType = "fp32"
+    cache: Annotated[
+        bool, Option("", "Write a decoder that takes and returns its cache.", GRAPH, bool, ("--cache",))
+    ] = False
+    past: Past = None
+    random_weights: Annotated[
+        bool,
+        Option(
+            "",
+            "Allow writing a model that has no weights, with random ones.",
+            MODEL,
+            bool,
+            ("--random-weights",),
+        ),
+    ] = False
+
+
+@dataclass(frozen=True)
+class CheckOptions(ModelOptions, SweepOptions, LayerOptions, GateOptions):
+    """Gate ONNX files that something else wrote. Only --against compares numbers."""
+
+    file: Annotated[File | Sequence[File], Option("FILE...", "ONNX files.", type=list[Path], positional=True)]
+    against: Against = None
+    _: KW_ONLY
+    target: Targets = ("portable",)  # type: ignore[assignment]
+    min_snr: MinSnr = None
+    rope_only: Annotated[
+        bool,
+        Option(
+            "",
+            "Compare the RoPE alone. No weights are read, and they may be absent.",
+            type=bool,
+            flags=("--rope-only",),
+        ),
+    ] = False
+
+
+@dataclass(frozen=True)
+class FixOptions(ModelOptions, FixedSizeOptions, LayerOptions, GateOptions):
+    """Repair the RoPE inside an ONNX file, and write it once the repair is proven."""
+
+    file: OnnxFile
+    output: Output
+    _: KW_ONLY
+    against: Against = None
+    min_snr: MinSnr = None
+    past: Past = None
+    same_weights: Annotated[
+        bool,
+        Option(
+            "",
+            "The file's weights are the model's, not reordered or scaled to suit its RoPE. "
+            "A pairing or an amplitude is then mended from a config alone.",
+            type=bool,
+            flags=("--same-weights",),
+        ),
+    ] = False
+
+
+AgainstOptions = CheckOptions | FixOptions
+
+
+@dataclass(frozen=True)
+class BenchOptions(OneSizeOptions, LayerOptions, RunOptions):
+    """Time our graphs beside the stock export. With no source: the standard work."""
+
+    sources: Sources = ()
+    _: KW_ONLY
+    dtype: DType = "fp32"
+    seconds: float = 3.0
+    progress: Progress | None = None

@@ -1,0 +1,329 @@
+"""A quantized file's float twin: the same graph, with its quantizers taken out.
+
+Quantization moves the outputs so far that they cannot tell a right file from a wrong one. The twin can be
+held to the budget of a float file, once the caller has put the model's own weights into it.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes.common import NameFixPass
+
+from rope_export.detect.probes import probes
+from rope_export.detect.tables.quantizers import Quantization
+from rope_export.onnx_files.dataflow import SHAPE_READERS
+from rope_export.onnx_files.editing import Editor, needed_values, remove_unused, substitute
+from rope_export.onnx_files.functions import as_it_runs
+from rope_export.onnx_files.interface.feeding import Feeder
+from rope_export.onnx_files.nodes import input_at, operator, readers
+from rope_export.onnx_files.precision import QUANTIZED
+from rope_export.onnx_files.quantized_tensors import Dequantized, dequantized, dequantized_blocks
+from rope_export.runtimes.weightless.evaluator import PartialEvaluator
+from rope_export.verdict.findings import node_name
+
+# These only move the elements of their first input, so they take floats as well as integers.
+MOVES = ("Identity", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Gather", "Expand")
+WEIGHTED = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "Gather")
+# Each takes triples of a tensor, its scale and its zero point, and then the result's scale and zero point.
+FUSED_WITH_QUANTIZERS = ("QLinearMatMul", "QLinearAdd", "QLinearMul", "QLinearSigmoid")
+FUSED_PRODUCT_INPUTS = {
+    "DynamicQuantizeMatMul": ("A", "B", "b_scale", "b_zero_point", "bias"),
+    "MatMulIntegerToFloat": ("A", "B", "a_scale", "b_scale", "a_zero_point", "b_zero_point", "bias"),
+}
+
+
+class NoTwinError(Exception):
+    """The file is quantized in a form that is not known here."""
+
+
+@dataclass(frozen=True)
+class QuantizedConstant:
+    name: str
+    # The twin's initializer that stands for it. The caller gives that its tensor.
+    placeholder: ir.Value
+    load: Callable[[], Dequantized]
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """A quantizer of activations that was taken out."""
+
+    name: str
+    # The twin's value that it would have rounded.
+    floats: ir.Value
+    quantization: Quantization
+
+
+class FloatTwin:
+    """Building one raises NoTwinError, or RunError if a constant cannot be computed."""
+
+    def __init__(self, model: ir.Model, feeder: Feeder) -> None:
+        self.model = as_it_runs(model).clone()
+        self.constants: list[QuantizedConstant] = []
+        self.roundings: list[Rounding] = []
+        # Whether the file rounds values that it computes to ranges that were fixed in advance.
+        self.has_calibrated_ranges = False
+        # Whether it rounds values that follow from the positions, such as RoPE's tables.
+        self.quantizes_tables = False
+        self._probe = probes(PartialEvaluator(self.model, feeder))[0]
+        # A small step that the file takes.
+        self.step = self._probe.step
+        self._flow = self._probe.flow
+        self._on_content = set(self._flow.content)
+        needed = {graph: needed_values(graph) for graph in self.model.graphs()}
+        for node in self._nodes(*FUSED_WITH_QUANTIZERS):
+            self._expand(node)
+        replacements = {
+            "QuantizeLinear": self._skip_rounding,
+            "DequantizeLinear": self._dequantize,
+            "MatMulNBits": self._blockwise_product,
+            "GatherBlockQuantized": self._blockwise_lookup,
+            "MatMulInteger": self._integer_product,
+            "ConvInteger": self._integer_product,
+            "DynamicQuantizeMatMul": self._fused_integer_product,
+            "MatMulIntegerToFloat": self._fused_integer_product,
+        }
+        self._done = set[ir.Node]()
+        for op_type, replace_node in replacements.items():
+            for node in self._nodes(op_type):
+                if node not in self._done:
+                    replace_node(node)
+        for graph, values in reversed(needed.items()):
+            remove_unused(graph, values)
+        for node in self.model.graph.all_nodes():
+            if QUANTIZED.search(node.op_type):
+                raise _unknown_form(node)
+        NameFixPass()(self.model)
+
+    def is_weight(self, constant: QuantizedConstant) -> bool:
+        """Tell a matrix that is applied to the content from a table, a bias or a scale."""
+        shape = constant.placeholder.shape or ()
+        uses = readers(constant.placeholder, ("Identity", "Transpose", "Reshape", "Cast"))
+        is_applied = any(
+            operator(node) in WEIGHTED and not self._on_content.isdisjoint(node.inputs) for node, _ in uses
+        )
+        return is_applied and sum(length != 1 for length in shape) > 1
+
+    def _nodes(self, *op_types: str) -> list[ir.Node]:
+        return [node for node in self.model.graph.all_nodes() if node.op_type in op_types]
+
+    def _array(self, node: ir.Node, index: int) -> np.ndarray | None:
+        """Return an input that is a constant, or None if it is left out."""
+        value = input_at(node, index)
+        if value is None:
+            return None
+        if value in self._flow.dependent:
+            raise _unknown_form(node)
+        return self._probe.value(value)
+
+    def _given(self, node: ir.Node, index: int) -> np.ndarray:
+        array = self._array(node, index)
+        if array is None:
+            raise _unknown_form(node)
+        return array
+
+    def _constant(
+        self,
+        stored: ir.Value | None,
+        shape: tuple[int, ...],
+        scale: np.ndarray,
+        load: Callable[[], Dequantized],
+    ) -> ir.Value:
+        """Add a float initializer, which has the type of the scale."""
+        dtype, name = ir.DataType.from_numpy(scale.dtype), f"rope_export.dequantized.{len(self.constants)}"
+        tensor = ir.LazyTensor(lambda: ir.tensor(load().values.astype(scale.dtype)), dtype, ir.Shape(shape))
+        placeholder = ir.val(name, dtype, list(shape), const_value=tensor)
+        self.model.graph.register_initializer(placeholder)
+        self.constants.append(QuantizedConstant(str(stored and stored.name), placeholder, load))
+        return placeholder
+
+    def _replace(self, old: ir.Value, new: ir.Value) -> None:
+        if old in self._on_content:
+            self._on_content.add(new)
+        substitute(old, new)
+
+    def _expand(self, node: ir.Node) -> None:
+        """Write the operator as its float form between DequantizeLinear and QuantizeLinear nodes."""
+        editor = Editor(node)
+        *operands, scale, zero_point = node.inputs
+        floats = []
+        for start in range(0, len(operands), 3):
+            floats.append(editor.insert(ir.node("DequantizeLinear", operands[start : start + 3])).outputs[0])
+            if operands[start] in self._on_content:
+                self._on_content.add(floats[-1])
+        result = editor.op(node.op_type.removeprefix("QLinear"), *floats)
+        if node.outputs[0] in self._on_content:
+            self._on_content.add(result)
+        quantized = editor.insert(ir.node("QuantizeLinear", [result, scale, zero_point]))
+        self._replace(node.outputs[0], quantized.outputs[0])
+        node.resize_inputs(0)
+
+    def _skip_rounding(self, node: ir.Node) -> None:
+        """Let the floats through a QuantizeLinear, and through each DequantizeLinear that undoes it."""
+        x, scale, zero_point = node.inputs[0], self._given(node, 1), self._array(node, 2)
+        assert x is not None
+        if x not in self._flow.dependent and x not in self._on_content:
+            # A constant that is quantized as the file loads is read like one that is stored so.
+            return
+        quantization = Quantization.of(node)
+        self.has_calibrated_ranges = True
+        self.quantizes_tables |= x not in self._on_content and x in self._flow.dependent
+        for reader in list(self._dequantizers_of(node.outputs[0])):
+            has_same_scale = np.array_equal(self._given(reader, 1), scale)
+            if not has_same_scale or not np.array_equal(
+                _or_zero(self._array(reader, 2)), _or_zero(zero_point)
+            ):
+                raise NoTwinError(
+                    f"{node_name(reader)} has another scale or zero point than {node_name(node)}"
+                )
+            self._pass_on(reader, "Identity")
+        # A quantizer whose range starts at 0 may have taken the place of a Relu.
+        is_integer = zero_point is None or zero_point.dtype.kind in "iu"
+        lowest = np.iinfo(np.uint8 if zero_point is None else zero_point.dtype).min if is_integer else None
+        floats = self._pass_on(node, "Relu" if np.all(_or_zero(zero_point) == lowest) else "Identity")
+        if quantization and x in self._on_content:
+            self.roundings.append(Rounding(node_name(node), floats, quantization))
+        node.resize_inputs(0)
+
+    def _dequantizers_of(self, integers: ir.Value) -> Iterator[ir.Node]:
+        """Follow the integers through the nodes that only move them, whose results are then floats too."""
+        if integers.is_graph_output():
+            raise NoTwinError(f"the output {integers.name} is quantized")
+        integers.type = None
+        for node, index in integers.uses():
+            if index == 0 and node.op_type == "DequantizeLinear":
+                yield node
+            elif index == 0 and operator(node) in (*MOVES, "Split"):
+                for output in node.outputs:
+                    yield from self._dequantizers_of(output)
+            elif operator(node) not in SHAPE_READERS:
+                raise _unknown_form(node)
+
+    def _pass_on(self, node: ir.Node, op_type: str) -> ir.Value:
+        assert node.inputs[0] is not None
+        floats = Editor(node).op(op_type, node.inputs[0])
+        self._replace(node.outputs[0], floats)
+        self._done.add(node)
+        return floats
+
+    def _dequantize(self, node: ir.Node) -> None:
+        """Replace the constant behind a DequantizeLinear. An embedding's rows may be gathered first."""
+        stored, moves = node.inputs[0], list[ir.Node]()
+        while (
+            stored in self._flow.dependent
+            and (move := stored and stored.producer())
+            and operator(move) in MOVES
+        ):
+            stored = move.inputs[0]
+            moves.append(move)
+        scale = self._given(node, 1)
+        if stored is None or stored in self._flow.dependent or (moves and scale.size > 1):
+            raise _unknown_form(node)
+        integers = self._probe.value(stored)
+        axis, block_size = node.attributes.get_int("axis", 1), node.attributes.get_int("block_size", 0)
+        load = partial(dequantized, integers, scale, self._array(node, 2), axis, block_size)
+        editor, floats = Editor(node), self._constant(stored, integers.shape, scale, load)
+        for move in reversed(moves):
+            floats = editor.insert(
+                ir.node(move.op_type, [floats, *move.inputs[1:]], move.attributes)
+            ).outputs[0]
+        self._replace(node.outputs[0], editor.op("Identity", floats))
+
+    def _blockwise_product(self, node: ir.Node) -> None:
+        attributes, scales = node.attributes, self._given(node, 2)
+        width, rows = attributes.get_int("K", 0), attributes.get_int("N", 0)
+        bits, block_size = attributes.get_int("bits", 4), attributes.get_int("block_size", 0)
+        packed = self._given(node, 1)
+        if input_at(node, 4) or attributes.get_int("weight_prepacked") or not packed.size:
+            raise _unknown_form(node)
+        arguments = packed.reshape(rows, -1), scales, self._array(node, 3), width, bits, block_size
+        weight = self._constant(
+            node.inputs[1],
+            (width, rows),
+            scales,
+            lambda: dequantized_blocks(*arguments).rearranged(np.transpose),
+        )
+        self._replace_by_product(node, node.inputs[0], weight, bias=input_at(node, 5))
+
+    def _blockwise_lookup(self, node: ir.Node) -> None:
+        attributes, data, scales = node.attributes, self._given(node, 0), self._given(node, 2)
+        axis, block_size = attributes.get_int("quantize_axis", 1), attributes.get_int("block_size", 128)
+        shape, zero_points = data.shape, self._array(node, 3)
+        if data.dtype != np.uint8:
+            load = partial(dequantized, data, scales, zero_points, axis, block_size or shape[axis])
+        elif data.ndim == 2 and axis % 2 == 1:
+            bits = attributes.get_int("bits", 4)
+            shape = len(data), shape[1] * 8 // bits
+            load = partial(dequantized_blocks, data, scales, zero_points, shape[1], bits, block_size)
+        else:
+            raise _unknown_form(node)
+        table, indices = self._constant(node.inputs[0], shape, scales, load), node.inputs[1]
+        assert indices is not None
+        rows = Editor(node).op("Gather", table, indices, axis=attributes.get_int("gather_axis", 0))
+        self._replace(node.outputs[0], rows)
+
+    def _integer_product(self, node: ir.Node) -> None:
+        """Dynamic quantization writes Mul(Cast(MatMulInteger(a, b)), Mul(a's scale, b's scale))."""
+        scaling = _only_reader(_only_reader(node, "Cast"), "Mul")
+        both_scales = next((each.producer() for each in scaling.inputs[1:] if each), None)
+        if both_scales is None or operator(both_scales) != "Mul":
+            raise _unknown_form(node)
+        x = self._unrounded(node, node.inputs[0], both_scales.inputs[0], input_at(node, 2))
+        if node.inputs[1] in self._flow.dependent:
+            weight = self._unrounded(node, node.inputs[1], both_scales.inputs[1], input_at(node, 3))
+        else:
+            weight = self._integer_weight(node, self._given(both_scales, 1), self._array(node, 3))
+        product = ir.node(node.op_type.removesuffix("Integer"), [x, weight], node.attributes)
+        self._replace(scaling.outputs[0], Editor(scaling).insert(product).outputs[0])
+
+    def _fused_integer_product(self, node: ir.Node) -> None:
+        at, x = FUSED_PRODUCT_INPUTS[node.op_type].index, node.inputs[0]
+        if node.op_type == "MatMulIntegerToFloat":
+            x = self._unrounded(node, x, node.inputs[at("a_scale")], input_at(node, at("a_zero_point")))
+        scale, zero_point = self._given(node, at("b_scale")), self._array(node, at("b_zero_point"))
+        weight = self._integer_weight(node, scale, zero_point)
+        self._replace_by_product(node, x, weight, input_at(node, at("bias")))
+
+    def _integer_weight(self, node: ir.Node, scale: np.ndarray, zero_point: np.ndarray | None) -> ir.Value:
+        integers, axis = self._given(node, 1), 0 if "Conv" in node.op_type else -1
+        load = partial(dequantized, integers, scale, zero_point, axis)
+        return self._constant(node.inputs[1], integers.shape, scale, load)
+
+    def _unrounded(self, node: ir.Node, *results: ir.Value | None) -> ir.Value:
+        """Return the input of the DynamicQuantizeLinear that gave these integers, scale and zero point."""
+        source = results[0].producer() if results[0] else None
+        if source is None or operator(source) != "DynamicQuantizeLinear" or tuple(source.outputs) != results:
+            raise _unknown_form(node)
+        assert source.inputs[0] is not None
+        self.quantizes_tables |= source.inputs[0] not in self._on_content
+        return source.inputs[0]
+
+    def _replace_by_product(
+        self, node: ir.Node, x: ir.Value | None, weight: ir.Value, bias: ir.Value | None
+    ) -> None:
+        assert x is not None
+        editor = Editor(node)
+        product = editor.op("MatMul", x, weight)
+        self._replace(node.outputs[0], product if bias is None else editor.op("Add", product, bias))
+
+
+def _only_reader(node: ir.Node, op_type: str) -> ir.Node:
+    consumers = node.outputs[0].consumers()
+    if [operator(each) for each in consumers] != [op_type] or consumers[0].inputs[0] is not node.outputs[0]:
+        raise _unknown_form(node)
+    return consumers[0]
+
+
+def _or_zero(zero_point: np.ndarray | None) -> np.ndarray:
+    return (
+        np.zeros(1) if zero_point is None or not zero_point.any() else zero_point.astype(np.float64).ravel()
+    )
+
+
+def _unknown_form(node: ir.Node) -> NoTwinError:
+    return NoTwinError(
+        f"the {node.op_type} node {node_name(node)} is quantized in a form that is not read here"
+    )

@@ -1,0 +1,1 @@
+"""Rewrites that replace or move a rotation."""

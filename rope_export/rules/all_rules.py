@@ -1,0 +1,26 @@
+"""The rules that hold for any graph, whoever wrote it."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from rope_export.core.targets import Target
+from rope_export.rules.interface import unused_input_findings
+from rope_export.rules.structure import structure_findings
+from rope_export.rules.target import target_findings
+from rope_export.rules.validity import validity_findings
+from rope_export.verdict.findings import Finding
+
+
+def rule_findings(content: bytes | Path, model: ir.Model, target: Target) -> list[Finding]:
+    """In time that is proportional to the nodes. External weights are not read."""
+    findings = [
+        *validity_findings(content, model, target),
+        *structure_findings(model),
+        *unused_input_findings(model),
+        *target_findings(model, target),
+    ]
+    return [
+        replace(found, severity="warning") if found.code in target.warnings else found for found in findings
+    ]

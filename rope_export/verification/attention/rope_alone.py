@@ -1,0 +1,161 @@
+"""Proves a file that is RoPE and nothing else: each output must be an input, rotated in its place."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from rope_export.core.dtypes import FP32
+from rope_export.core.errors import NotRunError
+from rope_export.core.float64 import angle_roundings, angles_of, rotate
+from rope_export.core.margins import Margin, shares, worst_element
+from rope_export.core.rope import Rope
+from rope_export.core.scenarios import Scenario, Step
+from rope_export.detect.attention.cuts import Cut
+from rope_export.onnx_files.interface.signature import CONTENT, TensorInfo
+from rope_export.verdict import codes
+from rope_export.verification.attention.excerpt import Excerpt
+from rope_export.verification.attention.inputs import LayerInputs
+from rope_export.verification.attention.results import LayerResult, attempt
+from rope_export.verification.attention.roundoff import units_of
+from rope_export.verification.attention.setup import Setup
+from rope_export.verification.differences import Difference
+from rope_export.verification.rope.sweep import MODELS_ROPE, Case
+from rope_export.verification.rope_graphs.budget import per_channel
+from rope_export.verification.scenarios.layers import Planner
+
+# One head could not be mixed up with another.
+HEADS, KV_HEADS, PREFIX_TOKENS = 6, 3, 5
+# Beside the tables' own: those of two products and their sum.
+ROUNDINGS = 4
+
+
+class BareProof:
+    """Its methods raise RunError or NotRunError if the graph cannot be run."""
+
+    def __init__(self, setup: Setup, rope: Rope) -> None:
+        evaluator, probe = setup.found.evaluator, setup.found.probes[0]
+        model, signature = evaluator.model, setup.feeder.signature
+        self._setup = setup
+        self._rope = rope
+        self._outputs = [each for each in model.graph.outputs if each.name in setup.found.outputs]
+        self._cut = Cut(evaluator.flow, (), {}, outputs=self._outputs)
+        self._excerpt = Excerpt(self._cut, probe, model.opset_imports, model.ir_version, ())
+        self._inputs = LayerInputs(setup.feeder, rope)
+        self._unit = max(units_of(self._cut, probe, ()))
+        self._content = signature.having(*CONTENT)
+        self._planner = Planner(
+            signature, setup.count, HEADS, rope.layout.head_dim, None, setup.fixed_grid, attends=False
+        )
+
+    def run(self) -> LayerResult:
+        setup = self._setup
+        planner = self._planner
+        finder = setup.boundary_finder
+        result = LayerResult(has_scores=True, has_scale=True)
+
+        usual = planner.usual()
+        for scenario in self._varied(usual):
+            self._attempt(scenario, result, is_required=planner.requires(scenario, usual))
+        for scenario in planner.longest():
+            self._attempt(scenario, result)
+
+        boundaries = dict.fromkeys(finder.boundaries(self._cut, setup.swept_tables))
+        needs = [need for each in boundaries for need in planner.around(each) if not need.is_optional]
+        for need in needs:
+            has_run = [self._attempt(each, result) for each in need.scenarios]
+            if not any(has_run):
+                result.add_gap(f"{need.what} could not be tried", codes.UNTESTED_RANGE)
+
+        routes = finder.table_routes(self._cut, setup.swept_tables, setup.swept_nodes)
+        everywhere = planner.every_position(routes)
+        if everywhere is not None:
+            result.has_all_positions = all(self._attempt(each, result) for each in everywhere)
+        if not result.steps and not result.differences:
+            raise NotRunError(result.cases[0].reason)
+        result.require_all_positions()
+        return result
+
+    def _varied(self, scenarios: list[Scenario]) -> Iterator[Scenario]:
+        yield from scenarios
+        # Nothing rotates at position 0, so a lone token must be tried elsewhere too.
+        for scenario in scenarios if self._setup.feeder.signature.takes_positions else ():
+            if scenario.plain and scenario.length < self._setup.count and not scenario.steps[0].size.grid:
+                steps = tuple(replace(step, positions=step.positions_on(3) + 1) for step in scenario.steps)
+                yield Scenario(f"{scenario.label}, from position 1", steps)
+        size = scenarios[0].steps[0].size
+        if self._rope.kind == "grid" and size.grid and not self._setup.fixed_grid:
+            yield Scenario.of(size.with_tokens(size.tokens + PREFIX_TOKENS))
+
+    def _attempt(self, scenario: Scenario, result: LayerResult, is_required: bool = False) -> bool:
+        if result.differences:
+            return True
+
+        def run(case: Case) -> None:
+            if not self._planner.can_run(scenario):
+                raise NotRunError("it would need too much time or memory")
+            for step in scenario.steps:
+                size = replace(step.size, heads=HEADS, kv_heads=KV_HEADS)
+                self._compare(replace(step, size=size), case, result)
+
+        return attempt(scenario, run, result, is_required)
+
+    def _compare(self, step: Step, case: Case, result: LayerResult) -> None:
+        given = self._inputs.given(self._excerpt, self._setup.found.evaluator.at(step))
+        fed = {value.name: array for value, array in given.items() if isinstance(value, ir.Value)}
+        for place, (output, actual) in enumerate(zip(self._outputs, self._excerpt.run(given), strict=True)):
+            name, source = str(output.name), self._source_of(str(output.name), place)
+            margin = (
+                self._margin(name, actual, fed[source.name], source, step) if source.name in fed else None
+            )
+            case.margin = case.margin.worse(margin) if case.margin and margin else margin or case.margin
+            if margin is None or not margin.passed:
+                case.status, case.reason = "failed", str(margin or f"{name} does not depend on {source.name}")
+                text = (
+                    f"the output {name} is not {source.name} rotated in its place; "
+                    f"at {case.label}, {case.reason}"
+                )
+                result.differences.append(Difference(codes.ROPE_LAYERS, text))
+                result.has_scores = False
+                return
+        result.steps.append(step)
+
+    def _source_of(self, output: str, place: int) -> TensorInfo:
+        """An output belongs to the input that it is named after, or else to the one in its place."""
+        namesakes = [
+            each
+            for each in self._content
+            if each.name in re.split(r"[\W_]+", output) or output.startswith(f"{each.name}_")
+        ]
+        return namesakes[0] if namesakes else self._content[min(place, len(self._content) - 1)]
+
+    def _margin(self, name: str, actual: np.ndarray, x: np.ndarray, source: TensorInfo, step: Step) -> Margin:
+        rope = self._rope
+        # A graph may take the rotated part of each head alone.
+        head_dim = rope.layout.head_dim if x.shape[-1] % rope.layout.head_dim == 0 else rope.layout.width
+        if "tokens" not in source.axes or x.shape[-1] % head_dim or actual.size != x.size:
+            raise NotRunError(f"{source.name} and {name} are not the same heads of {head_dim} channels")
+        rope = replace(rope, layout=replace(rope.layout, head_dim=head_dim))
+        heads = _heads_first(x.astype(np.float32), source, head_dim)
+        step = replace(step, size=step.size.with_tokens(heads.shape[2]))
+        expected = rotate(rope.layout, heads, self._inputs.phasors(step))
+        angles = angles_of(rope, self._inputs.coordinates(step), step.length)
+        relative = ROUNDINGS * self._unit + 2 * FP32.roundoff * angle_roundings(angles, rope)
+        budget = per_channel(rope, heads, relative, self._unit, FP32.smallest_normal)
+        if actual.shape == x.shape:
+            actual = _heads_first(actual, source, head_dim)
+        elif actual.shape != heads.shape:
+            actual = actual.reshape(len(heads), heads.shape[2], -1, head_dim).swapaxes(1, 2)
+        error = np.abs(actual - expected)
+        if step.mask is not None:
+            error *= step.mask[:, None, step.past :, None]
+        return worst_element(MODELS_ROPE, name, error, budget, shares(error, budget))
+
+
+def _heads_first(x: np.ndarray, info: TensorInfo, head_dim: int) -> np.ndarray:
+    """Return `[batch, heads, tokens, head_dim]`."""
+    tokens = info.axes.index("tokens")
+    x = np.moveaxis(x, tokens, 1) if "batch" in info.axes else np.moveaxis(x, tokens, 0)[None]
+    return x.reshape(*x.shape[:2], -1, head_dim).swapaxes(1, 2)

@@ -1,0 +1,60 @@
+"""What the rounding of a file's own constants and tables may cost a layer, as a relative error."""
+
+from collections.abc import Collection, Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from rope_export.core.dtypes import roundoff
+from rope_export.core.layer_probes import V
+from rope_export.detect.attention.cuts import Cut, Slot
+from rope_export.detect.tables.table import MAX_QUANTIZATION_ERROR
+from rope_export.onnx_files.nodes import input_at, subgraphs
+from rope_export.runtimes.weightless.evaluator import Evaluation
+from rope_export.verification.attention.excerpt import NARROW
+
+# The relative error of a score in fp32: that of its sum, its norms, and a runtime's exp and tanh.
+LEAST_UNIT = 2.0**-17
+# An If may choose among tables that are stored in its branches.
+ROUNDING = ("Cast", "CastLike", "DequantizeLinear", "If")
+
+
+def units_of(cut: Cut, probe: Evaluation, weights: Collection[Slot]) -> tuple[float, float]:
+    """Return the unit of the scores, and that of the values. `weights` get stand-ins, which are exact."""
+    scores, values = [LEAST_UNIT, *_computed_units(cut, probe)], [LEAST_UNIT]
+    softmaxes = [each.node for each in cut.attentions]
+    before = {*softmaxes, *cut.behind(value for node in softmaxes for value in node.inputs if value)}
+    for slot, value in cut.constants.items():
+        if slot in weights:
+            continue
+        acts_on_scores = slot[0] in before and cut.roles_at(slot) != {V}
+        (scores if acts_on_scores else values).extend(_stored_units(value, probe))
+    return max(scores), max(values)
+
+
+def _computed_units(cut: Cut, probe: Evaluation) -> Iterator[float]:
+    """What follows from the positions keeps its casts and quantizers in the excerpt."""
+    for node in cut.nodes:
+        if node.outputs[0] not in cut.flow.content and node.op_type in ROUNDING:
+            stored = (
+                each for body in subgraphs(node) for each in body.outputs if each not in cut.flow.dependent
+            )
+            for value in (node.outputs[0], *stored):
+                yield from _stored_units(value, probe)
+
+
+def _stored_units(value: ir.Value, probe: Evaluation) -> Iterator[float]:
+    """A value acts on q and on k, so each rounding counts twice."""
+    while True:
+        dtype, node = ir.DataType(probe.type(value).dtype), value.producer()
+        if dtype in NARROW:
+            yield 2 * roundoff(dtype.numpy())
+        if node is None or not node.inputs or node.inputs[0] is None:
+            return
+        scale = input_at(node, 1) if node.op_type == "DequantizeLinear" else None
+        if scale is not None and scale not in probe.flow.dependent:
+            yield min(float(np.abs(probe.value(scale)).max()), MAX_QUANTIZATION_ERROR)
+        if value in probe.flow.dependent:
+            return
+        # A constant may be stored in a narrower type than it is used in.
+        value = node.inputs[0]

@@ -1,0 +1,219 @@
+"""A whole file against its eager model: the scenarios, every output, and the control."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from rope_export.backbones.inputs import Image, OnlyExamples
+from rope_export.backbones.reference.backbone import Backbone
+from rope_export.core.dtypes import BF16, FP16
+from rope_export.core.scenarios import Scenario
+from rope_export.core.sizes import Size
+from rope_export.onnx_files.interface.feeding import Feeder
+from rope_export.onnx_files.interface.roles import DESCRIBE_THEM
+from rope_export.onnx_files.interface.signature import Signature
+from rope_export.onnx_files.precision import output_precisions, quantized_outputs
+from rope_export.onnx_files.reading import OpenModel
+from rope_export.runtimes.providers import Provider
+from rope_export.verdict import codes
+from rope_export.verdict.findings import finding
+from rope_export.verdict.observations import Observations
+from rope_export.verdict.outcomes import (
+    FURTHER_OUTPUTS,
+    MIN_SNR,
+    OUTPUTS,
+    RULES,
+    RUNS,
+    Claim,
+    Failed,
+    Gap,
+    Outcome,
+    Unknown,
+)
+from rope_export.verdict.results import Subject
+from rope_export.verification.outputs.budget import decibels
+from rope_export.verification.outputs.control import run_control
+from rope_export.verification.outputs.eager_reference import EagerReference
+from rope_export.verification.outputs.model_inputs import ModelInputs
+from rope_export.verification.outputs.routers import with_routes_shown
+from rope_export.verification.remedies import Context
+from rope_export.verification.running.runner import Runner, running
+from rope_export.verification.scenarios.tables import SIDES
+from rope_export.verification.scenarios.whole_models import Limits, Reach, model_scenarios
+
+ONE_SIZE = "The file takes any size, and the model's inputs are known at one only."
+NO_CACHED_STEP = "The file is a decoder, and no cached step could be compared with the model's."
+
+
+class Ratio(NamedTuple):
+    """An output's signal-to-noise ratio in one case."""
+
+    decibels: float
+    case: str
+
+
+@dataclass(frozen=True)
+class ModelComparison:
+    backbone: Backbone
+    source: OpenModel
+    # The file that `source` describes, and a folder for a copy of it.
+    path: Path
+    scratch: Path
+    provider: Provider
+    subject: Subject
+    # With the limits that the file was shown to have.
+    signature: Signature
+    limits: Limits
+    asked: Sequence[Size] = ()
+    branches: Sequence[Size] = ()
+    example: Scenario | None = None
+    context: Context = Context.NOTHING
+    # A roundoff that the file's types do not show, such as that of a dequantized table.
+    least_unit: float = 0.0
+
+    @property
+    def feeder(self) -> Feeder:
+        return self._inputs.feeder
+
+    def compare(self) -> Observations:
+        """Compare every output of a float file, and run the control."""
+        reference = self._reference()
+        with self._running() as runner:
+            passed = runner.run(self._scenarios(self._reach), [reference])
+            observed = runner.observed(RUNS, [OUTPUTS])
+            if observed.went_to_its_end(OUTPUTS):
+                if self.signature.decodes and not runner.compared_a_cached_step and self._has_room_to_decode:
+                    found = finding(codes.UNTESTED_RANGE, NO_CACHED_STEP)
+                    observed.outcomes.append(Unknown(OUTPUTS, "no cached step ran", found))
+                observed.extend(run_control(runner, reference, passed))
+        observed.notes += self.backbone.notes
+        observed.outcomes += self._interface_outcomes(reference)
+        return observed
+
+    def compare_in_place_of_the_file(self) -> Observations:
+        """Compare a copy that we made. If that does not run, it shows nothing about the file."""
+        observed = self.compare()
+        of_runs = [each for each in observed.outcomes if each.claim == RUNS]
+        observed.outcomes = [each for each in observed.outcomes if each.claim != RUNS]
+        for fault in (each.finding for each in of_runs if isinstance(each, Failed)):
+            found = finding(
+                codes.NOT_CHECKED, f"The file could not be run without its rounding. {fault.message}"
+            )
+            observed.outcomes.append(Unknown(OUTPUTS, "it does not run without its rounding", found))
+        return observed
+
+    def measure(self) -> tuple[Observations, dict[str, Ratio]]:
+        """Run a quantized file in every case, and give each output's lowest ratio without judging it."""
+        reference = self._reference(unjudged={info.name for info in self.signature.outputs})
+        with self._running() as runner:
+            runner.run(self._scenarios(self._reach), [reference])
+        quantized, lowest = quantized_outputs(self.source.model), {}
+        for name, cases in reference.powers.items():
+            # A case that has only padding or infinities has no ratio.
+            ratios = [Ratio(decibels(*powers), case) for case, powers in cases.items() if powers.any()]
+            if name in quantized and ratios:
+                lowest[name] = min(ratios)
+        # A required case that did not run leaves the ratio unknown.
+        observed = runner.observed(RUNS, [MIN_SNR])
+        observed.signal_to_noise = {name: ratio.decibels for name, ratio in lowest.items()}
+        return observed, lowest
+
+    def compare_on_device(self, claim: Claim, tries_guard: bool) -> Observations:
+        """Short inputs show an arithmetic, once the file is right on the CPU."""
+        reach = replace(
+            self._reach,
+            must_reach_last=False,
+            thresholds=(),
+            windows=(),
+            long_inputs=False,
+            tries_guard=tries_guard,
+        )
+        with self._running() as runner:
+            runner.run(self._scenarios(reach), [self._reference()])
+        return runner.observed(claim)
+
+    @cached_property
+    def _inputs(self) -> ModelInputs:
+        return ModelInputs(self.backbone, self.source.model, list(self.asked), self.signature)
+
+    @property
+    def _has_room_to_decode(self) -> bool:
+        """A step that fills the file's cache or the range at once has no cached step after it."""
+        last = self._reach.last_position
+        room = min(
+            filter(None, [self.signature.capacity, None if last is None else last + 1]), default=np.inf
+        )
+        return room >= 2 * (self.signature.fixed("tokens") or 1)
+
+    def _reference(self, unjudged: set[str] | None = None) -> EagerReference:
+        self.backbone.lift_bf16()
+        return EagerReference(self.backbone, self._inputs, self._units(), unjudged or set(), self.context)
+
+    @contextmanager
+    def _running(self) -> Iterator[Runner]:
+        content = (
+            with_routes_shown(self.source, self.feeder.signature, self.scratch / "routed.onnx") or self.path
+        )
+        with running(content, self.source.model, self.provider, self.feeder, self.subject) as runner:
+            yield runner
+
+    @property
+    def _reach(self) -> Reach:
+        backbone, limits = self.backbone, self.limits
+        if backbone.inputs.grid:
+            own_last = None if limits.rope_is_compared else SIDES - 1
+        else:
+            own_last = backbone.context and backbone.context - 1
+        return Reach(
+            last_position=limits.last_of(own_last),
+            must_reach_last=not limits.rope_is_compared,
+            thresholds=backbone.thresholds,
+            windows=backbone.windows,
+            boundaries=limits.boundaries,
+            branches=self.branches,
+            batched=backbone.inputs.batched,
+            takes_positions=self._inputs.takes_positions,
+            takes_padding=self._inputs.takes_padding,
+            odd_images=isinstance(backbone.inputs, Image),
+            must_reach_thresholds=not limits.rope_is_compared,
+            example=self.example,
+        )
+
+    def _scenarios(self, reach: Reach) -> list[Scenario]:
+        if isinstance(self.backbone.inputs, OnlyExamples) and self.example:
+            return [self.example]
+        return model_scenarios(self.feeder.signature, self.backbone.inputs.grid, self.asked, reach)
+
+    def _interface_outcomes(self, reference: EagerReference) -> Iterator[Outcome]:
+        for name in self._inputs.dropped:
+            yield Failed(RULES, finding(codes.DROPPED_INPUT, f"The file has no input {name}."))
+        if isinstance(self.backbone.inputs, OnlyExamples) and not self.feeder.signature.static:
+            found = finding(codes.UNTESTED_RANGE, ONE_SIZE, remedy=DESCRIBE_THEM)
+            yield Unknown(OUTPUTS, "only one size was compared", found)
+        for name in reference.unmatched:
+            found = finding(codes.UNMATCHED_OUTPUT, f"{name} is none of the model's outputs.")
+            if reference.has_all_results:
+                yield Unknown(FURTHER_OUTPUTS, f"the model has no {name}", found, Gap.FURTHER_OUTPUT)
+            else:
+                yield Unknown(OUTPUTS, f"the model has no {name}", found)
+
+    def _units(self) -> dict[str, float]:
+        """Weights lose nothing in a narrow type that holds them exactly, as it does most checkpoints'."""
+        precisions = output_precisions(self.source.model, self.feeder.signature)
+        least = max(FP16.roundoff if self.provider.fp16_only else 0.0, self.least_unit)
+        exact = {
+            dtype.roundoff
+            for dtype, narrow in ((FP16, torch.float16), (BF16, torch.bfloat16))
+            if any(each.weights == dtype.roundoff > each.arithmetic for each in precisions.values())
+            and all(torch.equal(p, p.to(narrow).to(p.dtype)) for p in self.backbone.module.parameters())
+        }
+        return {
+            name: max(least, each.arithmetic, each.tables, 0 if each.weights in exact else each.weights)
+            for name, each in precisions.items()
+        }

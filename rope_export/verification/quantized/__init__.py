@@ -1,0 +1,1 @@
+"""The `outputs` evidence for a quantized file."""

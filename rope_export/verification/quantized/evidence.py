@@ -1,0 +1,217 @@
+"""A quantized file against its model: its weights, its graph without the rounding, and what that loses."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from rope_export.backbones.reference.backbone import Backbone
+from rope_export.core.errors import RunError
+from rope_export.core.sizes import counted
+from rope_export.onnx_files.external_data import load_nested_tensors
+from rope_export.onnx_files.quantized_tensors import Dequantized
+from rope_export.onnx_files.reading import SMALLEST_WEIGHT_BYTES, OpenModel
+from rope_export.rewrite.quantized.float_twin import FloatTwin, NoTwinError, QuantizedConstant
+from rope_export.runtimes.providers import CPU
+from rope_export.system.stages import stage
+from rope_export.verdict import codes
+from rope_export.verdict.excuses import Problem
+from rope_export.verdict.findings import finding
+from rope_export.verdict.observations import Observations
+from rope_export.verdict.outcomes import MIN_SNR, OUTPUTS, Failed, Gap, Outcome, Passed, Unknown
+from rope_export.verification.outputs.evidence import ModelComparison, Ratio
+from rope_export.verification.quantized.calibration import quantizer_ratios
+from rope_export.verification.quantized.model_weights import ModelWeights
+from rope_export.verification.remedies import Context
+
+# That of 7 bits, as a share of a constant's largest value. A coarser constant does not widen the budget more.
+MAX_CONSTANT_ERROR = 2**-7
+# A signal-to-noise ratio, in dB. An unrelated model has about -3.
+MOSTLY_NOISE = 3.0
+TWIN_FILE = "twin.onnx"
+OTHER_RANGES = (
+    "Its range does not suit its values. Leave that node out of the quantization, or give it more bits. "
+    "If the loss is acceptable, say how much with --min-snr."
+)
+NOT_MATCHED = "its quantized weights could not be matched"
+TWIN_NOTE = (
+    "{} matched the model's, to within the quantizer. The outputs were compared with the model's own "
+    "weights in their place, and with no activation rounded."
+)
+UNREAD_TABLES = "The file quantizes values that follow from the positions, and its RoPE was not compared."
+NAME_THE_ROPE = "Compare it with a config.json or a spec file, or compare its float version with this model."
+
+
+def examine_quantized(comparison: ModelComparison, min_snr: float | None) -> Observations:
+    """Run the file as it is, and compare its float twin with the model."""
+    observed, ratios = comparison.measure()
+    if any(isinstance(each, Failed) for each in observed.outcomes):
+        return observed
+    if min_snr is None:
+        # The comparison of the twin reports the cases that did not run.
+        observed.outcomes = [each for each in observed.outcomes if each.claim != MIN_SNR]
+    stage("Matching the quantized weights")
+    try:
+        twin = FloatTwin(comparison.source.model, comparison.feeder)
+        source, matching = _with_the_models_weights(twin, comparison)
+    except (NoTwinError, RunError) as error:
+        observed.outcomes += _unproven(f"Its weights could not be read: {_cause(error)}.", ratios, min_snr)
+        return observed
+    if matching.unlike or matching.too_far:
+        observed.outcomes += _unproven(matching.complaint, ratios, min_snr)
+        return observed
+    observed.extend(_compare_twin(source, matching, comparison))
+    if twin.quantizes_tables and not comparison.limits.rope_is_compared:
+        found = finding(codes.ROPE_UNREADABLE, UNREAD_TABLES, remedy=NAME_THE_ROPE)
+        observed.outcomes.append(Unknown(OUTPUTS, "its tables are quantized", found))
+    blocked = _blocked_signals(twin, source, comparison)
+    if min_snr is not None:
+        observed.warnings += [replace(each.finding, severity="warning") for each in blocked if each.finding]
+        observed.outcomes += _held_to(min_snr, ratios)
+        return observed
+    if twin.has_calibrated_ranges:
+        # The twin shows nothing of what those ranges lose.
+        observed.outcomes += blocked or _mostly_noise(ratios)
+    reason = "the file is quantized, and there is no --min-snr"
+    observed.outcomes.append(Unknown(OUTPUTS, reason, gap=Gap.QUANTIZATION_LOSS))
+    return observed
+
+
+def _with_the_models_weights(twin: FloatTwin, comparison: ModelComparison) -> tuple[OpenModel, "_Matching"]:
+    matching = _Matching(_weights_of(comparison.backbone))
+    return matching.save(twin, comparison.scratch / TWIN_FILE), matching
+
+
+def _compare_twin(source: OpenModel, matching: "_Matching", comparison: ModelComparison) -> Observations:
+    is_part = comparison.context is Context.PART_OF_THE_MODEL
+    observed = replace(
+        comparison,
+        source=source,
+        path=comparison.scratch / TWIN_FILE,
+        provider=CPU,
+        subject=replace(comparison.subject, label=f"{comparison.subject.label} without its rounding"),
+        least_unit=matching.constant_error,
+        context=comparison.context if is_part else Context.WEIGHTS_ARE_MATCHED,
+    ).compare_in_place_of_the_file()
+    observed.notes.append(TWIN_NOTE.format(counted(matching.matched, "quantized weight")))
+    return observed
+
+
+def _blocked_signals(twin: FloatTwin, source: OpenModel, comparison: ModelComparison) -> list[Problem]:
+    try:
+        ratios = quantizer_ratios(source, twin.roundings, comparison.feeder, twin.step)
+    except RunError as error:
+        found = finding(codes.NOT_CHECKED, f"The ranges of its quantizers were not tried: {_cause(error)}.")
+        return [Unknown(OUTPUTS, "its quantizers could not be tried", found)]
+    blocked = [name for name, ratio in ratios.items() if not ratio >= MOSTLY_NOISE]
+    if not blocked:
+        return []
+    message = (
+        f"Mostly noise gets through {len(blocked)} of its {len(ratios)} quantizers. The first is "
+        f"{blocked[0]}, whose signal-to-noise ratio is {ratios[blocked[0]]:.1f} dB."
+    )
+    return [Failed(MIN_SNR, finding(codes.LOW_SNR, message, remedy=OTHER_RANGES))]
+
+
+def _weights_of(backbone: Backbone) -> ModelWeights:
+    tensors = (*backbone.module.parameters(), *backbone.module.buffers())
+    return ModelWeights([each.detach().float().numpy() for each in tensors if each.is_floating_point()])
+
+
+@dataclass
+class _Matching:
+    """Puts the model's weights into a twin, and records which of the file's it could not find."""
+
+    weights: ModelWeights
+    matched: int = 0
+    # The weights that were not found: those like none of the model's, and those too far from the likest.
+    unlike: list[str] = field(default_factory=list)
+    too_far: list[str] = field(default_factory=list)
+    # The largest relative error of a constant that is no weight, such as a table, and so stays as it is.
+    constant_error: float = 0.0
+
+    @property
+    def complaint(self) -> str:
+        if self.unlike:
+            return f"{_named(self.unlike)} none of the model's, or too coarse to tell."
+        return f"{_named(self.too_far)} like the model's, but further off than the quantizer explains."
+
+    def save(self, twin: FloatTwin, path: Path) -> OpenModel:
+        """Write the twin, and fill in the fields above.
+
+        Each tensor is matched only as it is written, so that one alone is in memory at a time.
+        """
+        for constant in twin.constants:
+            value = constant.placeholder
+            assert value.dtype is not None and value.shape is not None
+            exact = partial(self._exact, constant, twin.is_weight(constant), value.dtype)
+            value.const_value = ir.LazyTensor(exact, value.dtype, value.shape, name=value.name)
+        load_nested_tensors(twin.model)
+        ir.save(twin.model, path, "protobuf", f"{path.name}.data", SMALLEST_WEIGHT_BYTES)
+        return OpenModel(ir.load(path, "protobuf"), path.parent)
+
+    def _exact(self, constant: QuantizedConstant, is_weight: bool, dtype: ir.DataType) -> ir.TensorProtocol:
+        quantized = constant.load()
+        match = self.weights.match(quantized) if quantized.values.size > 1 else None
+        if match and match.values is not None:
+            self.matched += 1
+            return ir.tensor(np.ascontiguousarray(match.values, dtype.numpy()))
+        if match and is_weight and not _only_moves_channels(quantized.values):
+            (self.too_far if match.is_related else self.unlike).append(constant.name)
+        else:
+            self.constant_error = max(self.constant_error, _relative_error(quantized))
+        return ir.tensor(quantized.values.astype(dtype.numpy(), order="C"))
+
+
+def _only_moves_channels(matrix: np.ndarray) -> bool:
+    """Some files swap the channels of each pair by a product, whose matrix is no weight of the model."""
+    return matrix.ndim == 2 and bool(((matrix != 0).sum(axis=0) == 1).all())
+
+
+def _relative_error(quantized: Dequantized) -> float:
+    largest, step = float(np.abs(quantized.values).max(initial=0)), float(quantized.steps.max(initial=0))
+    # A lone number is the end of its own range, where the quantizer holds it exactly.
+    if not largest or quantized.values.size == 1:
+        return 0.0
+    return min(step / 2 / largest, MAX_CONSTANT_ERROR)
+
+
+def _named(names: list[str]) -> str:
+    if len(names) == 1:
+        return f"The quantized weight {names[0]} is"
+    return f"{len(names)} quantized weights, such as {names[0]}, are"
+
+
+def _cause(error: Exception) -> str:
+    return str(error).rstrip(".")
+
+
+def _unproven(message: str, ratios: Mapping[str, Ratio], min_snr: float | None) -> list[Outcome]:
+    """Only --min-snr can then stand in for the weights, and never for a file that gives mostly noise."""
+    unknown = Unknown(OUTPUTS, NOT_MATCHED, finding(codes.WEIGHTS, message), Gap.QUANTIZED_WEIGHTS)
+    if min_snr is None:
+        return [unknown]
+    return [unknown, *(_mostly_noise(ratios) or _held_to(min_snr, ratios))]
+
+
+def _held_to(min_snr: float, ratios: Mapping[str, Ratio]) -> list[Outcome]:
+    if not ratios:
+        return [Unknown(MIN_SNR, "no output was measured")]
+    return _below(min_snr, ratios, "below --min-snr") or [Passed(MIN_SNR)]
+
+
+def _mostly_noise(ratios: Mapping[str, Ratio]) -> list[Outcome]:
+    return _below(MOSTLY_NOISE, ratios, "mostly noise")
+
+
+def _below(least: float, ratios: Mapping[str, Ratio], verdict: str) -> list[Outcome]:
+    messages = (
+        f"At {ratio.case}, {name} is {verdict}: its signal-to-noise ratio is {ratio.decibels:.1f} dB, "
+        f"and the limit {least:g} dB."
+        for name, ratio in ratios.items()
+        if not ratio.decibels >= least
+    )
+    return [Failed(MIN_SNR, finding(codes.LOW_SNR, message)) for message in messages]

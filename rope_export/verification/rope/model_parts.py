@@ -1,0 +1,56 @@
+"""Whether a file is a whole model or one of the parts that it was split into, from its inputs and outputs."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rope_export.onnx_files.interface.signature import Role, Signature, TensorInfo
+
+RESULT_NAME = re.compile("logits|last_hidden_state|pooler|(token|sentence)_embedding", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Extent:
+    # Whether the file takes the model's own input, and whether it gives the model's own result.
+    has_start: bool
+    has_end: bool
+    # The numbers in the names of its cached keys.
+    cache_layers: tuple[int, ...] = ()
+    # Whether the config counts all of the layers that a file could have.
+    is_counted: bool = True
+
+    @property
+    def is_whole(self) -> bool:
+        return self.has_start and self.has_end
+
+    def layers_among(self, indices: Sequence[int], count: int) -> Sequence[int]:
+        """Return which `count` of the model's layers the part has, or none if nothing says."""
+        if count > len(indices):
+            return ()
+        # Each part may number its cache from 0, so only a later number tells.
+        is_numbered = len(self.cache_layers) == count and set(self.cache_layers) <= set(indices)
+        if is_numbered and self.cache_layers[0] > indices[0]:
+            return self.cache_layers
+        if self.has_start:
+            return indices[:count]
+        return indices[-count:] if self.has_end else ()
+
+
+def extent_of(signature: Signature, config: Any) -> Extent:
+    if getattr(config, "is_encoder_decoder", False):
+        # The config counts the layers of one half, and the file may be the other.
+        return Extent(has_start=False, has_end=False, is_counted=False)
+    cache_layers = tuple(sorted({entry.layer for entry in signature.cache if entry.kind == "key"}))
+    # A later part may call the hidden states that it takes inputs_embeds.
+    takes_embeddings = bool(signature.having(Role.EMBEDDINGS)) and cache_layers[:1] in ((), (0,))
+    has_start = takes_embeddings or bool(signature.having(Role.IDS, Role.PIXELS))
+    outputs = [info for info in signature.outputs if info.role == Role.OUTPUT]
+    hands_on = any(_is_hidden_state(info, getattr(config, "hidden_size", None)) for info in outputs)
+    has_end = any(RESULT_NAME.search(info.name) for info in outputs) or not hands_on
+    return Extent(has_start, has_end, cache_layers)
+
+
+def _is_hidden_state(info: TensorInfo, hidden_size: int | None) -> bool:
+    """Tell whether an output may have a vector of the model's width for each token or patch."""
+    return len(info.shape) > 2 and (info.shape[-1] is None or hidden_size in info.shape[1:])

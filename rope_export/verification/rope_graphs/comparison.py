@@ -1,0 +1,145 @@
+"""One step's outputs against float64 and eager PyTorch, a run of tokens at a time to bound the memory."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from rope_export.core.dtypes import Arrays
+from rope_export.core.float64 import Angles, angles_of
+from rope_export.core.margins import Margin, shares, worst_element
+from rope_export.core.scenarios import Step
+from rope_export.core.schedules import Floats
+from rope_export.graphs.module import RopeModule, to_torch
+from rope_export.graphs.plan import Plan
+from rope_export.runtimes.session import Session
+from rope_export.verification.rope_graphs.budget import Arithmetic, per_channel
+from rope_export.verification.rope_graphs.expected import as_table, coordinates, expected_outputs
+
+CHUNK_ELEMENTS = 2**17
+EMULATED_TOKENS = 4096
+FLOAT64, EAGER = "float64", "eager"
+
+
+@dataclass
+class Comparison:
+    """One run against one expectation. The arrays hold each token's worst, `[batch, tokens]`."""
+
+    margin: Margin
+    errors: Floats
+    budgets: Floats
+    shares: Floats
+
+    def add(self, name: str, tokens: slice, actual: np.ndarray, expected: Floats, budget: Floats) -> None:
+        with np.errstate(invalid="ignore"):
+            error = np.abs(actual.astype(np.float64) - expected)
+        used = shares(error, budget)
+        indices = np.arange(tokens.start, tokens.stop)
+        self.margin = self.margin.worse(
+            worst_element(self.margin.against, name, error, budget, used, indices)
+        )
+        for per_token, values in ((self.errors, error), (self.budgets, budget), (self.shares, used)):
+            worst = values.max(axis=(1, 3)) if values.ndim == 4 else values.max(axis=-1)
+            per_token[:, tokens] = np.maximum(per_token[:, tokens], worst)
+
+
+@dataclass(frozen=True)
+class Run:
+    outputs: Arrays
+    arithmetic: Arithmetic
+
+
+@dataclass
+class StepComparer:
+    plan: Plan
+    module: RopeModule
+    step: Step
+    feeds: Arrays
+    _whole_eager: dict[str, torch.Tensor] = field(default_factory=dict)
+
+    def shape_problem(self, outputs: Arrays) -> str | None:
+        """Checked first, because numpy would broadcast a wrong shape."""
+        size = self.step.size
+        sizes = {"batch": size.batch, "heads": size.heads, "kv_heads": size.kv_heads, "tokens": size.tokens}
+        for name, (_, dims) in self.plan.outputs.items():
+            wanted = tuple(sizes[dim] if isinstance(dim, str) else dim for dim in dims)
+            if outputs[name].shape != wanted:
+                return f"{name} has shape {list(outputs[name].shape)}, not {list(wanted)}"
+        return None
+
+    def compare(self, runs: Mapping[str, Run]) -> dict[str, Comparison]:
+        """Every run against float64, and the one named FLOAT64 against eager PyTorch too."""
+        rope, size = self.plan.rope, self.step.size
+        results = {
+            name: Comparison(Margin(name), *np.zeros((3, size.batch, size.tokens))) for name in (*runs, EAGER)
+        }
+        places, length = coordinates(rope, self.step), self.step.length
+        eager_arithmetic = Arithmetic.of(self.plan, length)
+        for tokens in self._chunks():
+            angles = angles_of(rope, places[..., tokens], length)
+            eager = self._eager(tokens)
+            for output, expected in expected_outputs(self.plan, self.feeds, angles, tokens).items():
+                kinds = {eager_arithmetic, *(run.arithmetic for run in runs.values())}
+                budgets = {kind: self._budget(kind, output, angles, tokens) for kind in kinds}
+                for name, run in runs.items():
+                    actual, budget = run.outputs[output][..., tokens, :], budgets[run.arithmetic]
+                    results[name].add(output, tokens, actual, expected, budget)
+                    if name == FLOAT64:
+                        results[EAGER].add(
+                            output, tokens, actual, eager[output], budget + budgets[eager_arithmetic]
+                        )
+        return results
+
+    def _chunks(self) -> Iterator[slice]:
+        size = self.step.size
+        step = max(CHUNK_ELEMENTS // (size.batch * size.heads * self.plan.rope.layout.head_dim), 16)
+        return (slice(start, min(start + step, size.tokens)) for start in range(0, size.tokens, step))
+
+    def _budget(self, arithmetic: Arithmetic, output: str, angles: Angles, tokens: slice) -> Floats:
+        rope = self.plan.rope
+        if self.plan.kind == "tables":
+            return as_table(rope, rope.amplitude * arithmetic.table_error(rope, angles))
+        x = self.feeds[output[0]][:, :, tokens]
+        rotated = arithmetic.rotation_error(rope, angles)
+        budget = per_channel(rope, x, rotated, arithmetic.input_error, arithmetic.floor)
+        if not arithmetic.rounds_inputs:
+            budget[:, :, : max(self.step.size.prefix - tokens.start, 0)] = 0
+        return budget
+
+    def _eager(self, tokens: slice) -> dict[str, Floats]:
+        if self.step.positions is None:
+            self._whole_eager = self._whole_eager or self._run_eager(self.feeds)
+            return {name: whole[..., tokens, :].double().numpy() for name, whole in self._whole_eager.items()}
+        outputs = self._run_eager(self._feeds_at(tokens))
+        return {name: part[..., :-1, :].double().numpy() for name, part in outputs.items()}
+
+    def _feeds_at(self, tokens: slice) -> Arrays:
+        """The token with the largest position rides along at the end, since it decides the frequencies."""
+        assert self.step.positions is not None
+        kept = np.r_[tokens, self._farthest_token]
+        feeds = {name: self.feeds[name][:, :, kept] for name in "qk" if name in self.feeds}
+        ids = self.feeds["position_ids"]
+        return feeds | {"position_ids": ids.take(kept, axis=0 if self.plan.rope.kind == "axial" else -1)}
+
+    @cached_property
+    def _farthest_token(self) -> int:
+        assert self.step.positions is not None
+        return int(self.step.positions.max(axis=(0, 1)).argmax())
+
+    def emulated(self, session: Session) -> Arrays:
+        """In runs of tokens where the graph allows, since the emulator keeps every intermediate value."""
+        tokens = self.step.size.tokens
+        if self.plan.fixed or self.step.positions is None or tokens <= EMULATED_TOKENS:
+            return session.run(self.feeds)
+        runs = [
+            session.run(self._feeds_at(slice(start, min(start + EMULATED_TOKENS, tokens))))
+            for start in range(0, tokens, EMULATED_TOKENS)
+        ]
+        return {name: np.concatenate([run[name][..., :-1, :] for run in runs], axis=-2) for name in runs[0]}
+
+    def _run_eager(self, feeds: Arrays) -> dict[str, torch.Tensor]:
+        with torch.no_grad():
+            outputs = self.module(*(to_torch(feeds[name]) for name in self.plan.inputs))
+        return dict(zip(self.plan.outputs, outputs, strict=True))

@@ -1,0 +1,136 @@
+"""Proof against upstream: a model's own q and k go into the graph, and must come out as they did there."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from rope_export.core.dtypes import Arrays
+from rope_export.core.float64 import angles_of, phasors_of, rotate
+from rope_export.core.margins import Margin, shares, worst_element
+from rope_export.core.scenarios import Scenario, Step
+from rope_export.core.schedules import Floats
+from rope_export.graphs.plan import Plan
+from rope_export.sources.upstream.capture import Observation
+from rope_export.sources.upstream.oracle import oracle_of
+from rope_export.sources.variant import Upstream
+from rope_export.verdict import codes
+from rope_export.verdict.findings import Finding, finding
+from rope_export.verification.rope_graphs.budget import Arithmetic, per_channel
+from rope_export.verification.rope_graphs.diagnosis import what_would_match
+from rope_export.verification.rope_graphs.expected import coordinates
+from rope_export.verification.running.reference import Reference
+from rope_export.verification.scenarios.rope_graphs import grid_indices
+
+UPSTREAM = "transformers"
+SAMPLED_TOKENS = 12
+OTHER_LAYOUT = (
+    "The installed transformers rotates otherwise than rope-export expects of this model type. Describe the "
+    "RoPE in a spec file, and report this to rope-export."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """What one layer did at some tokens of one step."""
+
+    plan: Plan
+    step: Step
+    layer: str
+    rows: np.ndarray
+    tokens: np.ndarray
+    observation: Observation
+
+    def feeds(self, feeds: Arrays) -> Arrays:
+        """The case's inputs, with the layer's own q and k at those tokens."""
+        changed = dict(feeds)
+        for name in feeds.keys() & {"q", "k"}:
+            changed[name] = feeds[name].copy()
+            changed[name][self._place(feeds[name])] = self.observation.before[name][:, : feeds[name].shape[1]]
+        return changed
+
+    def margin(self, feeds: Arrays, outputs: Arrays, arithmetic: Arithmetic) -> Margin:
+        rope = self.plan.rope
+        angles = angles_of(rope, self._coordinates(), self.step.length)
+        # Upstream forms its angles in fp32, so it is the less exact side at far positions.
+        relative = arithmetic.rotation_error(rope, angles) + Arithmetic().rotation_error(rope, angles)
+        worst = Margin(UPSTREAM)
+        for name in "qk":
+            before, after = self.observation.before[name], self.observation.after[name]
+            if self.plan.kind == "tables":
+                fed, actual = before, rotate(rope.layout, before, self._table_phasors(outputs))
+                relative = np.maximum(relative, 2 * arithmetic.table_error(rope, angles))
+            else:
+                place = self._place(feeds[name])
+                fed, actual = feeds[name][place].astype(np.float64), outputs[f"{name}_rot"][place]
+            heads = slice(fed.shape[1])
+            # Feeding rounded the layer's values to the graph's dtype.
+            expected = after[:, heads] + rotate(rope.layout, fed - before[:, heads], phasors_of(rope, angles))
+            error = np.abs(actual.astype(np.float64) - expected)
+            budget = per_channel(rope, fed, relative, arithmetic.input_error, arithmetic.floor)
+            found = worst_element(UPSTREAM, f"{name}_rot", error, budget, shares(error, budget), self.tokens)
+            worst = worst.worse(found)
+        return worst
+
+    def hint(self) -> str:
+        before, after = self.observation.before["q"], self.observation.after["q"]
+        matching = what_would_match(self.plan.rope, self._coordinates(), self.step.length, before, after)
+        return f" The layer is {self.layer}.{matching}"
+
+    def _place(self, x: np.ndarray) -> tuple[np.ndarray, ...]:
+        return np.ix_(self.rows, np.arange(min(x.shape[1], 2)), self.tokens)
+
+    def _coordinates(self) -> Floats:
+        places = coordinates(self.plan.rope, self.step)
+        return (places[:, self.rows] if places.shape[1] > 1 else places)[..., self.tokens]
+
+    def _table_phasors(self, outputs: Arrays) -> np.ndarray:
+        layout = self.plan.rope.layout
+        tables = outputs["cos"].astype(np.float64) + 1j * outputs["sin"].astype(np.float64)
+        return np.array(tables, ndmin=3)[np.ix_(self.rows, self.tokens, layout.write[0])]
+
+
+def trials(plan: Plan, step: Step, upstream: Upstream) -> Iterator[Trial]:
+    oracle, positions = oracle_of(upstream), step.positions
+    if positions is None:
+        assert step.size.grid is not None
+        positions = np.pad(
+            grid_indices(step.size.grid), ((0, 0), (0, 0), (step.size.prefix, 0)), constant_values=-1
+        )
+    reached = np.flatnonzero(oracle.driver.reaches(positions))
+    if not reached.size:
+        return
+    # The row and the token with the largest position come along, since they decide the frequencies.
+    _, row, token = np.unravel_index(positions[..., reached].argmax(), positions[..., reached].shape)
+    rows = np.unique([0, row])
+    tokens = reached[np.unique([token, *np.linspace(0, reached.size - 1, SAMPLED_TOKENS).astype(int)])]
+    sampled = np.ascontiguousarray(positions[:, rows][..., tokens])
+    for layer, observation in oracle.observe(sampled, step.size.grid, upstream.layers).items():
+        yield Trial(plan, step, layer, rows, tokens, observation)
+
+
+class UpstreamReference(Reference):
+    """One step for each way in which the model's layers behave."""
+
+    name = UPSTREAM
+
+    def __init__(self, plan: Plan, upstream: Upstream, fp16_device: bool) -> None:
+        self._plan, self._upstream, self._fp16_device = plan, upstream, fp16_device
+        self._trials: dict[Step, Trial] = {}
+
+    def begin(self, scenario: Scenario) -> Sequence[Step]:
+        # Further draws read other table rows, and tell nothing new about the layout.
+        first = scenario.steps[0]
+        self._trials = {replace(first): trial for trial in trials(self._plan, first, self._upstream)}
+        return list(self._trials)
+
+    def inputs(self, step: Step, feeds: Arrays) -> Arrays:
+        return self._trials[step].feeds(feeds)
+
+    def margins(self, step: Step, feeds: Arrays, outputs: Arrays) -> list[Margin]:
+        arithmetic = Arithmetic.of(self._plan, step.length, self._fp16_device)
+        return [self._trials[step].margin(feeds, outputs, arithmetic)]
+
+    def mismatch(self, scenario: Scenario, step: Step, margin: Margin) -> Finding:
+        message = f"At {scenario.label}, {margin}.{self._trials[step].hint()}"
+        return finding(codes.MISMATCH, message, remedy=OTHER_LAYOUT)

@@ -1,0 +1,1 @@
+"""Runs scenarios, and records each as a case of the report."""

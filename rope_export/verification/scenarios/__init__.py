@@ -1,0 +1,1 @@
+"""The prompts, cached steps and images that each kind of evidence tries."""

@@ -1,0 +1,173 @@
+"""The sweep: sizes and positions chosen so that each known way of being wrong shows."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from rope_export.core.scenarios import Positions, Scenario, Step
+from rope_export.core.sizes import Grid, Size
+from rope_export.graphs.plan import Plan, lookup_radices
+from rope_export.onnx_files.interface.feeding import Feeder
+from rope_export.onnx_files.interface.signature import Role, Signature, TensorInfo
+
+GRIDS = (
+    Size(1, (1, 1)),
+    Size(10, (1, 9), heads=2),
+    Size(9, (9, 1)),
+    Size(20, (3, 5), batch=3, heads=4, kv_heads=2),
+    Size(20, (5, 3), batch=2, heads=2),
+    Size(201, (14, 14), heads=2),
+    Size(3073, (64, 48), heads=2),
+)
+SHORT = Size(16, batch=2, heads=4, kv_heads=2)
+LONG = Size(2048, heads=2)
+
+
+def _scenario(steps: Sequence[Step], purpose: str = "", invalid: bool = False) -> Scenario:
+    """Several steps are draws of one check, which has too many positions for a single run."""
+    size = steps[0].size
+    label = f"{size}, {purpose}" if purpose else str(size)
+    return Scenario(label, tuple(steps), invalid, asked=not invalid)
+
+
+def sweep(plan: Plan, sizes: Sequence[Size] = ()) -> list[Scenario]:
+    """For the sizes given, else for the plan's fixed size, else the default sweep."""
+    sizes = [plan.fixed] if plan.fixed else sizes
+    scenarios = (
+        _grid_scenarios(plan, sizes) if plan.rope.kind == "grid" else _PositionScenarios(plan).all(sizes)
+    )
+    if (packing := plan.packing) is None:
+        return list(scenarios)
+    return [
+        replace(each, steps=tuple(replace(step, size=packing.fitted(step.size)) for step in each.steps))
+        for each in scenarios
+    ]
+
+
+def _as_taken(plan: Plan, size: Size) -> Size:
+    """The tables of a grid have no batch, and no rows for prefix tokens."""
+    if plan.kind == "tables" and plan.rope.two_dimensional:
+        return replace(size, tokens=size.tokens - size.prefix, batch=1)
+    return size
+
+
+def _grid_scenarios(plan: Plan, sizes: Sequence[Size]) -> Iterator[Scenario]:
+    side = plan.max_position + 1 if plan.has_range else math.inf
+    for size in sizes or GRIDS:
+        if size.grid and max(size.grid) <= side:
+            yield _scenario([Step(_as_taken(plan, size))])
+    if plan.fixed:
+        return
+    if isinstance(side, int) and side <= 2**16:
+        for grid in () if sizes else ((side, 1), (1, side)):
+            yield _scenario([Step(Size(side, grid))], "every lookup row")
+        yield _scenario([Step(Size(side + 1, (1, side + 1)))], "past the range", invalid=True)
+    if plan.kind == "apply":
+        yield _scenario([Step(Size(5, (2, 3)))], "too few tokens", invalid=True)
+
+
+def grid_indices(grid: Grid) -> Positions:
+    return np.indices(grid).reshape(2, 1, -1)
+
+
+class _PositionScenarios:
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.rope, self.last = plan, plan.rope, plan.max_position
+        self.random = np.random.default_rng(0)
+
+    def all(self, sizes: Sequence[Size]) -> Iterator[Scenario]:
+        if sizes:
+            yield from (self._from_start(size) for size in sizes)
+        else:
+            yield from (self._from_start(size) for size in self._default_sizes())
+            yield self._ending_at(Size(1), self.last, "the last position")
+        short = self.plan.fixed or SHORT
+        if self.rope.kind == "axial":
+            short = replace(short, grid=None)
+        if self.last > 1000:
+            yield self._ending_at(short, min(1000 + short.tokens, self.last), "offset")
+        yield self._ending_at(short, self.last, "the last positions")
+        threshold = self.rope.schedule.threshold
+        if threshold:
+            for length in range(threshold - 1, min(threshold + 1, self.last + 1) + 1):
+                yield self._ending_at(short, length - 1, f"length {length} at threshold {threshold}")
+        if threshold and threshold <= self.last:
+            yield self._lone_crossings(short, threshold)
+            yield self._spread(threshold - 1)
+        yield self._spread(self.last)
+        for position, purpose in ((self.last + 1, "past the range"), (-1, "negative position")):
+            positions = self._zeros(short)
+            positions[-1, -1, -1] = position
+            yield self._of(short, [positions], purpose, invalid=True)
+
+    def _of(
+        self, size: Size, draws: Iterable[Positions], purpose: str = "", invalid: bool = False
+    ) -> Scenario:
+        size = _as_taken(self.plan, size)
+        steps = [Step(size, positions, seed=int(positions.max()) % 2**32) for positions in draws]
+        return _scenario(steps, purpose, invalid)
+
+    def _default_sizes(self) -> list[Size]:
+        if self.rope.kind == "axial":
+            return [replace(size, tokens=size.tokens - size.prefix) for size in GRIDS]
+        return [Size(1), Size(7, batch=3, heads=4, kv_heads=2), LONG]
+
+    def _zeros(self, size: Size) -> Positions:
+        batch = 1 if self.rope.kind == "axial" else size.batch
+        return np.zeros((self.rope.axis_count, batch, size.tokens), np.int64)
+
+    def _from_start(self, size: Size) -> Scenario:
+        if size.grid:
+            return self._of(size, [grid_indices(size.grid) % (self.last + 1)])
+        return self._ending_at(size, min(size.tokens - 1, self.last), "")
+
+    def _ending_at(self, size: Size, last: int, purpose: str) -> Scenario:
+        """A run of positions up to `last`. Each row and each axis is rolled, so that no two are alike."""
+        positions = self._zeros(size)
+        for axis, row in np.ndindex(positions.shape[:2]):
+            run = np.maximum(np.arange(last - size.tokens + 1, last + 1) - axis, 0)
+            positions[axis, row] = np.roll(run, row + 2 * axis)
+        return self._of(size, [positions], purpose)
+
+    def _lone_crossings(self, size: Size, threshold: int) -> Scenario:
+        """The length comes from the largest position anywhere: in any token, row or axis."""
+        draws = self.random.integers(0, threshold, (self.rope.axis_count, *self._zeros(size).shape))
+        for axis, positions in enumerate(draws):
+            positions[axis, -1, 0] = min(threshold + threshold // 2, self.last)
+        return self._of(size, draws, "one position past the threshold")
+
+    def _spread(self, last: int) -> Scenario:
+        """Positions all over 0..last that read every row of every lookup table, on every axis."""
+        wanted = [np.geomspace(1, last + 1, 96).astype(np.int64) - 1]
+        for count in {last + 1, self.last + 1}:
+            radices = lookup_radices(count)
+            starts = [np.arange(radix) * math.prod(radices[:level]) for level, radix in enumerate(radices)]
+            # Just under a digit's boundary, a runtime that divides through floats takes the next row.
+            wanted += [*starts, *(each[1:] - 1 for each in starts[1:])]
+        values = np.unique(np.minimum(np.concatenate(wanted), last))
+        size = replace(self.plan.fixed, grid=None) if self.plan.fixed else Size(len(values))
+        shape = self._zeros(size).shape
+        draws = math.ceil(len(values) / (shape[1] * shape[2]))
+        per_axis = [np.resize(self.random.permutation(values), (draws, *shape[1:])) for _ in range(shape[0])]
+        return self._of(size, np.stack(per_axis, axis=1), f"spread over 0..{last}")
+
+
+def feeder_of(plan: Plan) -> Feeder:
+    """From the plan and not from the file, so that a graph with another interface fails."""
+    roles = {"q": Role.DATA, "k": Role.DATA, "grid": Role.GRID, "position_ids": Role.POSITIONS}
+    positions = {"mrope": ("axes", "batch", "tokens"), "axial": ("tokens", "axes")}
+    axes = {
+        "q": ("batch", "heads", "tokens", ""),
+        "k": ("batch", "kv_heads", "tokens", ""),
+        "grid": ("",),
+        "position_ids": positions.get(plan.rope.kind, ("batch", "tokens")),
+    }
+    inputs = tuple(
+        TensorInfo(
+            name, roles[name], dtype, axes[name], tuple(d if isinstance(d, int) else None for d in dims)
+        )
+        for name, (dtype, dims) in plan.heads_first.inputs.items()
+    )
+    return Feeder(Signature(inputs))

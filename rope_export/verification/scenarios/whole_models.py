@@ -1,0 +1,267 @@
+"""The scenarios for a whole model, from its file's signature and from where the model changes behaviour."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from rope_export.core.scenarios import Scenario, Step
+from rope_export.core.sizes import Size
+from rope_export.graphs.plan import FP32_POSITIONS, MIN_SEQUENCE_POSITIONS
+from rope_export.onnx_files.interface.signature import Role, Signature
+from rope_export.verification import remedies
+from rope_export.verification.scenarios.sequences import TokenSequence, chunks, uneven_positions
+
+LENGTHS = (Size(1), Size(7, batch=2), Size(11, batch=3), Size(37), Size(130, batch=2))
+GRIDS = (Size(1, (1, 1)), Size(15, (3, 5), 2), Size(15, (5, 3), 3), Size(32, (4, 8)), Size(196, (14, 14)))
+LONG = Size(600)
+LARGE_GRIDS = (Size(640, (16, 40)), Size(640, (40, 16)))
+# Where any position can be given, this many tokens stand for a sequence of any length.
+FEW_TOKENS = 16
+A_BRANCH = "A Python branch of the model"
+
+
+@dataclass(frozen=True)
+class Reach:
+    """What is known of a model's range, and of the sizes at which it changes."""
+
+    last_position: int | None = None
+    # Whether nothing else vouches for that position, so that it must be reached however many tokens that
+    # takes.
+    must_reach_last: bool = False
+    thresholds: Sequence[int] = ()
+    windows: Sequence[int] = ()
+    # Lengths that the file's own constants mark.
+    boundaries: Sequence[int] = ()
+    # Sizes at which the trace's own assumptions fail.
+    branches: Sequence[Size] = ()
+    batched: bool = True
+    takes_positions: bool = True
+    takes_padding: bool = True
+    # Whether there is a reference. Without one, long and irregular inputs would show nothing.
+    compared: bool = True
+    long_inputs: bool = True
+    # Whether the reference says where the model does not run, so that odd images can be tried.
+    odd_images: bool = False
+    must_reach_thresholds: bool = True
+    # Whether to try the first position past the file's own range, which must give an error or NaN.
+    tries_guard: bool = False
+    # On the user's own inputs.
+    example: Scenario | None = None
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What is settled about a file's range before it runs."""
+
+    asked: int | None = None
+    # Whether its RoPE was compared over the whole range, so that its outputs need not be.
+    rope_is_compared: bool = False
+    # Where its tables were found to end.
+    last_in_tables: int | None = None
+    # The lengths at which an attention layer may change, where running it alone did not settle that.
+    boundaries: Sequence[int] = ()
+
+    def last_of(self, models_own: int | None) -> int | None:
+        wanted = models_own if self.asked is None else self.asked
+        return min((each for each in (wanted, self.last_in_tables) if each is not None), default=None)
+
+
+def model_scenarios(signature: Signature, grid: bool, asked: Sequence[Size], reach: Reach) -> list[Scenario]:
+    """Plain sizes come first and ascend, so that the first scenario to fail points to the cause."""
+    maker = _Grids(signature, reach) if grid else _Sequences(signature, reach)
+    scenarios: dict[str, Scenario] = {}
+    for each in filter(None, [*maker.scenarios(asked), reach.example, _past_the_range(signature, reach)]):
+        first = scenarios.setdefault(each.label, each)
+        scenarios[each.label] = replace(
+            first,
+            asked=first.asked or each.asked,
+            covers=first.covers or each.covers,
+            is_branch=first.is_branch or (each.is_branch and not first.covers),
+        )
+    return list(scenarios.values())
+
+
+def step_at_given_position(signature: Signature, position: int) -> Step:
+    """Return the smallest step that gives every token this position."""
+    size = signature.fitted(Size(1, (1, 1) if signature.two_dimensional else None))
+    past = (signature.fixed("past") or 0) if signature.needs_full_past else 0
+    return Step(size, np.full((3, size.batch, size.tokens), position), past)
+
+
+def _past_the_range(signature: Signature, reach: Reach) -> Scenario | None:
+    if not (reach.tries_guard and signature.takes_positions and signature.having(Role.POSITIONS)):
+        return None
+    if signature.last_position is None:
+        return None
+    step = step_at_given_position(signature, signature.last_position + 1)
+    return Scenario(f"position {signature.last_position + 1:,}, past the range", (step,), invalid=True)
+
+
+class _Maker:
+    def __init__(self, signature: Signature, reach: Reach) -> None:
+        self.signature, self.reach = signature, reach
+        lasts = [each for each in (reach.last_position, signature.last_position) if each is not None]
+        # The positions in range, and the most tokens that a sequence can have.
+        self.count = min(lasts) + 1 if lasts else math.inf
+        self.room = min(self.count, signature.capacity or math.inf)
+        self.any_position = signature.takes_positions and reach.takes_positions
+        self.long = reach.compared and reach.long_inputs
+
+
+class _Grids(_Maker):
+    def scenarios(self, asked: Sequence[Size]) -> Iterator[Scenario | None]:
+        sizes = asked or [*GRIDS, *(LARGE_GRIDS if self.long else ())]
+        plain = [self._of(size, remedies.SETTINGS, asked=bool(asked)) for size in sizes]
+        plain += [self._of(size, remedies.BRANCH, A_BRANCH) for size in self.reach.branches]
+        if self.reach.must_reach_last and self.count < math.inf and not self.any_position:
+            side = int(self.count)
+            for grid in ((side, 2), (2, side)):
+                plain.append(self._of(Size(2 * side, grid), remedies.FAR, f"A side of {side:,} patches"))
+        yield from sorted(filter(None, plain), key=lambda each: each.steps[0].size.tokens)
+        if self.reach.odd_images and not asked and (patch := self.signature.patch_size) > 1:
+            yield self._of(Size(32, (4, 8), 2, remainder=(patch - 1, patch // 2)), remedies.REMAINDER)
+        if self.reach.compared and self.any_position:
+            size = self.signature.fitted(GRIDS[1])
+            count = int(min(self.count, FP32_POSITIONS))
+            step = Step(size, uneven_positions(size.batch, size.tokens) % count)
+            if self.reach.must_reach_last and step.positions is not None:
+                step.positions[..., -1] = count - 1
+            yield Scenario(f"{size}, uneven positions", (step,), suspect=remedies.POSITIONS)
+
+    def _of(self, size: Size, suspect: str, covers: str = "", asked: bool = False) -> Scenario | None:
+        size = self.signature.fitted(size if self.reach.batched else replace(size, batch=1))
+        if size.longest_side > self.count and not asked and not self.signature.static:
+            return None
+        return Scenario(
+            str(size),
+            (Step(size),),
+            asked=asked,
+            covers=covers,
+            suspect=suspect,
+            is_branch=covers == A_BRANCH,
+        )
+
+
+class _Sequences(_Maker):
+    def scenarios(self, asked: Sequence[Size]) -> Iterator[Scenario | None]:
+        sizes = asked or [*LENGTHS, *([LONG] if self.long else [])]
+        plain = [self._prompt(size, remedies.SETTINGS, asked=bool(asked)) for size in sizes]
+        plain += [self._prompt(size, remedies.BRANCH, A_BRANCH) for size in self.reach.branches]
+        yield from sorted(filter(None, [*plain, *self._at_thresholds()]), key=lambda each: each.length)
+        yield self._to_the_end()
+        yield from self._decoding()
+        yield from self._past_windows()
+        yield from self._past_boundaries()
+        yield from self._irregular() if self.reach.compared else ()
+
+    def _prompt(self, size: Size, suspect: str, covers: str = "", asked: bool = False) -> Scenario | None:
+        """For a decoder one more step follows, which reads the present."""
+        tokens = size.tokens if asked or covers else int(min(size.tokens, self.room))
+        counts = [tokens, 1] if self.signature.decodes and 1 < tokens < self.room else [tokens]
+        return self._of(TokenSequence(counts, size.batch), suspect, covers, asked)
+
+    def _at_thresholds(self) -> Iterator[Scenario | None]:
+        decodes = self.signature.decodes
+        for threshold in self.reach.thresholds:
+            beyond = int(min(2 * threshold, self.count if self.any_position else self.room))
+            # The length that each reaches, and the steps that follow its prompt.
+            ends: list[tuple[int, list[int]]] = (
+                [(beyond, [1] if decodes else [])] if beyond > threshold else []
+            )
+            if decodes:
+                ends += [(threshold + 2, [1, 1, 1, 1]), (threshold + 4, [6, 1])]
+            # A decoder's single steps find the threshold as exactly as three more long prompts would.
+            if self.any_position or not decodes:
+                ends += [(length, []) for length in (threshold - 1, threshold, threshold + 1)]
+            for length, steps in ends:
+                prompt = length - sum(steps)
+                if self.any_position and (prompt > FEW_TOKENS or self.signature.fixed("tokens")):
+                    sequence = TokenSequence([FEW_TOKENS, *steps], 2, end=length)
+                else:
+                    sequence = TokenSequence([*(chunks(prompt) if decodes else [prompt]), *steps])
+                if prompt > 0:
+                    scenario = self._of(sequence, remedies.THRESHOLD, f"The threshold of {threshold:,}")
+                    yield scenario and replace(
+                        scenario, covers=scenario.covers if self.reach.must_reach_thresholds else ""
+                    )
+
+    def _to_the_end(self) -> Scenario | None:
+        if not self.reach.must_reach_last or self.count == math.inf:
+            return None
+        if self.any_position and self.count > FEW_TOKENS:
+            sequence = TokenSequence([FEW_TOKENS], end=int(self.count))
+            return self._of(sequence, remedies.FAR, f"Position {self.count - 1:,}")
+        tokens = int(self.room)
+        counts = chunks(tokens) if self.signature.decodes else [tokens]
+        return self._of(TokenSequence(counts), remedies.FAR, f"Position {tokens - 1:,}")
+
+    def _decoding(self) -> Iterator[Scenario | None]:
+        if self.signature.decodes:
+            yield self._of(TokenSequence([5, 1, 1, 1], 2), remedies.CACHE)
+            yield self._of(TokenSequence([5, 1, 4, 1, 1], 2), remedies.CACHE)
+            yield self._of(TokenSequence([16, 16, 5, 1]), remedies.CACHE)
+        if self.signature.decodes and self.signature.capacity:
+            yield self._of(TokenSequence(chunks(int(self.room))), remedies.CACHE)
+        if self.signature.recycles_cache and (slots := self.signature.slots):
+            # A ring may be wrong from its first slot that is used again, or from its second lap on.
+            for tokens in (slots + 3, 2 * slots + 3):
+                sequence = TokenSequence(chunks(int(min(tokens, self.room))))
+                yield self._of(sequence, remedies.RECYCLING, f"The cache past its {slots:,} slots")
+
+    def _past_windows(self) -> Iterator[Scenario | None]:
+        for window in self.reach.windows:
+            if (tokens := int(min(2 * window + FEW_TOKENS, self.room))) > window:
+                counts = [*chunks(tokens - 5), 4, 1] if self.signature.decodes and tokens > 5 else [tokens]
+                yield self._of(TokenSequence(counts), remedies.WINDOW, f"The attention window of {window:,}")
+
+    def _past_boundaries(self) -> Iterator[Scenario | None]:
+        """One sequence goes past them all."""
+        last = max((each for each in self.reach.boundaries if each < self.room), default=0)
+        if last > LONG.tokens and self.long:
+            tokens = int(min(last + FEW_TOKENS, self.room))
+            counts = [*chunks(tokens - 1), 1] if self.signature.decodes else [tokens]
+            yield self._of(TokenSequence(counts), remedies.WINDOW, f"The file's boundary at {last:,}")
+
+    def _irregular(self) -> Iterator[Scenario | None]:
+        signature = self.signature
+        counts = [int(min(11, self.room - 2)), 1, 1] if signature.decodes else [int(min(11, self.room))]
+        if self.reach.takes_padding and "left" in signature.pads:
+            yield self._of(TokenSequence(counts, 3, "left"), remedies.MASK)
+        if self.reach.takes_padding and "left" in signature.pads and self.any_position:
+            yield self._of(TokenSequence(counts, 3, "inside"), remedies.MASK)
+        if self.reach.takes_padding and "right" in signature.pads:
+            yield self._of(TokenSequence(counts[:1], 3, "right"), remedies.MASK)
+        if self.any_position:
+            yield self._of(TokenSequence(counts, 3, spacing="uneven positions"), remedies.POSITIONS)
+            count = int(min(self.count, FP32_POSITIONS) if self.count < math.inf else MIN_SEQUENCE_POSITIONS)
+            for end in sorted({min(1000, count), count}):
+                yield self._of(TokenSequence(counts, 2, end=end), remedies.FAR)
+                yield self._of(
+                    TokenSequence(counts, 2, spacing="near and far positions", end=end), remedies.FAR
+                )
+
+    def _of(
+        self, sequence: TokenSequence, suspect: str, covers: str = "", asked: bool = False
+    ) -> Scenario | None:
+        """None if it lies outside the range, or the file's fixed sizes leave nothing of it."""
+        signature = self.signature
+        if min(sequence.counts) < 1:
+            return None
+        sequence = sequence if self.reach.batched else replace(sequence, batch=1)
+        steps = sequence.steps(signature, math.inf if asked else self.room)
+        scenario, total = (
+            Scenario(sequence.label(steps), steps, False, asked, covers, suspect, covers == A_BRANCH),
+            steps[-1].total,
+        )
+        if asked or (scenario.plain and not signature.decodes and signature.capacity):
+            # A file of one fixed length runs at that length, which then covers nothing in particular.
+            return None if covers else scenario
+        in_range = scenario.length <= self.count and total <= (signature.capacity or total)
+        # Such positions start with repeated zeros, as after padding. Only a threshold needs that.
+        ends_early = sequence.end is not None and sequence.end <= total and not covers
+        is_empty = ends_early or (total < 2 and (sequence.padding or sequence.spacing))
+        # One token a step that is padding has nothing to attend to, and a caller would not run it.
+        is_empty = is_empty or (sequence.padding == "right" and len(steps) > 1)
+        return scenario if in_range and not is_empty else None
