@@ -8,6 +8,8 @@ import subprocess
 import sys
 import time
 
+from rope_export.core.position_range import PositionRange
+
 LARGE = (
     ("dinov3-vits16", "--grid", "200x200"),
     ("llama-3.1", "--length", "131072"),
@@ -23,7 +25,7 @@ def bare_exports(names: list[str]) -> float:
     from rope_export.core.targets import parse_target
     from rope_export.graphs.build import plan_arguments
     from rope_export.graphs.module import RopeModule
-    from rope_export.graphs.plan import Plan, default_max_position
+    from rope_export.graphs.plan import Plan
     from rope_export.graphs.quiet import quiet_exporter
     from rope_export.sources.resolve import load_builtin
     from rope_export.sources.spec_file import builtin_texts
@@ -31,7 +33,9 @@ def bare_exports(names: list[str]) -> float:
     seconds = 0.0
     for variant in (variant for name in names or builtin_texts() for variant in load_builtin(name)):
         for dtype in DTYPES:
-            plan = Plan(variant, parse_target("portable"), "apply", dtype, default_max_position(variant.rope))
+            plan = Plan(
+                variant, parse_target("portable"), "apply", dtype, PositionRange.to_build(variant.rope).last
+            )
             module, arguments = RopeModule(plan), plan_arguments(plan)
             with quiet_exporter():
                 start = time.perf_counter()

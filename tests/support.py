@@ -12,10 +12,11 @@ import pytest
 
 from rope_export import load
 from rope_export.core.dtypes import parse_dtype
+from rope_export.core.position_range import PositionRange
 from rope_export.core.targets import parse_target
 from rope_export.graphs.build import build
-from rope_export.graphs.plan import Plan, default_max_position
-from rope_export.jobs.rope_graph import Job
+from rope_export.graphs.plan import Plan
+from rope_export.jobs.rope_graph import GraphJob
 from rope_export.request.gate import Gate
 from rope_export.runtimes.providers import PROVIDERS
 
@@ -40,7 +41,7 @@ LLAMA = {
 
 def plan_of(source, target="portable", kind="apply", dtype="fp32", fixed=None, max_position=None):
     variant = load(source)[0] if isinstance(source, str | Path) else source
-    last = default_max_position(variant.rope, parse_target(target)) if max_position is None else max_position
+    last = PositionRange.to_build(variant.rope, parse_target(target), max_position).last
     return Plan(variant, parse_target(target), kind, parse_dtype(dtype), last, fixed)
 
 
@@ -52,7 +53,7 @@ def graph_of(source, *args, **kwargs):
 def verified(plan, content, provider="cpu", sizes=(), vendors=()):
     provider = PROVIDERS[provider] if isinstance(provider, str) else provider
     gate = Gate(plan.target, provider, None, [], vendors=tuple(PROVIDERS[name] for name in vendors))
-    return Job(plan, gate, tuple(sizes)).verify_bytes(content)
+    return GraphJob(plan, gate, tuple(sizes)).verify_bytes(content)
 
 
 def run(content, **feeds):

@@ -3,14 +3,11 @@
 import os
 from pathlib import Path
 
-from rope_export.core.dtypes import parse_dtype
 from rope_export.graphs.plan import Plan
-from rope_export.jobs.rope_graph import Job, max_position_for, parse_graph
+from rope_export.jobs.rope_graph import plan_export
 from rope_export.onnx_files.output_kinds import written_by
 from rope_export.onnx_files.writing import replacing_model
-from rope_export.request.gate import Gate, Shape
 from rope_export.request.options import ExportOptions, taking
-from rope_export.sources.resolve import load, only_one
 from rope_export.system.files import write_whole
 from rope_export.system.protection import writing
 from rope_export.system.stages import stage
@@ -20,26 +17,36 @@ from rope_export.verification.rope_graphs.device_data import require_test_data_f
 
 @taking(ExportOptions)
 def export(options: ExportOptions) -> Report:
-    """Write `output` if the report passes. Otherwise nothing is written, and an older file stays.
+    """Build a graph of one RoPE, and write it if it passes verification.
 
-    Raises RequestError where the command line ends with status 2.
+    Args:
+        source: A built-in's name, a spec file, a config.json or its folder, or a Hugging Face id.
+        output: The ONNX file to write.
+        **options: The command's other options, as keywords.
+
+    Returns:
+        The report. If it fails, nothing was written, and an older file stays.
+
+    Raises:
+        RequestError: The request is bad, or the target cannot express this RoPE.
     """
-    path, kind, dtype = Path(options.output), parse_graph(options.graph), parse_dtype(options.dtype)
-    gate, shape, test_data = Gate.of(options), Shape.of(options), options.test_data
-    with writing([(path, written_by("export"))], options.force):
-        if test_data is not None:
-            require_test_data_folder(Path(test_data), path, options.force)
-        variant = only_one(load(options.source, part=options.part, layer_type=options.layer_type))
-    fixed = shape.fixed_size(variant, kind)
-    last = max_position_for(variant, gate.target, gate.max_position, [fixed] if fixed else [])
-    plan = Plan(variant, gate.target, kind, dtype, last, fixed, shape.packing(variant))
-    stage(f"Exporting and verifying {variant.label}")
-    content, report = Job(plan, gate).build_and_verify()
+    with writing([(Path(options.output), written_by("export"))], options.force):
+        if options.test_data is not None:
+            require_test_data_folder(Path(options.test_data), Path(options.output), options.force)
+        job = plan_export(options)
+    stage(f"Exporting and verifying {job.plan.variant.label}")
+    content, report = job.build_and_verify()
     if report.passed:
-        if test_data is not None:
-            write_test_data(Path(test_data), plan)
-            report.written.append(os.fspath(test_data))
-        with replacing_model(path):
-            write_whole(path, content)
-        report.written.append(os.fspath(options.output))
+        report.written += _publish(content, job.plan, options)
     return report
+
+
+def _publish(content: bytes, plan: Plan, options: ExportOptions) -> list[str]:
+    """Write the test data and the graph, and return their paths."""
+    written = []
+    if options.test_data is not None:
+        write_test_data(Path(options.test_data), plan)
+        written.append(os.fspath(options.test_data))
+    with replacing_model(Path(options.output)):
+        write_whole(Path(options.output), content)
+    return [*written, os.fspath(options.output)]

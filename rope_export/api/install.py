@@ -7,9 +7,14 @@ from rope_export.runtimes.providers import CUDA_REMEDY, PROVIDERS
 
 
 def install(provider: str, tell: Callable[[str], None] = lambda line: None) -> None:
-    """Install a provider's tool from pinned versions, unless it is there. `tell` gets a line for each step.
+    """Install a provider's tool from pinned versions, unless it is there already.
 
-    Raises RequestError where the command line ends with status 2.
+    Args:
+        provider: The provider's name, as `rope-export show` lists it.
+        tell: Gets a line of text for each step.
+
+    Raises:
+        RequestError: There is no such tool, or pip could not install it.
     """
     chosen = PROVIDERS[choose("provider", provider, PROVIDERS)]
     if (package := chosen.package) is None:

@@ -10,7 +10,7 @@ from rope_export.onnx_files.interface.feeding import Feeder
 from rope_export.onnx_files.interface.roles import infer_signature
 from rope_export.onnx_files.operator_definitions import as_specified
 from rope_export.onnx_files.paged_attention import unpaged
-from rope_export.onnx_files.reading import read_model, sort_nodes
+from rope_export.onnx_files.reading import open_without_weights
 from rope_export.verdict.results import FoundRope
 
 
@@ -23,9 +23,8 @@ class Contents:
 
 
 def read_contents(path: Path) -> Contents:
-    model = read_model(path, needs_weights=False)
-    sort_nodes(model)
-    model = as_specified(unpaged(model))
+    """Describe the RoPEs in an ONNX file. Raises RequestError if the file or its RoPE cannot be read."""
+    model = as_specified(unpaged(open_without_weights(path).model))
     try:
         found = detect_rope(model, Feeder(infer_signature(model)))
     except RunError as error:

@@ -1,11 +1,17 @@
-"""Calls a model, and names every tensor that it returns."""
+"""Calls a model, or a copy of it that may keep what it computes, and names every tensor that it returns."""
 
+import copy
 import dataclasses
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from rope_export.core.dtypes import Arrays
+from rope_export.core.errors import RequestError, summary
 
 MAIN_OUTPUT = "last_hidden_state"
 
@@ -48,3 +54,29 @@ def _leaves(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
         return
     for key, item in items:
         yield from _leaves(item, f"{name}.{key}" if name else str(key))
+
+
+def tensors_for(model: nn.Module, arrays: Arrays) -> dict[str, Tensor]:
+    """On the model's device, and in its type."""
+    weight = next(model.parameters(), torch.zeros(0))
+    return {
+        name: torch.tensor(x, dtype=weight.dtype if x.dtype.kind == "f" else None, device=weight.device)
+        for name, x in arrays.items()
+    }
+
+
+def spare_copy(
+    model: nn.Module, weight: Callable[[nn.Parameter], nn.Parameter] = lambda own: own
+) -> nn.Module:
+    """In eval mode. It shares the weights, unless `weight` gives others."""
+    given: dict[int, object] = {id(each): weight(each) for each in model.parameters()}
+    # deepcopy refuses a table that was computed with gradients on.
+    for each in tree_leaves([list(vars(module).values()) for module in model.modules()]):
+        if isinstance(each, Tensor) and not each.is_leaf:
+            given[id(each)] = each.detach().clone()
+    try:
+        return copy.deepcopy(model, given).eval()
+    except Exception as error:  # whatever an attribute raises when it is copied
+        raise RequestError(
+            f"The model cannot be copied. {summary(error)}", "Remove the attribute that holds this."
+        ) from error

@@ -77,10 +77,6 @@ class ExportableImageRotary(_StaysFp32):
         return cos.to(pixel_values.dtype), sin.to(pixel_values.dtype)
 
 
-def is_dinov3_class(module: nn.Module) -> bool:
-    return all(hasattr(module, name) for name in ("periods", "D_head", *DINO_SETTINGS))
-
-
 def dinov3_drop_in(original: Any) -> RopePositionEmbedding:
     settings = {name: getattr(original, name) for name in DINO_SETTINGS}
     module = RopePositionEmbedding(

@@ -10,16 +10,19 @@ from rope_export.backbones.inputs import Custom, Image, Inputs, InputsError
 from rope_export.core.dtypes import Dims
 from rope_export.core.errors import RequestError
 from rope_export.core.sizes import MAX_TOKENS, Size
+from rope_export.core.trial_sizes import TRACED
 from rope_export.onnx_files.interface.roles import Description, role_by_name
 from rope_export.onnx_files.interface.signature import Role, Signature, TensorInfo
 
 
 def traced_size(inputs: Inputs) -> Size:
-    """Distinct, above 1, and not among the sizes that are verified."""
-    if inputs.grid:
-        height, width = (side * getattr(inputs, "merge", 1) for side in (4, 6))
-        return Size(height * width, (height, width), 5 if inputs.batched else 1)
-    return Size(13, batch=4 if inputs.batched else 1)
+    """Return the size at which a model with dynamic sizes is traced."""
+    [size] = TRACED.of(inputs.grid)
+    if size.grid:
+        merge = getattr(inputs, "merge", 1)
+        height, width = (side * merge for side in size.grid)
+        size = replace(size, tokens=height * width, grid=(height, width))
+    return size if inputs.batched else replace(size, batch=1)
 
 
 def _with(size: Size, axis: str, length: int) -> Size:

@@ -6,10 +6,10 @@ from pathlib import Path
 from rope_export.cli import terminal
 from rope_export.cli.terminal import say
 from rope_export.core.errors import RequestError, brief
+from rope_export.core.position_range import PositionRange
 from rope_export.core.rope import Rope
 from rope_export.core.sizes import named_layers, spans
 from rope_export.core.targets import targets
-from rope_export.graphs.plan import default_max_position
 from rope_export.sources.resolve import load, load_builtin, only_one
 from rope_export.sources.spec_file import WRITTEN_SPEC, builtin_texts, signed, spec_text
 from rope_export.sources.variant import Variant
@@ -184,5 +184,5 @@ def _derived(rope: Rope) -> dict[str, str]:
     if rope.schedule.threshold:
         facts["threshold"] = f"other frequencies for lengths above {rope.schedule.threshold}"
     if rope.integer_positions:
-        facts["valid positions"] = f"0..{default_max_position(rope)}"
+        facts["valid positions"] = f"0..{PositionRange.to_build(rope).last}"
     return facts

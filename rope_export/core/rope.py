@@ -10,11 +10,18 @@ from typing import Literal
 
 import numpy as np
 
+from rope_export.core.dtypes import Dims
 from rope_export.core.layouts import Layout
 from rope_export.core.schedules import Schedule
 
 Kind = Literal["sequence", "mrope", "axial", "grid"]
 AXIS_COUNTS: dict[Kind, int] = {"sequence": 1, "mrope": 3, "axial": 2, "grid": 2}
+# The axes of `position_ids`. A RoPE of the kind "grid" takes none.
+POSITION_DIMS: dict[Kind, Dims] = {
+    "sequence": ("batch", "tokens"),
+    "mrope": (3, "batch", "tokens"),
+    "axial": ("tokens", 2),
+}
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,22 @@
 """Small steps at which a file's inner shapes and values are looked at."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
 
 import numpy as np
+import onnx_ir as ir
 
 from rope_export.core.errors import RequestError, RunError
 from rope_export.core.scenarios import Step
 from rope_export.core.sizes import Size
+from rope_export.core.trial_sizes import FAR_SHAPE_PROBE, SHAPE_PROBES
 from rope_export.onnx_files.interface.signature import Signature
 from rope_export.runtimes.weightless.evaluator import Evaluation, PartialEvaluator, UnknownError
 
-# Different on every axis. The later ones are for models that need even sides, or more patches.
-LENGTHS = (Size(7, batch=2), Size(11), Size(32, batch=2), Size(16))
-GRIDS = (Size(15, (3, 5), 2), Size(77, (7, 11)), Size(32, (8, 4), 2), Size(24, (4, 6)), Size(384, (16, 24)))
 PAST = 2
-# Past the windows and thresholds of most models.
-FAR_PAST, FAR_LENGTH, FAR_GRID = 2**16, Size(2**16), Size(48 * 80, (48, 80))
+# This lies past the windows and thresholds of most models.
+FAR_PAST = 2**16
 
 
 def probe_step(signature: Signature, size: Size, first_position: int = 0) -> Step:
@@ -34,10 +34,10 @@ def probe_step(signature: Signature, size: Size, first_position: int = 0) -> Ste
 def probes(evaluator: PartialEvaluator) -> list[Evaluation]:
     """Two at which the file's shapes agree, the wider batch first. Raises RunError if it takes no inputs."""
     signature = evaluator.feeder.signature
-    sizes = {signature.fitted(size): size for size in (GRIDS if signature.two_dimensional else LENGTHS)}
+    sizes = {signature.fitted(size): size for size in SHAPE_PROBES.of(signature.two_dimensional)}
     if signature.decodes and len(sizes) == 1:
         # With and without a past, whatever else is fixed.
-        sizes = {size: size for size in LENGTHS[:2]}
+        sizes = {size: size for size in SHAPE_PROBES.lengths[:2]}
     first, *others = (evaluator.at(probe_step(signature, size)) for size in sizes.values())
     last = signature.last_position
     tried = [first, *(each for each in others if last is None or each.step.size.longest_side <= last + 1)]
@@ -46,11 +46,10 @@ def probes(evaluator: PartialEvaluator) -> list[Evaluation]:
 
 def far_probe(evaluator: PartialEvaluator) -> Evaluation:
     signature = evaluator.feeder.signature
-    if signature.two_dimensional:
-        return evaluator.at(Step(signature.fitted(FAR_GRID)))
-    if not signature.decodes:
-        return evaluator.at(Step(signature.fitted(FAR_LENGTH)))
-    size = signature.fitted(LENGTHS[1])
+    if signature.two_dimensional or not signature.decodes:
+        [far] = FAR_SHAPE_PROBE.of(signature.two_dimensional)
+        return evaluator.at(Step(signature.fitted(far)))
+    size = signature.fitted(SHAPE_PROBES.lengths[1])
     return evaluator.at(Step(size, past=signature.capacity - size.tokens if signature.capacity else FAR_PAST))
 
 
@@ -62,3 +61,8 @@ def _shapes_agree(evaluator: PartialEvaluator, evaluation: Evaluation) -> bool:
     except (RunError, RequestError):  # the second if a user's function gives no inputs there
         return False
     return True
+
+
+def probe_that_runs(node: ir.Node, probes: Sequence[Evaluation]) -> Evaluation:
+    """Return the first probe that takes the branch which holds the node, or else the first of all."""
+    return next((probe for probe in probes if probe.runs(node)), probes[0])

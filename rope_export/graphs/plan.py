@@ -9,6 +9,7 @@ import numpy as np
 from rope_export.core.dtypes import BF16, FP32, Dims, DType, Interface
 from rope_export.core.errors import RequestError, UnsupportedError
 from rope_export.core.packing import Packing
+from rope_export.core.position_range import FP16_POSITIONS, FP32_POSITIONS
 from rope_export.core.rope import Rope
 from rope_export.core.schedules import Dynamic
 from rope_export.core.sizes import Size
@@ -20,19 +21,7 @@ from rope_export.verdict.results import Subject
 
 GraphKind = Literal["apply", "tables"]
 
-MIN_SEQUENCE_POSITIONS = 2**17
-IMAGE_POSITIONS = 2**14
-# These types hold this many positions exactly, and the first one past them too.
-FP32_POSITIONS, FP16_POSITIONS = 2**24, 2**11
 MAX_DIGIT_BITS = 9
-
-
-def default_max_position(rope: Rope, target: Target | None = None) -> int:
-    if target and not target.has("Gather"):
-        # It counts in floats, which its devices may hold in fp16.
-        return FP16_POSITIONS - 1
-    count = IMAGE_POSITIONS if rope.two_dimensional else max(rope.context, MIN_SEQUENCE_POSITIONS)
-    return count - 1
 
 
 def lookup_radices(count: int) -> list[int]:

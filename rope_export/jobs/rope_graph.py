@@ -3,11 +3,16 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from rope_export.core.dtypes import parse_dtype
 from rope_export.core.errors import RequestError, UnsupportedError, choose, root_cause
+from rope_export.core.position_range import PositionRange, RangeOrigin
 from rope_export.core.sizes import Size
 from rope_export.core.targets import Target
-from rope_export.graphs.plan import GraphKind, Plan, default_max_position, require_expressible
+from rope_export.graphs.plan import GraphKind, Plan, require_expressible
 from rope_export.request.gate import Gate
+from rope_export.request.options import ExportOptions
+from rope_export.request.sizes import FixedSizes
+from rope_export.sources.resolve import load, only_one
 from rope_export.sources.variant import Variant
 from rope_export.verdict import codes
 from rope_export.verdict.findings import finding, with_stack
@@ -21,12 +26,13 @@ def parse_graph(name: str) -> GraphKind:
 
 
 def max_position_for(variant: Variant, target: Target, asked: int | None, sizes: Iterable[Size] = ()) -> int:
-    default = max([default_max_position(variant.rope, target), *(size.longest_side - 1 for size in sizes)])
-    return default if asked is None else asked
+    """Return the last position of a graph that must take these sizes."""
+    longest = max((size.longest_side for size in sizes), default=0)
+    return PositionRange.to_build(variant.rope, target, asked, at_least=longest).last
 
 
 @dataclass(frozen=True)
-class Job:
+class GraphJob:
     plan: Plan
     gate: Gate
     sizes: tuple[Size, ...] = ()
@@ -69,14 +75,15 @@ class Job:
         return content, self.verify_bytes(content)
 
     def verify_bytes(self, content: bytes) -> Report:
-        from rope_export.verification.reach import stops_early
+        from rope_export.verification.file_range import stops_early
         from rope_export.verification.rope_graphs.evidence import examine_graph
 
         observed = examine_graph(self.plan, content, self.gate.provider, self.sizes, self.gate.vendors)
         observed.outcomes.append(Passed(BUILT))
-        last, context = self.plan.max_position, self.plan.variant.context
-        if self.gate.max_position is None and self.plan.has_range and context and last + 1 < context:
-            observed.warnings.append(stops_early(last, context))
+        last = self.plan.max_position
+        wanted = self.plan.variant.position_range(self.gate.max_position)
+        if wanted.origin is RangeOrigin.CONTEXT and self.plan.has_range and last < wanted.last:
+            observed.warnings.append(stops_early(last, wanted))
         return self._judge(observed)
 
     def _judge(self, observed: Observations) -> Report:
@@ -84,3 +91,15 @@ class Job:
 
     def verify(self) -> Report:
         return self.build_and_verify()[1]
+
+
+def plan_export(options: ExportOptions) -> GraphJob:
+    """Load the source, and return the job for its one RoPE. Raises RequestError if the request is bad."""
+    kind = parse_graph(options.graph)
+    dtype = parse_dtype(options.dtype)
+    gate = Gate.of(options)
+    sizes = FixedSizes.of(options)
+    variant = only_one(load(options.source, part=options.part, layer_type=options.layer_type))
+    fixed = sizes.fixed_size(variant, kind)
+    last = max_position_for(variant, gate.target, gate.max_position, [fixed] if fixed else [])
+    return GraphJob(Plan(variant, gate.target, kind, dtype, last, fixed, sizes.packing(variant)), gate)

@@ -5,7 +5,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 import onnx_ir as ir
 
 from rope_export.onnx_files.interface.signature import CONTENT, Role, Signature
-from rope_export.onnx_files.nodes import RANDOM_OPERATORS, operator, read_by, subgraphs
+from rope_export.onnx_files.nodes import operator, read_by, subgraphs
+from rope_export.onnx_files.operator_groups import RANDOM_OPERATORS
 
 SHAPE_READERS = ("Shape", "Size")
 TRIGONOMETRY = ("Sin", "Cos")
@@ -103,3 +104,7 @@ class Flow:
                 self.varying.update(node.outputs)
             elif operator(node) in RANDOM_OPERATORS or not self.varying.isdisjoint(value_inputs(node)):
                 self.varying.update(node.outputs)
+
+
+def sin_cos_count(model: ir.Model) -> int:
+    return sum(operator(node) in TRIGONOMETRY for node in model.graph)

@@ -4,12 +4,6 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-RANDOM_OPERATORS = (
-    "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial",
-)  # fmt: skip
-GROUP_QUERY_ATTENTION = "com.microsoft:GroupQueryAttention"
-SPARSE_ATTENTION = "com.microsoft:SparseAttention"
-
 
 def operator(node: ir.Node | None) -> str:
     """With its domain unless that is the standard one: another domain's Tile is not Tile."""

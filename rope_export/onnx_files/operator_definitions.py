@@ -14,13 +14,8 @@ from rope_export.core.schedules import ladder
 from rope_export.onnx_files.editing import Editor, needed_values, remove_unused, substitute
 from rope_export.onnx_files.external_data import is_absent
 from rope_export.onnx_files.functions import as_it_runs
-from rope_export.onnx_files.nodes import (
-    GROUP_QUERY_ATTENTION,
-    SPARSE_ATTENTION,
-    all_nodes,
-    input_at,
-    operator,
-)
+from rope_export.onnx_files.nodes import all_nodes, input_at, operator
+from rope_export.onnx_files.operator_groups import GROUP_QUERY_ATTENTION, SPARSE_ATTENTION
 from rope_export.onnx_files.reading import OLDEST_OPSET
 
 INT64, FLOAT = ir.DataType.INT64, ir.DataType.FLOAT

@@ -11,8 +11,8 @@ from rope_export.onnx_files.dataflow import downstream, in_order, value_inputs
 from rope_export.onnx_files.functions import as_it_runs
 from rope_export.onnx_files.interface.signature import CONTENT, Role, Signature
 from rope_export.onnx_files.nodes import all_nodes, input_at, operator, subgraphs
+from rope_export.onnx_files.operator_groups import HALF_TYPES
 
-NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 CASTS = ("Cast", "CastLike", "Identity")
 MOVES = (
     *CASTS, "Transpose", "Reshape", "Flatten", "Unsqueeze", "Squeeze", "Slice", "Split", "Concat", "Gather",
@@ -67,7 +67,7 @@ def quantized_weight_type(model: ir.Model) -> str | None:
                 continue
             if node.op_type == "QuantizeLinear" and value is node.inputs[0]:
                 elements[_type_name(_quantized_type(node))] += tensor.size
-            elif tensor.dtype not in (*NARROW, ir.DataType.FLOAT):
+            elif tensor.dtype not in (*HALF_TYPES, ir.DataType.FLOAT):
                 packed = node.attributes.get_int("bits") or node.attributes.get_int("expert_weight_bits")
                 bits = packed or (4 if PACKS_4_BITS.search(node.op_type) else tensor.dtype.bitwidth)
                 elements[_type_name(tensor.dtype, bits)] += tensor.size * tensor.dtype.bitwidth // bits
@@ -141,7 +141,7 @@ def _own_type(node: ir.Node, value: ir.Value, floats: list[ir.DataType]) -> ir.D
 
 
 def _unit(dtype: ir.DataType | None) -> float:
-    return roundoff(dtype.numpy()) if dtype is not None and dtype in NARROW else FP32.roundoff
+    return roundoff(dtype.numpy()) if dtype is not None and dtype in HALF_TYPES else FP32.roundoff
 
 
 def _is_vector(value: ir.Value) -> bool:

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from dataclasses import dataclass
 from pathlib import Path
 
 import onnx_ir as ir
@@ -18,6 +17,7 @@ from rope_export.onnx_files.external_data import (
     is_linked,
 )
 from rope_export.onnx_files.nodes import read_by
+from rope_export.onnx_files.onnx_file import OnnxFile
 from rope_export.onnx_files.soundness import DamagedError, require_sound
 from rope_export.system.files import require_utf8
 from rope_export.system.garbage_collector import collector_paused
@@ -30,15 +30,6 @@ SMALLEST_WEIGHT_BYTES = 1024
 # The oldest in which Unsqueeze, Squeeze and Split take the inputs that the rewrites give them.
 OLDEST_OPSET = 13
 AGAIN = "Export, copy or download it again."
-
-
-@dataclass
-class OpenModel:
-    """A model whose weights stay on disk in `folder`, so that parts of it are cheap to serialize and run."""
-
-    model: ir.Model
-    folder: Path
-    was_unsorted: bool = False
 
 
 def read_model(path: Path, needs_weights: bool = True) -> ir.Model:
@@ -113,16 +104,25 @@ def _lies_with(model: Path, location: str) -> bool:
     return any(map(data.is_relative_to, folders)) or data.parent == model.resolve().parent
 
 
-def open_file(path: Path, scratch: Path) -> tuple[OpenModel, Path]:
-    """With the file to hand to a runtime: `path`, or a copy of it if its data is a link."""
+def open_file(path: Path, scratch: Path) -> OnnxFile:
+    """Open a file that is to be run. One whose data is a link is copied, since runtimes refuse links."""
     model = read_model(path)
-    if not is_linked(external := list(external_tensors(model))):
-        return opened(model, scratch), path
-    copy = scratch / "unlinked" / path.name
-    for location in {path.name, *(str(tensor.location) for tensor in external)}:
-        (copy.parent / location).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path.parent / location, copy.parent / location)
-    return opened(read_model(copy), scratch), copy
+    external = list(external_tensors(model))
+    if is_linked(external):
+        copy = scratch / "unlinked" / path.name
+        for location in {path.name, *(str(tensor.location) for tensor in external)}:
+            (copy.parent / location).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path.parent / location, copy.parent / location)
+        path = copy
+        model = read_model(copy)
+    return with_weights_on_disk(model, scratch).stored_at(path)
+
+
+def open_without_weights(path: Path) -> OnnxFile:
+    """Open a file whose graph is only to be read. Its external data may be absent."""
+    model = read_model(path, needs_weights=False)
+    sort_nodes(model)
+    return OnnxFile(model, content=path)
 
 
 def _require_data(tensor: ir.ExternalTensor, model: Path, needed: bool) -> None:
@@ -140,13 +140,16 @@ def _require_data(tensor: ir.ExternalTensor, model: Path, needed: bool) -> None:
         raise RequestError(f"Its external data {name} is truncated, or is a Git LFS pointer.", AGAIN)
 
 
-def opened(model: ir.Model, scratch: Path) -> OpenModel:
-    """Embedded weights move to `scratch`. Their memory is free once the caller drops `model`."""
-    unsorted = sort_nodes(model)
+def with_weights_on_disk(model: ir.Model, scratch: Path) -> OnnxFile:
+    """Move a model's embedded weights to `scratch`. Their memory is free once the caller drops `model`."""
+    was_unsorted = sort_nodes(model)
     if external := next(external_tensors(model), None):
-        return OpenModel(model, Path(external.base_dir).resolve(), unsorted)
-    ir.save(model, scratch / "model", "protobuf", "weights", SMALLEST_WEIGHT_BYTES)
-    return OpenModel(ir.load(scratch / "model", "protobuf"), scratch, unsorted)
+        file = OnnxFile(model, Path(external.base_dir).resolve())
+    else:
+        ir.save(model, scratch / "model", "protobuf", "weights", SMALLEST_WEIGHT_BYTES)
+        file = OnnxFile(ir.load(scratch / "model", "protobuf"), scratch)
+    file.was_unsorted = was_unsorted
+    return file
 
 
 def sort_nodes(model: ir.Model) -> bool:

@@ -18,7 +18,8 @@ from onnx import external_data_helper
 
 from rope_export.core.errors import RequestError
 from rope_export.onnx_files.external_data import load_nested_tensors
-from rope_export.onnx_files.reading import MAX_FILE_BYTES, SMALLEST_WEIGHT_BYTES, OpenModel
+from rope_export.onnx_files.onnx_file import OnnxFile
+from rope_export.onnx_files.reading import MAX_FILE_BYTES, SMALLEST_WEIGHT_BYTES
 from rope_export.system.files import put_in_place, unmap_unreachable_files
 
 # Room for the graph itself beside the weights.
@@ -77,14 +78,15 @@ def _refers_to(model: Path, data: Path) -> bool:
         return model.suffix == ".onnx"
 
 
-def write_draft(source: OpenModel, path: Path, external: bool = False) -> Draft:
-    model = source.model
+def write_draft(file: OnnxFile, path: Path, external: bool = False) -> Draft:
+    assert file.folder is not None
+    model = file.model
     load_nested_tensors(model)
     weights = sum(
         value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value
     )
     if not external and weights <= MAX_EMBEDDED_BYTES:
-        _write_embedded(ir.to_proto(model), source.folder, path)
+        _write_embedded(ir.to_proto(model), file.folder, path)
         return Draft(path)
     data = path.with_name(f"{path.name}.data")
     # Saving unmaps the data that was read, which fails while an array in a dropped cycle points into it.
@@ -92,8 +94,8 @@ def write_draft(source: OpenModel, path: Path, external: bool = False) -> Draft:
     ir.save(model, path, "protobuf", data.name, SMALLEST_WEIGHT_BYTES)
     written = ir.load(path, "protobuf")
     load_nested_tensors(written)
-    with data.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    with data.open("rb") as stream:
+        digest = hashlib.file_digest(stream, "sha256").hexdigest()
     data, proto = data.rename(path.with_name(f"{path.name}.{digest[:12]}.data")), ir.to_proto(written)
     for entry in (entry for tensor in proto.graph.initializer for entry in tensor.external_data):
         entry.value = data.name if entry.key == "location" else entry.value

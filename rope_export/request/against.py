@@ -12,8 +12,8 @@ from rope_export.core.sizes import Size
 from rope_export.onnx_files.example_inputs import Examples
 from rope_export.onnx_files.interface.cache_roles import is_cache_name
 from rope_export.onnx_files.interface.feeding import Feeder
-from rope_export.onnx_files.interface.roles import infer_signature
 from rope_export.onnx_files.interface.signature import Role
+from rope_export.onnx_files.onnx_file import OnnxFile
 from rope_export.request.options import AgainstOptions
 from rope_export.sources.checkpoint import has_weights, is_function
 from rope_export.sources.hub import located
@@ -27,62 +27,83 @@ if TYPE_CHECKING:
 
 def load_against(
     options: AgainstOptions,
-    model: ir.Model,
+    file: OnnxFile,
     sizes: list[Size],
     examples: Examples | None,
     rope_only: bool = False,
-) -> tuple[Against, Feeder]:
-    """With an eager model, the file is fed as that describes its inputs."""
-    source, part, layer_type = options.against, options.part, options.layer_type
+) -> tuple[Against, OnnxFile]:
+    """Load what --against names. Return it, and the file with the feeder that suits it.
+
+    Raises:
+        RequestError: The source cannot be loaded, or an option needs more than it holds.
+    """
     if options.min_snr is not None:
         _require_ratio(options.min_snr, rope_only)
-    if source is None:
-        for option, value in (
-            ("--part", part),
-            ("--layer-type", layer_type),
-            ("--rope-only", rope_only),
-            ("--min-snr", options.min_snr is not None),
-            ("--revision", options.revision),
-            ("--subfolder", options.subfolder),
-        ):
-            if value:
-                raise RequestError(
-                    f"{option} needs a model to compare with.",
-                    "Add --against, or use `show` for the file alone.",
-                )
-        return Against(), Feeder(infer_signature(model))
-    source = located(source, options.revision, options.subfolder)
+    if options.against is None:
+        _refuse_model_options(options, rope_only)
+        return Against(), file
+
+    source = located(options.against, options.revision, options.subfolder)
     if (
         isinstance(source, str | os.PathLike)
         and not is_function(source)
         and (rope_only or not has_weights(source))
     ):
-        variants, signature = _of_one_part(load(source, part=part), layer_type), infer_signature(model)
+        variants = _of_one_part(load(source, part=options.part), options.layer_type)
+        file = _with_patch_size(file, variants[0])
         if options.min_snr is not None:
             raise RequestError(
                 f"--min-snr needs the model's weights, and {source} has none.", "Name its folder."
             )
-        config = variants[0].upstream.config if variants[0].upstream else None
-        if isinstance(patch := getattr(config, "patch_size", None), int) and signature.having(Role.PIXELS):
-            signature = replace(signature, patch_size=patch)
-        return Against(variants), Feeder(signature)
+        return Against(variants), file
+
     from rope_export.backbones.loading.resolve import load_backbone
     from rope_export.verification.outputs.model_inputs import ModelInputs
 
-    widths = {str(value.name): value.shape[-1] if value.shape else None for value in model.graph.outputs}
-    outputs = {
-        name: width if isinstance(width, int) else None
-        for name, width in widths.items()
-        if not is_cache_name(name)
-    }
-    backbone = load_backbone(source, part, outputs, examples)
-    against = against_backbone(backbone, layer_type)
+    backbone = load_backbone(source, options.part, _output_widths(file.model), examples)
+    against = against_backbone(backbone, options.layer_type)
     if rope_only and not against.variants:
         raise RequestError(
             f"{backbone.name} does not say what its RoPE is.",
             "Name a config.json or a spec file, or leave out --rope-only.",
         )
-    return against, ModelInputs(backbone, model, sizes).feeder
+    return against, file.fed_by(ModelInputs(backbone, file.model, sizes).feeder)
+
+
+def _refuse_model_options(options: AgainstOptions, rope_only: bool) -> None:
+    given = {
+        "--part": options.part,
+        "--layer-type": options.layer_type,
+        "--rope-only": rope_only,
+        "--min-snr": options.min_snr is not None,
+        "--revision": options.revision,
+        "--subfolder": options.subfolder,
+    }
+    for option, value in given.items():
+        if value:
+            raise RequestError(
+                f"{option} needs a model to compare with.", "Add --against, or use `show` for the file alone."
+            )
+
+
+def _with_patch_size(file: OnnxFile, variant: Variant) -> OnnxFile:
+    """Feed an image model whole patches of the size that its config states."""
+    signature = file.signature
+    config = variant.upstream.config if variant.upstream else None
+    patch_size = getattr(config, "patch_size", None)
+    if isinstance(patch_size, int) and signature.having(Role.PIXELS):
+        return file.fed_by(Feeder(replace(signature, patch_size=patch_size)))
+    return file
+
+
+def _output_widths(model: ir.Model) -> dict[str, int | None]:
+    """Return the length of the last axis of each output but the cache, by which a model's head is chosen."""
+    widths = {}
+    for output in model.graph.outputs:
+        width = output.shape[-1] if output.shape else None
+        if not is_cache_name(str(output.name)):
+            widths[str(output.name)] = width if isinstance(width, int) else None
+    return widths
 
 
 def _require_ratio(min_snr: object, rope_only: bool) -> None:

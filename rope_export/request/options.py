@@ -62,30 +62,32 @@ def _size(help: str) -> Option:
     return Option("N", help, SIZES, int)
 
 
-Source = Annotated[File, Option("SOURCE", SOURCE_HELP, positional=True)]
-Sources = Annotated[Sequence[File], Option("[SOURCE]...", SOURCE_HELP, type=list[str], positional=True)]
-OnnxFile = Annotated[File, Option("FILE", "An ONNX file.", type=Path, positional=True)]
-Output = Annotated[File, Option("FILE", "The ONNX file to write.", type=Path, flags=("--output", "-o"))]
+SourceArgument = Annotated[File, Option("SOURCE", SOURCE_HELP, positional=True)]
+SourcesArgument = Annotated[
+    Sequence[File], Option("[SOURCE]...", SOURCE_HELP, type=list[str], positional=True)
+]
+FileArgument = Annotated[File, Option("FILE", "An ONNX file.", type=Path, positional=True)]
+OutputOption = Annotated[File, Option("FILE", "The ONNX file to write.", type=Path, flags=("--output", "-o"))]
 AGAINST_HELP = (
     "Compare the RoPE with that of a config.json, spec file or built-in; the outputs too, "
     "with a Hugging Face "
     "folder or id that has weights, or with file.py:function."
 )
-Against = Annotated[Model | None, Option("SOURCE", AGAINST_HELP)]
-MinSnr = Annotated[
+AgainstOption = Annotated[Model | None, Option("SOURCE", AGAINST_HELP)]
+MinSnrOption = Annotated[
     float | None, Option("DB", "The least signal-to-noise ratio of a quantized file's outputs.", MODEL, float)
 ]
-Past = Annotated[int | None, _size("The fixed length of a decoder's cache.")]
-Targets = Annotated[
+PastOption = Annotated[int | None, _size("The fixed length of a decoder's cache.")]
+TargetsOption = Annotated[
     str | Sequence[str],
     Option("NAME", "What the graph may contain; several allowed. Default: portable.", GRAPH, list[str]),
 ]
-DType = Annotated[str, Option("TYPE", "fp32, fp16 or bf16.", GRAPH)]
-Layout = Annotated[
+DTypeOption = Annotated[str, Option("TYPE", "fp32, fp16 or bf16.", GRAPH)]
+LayoutOption = Annotated[
     str,
     Option("NAME", "heads, or packed: q and k as their projections give them.", GRAPH),
 ]
-GraphKind = Annotated[str, Option("KIND", "apply rotates q and k; tables gives cos and sin.", GRAPH)]
+GraphOption = Annotated[str, Option("KIND", "apply rotates q and k; tables gives cos and sin.", GRAPH)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -171,14 +173,14 @@ class FixedSizeOptions(OneSizeOptions):
 class VerifyOptions(SweepOptions, LayerOptions, GateOptions):
     """Build, export, inspect, run and diff. With no source: every built-in."""
 
-    sources: Sources = ()
+    sources: SourcesArgument = ()
     _: KW_ONLY
     dtype: Annotated[
         str | Iterable[str] | None,
         Option("TYPE", "fp32, fp16 or bf16; several allowed. Default: all.", GRAPH, list[str]),
     ] = None
-    graph: GraphKind = "apply"
-    layout: Layout = "heads"
+    graph: GraphOption = "apply"
+    layout: LayoutOption = "heads"
     # Gets the graphs done, and their total.
     progress: Progress | None = None
 
@@ -187,12 +189,12 @@ class VerifyOptions(SweepOptions, LayerOptions, GateOptions):
 class ExportOptions(FixedSizeOptions, LayerOptions, GateOptions):
     """Write one graph, once it has passed that same verification."""
 
-    source: Source
-    output: Output
+    source: SourceArgument
+    output: OutputOption
     _: KW_ONLY
-    dtype: DType = "fp32"
-    graph: GraphKind = "apply"
-    layout: Layout = "heads"
+    dtype: DTypeOption = "fp32"
+    graph: GraphOption = "apply"
+    layout: LayoutOption = "heads"
     heads: Annotated[int | None, _size("The fixed query heads. Default: the source's, or 1.")] = None
     kv_heads: Annotated[int | None, _size("The fixed key heads. Default: the source's.")] = None
     prefix_tokens: Annotated[
@@ -212,11 +214,11 @@ class BackboneOptions(ModelOptions, FixedSizeOptions, GateOptions):
         File | None, Option("FILE", "Keep the ONNX file, if it passes.", type=Path, flags=("--output", "-o"))
     ] = None
     _: KW_ONLY
-    dtype: DType = "fp32"
+    dtype: DTypeOption = "fp32"
     cache: Annotated[
         bool, Option("", "Write a decoder that takes and returns its cache.", GRAPH, bool, ("--cache",))
     ] = False
-    past: Past = None
+    past: PastOption = None
     random_weights: Annotated[
         bool,
         Option(
@@ -234,10 +236,10 @@ class CheckOptions(ModelOptions, SweepOptions, LayerOptions, GateOptions):
     """Gate ONNX files that something else wrote. Only --against compares numbers."""
 
     file: Annotated[File | Sequence[File], Option("FILE...", "ONNX files.", type=list[Path], positional=True)]
-    against: Against = None
+    against: AgainstOption = None
     _: KW_ONLY
-    target: Targets = ("portable",)  # type: ignore[assignment]
-    min_snr: MinSnr = None
+    target: TargetsOption = ("portable",)  # type: ignore[assignment]
+    min_snr: MinSnrOption = None
     rope_only: Annotated[
         bool,
         Option(
@@ -253,12 +255,12 @@ class CheckOptions(ModelOptions, SweepOptions, LayerOptions, GateOptions):
 class FixOptions(ModelOptions, FixedSizeOptions, LayerOptions, GateOptions):
     """Repair the RoPE inside an ONNX file, and write it once the repair is proven."""
 
-    file: OnnxFile
-    output: Output
+    file: FileArgument
+    output: OutputOption
     _: KW_ONLY
-    against: Against = None
-    min_snr: MinSnr = None
-    past: Past = None
+    against: AgainstOption = None
+    min_snr: MinSnrOption = None
+    past: PastOption = None
     same_weights: Annotated[
         bool,
         Option(
@@ -278,8 +280,15 @@ AgainstOptions = CheckOptions | FixOptions
 class BenchOptions(OneSizeOptions, LayerOptions, RunOptions):
     """Time our graphs beside the stock export. With no source: the standard work."""
 
-    sources: Sources = ()
+    sources: SourcesArgument = ()
     _: KW_ONLY
-    dtype: DType = "fp32"
+    dtype: DTypeOption = "fp32"
     seconds: float = 3.0
     progress: Progress | None = None
+
+
+def several(value: object) -> list:
+    """An option that takes one value or many."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]

@@ -12,13 +12,14 @@ from rope_export.detect.attention.boundaries import BoundaryFinder
 from rope_export.detect.attention.cuts import Cut, Slot
 from rope_export.detect.attention.scores import Setting, score_nodes
 from rope_export.detect.attention.search import Attention
+from rope_export.detect.probes import probe_that_runs
 from rope_export.onnx_files.editing import Editor, substitute
-from rope_export.onnx_files.nodes import GROUP_QUERY_ATTENTION, input_at, operator
+from rope_export.onnx_files.nodes import input_at, operator
+from rope_export.onnx_files.operator_groups import GROUP_QUERY_ATTENTION, MULTI_HEAD_ATTENTION
 from rope_export.rewrite.base import Rewrite, Workspace
 from rope_export.rewrite.rotations.positions import CannotMendError
 from rope_export.runtimes.weightless.evaluator import Evaluation, PartialEvaluator
 
-MULTI_HEAD_ATTENTION = "com.microsoft:MultiHeadAttention"
 # For the operators with no attribute for a window: the inputs of their mask and of their past keys.
 MASK_AND_PAST = {"Attention": (3, 4), MULTI_HEAD_ATTENTION: (5, 6)}
 # A window that no sequence reaches, and that int32 can still add a position to.
@@ -82,7 +83,7 @@ class MendAttention(Rewrite):
             raise CannotMendError(f"its {attention.node.op_type} is not edited here")
         if (name, setting) == (MULTI_HEAD_ATTENTION, "softcap"):
             raise CannotMendError("MultiHeadAttention has none")
-        is_in_place = self.workspace.feeder.signature.cache_layout == "written in place"
+        is_in_place = self.file.signature.cache_layout == "written in place"
         if setting == "window" and is_in_place and name != GROUP_QUERY_ATTENTION and not self._widens_window:
             raise CannotMendError("the slots of its cache do not say how old a key is")
 
@@ -96,7 +97,7 @@ class MendAttention(Rewrite):
         cuts, setting = self._repair.cuts, self._repair.setting
         if not self._widens_window or operator(cuts[0].attentions[0].node) == GROUP_QUERY_ATTENTION:
             return {}
-        finder = BoundaryFinder(PartialEvaluator(model, self.workspace.feeder), self._count)
+        finder = BoundaryFinder(PartialEvaluator(model, self.file.feeder), self._count)
         own, constants = setting.own or 0, {}
         for cut in cuts:
             for slot in (each.slot for each in finder.boundaries(cut, ()) if each.slot):
@@ -115,7 +116,7 @@ class MendAttention(Rewrite):
 
 
 def _type_of_scores(attention: Attention, probes: Sequence[Evaluation], at_softmax: bool) -> np.dtype:
-    probe = next((each for each in probes if each.runs(attention.node)), probes[0])
+    probe = probe_that_runs(attention.node, probes)
     value = attention.queries[0]
     if attention.products:
         # Scores are often widened for the softmax.
@@ -139,12 +140,10 @@ def _set_scale(attention: Attention, setting: Setting, dtype: np.dtype) -> None:
     assert setting.own is not None and setting.wanted is not None
     node, factor = attention.node, setting.wanted / setting.own
     if not attention.products:
-        own = node.attributes.get_float("scale")
+        own = node.attributes.get_float("scale", 0.0)
         # The operator may share the scaling with a node ahead of it.
         is_whole = not own or np.isclose(own, setting.own, rtol=1e-2)
-        node.attributes["scale"] = ir.AttrFloat32(
-            "scale", setting.wanted if is_whole or not own else own * factor
-        )
+        node.attributes["scale"] = ir.AttrFloat32("scale", setting.wanted if is_whole else own * factor)
     for product in attention.products:
         editor, readers = _insert_after(product.outputs[0])
         scaled = editor.op("Mul", product.outputs[0], np.array(factor, dtype))

@@ -8,8 +8,7 @@ import onnx_ir as ir
 from rope_export.detect.probes import probes
 from rope_export.detect.tables.quantizers import Quantization
 from rope_export.onnx_files.editing import needed_values, remove_unused
-from rope_export.onnx_files.interface.feeding import Feeder
-from rope_export.onnx_files.reading import OpenModel
+from rope_export.onnx_files.onnx_file import OnnxFile
 from rope_export.rewrite.opset import raise_opset
 from rope_export.runtimes.weightless.evaluator import Evaluation, PartialEvaluator
 from rope_export.verdict.observations import Observations
@@ -17,21 +16,20 @@ from rope_export.verdict.observations import Observations
 
 @dataclass
 class Workspace:
-    source: OpenModel
-    # A rewrite that changes the file's inputs puts another in its place.
-    feeder: Feeder
+    # A rewrite that changes the file's inputs gives it another feeder.
+    file: OnnxFile
     observed: Observations = field(default_factory=Observations)
     # How the RoPE was quantized, while it is in floats; and whether its angles were.
     quantization: Quantization | None = None
     quantized_angles: bool = False
 
     def raise_opset(self, opset: int) -> None:
-        self.observed.changed.append(f"the opset went from {self.source.model.opset_imports['']} to {opset}")
-        raise_opset(self.source.model, opset)
+        self.observed.changed.append(f"the opset went from {self.file.model.opset_imports['']} to {opset}")
+        raise_opset(self.file.model, opset)
 
     def probes(self) -> list[Evaluation]:
         """Of the graph as it is now."""
-        return probes(PartialEvaluator(self.source.model, self.feeder))
+        return probes(PartialEvaluator(self.file.model, self.file.feeder))
 
 
 class Rewrite(ir.passes.InPlacePass):
@@ -44,7 +42,9 @@ class Rewrite(ir.passes.InPlacePass):
 
     def __init__(self, workspace: Workspace) -> None:
         super().__init__()
-        self.workspace, self.source, self.observed = workspace, workspace.source, workspace.observed
+        self.workspace = workspace
+        self.file = workspace.file
+        self.observed = workspace.observed
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         needed, changes = needed_values(model.graph), len(self.observed.changed)

@@ -24,13 +24,13 @@ class FixSizes(Rewrite):
         self._step = step
 
     def rewrite(self, model: ir.Model) -> None:
-        feeder = self.workspace.feeder
+        feeder = self.file.feeder
         feeds = feeder.feeds(self._step)
         for value in fed_inputs(model):
             if value.shape != ir.Shape(shape := list(feeds[str(value.name)].shape)):
                 value.shape = ir.Shape(shape)
                 self.observed.changed.append(f"{value.name}: its shape was fixed at {shape}")
-        self.workspace.feeder = replace(feeder, signature=feeder.signature.fixed_at(self._step.size, feeds))
+        self.file.feeder = replace(feeder, signature=feeder.signature.fixed_at(self._step.size, feeds))
 
 
 class FoldConstants(Rewrite):

@@ -1,5 +1,6 @@
 """The rewrites, in their order."""
 
+from collections.abc import Iterator
 from functools import cache
 
 from rope_export.core.errors import RunError
@@ -30,14 +31,14 @@ from rope_export.verdict.outcomes import BUILT, Unknown
 
 
 def normalise(workspace: Workspace) -> None:
-    """What every later rewrite relies on."""
-    source, observed = workspace.source, workspace.observed
-    if source.was_unsorted:
-        observed.changed.append("the nodes were sorted")
-        source.was_unsorted = False
-    if source.model.functions:
-        inline_functions(source.model)
-        observed.changed.append("functions were inlined")
+    """Inline the file's functions, which every later rewrite relies on, and report that it was sorted."""
+    file = workspace.file
+    if file.was_unsorted:
+        workspace.observed.changed.append("the nodes were sorted")
+        file.was_unsorted = False
+    if file.model.functions:
+        inline_functions(file.model)
+        workspace.observed.changed.append("functions were inlined")
 
 
 def rewrite_for(
@@ -47,40 +48,70 @@ def rewrite_for(
     max_position: int | None = None,
     tracer: Tracer | None = None,
 ) -> None:
-    """Change the workspace's file in place. `fixed` gives the sizes to fix it at."""
-    model, observed = workspace.source.model, workspace.observed
+    """Change the workspace's file in place, so that the target takes it.
+
+    Args:
+        workspace: The file, and the account of what was changed.
+        target: What the graph may contain.
+        fixed: The sizes to fix the file at, if any.
+        max_position: The last position of new lookup tables, if not their usual one.
+        tracer: Traces the subgraphs that are put in. By default that is done in this process.
+    """
+    model = workspace.file.model
+    observed = workspace.observed
     stage(f"Rewriting for {target.name}")
     normalise(workspace)
     if fixed:
         FixSizes(workspace, fixed)(model)
-    passes: list[Rewrite] = [BroadcastTables(workspace), FoldBranches(workspace), ReplaceTiles(workspace)]
+
     rebuild = RebuildRotations(workspace, target, max_position, tracer or cache(trace_piece))
-    if workspace.feeder.signature.static and (fixed or target.static):
-        # The RoPE is described before its tables become constants.
-        passes += [DescribeRope(workspace), FoldConstants(workspace), rebuild, FoldConstants(workspace)]
-        passes += [SimplifyGathers(workspace), GroupConstants(workspace)] if target.static else []
-        passes += [LowerOperators(workspace, target)] if target.static else []
-        passes += [GatherLoneHeads(workspace), FoldCausalMasks(workspace)] if target.fp16_only else []
-    else:
-        passes.append(rebuild)
-    passes += [RotateBeforeTransposing(workspace)] if target.fused else []
-    passes += [ScaleNorms(workspace, target), BoundMasks(workspace, target), QuantizeRope(workspace)]
-    passes += [DivideQuantized(workspace)] if "qnn" in target.providers else []
-    passes.append(GuardOutputs(workspace))
-    if target.has("Gelu") and not target.has("Erf"):
-        passes.append(FuseGelu(workspace))
-    for each in passes:
+    folds_sizes = workspace.file.signature.static and (fixed is not None or target.static)
+    for rewrite in _rewrites(workspace, target, rebuild, folds_sizes):
         try:
-            each(model)
+            rewrite(model)
         except RunError as error:
-            found = analysis_finding(error, each.work)
-            if each is rebuild and target.fused:
+            found = analysis_finding(error, rewrite.work)
+            if rewrite is rebuild and target.fused:
                 observed.outcomes.append(Unknown(BUILT, "the rotations were not fused", found))
             else:
                 # The file is left as it was, and the checks of the result find whatever it still needs.
                 observed.warnings.append(found)
+
     if observed.changed:
         quantize_moved_values(model)
     name_apart(model)
     if not target.allowzero and (count := drop_allowzero(model)):
         observed.changed.append(f"{count} Reshape nodes lost allowzero")
+
+
+def _rewrites(workspace: Workspace, target: Target, rebuild: Rewrite, folds_sizes: bool) -> Iterator[Rewrite]:
+    """Yield the rewrites that a target needs, in their order."""
+    yield BroadcastTables(workspace)
+    yield FoldBranches(workspace)
+    yield ReplaceTiles(workspace)
+
+    if folds_sizes:
+        # The RoPE is described before its tables become constants.
+        yield DescribeRope(workspace)
+        yield FoldConstants(workspace)
+    yield rebuild
+    if folds_sizes:
+        yield FoldConstants(workspace)
+    if folds_sizes and target.static:
+        yield SimplifyGathers(workspace)
+        yield GroupConstants(workspace)
+        yield LowerOperators(workspace, target)
+    if folds_sizes and target.fp16_only:
+        yield GatherLoneHeads(workspace)
+        yield FoldCausalMasks(workspace)
+    if target.fused:
+        yield RotateBeforeTransposing(workspace)
+
+    yield ScaleNorms(workspace, target)
+    yield BoundMasks(workspace, target)
+    yield QuantizeRope(workspace)
+    if "qnn" in target.providers:
+        yield DivideQuantized(workspace)
+    yield GuardOutputs(workspace)
+    if target.has("Gelu") and not target.has("Erf"):
+        yield FuseGelu(workspace)

@@ -5,7 +5,8 @@ from onnx_ir.passes.common import ShapeInferencePass
 
 from rope_export.graphs.quiet import quiet_exporter
 from rope_export.onnx_files.dataflow import SHAPE_READERS
-from rope_export.onnx_files.nodes import RANDOM_OPERATORS, operator, read_by
+from rope_export.onnx_files.nodes import operator, read_by
+from rope_export.onnx_files.operator_groups import RANDOM_OPERATORS
 
 Shapes = dict[str | None, ir.Shape | None]
 

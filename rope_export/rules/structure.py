@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from rope_export.onnx_files.nodes import RANDOM_OPERATORS, all_nodes, operator
+from rope_export.onnx_files.nodes import all_nodes, operator
+from rope_export.onnx_files.operator_groups import RANDOM_OPERATORS
 from rope_export.verdict import codes
 from rope_export.verdict.findings import Finding, finding
 

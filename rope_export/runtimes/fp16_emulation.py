@@ -1,4 +1,7 @@
-"""Whole models in true fp16, at onnxruntime's speed: each operator runs in fp32, and is then rounded."""
+"""Runs a graph as a device would in fp16: each operator runs in fp32, and its result is then rounded.
+
+onnxruntime's CPU computes fp16 in fp32 throughout, which hides what a device does.
+"""
 
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +18,7 @@ from rope_export.onnx_files.nodes import operator
 from rope_export.onnx_files.precision import MOVES, element_types
 from rope_export.onnx_files.reading import sort_nodes
 from rope_export.runtimes.ort import FrugalSession
-from rope_export.runtimes.session import Content, Session, Setup
+from rope_export.runtimes.session import Content, Session
 from rope_export.verdict.findings import node_name
 
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
@@ -35,8 +38,10 @@ class TrueFp16(Session):
 
     narrowed: tuple[ir.DataType, ...] = (HALF,)
 
-    def __init__(self, content: Content, setup: Setup) -> None:
+    def __init__(self, content: Content, reports_overflow: bool = True) -> None:
+        """Load the graph. Without `reports_overflow`, an overflow only shows as Inf or NaN in the outputs."""
         self._content = content
+        self._reports_overflow = reports_overflow
         self._session, self._watched = self._rounding(keeps_large=False)
 
     def run(self, feeds: Arrays) -> Arrays:
@@ -69,8 +74,9 @@ class TrueFp16(Session):
             else ir.from_proto(onnx.load_from_string(content))
         )
         sort_nodes(model)
+        watches_peaks = self._reports_overflow and not keeps_large
         model = as_it_runs(model)
-        watched = _Rounder(model, self.narrowed, keeps_large).rewrite()
+        watched = _Rounder(model, self.narrowed, keeps_large, watches_peaks).rewrite()
         folder = Path(str(content)).resolve().parent if is_file else None
         return FrugalSession(ir.to_proto(model).SerializeToString(), folder), watched
 
@@ -98,7 +104,10 @@ def _first_changed(outputs: Arrays, unbounded: Arrays) -> str | None:
 class _Rounder:
     """Makes every fp16 value fp32, and rounds each value of the narrowed types once, where it arises."""
 
-    def __init__(self, model: ir.Model, narrowed: tuple[ir.DataType, ...], keeps_large: bool) -> None:
+    def __init__(
+        self, model: ir.Model, narrowed: tuple[ir.DataType, ...], keeps_large: bool, watches_peaks: bool
+    ) -> None:
+        self._watches_peaks = watches_peaks
         self._graph, self._narrowed, self._keeps_large = model.graph, narrowed, keeps_large
         self._types, self._model = element_types(model), model
         self._peaks: dict[ir.Value, ir.Node] = {}
@@ -114,7 +123,7 @@ class _Rounder:
                     self._round(value, Editor(graph[0]), readers[0])
         for at, (value, name) in enumerate(names.items()):
             self._as_declared(at, value, name)
-        if self._peaks and not self._keeps_large:
+        if self._peaks:
             editor = Editor(self._graph[-1], after=True)
             peaks = editor.op("Concat", *self._peaks, axis=0)
             peaks.name, peaks.dtype = PEAKS, FLOAT
@@ -158,7 +167,11 @@ class _Rounder:
             is_small = editor.op("Less", editor.op("Abs", wide), np.array(OVERFLOW, np.float32))
             rounded = editor.op("Where", is_small, rounded, wide)
         # A cache that attention writes in place may hold anything in its unused rows.
-        elif graph is self._graph and not (blamed.op_type.endswith("Attention") and value.index()):
+        elif (
+            self._watches_peaks
+            and graph is self._graph
+            and not (blamed.op_type.endswith("Attention") and value.index())
+        ):
             flat = editor.op("Reshape", wide, [-1])
             self._peaks |= {editor.op(each, flat): blamed for each in ("ReduceMin", "ReduceMax")}
         rounded.dtype = FLOAT

@@ -20,6 +20,7 @@ from rope_export.core.dtypes import Arrays
 from rope_export.core.errors import CrashError, FallbackError, RequestError, RunError, choose, summary
 from rope_export.onnx_files.dataflow import downstream
 from rope_export.onnx_files.nodes import all_nodes, operator
+from rope_export.onnx_files.onnx_file import OnnxFile
 from rope_export.runtimes.session import Content, Session, Setup, as_file
 
 CPU, CUDA, QNN = "CPUExecutionProvider", "CUDAExecutionProvider", "QNNExecutionProvider"
@@ -218,3 +219,10 @@ class QnnSession(CpuSession):
         parts = self._session.get_provider_graph_assignment_info()
         nodes = [node for part in parts if part.ep_name == CPU for node in part.get_nodes()]
         return ", ".join(f"{node.name} ({node.op_type})" for node in nodes[:20])
+
+
+def open_session(file: OnnxFile, kind: type[CpuSession] = FrugalSession) -> Session:
+    """Load a file's graph as it is now, which need not have been written. Raises RunError."""
+    session = kind(ir.to_proto(file.model).SerializeToString(), file.folder)
+    session.limit_loops(file.model)
+    return session

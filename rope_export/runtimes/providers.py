@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import onnx.parser
@@ -91,8 +92,10 @@ def _rknn(name: str, version: str) -> Provider:
 
 CPU = Provider("cpu", lambda content, _: CpuSession(content), isolated=False)
 # Every float in fp16, as on an NPU; and those that the file has in fp16, which the CPU computes in fp32.
-FP16_DEVICE = Provider("fp16-device", Fp16Device, isolated=False, fp16_only=True, dtypes=NO_BF16)
-TRUE_FP16 = Provider("true-fp16", TrueFp16, isolated=False)
+FP16_DEVICE = Provider(
+    "fp16-device", lambda content, _: Fp16Device(content), isolated=False, fp16_only=True, dtypes=NO_BF16
+)
+TRUE_FP16 = Provider("true-fp16", lambda content, _: TrueFp16(content), isolated=False)
 PROVIDERS = {
     provider.name: provider
     for provider in (
@@ -190,3 +193,14 @@ def _require_cuda(provider: Provider) -> None:
             session.run({"x": np.ones((1, 1, 4, 4), np.float32)})
     except RunError as error:
         raise RequestError(f"--provider cuda is not available: {error}", CUDA_REMEDY) from error
+
+
+@dataclass(frozen=True)
+class Devices:
+    """Where a file is run."""
+
+    provider: Provider
+    # The emulations of fp16, and the vendors' tools.
+    further: Sequence[Provider]
+    # A folder for edited copies of the file.
+    scratch: Path

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from rope_export.core.position_range import IMAGE_SIDE, PositionRange
 from rope_export.core.rope import Rope
 from rope_export.sources.families import Family
 from rope_export.sources.parameters import context_of
@@ -52,6 +53,19 @@ class Variant:
         if self.rope.two_dimensional:
             return None
         return context_of(self.spec.get("max_position_embeddings"), self.spec.get("rope_parameters", {}))
+
+    def position_range(self, max_position: int | None = None) -> PositionRange:
+        """Return the range over which a file must have this RoPE."""
+        side = self._image_side if self.rope.two_dimensional else None
+        return PositionRange.to_judge(max_position, self.context, side)
+
+    @property
+    def _image_side(self) -> int:
+        config = self.upstream.config if self.upstream else None
+        if config and config.model_type == "pixtral":
+            # Pixtral numbers its patches on the largest image that it takes.
+            return config.image_size // config.patch_size
+        return IMAGE_SIDE
 
     def subject(self, dtype: str, provider: str, target: str, graph: str, label: str = "") -> Subject:
         return Subject(

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from rope_export.core.sizes import MAX_TOKENS
+from rope_export.core.position_range import IMAGE_SIDE, PositionRange
+from rope_export.onnx_files.interface.signature import Signature
 from rope_export.sources.variant import Variant
 from rope_export.verdict import obligations
-from rope_export.verification.scenarios.tables import SIDES, wanted_count
 
 if TYPE_CHECKING:
     from rope_export.backbones.reference.backbone import Backbone
@@ -21,20 +21,17 @@ class Against:
     backbone: "Backbone | None" = None
     notes: Sequence[str] = ()
 
-    @property
-    def context(self) -> int | None:
-        """The number of positions that the model is meant for, if it says."""
-        contexts = [each.context for each in self.variants if each.context]
-        return min(contexts, default=self.backbone.context if self.backbone else None)
-
-    def count(self, max_position: int | None) -> int | None:
-        """Return the positions, or the patches of a side, to be judged. None if there is no model."""
-        if max_position is not None:
-            return max_position + 1
-        if self.variants:
-            return min(wanted_count(each, None) or MAX_TOKENS for each in self.variants)
+    def position_range(self, max_position: int | None) -> PositionRange | None:
+        """Return the range to judge, or None if neither a model nor --max-position gives one."""
+        ranges = [variant.position_range(max_position) for variant in self.variants]
+        if stated := [own for own in ranges if own.is_stated]:
+            # A model may stretch the context of only some of its layer types.
+            return max(stated, key=lambda own: own.count)
         if self.backbone:
-            return SIDES if self.backbone.inputs.grid else self.context or MAX_TOKENS
+            side = IMAGE_SIDE if self.backbone.inputs.grid else None
+            return PositionRange.to_judge(max_position, self.backbone.context, side)
+        if self.variants or max_position is not None:
+            return PositionRange.to_judge(max_position, context=None)
         return None
 
     @property
@@ -57,3 +54,7 @@ class Against:
         if self.backbone:
             return ""
         return obligations.NO_WEIGHTS if self.variants else obligations.NO_MODEL
+
+    def takes_grids(self, signature: Signature) -> bool:
+        """Tell whether sizes are grids. The model's inputs say so, or else the file's."""
+        return self.backbone.inputs.grid if self.backbone else signature.two_dimensional

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from rope_export.core.errors import NotRunError, RequestError, RunError
+from rope_export.core.position_range import PositionRange
 from rope_export.core.scenarios import Step
 from rope_export.core.sizes import MAX_TOKENS, Size
 from rope_export.detect.attention.token_axis import token_axis_changes
@@ -13,13 +14,13 @@ from rope_export.detect.tables.sampling import COUNTERS, Sampler
 from rope_export.detect.tables.survey import Survey
 from rope_export.onnx_files.dataflow import upstream
 from rope_export.onnx_files.functions import as_it_runs
-from rope_export.onnx_files.interface.cache_roles import SCATTERS
 from rope_export.onnx_files.interface.feeding import Feeder
 from rope_export.onnx_files.interface.signature import Role, Signature
 from rope_export.onnx_files.nodes import input_at, operator
-from rope_export.onnx_files.reading import OpenModel
+from rope_export.onnx_files.onnx_file import OnnxFile
+from rope_export.onnx_files.operator_groups import CACHE_WRITERS
+from rope_export.runtimes.ort import open_session
 from rope_export.runtimes.weightless.evaluator import Evaluation, PartialEvaluator, UnknownError
-from rope_export.verification.outputs.file_reference import whole_session
 from rope_export.verification.running.runner import OUT_OF_MEMORY
 from rope_export.verification.scenarios.whole_models import step_at_given_position
 
@@ -37,28 +38,38 @@ class Reading:
     error: RunError | None = None
 
 
-def read_within_limits(
-    model: ir.Model, feeder: Feeder, count: int | None, source: OpenModel | None
-) -> Reading:
+def read_within_limits(file: OnnxFile, wanted: PositionRange | None, runnable: OnnxFile | None) -> Reading:
     """Find the file's RoPE, and keep only those of its limits that are shown to hold.
 
     Args:
-        count: The positions that are to be judged, or None if nothing is.
-        source: The file with its weights, if it may be run.
+        file: The file to read, with the limits that it claims.
+        wanted: The range that is to be judged, or None if nothing is.
+        runnable: The file as a runtime takes it, if it may be run with its weights.
     """
-    recycles_cache, longest_pasts = _recycles_cache(model, feeder), _longest_pasts(model, feeder)
-    reading = _read(model, feeder, recycles_cache=recycles_cache, longest_pasts=longest_pasts)
-    # First the axis of the tokens, and then how convolutions shorten it.
+    model = file.model
+    feeder = file.feeder
+    reading = _read(
+        model,
+        feeder,
+        recycles_cache=_recycles_cache(model, feeder),
+        longest_pasts=_longest_pasts(model, feeder),
+    )
+
+    # The first round finds the axis of the tokens, and the second how convolutions shorten it.
     for _ in range(2):
-        if (
-            reading.found
-            and not reading.feeder.signature.is_resampled
-            and (changes := token_axis_changes(reading.found))
-        ):
-            reading = _read(model, reading.feeder, **changes)
-    last = feeder.signature.last_position
-    if count and last is not None and last + 1 < count and not _stops(reading, last + 1, count, source):
+        if reading.found and not reading.feeder.signature.is_resampled:
+            changes = token_axis_changes(reading.found)
+            reading = _read(model, reading.feeder, **changes) if changes else reading
+
+    claimed = feeder.signature.last_position
+    if (
+        wanted
+        and claimed is not None
+        and claimed < wanted.last
+        and not _stops(reading, claimed + 1, wanted.count, runnable)
+    ):
         reading = _read(model, reading.feeder, last_position=None)
+
     if reading.found and (stretch := _positions_per_token(reading.found)) > 1:
         reading = _read(model, reading.feeder, positions_per_token=stretch)
     return reading
@@ -72,7 +83,7 @@ def _read(model: ir.Model, feeder: Feeder, **changes: object) -> Reading:
         return Reading(feeder, error=error)
 
 
-def _stops(reading: Reading, first: int, count: int, source: OpenModel | None) -> bool:
+def _stops(reading: Reading, first: int, count: int, source: OnnxFile | None) -> bool:
     """Tell whether positions from `first` on give an error or NaN: in the tables, and in a run."""
     signature = reading.feeder.signature
     if _has_no_such_input(signature, first):
@@ -106,13 +117,13 @@ def _tables_stop(found: Detection, first: int, count: int) -> bool | None:
         return None
 
 
-def _run_stops(source: OpenModel, feeder: Feeder, position: int) -> bool | None:
+def _run_stops(source: OnnxFile, feeder: Feeder, position: int) -> bool | None:
     steps = _steps_at(feeder.signature, position)
     if any(step.total > MAX_TOKENS_RUN for step in steps):
         return None
     try:
         feeds = [feeder.feeds(step) for step in steps]
-        session = whole_session(source)
+        session = open_session(source)
     except (RunError, RequestError):
         return None
     for each in feeds:
@@ -158,7 +169,7 @@ def _recycles_cache(model: ir.Model, feeder: Feeder) -> bool:
     try:
         if any(full.shape(present) != feeder.shape(past, full.step) for past, present in presents.items()):
             return False
-        scatters = (node for node in upstream(presents.values()) if operator(node) in SCATTERS)
+        scatters = (node for node in upstream(presents.values()) if operator(node) in CACHE_WRITERS)
         return not any(_writes_out_of_bounds(node, full) for node in scatters)
     except UnknownError:
         # It is not shown to stop, so it is judged as far as the range goes.

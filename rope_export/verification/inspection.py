@@ -1,12 +1,13 @@
 """What is learnt from a whole file without a reference: the rules, and its signature."""
 
 import re
-from pathlib import Path
 
 import onnx_ir as ir
 
 from rope_export.core.targets import Target
 from rope_export.onnx_files.interface.signature import Signature
+from rope_export.onnx_files.onnx_file import OnnxFile
+from rope_export.onnx_files.operator_groups import HALF_TYPE_NAMES
 from rope_export.onnx_files.precision import quantized_weight_type
 from rope_export.rules.all_rules import rule_findings
 from rope_export.verdict import codes
@@ -18,20 +19,20 @@ from rope_export.verdict.results import FileSignature, Subject
 
 # Its keys and values are made once, by another file.
 CROSS_ATTENTION = re.compile("encoder|cross")
-TYPE_NAMES = {ir.DataType.FLOAT16: "fp16", ir.DataType.BFLOAT16: "bf16"}
 
 
 def file_subject(name: str, model: ir.Model, provider: str, target: Target) -> Subject:
     """Label a quantized file by the type of its weights, and any other by that of its first output."""
-    dtype = quantized_weight_type(model) or TYPE_NAMES.get(
+    dtype = quantized_weight_type(model) or HALF_TYPE_NAMES.get(
         model.graph.outputs[0].dtype or ir.DataType.FLOAT, "fp32"
     )
     return Subject(source=name, label=name, dtype=dtype, provider=provider, target=target.name, graph="model")
 
 
-def apply_rules(content: bytes | Path, model: ir.Model, target: Target, subject: Subject) -> Observations:
+def apply_rules(file: OnnxFile, target: Target, subject: Subject) -> Observations:
+    assert file.content is not None
     observed = Observations()
-    observed.add_findings(RULES, rule_findings(content, model, target))
+    observed.add_findings(RULES, rule_findings(file.content, file.model, target))
     observed.outcomes.append(Passed(RULES, Coverage(subject.title, "rules")))
     return observed
 

@@ -3,10 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING
-
-import onnx_ir as ir
 
 from rope_export.core.errors import RunError
 from rope_export.core.scenarios import Scenario
@@ -14,11 +11,10 @@ from rope_export.core.sizes import Size
 from rope_export.detect.description import describe
 from rope_export.detect.tables.angles import angle_findings
 from rope_export.onnx_files.example_inputs import Examples
-from rope_export.onnx_files.interface.feeding import Feeder
+from rope_export.onnx_files.onnx_file import OnnxFile
 from rope_export.onnx_files.operator_definitions import as_specified
 from rope_export.onnx_files.precision import quantized_outputs
-from rope_export.onnx_files.reading import OpenModel
-from rope_export.runtimes.providers import Provider
+from rope_export.runtimes.providers import Devices, Provider
 from rope_export.system.stages import stage
 from rope_export.verdict import codes
 from rope_export.verdict.codes import Code
@@ -40,17 +36,17 @@ from rope_export.verification.against import Against
 from rope_export.verification.attention.evidence import AttentionEvidence, prove_attention
 from rope_export.verification.attention.reporting import attention_observations
 from rope_export.verification.attention.settling import settled
-from rope_export.verification.file_limits import Reading, read_within_limits
+from rope_export.verification.file_limits import read_within_limits
+from rope_export.verification.file_range import OutputRange, short_range_warnings
 from rope_export.verification.inspection import inspect_signature
 from rope_export.verification.outputs.file_reference import OriginalFile
-from rope_export.verification.reach import short_range_warnings
 from rope_export.verification.remedies import Context
 from rope_export.verification.rope.evidence import RopeEvidence, compare_rope
 from rope_export.verification.rope.reporting import found_ropes, rope_observations
 from rope_export.verification.running.reference import Reference
 from rope_export.verification.running.runner import running
 from rope_export.verification.scenarios.user_examples import example_scenario
-from rope_export.verification.scenarios.whole_models import Limits, Reach, model_scenarios
+from rope_export.verification.scenarios.whole_models import Reach, model_scenarios
 
 if TYPE_CHECKING:
     from rope_export.verification.outputs.evidence import ModelComparison
@@ -80,38 +76,25 @@ class Scope:
     unmended: Collection[Code] = ()
 
 
-@dataclass(frozen=True)
-class Runnable:
-    source: OpenModel
-    # The file that `source` describes, and a folder for a copy of it.
-    path: Path
-    scratch: Path
-    provider: Provider
-    # True fp16, and the vendors' tools.
-    further: Sequence[Provider] = ()
-
-
 class WholeFile:
-    """Building one reads the file's RoPE. If `runnable` is None, nothing that needs its weights is done."""
+    """Gathers the evidence on one file, a kind in each method."""
 
     def __init__(
-        self,
-        model: ir.Model,
-        feeder: Feeder,
-        against: Against,
-        subject: Subject,
-        scope: Scope,
-        runnable: Runnable | None,
+        self, file: OnnxFile, against: Against, subject: Subject, scope: Scope, devices: Devices | None
     ) -> None:
-        self._model, self._against, self._subject = model, against, subject
-        self._scope, self._runnable = scope, runnable
+        """Read the file's RoPE and run its attention layers. Without `devices`, no weight is ever read."""
+        self.against = against
+        self.subject = subject
+        self.scope = scope
+        self.devices = devices
+        self.range = against.position_range(scope.max_position)
+
         stage("Comparing the RoPE" if against.variants else "Finding the RoPE")
-        count = against.count(scope.max_position)
-        self._reading: Reading = read_within_limits(
-            as_specified(model), feeder, count, runnable.source if runnable else None
-        )
-        # It keeps only those of the file's limits that were shown to hold.
-        self.feeder = self._reading.feeder
+        readable = file.with_model(as_specified(file.model))
+        self._reading = read_within_limits(readable, self.range, file if devices else None)
+        # From here on, the file has only those of its limits that were shown to hold.
+        self.file = file.fed_by(self._reading.feeder)
+
         self._evidence: RopeEvidence | None = None
         self._attention: AttentionEvidence | None = None
         self._error = self._reading.error
@@ -126,43 +109,43 @@ class WholeFile:
 
     def examine_rope(self) -> Observations:
         """Give the evidence that needs no weights: the RoPE, and the attention layers."""
-        observed = inspect_signature(self.feeder.signature, self._subject)
-        observed.notes += self._against.notes
+        observed = inspect_signature(self.file.signature, self.subject)
+        observed.notes += self.against.notes
         if self._evidence and self._attention:
-            observed.extend(rope_observations(self._evidence, self._subject, self._scope.unmended))
-            observed.extend(attention_observations(self._attention, self._evidence, self._subject))
-        elif self._against.variants:
+            observed.extend(rope_observations(self._evidence, self.subject, self.scope.unmended))
+            observed.extend(attention_observations(self._attention, self._evidence, self.subject))
+        elif self.against.variants:
             found = finding(codes.ROPE_UNREADABLE, f"The file's RoPE could not be read. {self._error}")
             observed.outcomes.append(Unknown(ROPE, "it could not be read", found))
             observed.outcomes.append(Unknown(ATTENTION, "the file could not be read"))
-        if self._scope.max_position is None and not self._scope.has_fixed_sizes:
+        if self.scope.max_position is None and not self.scope.has_fixed_sizes:
             end = self._evidence.last_position if self._evidence else None
-            observed.warnings += short_range_warnings(self.feeder.signature, self._against, end)
+            observed.warnings += short_range_warnings(self.file.signature, self.against, end)
         return observed
 
     def examine_runs(self) -> Observations:
         """Run the file, and compare its outputs if there is a model."""
-        assert self._runnable is not None
-        provider = self._runnable.provider
-        if not self._against.backbone:
+        assert self.devices is not None
+        provider = self.devices.provider
+        if not self.against.backbone:
             observed = self._run_alone() if provider.name == "cpu" else self._compare_with_cpu(provider, RUNS)
-            observed.notes.append(NO_WEIGHTS if self._against.variants else NOT_COMPARED)
+            observed.notes.append(NO_WEIGHTS if self.against.variants else NOT_COMPARED)
             return observed
         if not self._is_quantized:
             return self._comparison.compare()
         from rope_export.verification.quantized.evidence import examine_quantized
 
-        observed = examine_quantized(self._comparison, self._scope.min_snr)
+        observed = examine_quantized(self._comparison, self.scope.min_snr)
         if provider.name != "cpu":
             observed.extend(self._compare_with_cpu(provider, on_provider(provider.name)))
         return observed
 
     def examine_on_devices(self, on_the_cpu: Observations) -> Observations:
         """Run the file in each further arithmetic, unless it is wrong already in the first."""
-        assert self._runnable is not None
+        assert self.devices is not None
         observed = Observations()
         has_failed = any(isinstance(each, Failed) and _is_fatal(each) for each in on_the_cpu.outcomes)
-        for provider in self._runnable.further:
+        for provider in self.devices.further:
             claim = on_provider(provider.name)
             if has_failed:
                 observed.outcomes.append(Unknown(claim, FAILED_BEFORE))
@@ -170,8 +153,8 @@ class WholeFile:
                     observed.tools.append(
                         ToolRun(provider.name, provider.tool, "not_run", remark=FAILED_BEFORE)
                     )
-            elif self._against.backbone and not self._is_quantized:
-                subject = replace(self._subject, provider=provider.name)
+            elif self.against.backbone and not self._is_quantized:
+                subject = replace(self.subject, provider=provider.name)
                 comparison = replace(
                     self._comparison, provider=provider, subject=subject, context=Context.RIGHT_ON_THE_CPU
                 )
@@ -206,26 +189,23 @@ class WholeFile:
 
     @cached_property
     def _is_quantized(self) -> bool:
-        return bool(quantized_outputs(self._model))
+        return bool(quantized_outputs(self.file.model))
 
     @cached_property
     def _comparison(self) -> "ModelComparison":
         from rope_export.verification.outputs.evidence import ModelComparison
 
-        runnable, backbone = self._runnable, self._against.backbone
-        assert runnable is not None and backbone is not None
+        assert self.devices is not None and self.against.backbone is not None
         return ModelComparison(
-            backbone,
-            runnable.source,
-            runnable.path,
-            runnable.scratch,
-            runnable.provider,
-            self._subject,
-            self.feeder.signature,
-            self._limits,
-            self._scope.sizes,
-            self._scope.branches,
-            self._example,
+            self.against.backbone,
+            self.file,
+            self.devices.scratch,
+            self.devices.provider,
+            self.subject,
+            self._output_range,
+            self.scope.sizes,
+            self.scope.branches,
+            self.example,
             self._context,
         )
 
@@ -245,67 +225,67 @@ class WholeFile:
         return Context.ATTENTION_IS_RIGHT if is_right else Context.ROPE_IS_RIGHT
 
     def _run_alone(self) -> Observations:
-        assert self._runnable is not None
-        reach = Reach(self._last_position, self._must_reach_last, compared=False, example=self._example)
-        with running(
-            self._runnable.path, self._model, self._runnable.provider, self.feeder, self._subject
-        ) as runner:
+        assert self.devices is not None
+        reach = Reach(
+            self._output_range.last_position, self._must_reach_last, compared=False, example=self.example
+        )
+        with running(self.file, self.devices.provider, self.subject) as runner:
             runner.run(self._scenarios(reach), [Reference()])
         return runner.observed(RUNS)
 
     def _compare_with_cpu(self, provider: Provider, claim: Claim) -> Observations:
-        """Where no model judges the outputs, those on the CPU are the reference for another provider."""
-        assert self._runnable is not None
-        source, subject = self._runnable.source, replace(self._subject, provider=provider.name)
-        must_reach = provider is self._runnable.provider and self._must_reach_last
+        """Hold a provider to the file's own outputs on the CPU, where no model judges them."""
+        assert self.devices is not None
         reach = Reach(
-            self._last_position,
-            must_reach,
+            self._output_range.last_position,
+            must_reach_last=provider is self.devices.provider and self._must_reach_last,
             long_inputs=False,
             tries_guard=self._tries_guard,
-            example=self._example,
+            example=self.example,
         )
         scenarios = self._scenarios(reach)
-        with running(self._runnable.path, self._model, provider, self.feeder, subject) as runner:
-            reference = OriginalFile.for_run(source, self.feeder, source, provider)
+        with running(self.file, provider, replace(self.subject, provider=provider.name)) as runner:
+            reference = OriginalFile.for_run(self.file, self.file, provider)
             reference.prepare([] if runner.is_idle else scenarios, fixes_past=False)
             runner.run(scenarios, [reference])
         return runner.observed(claim)
 
-    def _scenarios(self, reach: Reach) -> list[Scenario]:
-        signature = self.feeder.signature
-        # A grid that only says what a file's constant tables are for is no size to run at.
-        sizes = [size for size in self._scope.sizes if signature.two_dimensional or not size.grid]
-        return model_scenarios(signature, signature.two_dimensional, sizes, reach)
-
     @cached_property
-    def _example(self) -> Scenario | None:
-        signature, backbone = self.feeder.signature, self._against.backbone
-        grid = backbone.inputs.grid if backbone else signature.two_dimensional
-        return example_scenario(self._scope.examples, signature, grid, backbone is not None)
+    def example(self) -> Scenario | None:
+        """The scenario on the user's own inputs, if there are any."""
+        has_model = self.against.backbone is not None
+        return example_scenario(self.scope.examples, self.file.signature, self.is_grid, has_model)
 
     @property
-    def _limits(self) -> Limits:
+    def is_grid(self) -> bool:
+        return self.against.takes_grids(self.file.signature)
+
+    @property
+    def _output_range(self) -> OutputRange:
         evidence = self._evidence
-        is_compared = evidence is not None and evidence.is_complete
-        last = evidence.last_position if evidence else None
-        boundaries = self._attention.unproven_boundaries if self._attention else []
-        return Limits(self._scope.max_position, is_compared, last, boundaries)
+        return OutputRange(
+            self.range,
+            rope_is_compared=evidence is not None and evidence.is_complete,
+            last_in_tables=evidence.last_position if evidence else None,
+            boundaries=self._attention.unproven_boundaries if self._attention else [],
+        )
 
-    @property
-    def _last_position(self) -> int | None:
-        context = self._against.context
-        return self._limits.last_of(context and context - 1)
+    def _scenarios(self, reach: Reach) -> list[Scenario]:
+        signature = self.file.signature
+        # A grid that only says what a file's constant tables are for is no size to run at.
+        sizes = [size for size in self.scope.sizes if signature.two_dimensional or not size.grid]
+        return model_scenarios(signature, signature.two_dimensional, sizes, reach)
 
     @property
     def _tries_guard(self) -> bool:
-        """A file that stops inside the range must stop on every device."""
-        last, count = self.feeder.signature.last_position, self._against.count(self._scope.max_position)
-        return self._scope.is_own or (last is not None and last + 1 < (count or 0))
+        """Whether to try a position past the file's own range, at which it must stop on every device."""
+        last = self.file.signature.last_position
+        stops_inside_range = last is not None and self.range is not None and last < self.range.last
+        return self.scope.is_own or stops_inside_range
 
     @property
     def _must_reach_last(self) -> bool:
-        return self._scope.max_position is not None and not self._limits.rope_is_compared
+        return self.scope.max_position is not None and not self._output_range.rope_is_compared
 
 
 def _is_fatal(outcome: Failed) -> bool:

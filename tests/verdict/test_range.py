@@ -12,7 +12,7 @@ from vits import IMAGE, ViT, vit_export
 
 import rope_export
 from rope_export import check, fix
-from rope_export.runtimes.emulation import Fp16DeviceSession
+from rope_export.runtimes.fp16_emulation import Fp16Device
 
 HOME = {"target": "onnxruntime"}
 # As model cards add it: max_position_embeddings stays at the original length.
@@ -258,7 +258,7 @@ def test_coreml_stops_where_fp16_does(tmp_path):
     report = rope_export.export("llama-2", tmp_path / "m.onnx", target="coreml", length=4, graph="tables")
     assert warning_of(report) == "The file stops after position 2,047, and the model's range goes to 4,095."
     positions = np.array([[1055, 2047, 2048, 3001]], np.int32)
-    cos = Fp16DeviceSession(onnx.load(tmp_path / "m.onnx")).run({"position_ids": positions})["cos"][0]
+    cos = Fp16Device(tmp_path / "m.onnx").run({"position_ids": positions})["cos"][0]
     np.testing.assert_allclose(cos[:2, 0], np.cos([1055, 2047]), atol=2e-3)
     assert np.isnan(cos[2:]).all()
     with pytest.raises(rope_export.UnsupportedError, match="fp16"):

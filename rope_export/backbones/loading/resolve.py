@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from rope_export.backbones.calling import MAIN_OUTPUT, takes
-from rope_export.backbones.copying import spare_copy
+from rope_export.backbones.calling import MAIN_OUTPUT, spare_copy, takes
 from rope_export.backbones.inputs import Inputs, OnlyExamples
 from rope_export.backbones.loading.diffusers_models import DIFFUSERS_WEIGHTS, is_diffusers, load_diffusers
 from rope_export.backbones.loading.known_inputs import known_inputs

@@ -13,12 +13,13 @@ from torch import Tensor, nn
 from rope_export.backbones.calling import MAIN_OUTPUT, call, named_tensors, takes
 from rope_export.backbones.inputs import Custom, Inputs, Tokens
 from rope_export.backbones.loading.random_weights import RANDOM_WEIGHTS
-from rope_export.backbones.tracing.swapping import (
+from rope_export.backbones.recognition.by_class import (
     is_as_configured,
     is_from_transformers,
     rope_modules,
     variants_of,
 )
+from rope_export.backbones.reference.bf16_rounding import BF16_NOTE, is_only_rounded, without_bf16
 from rope_export.core.dtypes import Arrays
 from rope_export.core.errors import RequestError
 from rope_export.core.sizes import Size
@@ -55,8 +56,8 @@ class Backbone:
 
     def lift_bf16(self) -> None:
         """From here on, whatever the model would round to bf16 stays in fp32."""
-        if not self._was_probed and rounding.is_only_rounded(self.module, self.inputs):
-            self._arithmetic, self.notes = rounding.without_bf16, [*self.notes, rounding.NOTE]
+        if not self._was_probed and is_only_rounded(self.module, self.inputs):
+            self._arithmetic, self.notes = without_bf16, [*self.notes, BF16_NOTE]
         self._was_probed = True
 
     @cached_property

@@ -12,23 +12,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from rope_export.backbones.calling import call
-from rope_export.backbones.copying import spare_copy
+from rope_export.backbones.calling import call, spare_copy, tensors_for
 from rope_export.backbones.input_axes import traced_size
 from rope_export.backbones.inputs import Inputs
-from rope_export.backbones.recognition import tables_in, tensors_for
-from rope_export.backbones.reference.weakening import Table
+from rope_export.backbones.recognition.by_value import EagerTable, tables_in
 from rope_export.backbones.spellings.operators import InFp32
 from rope_export.core.errors import UnsupportedError
 from rope_export.core.sizes import Size
+from rope_export.core.trial_sizes import BF16_PROBE
 from rope_export.graphs.quiet import quiet_exporter
 
-NOTE = "The model rounds to bf16 inside. The outputs were compared with the model in fp32 throughout."
+BF16_NOTE = "The model rounds to bf16 inside. The outputs were compared with the model in fp32 throughout."
 IN_FP32 = "Form the positions and the angles in fp32, and check that the weights still work so."
 # By whether the model takes grids. Those have angles of a turn or two, which lose up to 0.06 in bf16. In a
 # sequence the angles grow without end, so nothing but cos and sin themselves may be rounded.
 MAX_CHANGE = {True: 0.1, False: 2**-7}
-LARGE = {True: Size(1024, (32, 32)), False: Size(1024)}
 
 
 def without_bf16() -> InFp32:
@@ -55,8 +53,8 @@ def is_only_rounded(model: nn.Module, inputs: Inputs) -> bool:
         run(small)
     if noticing.casts_by_itself:
         raise UnsupportedError("The model turns torch.autocast on, which a graph cannot follow.", IN_FP32)
-    own, wide = list[Table](), list[Table]()
-    for size in (LARGE[inputs.grid], small) if seen else ():
+    own, wide = list[EagerTable](), list[EagerTable]()
+    for size in (*BF16_PROBE.of(inputs.grid), small) if seen else ():
         with suppress(Exception):  # a model raises whatever its code does
             own = tables_in(partial(run, size))
             with without_bf16():

@@ -9,8 +9,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
-from rope_export.backbones.calling import call
-from rope_export.backbones.copying import spare_copy
+from rope_export.backbones.calling import call, spare_copy
 from rope_export.backbones.input_axes import traced_size
 from rope_export.backbones.reference.backbone import Backbone
 from rope_export.backbones.reference.noise import ATTENTION

@@ -47,6 +47,8 @@ class Spellings:
     converting: set[str] = field(default_factory=set)
     # Those that pass them to torch as types.
     naming_types: set[str] = field(default_factory=set)
+    # The name of each function of the model that ran.
+    functions: set[str] = field(default_factory=set)
     # What was mended, and the first line where it was.
     mended: dict[str, str] = field(default_factory=dict)
     # The first line that called each of torch's functions, and under FIXES_A_SIZE the first that did so.

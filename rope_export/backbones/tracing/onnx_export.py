@@ -10,7 +10,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
-from rope_export.backbones.copying import spare_copy
+from rope_export.backbones.calling import spare_copy
 from rope_export.backbones.spellings.mending import Spellings
 from rope_export.backbones.spellings.stored_values import short_buffers
 from rope_export.backbones.tracing.graph_interface import Form

@@ -9,25 +9,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rope_export.backbones.calling import call
-from rope_export.backbones.copying import spare_copy
+from rope_export.backbones.calling import call, spare_copy, tensors_for
 from rope_export.backbones.input_axes import traced_size
 from rope_export.backbones.inputs import Inputs
 from rope_export.backbones.loading.known_inputs import known_inputs
-from rope_export.backbones.recognition import Found, find_rope, tables_in, tensors_for
+from rope_export.backbones.recognition.by_class import OURS, rope_modules
+from rope_export.backbones.recognition.by_value import EagerTable, tables_in
+from rope_export.backbones.recognition.origins import table_origins
 from rope_export.backbones.reference.bf16_rounding import is_only_rounded, without_bf16
-from rope_export.backbones.reference.weakening import Table
-from rope_export.backbones.spellings.mending import MendedMethod
+from rope_export.backbones.spellings.mending import MendedMethod, Spellings
+from rope_export.backbones.spellings.survey import spellings_of
 from rope_export.backbones.tracing.failures import export_finding
 from rope_export.backbones.tracing.quick_trace import quick_trace
 from rope_export.backbones.tracing.size_branches import sizes_past_assumptions
-from rope_export.backbones.tracing.swapping import OURS, Patched, rope_modules, swap_known
+from rope_export.backbones.tracing.swapping import Patched, swap_known
 from rope_export.core.errors import RequestError, summary
 from rope_export.core.sizes import Size, parse_max_position
 from rope_export.core.targets import parse_target
+from rope_export.core.trial_sizes import PATCHED_MODEL
 from rope_export.system.api_lock import exclusive
 
-PROBES = {False: (Size(7, batch=2), Size(70)), True: (Size(24, (6, 4), 2), Size(80, (8, 10)))}
 # Of cos and sin at such small sizes, whose angles are formed in fp32.
 TOLERANCE = 1e-4
 MAX_PROBED_TOKENS = 1400
@@ -69,25 +70,30 @@ def patch(
 def _mend(model: nn.Module, inputs: Inputs, named: list[str], result: Patched) -> None:
     sizes = list(_sizes_taken(model, inputs)) or [traced_size(inputs)]
     try:
-        found = find_rope(model, inputs.make(sizes[0]))
+        arrays = inputs.make(sizes[0])
+        tables = tables_in(partial(call, spare_copy(model), tensors_for(model, arrays)))
+        sources = table_origins(model, arrays, tables)
+        spellings = spellings_of(model, arrays)
     except Exception as error:  # a model raises whatever its code does
         result.left = (
             dict.fromkeys(named or ["model"], f"the model does not run. {summary(error)}") | result.left
         )
         return
-    origins = {each.path: each.label for each in found.origins} or {"model": "its own forward"}
+    origins = {each.path: each.label for each in sources} or {"model": "its own forward"}
     try:
-        untried, reason = _compare_with_trace(model, inputs, sizes, found), None
+        if not tables:
+            raise _DifferenceError("nothing in the model rotates by cos and sin")
+        untried, reason = _compare_with_trace(model, inputs, sizes, spellings), None
     except _DifferenceError as error:
         untried, reason = [], str(error)
     # A known module that was left for being other than its config says has nothing to gain.
-    if reason or (result.left and not found.spellings.mended):
+    if reason or (result.left and not spellings.mended):
         result.left = dict.fromkeys(origins if reason else (), reason or "") | result.left
         return
-    methods = {(each.module, each.name) for each in found.origins if each.is_method} | {("", "forward")}
+    methods = {(each.module, each.name) for each in sources if each.is_method} | {("", "forward")}
     for path, name in methods:
         owner = model.get_submodule(path or "")
-        setattr(owner, name, MendedMethod(model, owner, name, found.spellings))
+        setattr(owner, name, MendedMethod(model, owner, name, spellings))
     result.swapped |= origins
     result.left = {name: why for name, why in result.left.items() if name not in origins}
     if untried:
@@ -101,7 +107,7 @@ def _sizes_taken(model: nn.Module, inputs: Inputs) -> Iterator[Size]:
         None,
     )
     trained = [Size(own[0] * own[1], own, 2)] if own and len(own) == 2 and inputs.grid else []
-    for sizes in ((traced_size(inputs), *PROBES[inputs.grid]), trained):
+    for sizes in ((traced_size(inputs), *PATCHED_MODEL.of(inputs.grid)), trained):
         taken = []
         for size in (each if inputs.batched else replace(each, batch=1) for each in sizes):
             # A size at which the model raises is not one of its sizes. With none left, nothing is patched.
@@ -117,23 +123,23 @@ class _DifferenceError(Exception):
     pass
 
 
-def _compare_with_trace(model: nn.Module, inputs: Inputs, sizes: list[Size], found: Found) -> list[Size]:
+def _compare_with_trace(
+    model: nn.Module, inputs: Inputs, sizes: list[Size], spellings: Spellings
+) -> list[Size]:
     """Raises _DifferenceError unless a trace with the spellings mended gives the model's own tables.
 
     Returns the sizes at which the trace's assumptions fail, and that are too large to try.
     """
-    if not found.rotates:
-        raise _DifferenceError("nothing in the model rotates by cos and sin")
     try:
         in_fp32 = all(each.dtype != torch.bfloat16 for each in model.parameters())
         arithmetic = without_bf16 if in_fp32 and is_only_rounded(model, inputs) else nullcontext
     except RequestError as error:
         raise _DifferenceError(error.cause.rstrip(".")) from error
     try:
-        trace = quick_trace(model, inputs, found.spellings, sizes[0], is_dynamic=len(sizes) > 1)
+        trace = quick_trace(model, inputs, spellings, sizes[0], is_dynamic=len(sizes) > 1)
     except Exception as error:  # the exporter raises many kinds
-        raise _DifferenceError(export_finding(error, found.spellings).message) from error
-    branches = sizes_past_assumptions(trace, partial(quick_trace, model, inputs, found.spellings))
+        raise _DifferenceError(export_finding(error, spellings).message) from error
+    branches = sizes_past_assumptions(trace, partial(quick_trace, model, inputs, spellings))
     traced = trace.program.module(check_guards=False)
     for size in (*sizes, *(each for each in branches.sizes if each.tokens <= MAX_PROBED_TOKENS)):
         try:
@@ -151,7 +157,7 @@ def _compare_with_trace(model: nn.Module, inputs: Inputs, sizes: list[Size], fou
     return [each for each in branches.sizes if each.tokens > MAX_PROBED_TOKENS]
 
 
-def _same_values(own: list[Table], ours: list[Table]) -> bool:
+def _same_values(own: list[EagerTable], ours: list[EagerTable]) -> bool:
     """A complex table counts as its two parts."""
     theirs, mine = (
         [part.double() for table in tables for part in _parts(table.values)] for tables in (own, ours)

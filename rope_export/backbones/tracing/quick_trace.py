@@ -4,11 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental import _config as shapes_config
 
-from rope_export.backbones.calling import call, named_tensors
-from rope_export.backbones.copying import spare_copy
+from rope_export.backbones.calling import call, named_tensors, spare_copy, tensors_for
 from rope_export.backbones.input_axes import dynamic_dims
 from rope_export.backbones.inputs import Inputs
-from rope_export.backbones.recognition import tensors_for
 from rope_export.backbones.spellings.mending import Spellings
 from rope_export.backbones.tracing.size_branches import Trace
 from rope_export.core.dtypes import Dims

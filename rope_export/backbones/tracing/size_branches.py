@@ -13,10 +13,11 @@ from torch.export import ExportedProgram
 from rope_export.backbones.input_axes import lengths_of
 from rope_export.core.dtypes import Dims
 from rope_export.core.errors import summary
+from rope_export.core.position_range import IMAGE_SIDE, MIN_SEQUENCE_POSITIONS
 from rope_export.core.sizes import Size
-from rope_export.graphs.plan import MIN_SEQUENCE_POSITIONS
 
-MAX_SIDE, MAX_BATCH, MAX_RETRACES = 256, 64, 8
+MAX_BATCH = 64
+MAX_RETRACES = 8
 # Axes that grow with the tokens.
 LIKE = {"past": "tokens", "total": "tokens", "patches": "area", "merged_patches": "area"}
 # By the name of each class in a formula.
@@ -146,7 +147,7 @@ def _assumptions(trace: Trace, shapes: Any) -> Iterator[tuple[Any, bool]]:
 def _candidates(traced: Size) -> np.ndarray:
     """Rows of tokens, batch and any sides, the least work first. From 2 up: the sweep has sizes of 1."""
     if traced.grid:
-        sides = np.indices((MAX_SIDE - 1, MAX_SIDE - 1)).reshape(2, -1) + 2
+        sides = np.indices((IMAGE_SIDE - 1, IMAGE_SIDE - 1)).reshape(2, -1) + 2
         tokens = sides.prod(0)
     else:
         tokens = np.arange(2, MIN_SEQUENCE_POSITIONS + 1)

@@ -1,9 +1,7 @@
 """Swaps the RoPE modules of known classes for exportable ones, each only if it behaves the same on probes."""
 
-import copy
 import itertools
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
@@ -15,24 +13,24 @@ from rope_export.backbones.exportable_modules import (
     ExportableRotary,
     TableForm,
     dinov3_drop_in,
+)
+from rope_export.backbones.recognition.by_class import (
+    OURS,
     is_dinov3_class,
+    is_from_transformers,
+    rope_modules,
+    variants_of,
 )
 from rope_export.core.dtypes import FP32
 from rope_export.core.errors import RequestError, summary
 from rope_export.core.float64 import ANGLE_ROUNDINGS
 from rope_export.core.layouts import Pairing
+from rope_export.core.position_range import PositionRange
 from rope_export.core.targets import Target
-from rope_export.graphs.plan import default_max_position
+from rope_export.core.trial_sizes import SWAPPED_MODULE_GRIDS
 from rope_export.graphs.tables import PositionTables
-from rope_export.sources.families import part_family
-from rope_export.sources.model_config import Part, part_variants
 from rope_export.sources.upstream.skeleton import fresh_copy
 from rope_export.sources.variant import Variant
-from rope_export.variants.dinov3 import RopePositionEmbedding
-
-LOOKS_LIKE_ROPE = re.compile(r"Rotary|Rope|RoPE")
-OURS = (ExportableRotary, ExportableImageRotary, RopePositionEmbedding)
-PROBED_GRIDS = ((1, 1), (3, 5), (5, 3), (8, 8))
 
 
 @dataclass
@@ -47,15 +45,6 @@ class Patched:
 
 class _LeaveError(Exception):
     pass
-
-
-def rope_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    for name, child in model.named_children():
-        named_so = LOOKS_LIKE_ROPE.search(type(child).__name__) and next(child.children(), None) is None
-        if named_so or is_dinov3_class(child) or isinstance(child, OURS):
-            yield name, child
-        else:
-            yield from ((f"{name}.{inner}", module) for inner, module in rope_modules(child))
 
 
 def swap_known(model: nn.Module, chosen: Target, max_position: int | None) -> Patched:
@@ -74,35 +63,6 @@ def swap_known(model: nn.Module, chosen: Target, max_position: int | None) -> Pa
     limits = [each.guard.max_position for each in model.modules() if isinstance(each, PositionTables)]
     result.max_position = min(limits, default=None)
     return result
-
-
-def variants_of(module: nn.Module) -> list[Variant]:
-    """The RoPEs of a transformers rotary module, each proven to be what its model's config means."""
-    config: Any = copy.deepcopy(module.config)
-    return part_variants(Part((), config, {}), part_family(type(config).model_type))
-
-
-def is_from_transformers(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("transformers.") and hasattr(module, "config")
-
-
-def is_as_configured(module: nn.Module) -> bool:
-    """Whether it is transformers' own, with the frequencies and the factor that its config gives."""
-    if not is_from_transformers(module):
-        return False
-    try:
-        new = type(module)(module.config)
-    except (TypeError, ValueError):
-        return False
-    buffers = dict(module.named_buffers())
-    # Dynamic scaling changes inv_freq as it runs, and keeps the original beside it.
-    grows = "dynamic" in str(getattr(module, "rope_type", "")) or "longrope" in str(
-        getattr(module, "rope_type", "")
-    )
-    return getattr(new, "attention_scaling", 1) == getattr(module, "attention_scaling", 1) and all(
-        (name in buffers and torch.equal(buffer, buffers[name])) or (grows and "original" not in name)
-        for name, buffer in new.named_buffers()
-    )
 
 
 def _replacement(module: nn.Module, target: Target, max_position: int | None) -> nn.Module:
@@ -154,7 +114,7 @@ def _fresh(module: nn.Module) -> nn.Module:
 def _same_on_grids(
     original: nn.Module, ours: nn.Module, call: Callable[[nn.Module, int, int], Any]
 ) -> nn.Module:
-    for grid in PROBED_GRIDS:
+    for grid in SWAPPED_MODULE_GRIDS:
         for theirs, mine in zip(call(_fresh(original), *grid), call(_fresh(ours), *grid), strict=True):
             # Angles reach a few turns, and upstream forms them in the tables' own type.
             tolerance = max(64 * torch.finfo(theirs.dtype).eps, 1e-4)
@@ -167,7 +127,7 @@ def _matching_tables(
     module: nn.Module, variant: Variant, target: Target, max_position: int | None
 ) -> tuple[PositionTables, TableForm]:
     rope, extra = variant.rope, [variant.layer_type] if variant.layer_type else []
-    last = default_max_position(rope, target) if max_position is None else max_position
+    last = PositionRange.to_build(rope, target, max_position).last
     threshold, random = rope.schedule.threshold or 8, torch.Generator().manual_seed(0)
     shape = {"sequence": (2, 6), "mrope": (3, 2, 6), "axial": (6, 2)}[rope.kind]
     probes = []

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from rope_export.detect.attention.search import LOOKUPS, PRODUCTS
-from rope_export.detect.rotations.regions import MAX_PERMUTED, QUANTIZERS, is_permutation
+from rope_export.detect.attention.search import PRODUCTS
+from rope_export.detect.rotations.regions import MAX_PERMUTED, is_permutation
 from rope_export.onnx_files.dataflow import SHAPE_READERS, upstream, value_inputs
 from rope_export.onnx_files.external_data import is_absent
 from rope_export.onnx_files.nodes import operator
+from rope_export.onnx_files.operator_groups import QUANTIZERS, ROW_LOOKUPS
 from rope_export.runtimes.weightless.evaluator import Evaluation
 
 # The axes of q, k or v once they are split into heads.
@@ -59,7 +60,7 @@ class Projections:
         operands = [each for each in value_inputs(node) if each in self._flow.dependent]
         if not operands or operands[0] not in self._flow.content:
             return False
-        if operator(node) in LOOKUPS:
+        if operator(node) in ROW_LOOKUPS:
             return operands == [node.inputs[1]]
         if not PRODUCTS.search(node.op_type):
             return False

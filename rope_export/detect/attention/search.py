@@ -11,6 +11,7 @@ from rope_export.detect.rotations.regions import SUMS
 from rope_export.detect.rotations.search import Rotation
 from rope_export.onnx_files.dataflow import TRIGONOMETRY, Flow, value_inputs
 from rope_export.onnx_files.nodes import input_at, operator, subgraphs
+from rope_export.onnx_files.operator_groups import ROW_LOOKUPS
 from rope_export.verdict.findings import node_name
 
 PRODUCTS = re.compile(r"MatMul|Gemm|Einsum|Conv|MoE")
@@ -18,7 +19,6 @@ FUSED_ATTENTION = re.compile(r"(?<!Linear)Attention$")
 # These take the hidden state and their own weights, and no q, k or v.
 PROJECTING = re.compile(r"com\.microsoft:(|Q|Packed|DecoderMaskedSelf)Attention")
 SOFTMAX = re.compile(r"Softmax|^Exp$")
-LOOKUPS = ("Gather", "com.microsoft:GatherBlockQuantized")
 MAX_SCORE_NODES = 64
 SELECTIONS = ("Split", "Slice", "Gather")
 
@@ -154,7 +154,7 @@ class AttentionFinder:
         name = operator(node)
         if node in self._look_alikes:
             return f"{node_name(node)}: {self._look_alikes[node].rstrip('.')}"
-        if name in TRIGONOMETRY or (name in LOOKUPS and node.inputs[1] in content):
+        if name in TRIGONOMETRY or (name in ROW_LOOKUPS and node.inputs[1] in content):
             return f"{node_name(node)}: its positions depend on the tokens"
         others = self._others(node)
         is_table = (name.endswith("Mul") or PRODUCTS.search(name)) and any(map(self._may_be_table, others))

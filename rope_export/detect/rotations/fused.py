@@ -9,7 +9,8 @@ import onnx_ir as ir
 
 from rope_export.core.errors import RunError
 from rope_export.core.layouts import Bands, Layout, mrope_axes
-from rope_export.onnx_files.nodes import GROUP_QUERY_ATTENTION, input_at, operator
+from rope_export.onnx_files.nodes import input_at, operator
+from rope_export.onnx_files.operator_groups import GROUP_QUERY_ATTENTION
 from rope_export.runtimes.weightless.evaluator import Evaluation
 
 ONNX_ROTARY = "RotaryEmbedding"

@@ -10,13 +10,10 @@ from rope_export.detect.rotations.fused import ROTARY_OPERATORS
 from rope_export.onnx_files.dataflow import SHAPE_READERS, Flow, value_inputs
 from rope_export.onnx_files.external_data import is_absent
 from rope_export.onnx_files.nodes import operator
+from rope_export.onnx_files.operator_groups import QUANTIZERS, SCATTERS
 
-QUANTIZERS = tuple(
-    f"{domain}{kind}uantizeLinear" for domain in ("", "com.microsoft:") for kind in ("Q", "Deq")
-)
 # These keep each element at its place in memory.
 VIEWS = ("Reshape", "Flatten", "Unsqueeze", "Squeeze", "Identity", "Cast", "CastLike", *QUANTIZERS)
-SCATTERS = ("ScatterND", "ScatterElements")
 # For each operator that only moves elements, the inputs that hold them.
 MOVES = {
     **dict.fromkeys(("Slice", "Split", "Gather", "GatherElements", "GatherND", "Transpose"), slice(1)),

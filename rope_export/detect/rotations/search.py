@@ -12,7 +12,8 @@ from rope_export.detect.rotations.patterns import Pattern, Rows
 from rope_export.detect.rotations.regions import VIEWS, Region, is_seed, regions_around
 from rope_export.detect.rotations.terms import NotRopeError, Tracer
 from rope_export.detect.tables.table import Fingerprints, Table, fused_tables, unexpanded
-from rope_export.onnx_files.nodes import GROUP_QUERY_ATTENTION, operator
+from rope_export.onnx_files.nodes import operator
+from rope_export.onnx_files.operator_groups import GROUP_QUERY_ATTENTION
 from rope_export.runtimes.weightless.evaluator import Evaluation
 from rope_export.runtimes.weightless.operators import form_of
 

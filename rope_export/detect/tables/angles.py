@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from rope_export.core.errors import RequestError, RunError
-from rope_export.core.sizes import Size
+from rope_export.core.trial_sizes import ANGLE_PROBE
 from rope_export.detect.probes import probe_step
 from rope_export.detect.sites import Detection
 from rope_export.detect.tables.table import narrow_angles
@@ -20,7 +20,6 @@ from rope_export.verdict.findings import Finding, finding
 # From here on, one rounding to fp16 moves an angle by more than 0.015.
 RUINED_FROM = 32
 FAR_POSITION = 100
-LARGER = {False: Size(48), True: Size(384, (16, 24))}
 QUANTIZED = "The file quantizes its positions or angles, so it is wrong past those that it was calibrated on."
 KEEP_THEM_WIDE = (
     "Keep the positions, the frequencies and their product in fp32, and convert only cos and sin. "
@@ -38,7 +37,8 @@ def angle_findings(found: Detection, fp16_device: bool) -> Iterator[Finding]:
         # In a graph of fixed sizes, a converter computes ahead of time whatever no input decides.
         if angles in flow.varying or not signature.static
     }
-    far = evaluator.at(probe_step(signature, LARGER[signature.two_dimensional], FAR_POSITION))
+    [larger] = ANGLE_PROBE.of(signature.two_dimensional)
+    far = evaluator.at(probe_step(signature, larger, FAR_POSITION))
     for angles, node in nodes.items():
         if (near := next((each for each in found.probes if each.runs(node)), None)) is None:
             continue

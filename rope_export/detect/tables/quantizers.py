@@ -7,10 +7,11 @@ from typing import Self
 import numpy as np
 import onnx_ir as ir
 
-from rope_export.detect.rotations.regions import MOVES, QUANTIZERS, VIEWS
+from rope_export.detect.rotations.regions import MOVES, VIEWS
 from rope_export.detect.tables.table import Table, cone
 from rope_export.onnx_files.dataflow import TRIGONOMETRY, upstream, value_inputs
 from rope_export.onnx_files.nodes import input_at, operator
+from rope_export.onnx_files.operator_groups import QUANTIZERS
 from rope_export.runtimes.weightless.evaluator import Evaluation
 
 # A range may fall short of the amplitude by one step of 7 bits.

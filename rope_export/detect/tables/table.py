@@ -11,13 +11,13 @@ import onnx_ir as ir
 from rope_export.core.dtypes import FP32, roundoff
 from rope_export.core.errors import RequestError, RunError
 from rope_export.detect.rotations import fused
-from rope_export.detect.rotations.regions import MOVES, QUANTIZERS, VIEWS
+from rope_export.detect.rotations.regions import MOVES, VIEWS
 from rope_export.onnx_files.dataflow import SHAPE_READERS, TRIGONOMETRY, upstream, value_inputs
 from rope_export.onnx_files.nodes import operator, subgraphs
+from rope_export.onnx_files.operator_groups import HALF_TYPE_NAMES, QUANTIZERS
 from rope_export.runtimes.weightless.evaluator import Evaluation
 from rope_export.runtimes.weightless.operators import form_of
 
-NARROW_NAMES = {ir.DataType.FLOAT16: "fp16", ir.DataType.BFLOAT16: "bf16"}
 EXACT = (*VIEWS, *MOVES, "Neg", "If")
 # Those of three lookups that are joined. More roundings than this are no way to keep a table.
 MAX_ROUNDINGS = 16
@@ -81,7 +81,7 @@ def storage_error(table: Table, evaluation: Evaluation) -> tuple[float, float]:
         node = value.producer()
         if node is None or operator(node) not in EXACT or operator(node) in ("Cast", "CastLike"):
             dtype = _dtype(value, evaluation)
-            unit = roundoff(dtype.numpy()) if dtype in NARROW_NAMES else FP32.roundoff
+            unit = roundoff(dtype.numpy()) if dtype in HALF_TYPE_NAMES else FP32.roundoff
             units += (
                 [unit] * (2 if operator(node) in TRIGONOMETRY else 1) if dtype.is_floating_point() else []
             )
@@ -98,7 +98,7 @@ def narrow_angles(nodes: Iterable[ir.Node], evaluation: Evaluation) -> tuple[str
         if node.outputs[0] in evaluation.flow.dependent and operator(node) not in SHAPE_READERS:
             if operator(node) in QUANTIZERS:
                 return "quantized", node
-            if name := NARROW_NAMES.get(_dtype(node.outputs[0], evaluation)):
+            if name := HALF_TYPE_NAMES.get(_dtype(node.outputs[0], evaluation)):
                 return name, node
     return None
 

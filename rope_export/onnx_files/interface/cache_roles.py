@@ -8,14 +8,8 @@ import onnx_ir as ir
 
 from rope_export.onnx_files.dataflow import downstream
 from rope_export.onnx_files.interface.signature import CacheEntry, Role, TensorInfo
-from rope_export.onnx_files.nodes import (
-    GROUP_QUERY_ATTENTION,
-    SPARSE_ATTENTION,
-    input_at,
-    operator,
-    readers,
-    scalar_of,
-)
+from rope_export.onnx_files.nodes import input_at, operator, readers, scalar_of
+from rope_export.onnx_files.operator_groups import CACHE_WRITERS, GROUP_QUERY_ATTENTION, SPARSE_ATTENTION
 
 CACHE_NAME = re.compile(r"past|present|cache|key_values|(^|_)kv(_|$)")
 RECURRENT = re.compile(r"conv|ssm|recurrent|state|length|window")
@@ -29,7 +23,6 @@ ATTENTION_PAST = {
     "Attention": 4,
     "com.microsoft:MultiHeadAttention": 6,
 }
-SCATTERS = ("TensorScatter", "ScatterND", "ScatterElements")
 UNCHANGED = ("Cast", "Identity", "QuantizeLinear", "DequantizeLinear")
 PROJECTIONS = ("MatMul", "MatMulInteger")
 
@@ -49,7 +42,7 @@ def is_past(value: ir.Value) -> bool:
 
 def is_written_in_place(past: ir.Value) -> bool:
     uses = readers(past, (*UNCHANGED, "Transpose", "Reshape"))
-    return any(operator(node) in SCATTERS and not index for node, index in uses)
+    return any(operator(node) in CACHE_WRITERS and not index for node, index in uses)
 
 
 def past_info(value: ir.Value, info: TensorInfo) -> TensorInfo:
@@ -126,7 +119,7 @@ def _extended_by_graph(past: ir.Value) -> ir.Value | None:
         result = None
         if first is not None and index in (first, first + 1) and len(node.outputs) > 2:
             result = node.outputs[1 + index - first]
-        elif operator(node) in ("Concat", *SCATTERS) and not index and _is_attended(node.outputs[0]):
+        elif operator(node) in ("Concat", *CACHE_WRITERS) and not index and _is_attended(node.outputs[0]):
             result = node.outputs[0]
         if result is not None and result.is_graph_output():
             return result

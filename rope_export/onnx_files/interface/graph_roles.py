@@ -8,7 +8,8 @@ import onnx_ir as ir
 from rope_export.onnx_files.dataflow import TRIGONOMETRY, downstream, in_order, value_inputs
 from rope_export.onnx_files.functions import as_it_runs
 from rope_export.onnx_files.interface.signature import CONTENT, Role
-from rope_export.onnx_files.nodes import GROUP_QUERY_ATTENTION, operator
+from rope_export.onnx_files.nodes import operator
+from rope_export.onnx_files.operator_groups import GROUP_QUERY_ATTENTION
 
 WEIGHTED = re.compile(r"MatMul|Gemm|Conv")
 # The inputs of fused operators that take positions, and a mask or what is counted from one.

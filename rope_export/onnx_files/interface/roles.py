@@ -19,16 +19,8 @@ from rope_export.onnx_files.interface.cache_roles import (
 from rope_export.onnx_files.interface.graph_roles import roles_from_graph
 from rope_export.onnx_files.interface.signature import CONTENT, Role, Signature, TensorInfo
 from rope_export.onnx_files.metadata import recorded_last_position
-from rope_export.onnx_files.nodes import (
-    GROUP_QUERY_ATTENTION,
-    SPARSE_ATTENTION,
-    all_nodes,
-    fed_inputs,
-    fixed_lengths,
-    input_at,
-    operator,
-    readers,
-)
+from rope_export.onnx_files.nodes import all_nodes, fed_inputs, fixed_lengths, input_at, operator, readers
+from rope_export.onnx_files.operator_groups import GROUP_QUERY_ATTENTION, ROW_LOOKUPS, SPARSE_ATTENTION
 
 # The first that matches decides.
 NAMES = {
@@ -49,7 +41,6 @@ NAMES = {
     r"(input|token)s?_embed": Role.EMBEDDINGS,
     r"input_ids": Role.IDS,
 }
-LOOKUPS = ("Gather", "com.microsoft:GatherBlockQuantized")
 # A multiple of both usual patch sizes, for a file that does not show its own.
 ANY_PATCH = 112
 # Qwen2-VL merges patches in blocks of 2 x 2.
@@ -282,6 +273,6 @@ def _table_rows(value: ir.Value, role: Role) -> int | None:
     """Those of the embedding table that `value` indexes."""
     uses = readers(value, ("Cast", "Reshape", "Identity")) if role == Role.IDS else ()
     shapes = [
-        node.inputs[0].shape for node, at in uses if operator(node) in LOOKUPS and at and node.inputs[0]
+        node.inputs[0].shape for node, at in uses if operator(node) in ROW_LOOKUPS and at and node.inputs[0]
     ]
     return min((s[0] for s in shapes if s and len(s) == 2 and isinstance(s[0], int)), default=None)

@@ -19,6 +19,7 @@ from rope_export.onnx_files.editing import Editor, needed_values, remove_unused,
 from rope_export.onnx_files.functions import as_it_runs
 from rope_export.onnx_files.interface.feeding import Feeder
 from rope_export.onnx_files.nodes import input_at, operator, readers
+from rope_export.onnx_files.operator_groups import QUANTIZED_OPERATORS
 from rope_export.onnx_files.precision import QUANTIZED
 from rope_export.onnx_files.quantized_tensors import Dequantized, dequantized, dequantized_blocks
 from rope_export.runtimes.weightless.evaluator import PartialEvaluator
@@ -27,8 +28,6 @@ from rope_export.verdict.findings import node_name
 # These only move the elements of their first input, so they take floats as well as integers.
 MOVES = ("Identity", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Gather", "Expand")
 WEIGHTED = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "Gather")
-# Each takes triples of a tensor, its scale and its zero point, and then the result's scale and zero point.
-FUSED_WITH_QUANTIZERS = ("QLinearMatMul", "QLinearAdd", "QLinearMul", "QLinearSigmoid")
 FUSED_PRODUCT_INPUTS = {
     "DynamicQuantizeMatMul": ("A", "B", "b_scale", "b_zero_point", "bias"),
     "MatMulIntegerToFloat": ("A", "B", "a_scale", "b_scale", "a_zero_point", "b_zero_point", "bias"),
@@ -74,7 +73,7 @@ class FloatTwin:
         self._flow = self._probe.flow
         self._on_content = set(self._flow.content)
         needed = {graph: needed_values(graph) for graph in self.model.graphs()}
-        for node in self._nodes(*FUSED_WITH_QUANTIZERS):
+        for node in self._nodes(*QUANTIZED_OPERATORS):
             self._expand(node)
         replacements = {
             "QuantizeLinear": self._skip_rounding,

@@ -30,7 +30,7 @@ class GuardOutputs(Rewrite):
         if any(node.outputs[0].name == GUARD for node in graph):
             return
         tests = [node.outputs[0] for node in graph if _tests_range(node, last + 1)]
-        results = {info.name for info in self.workspace.feeder.signature.outputs if info.role == Role.OUTPUT}
+        results = {info.name for info in self.file.signature.outputs if info.role == Role.OUTPUT}
         outputs = [v for v in graph.outputs if v.name in results and v.dtype and v.dtype.is_floating_point()]
         if not tests or not outputs:
             return

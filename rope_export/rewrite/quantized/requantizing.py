@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from rope_export.core.sizes import counted
-from rope_export.detect.rotations.regions import QUANTIZERS, Region
+from rope_export.detect.rotations.regions import Region
 from rope_export.detect.sites import Detection, detect_rope
 from rope_export.detect.tables.quantizers import (
     Quantization,
@@ -20,6 +20,7 @@ from rope_export.detect.tables.table import cone
 from rope_export.onnx_files.dataflow import upstream, value_inputs
 from rope_export.onnx_files.editing import Editor, substitute
 from rope_export.onnx_files.nodes import operator
+from rope_export.onnx_files.operator_groups import QUANTIZERS
 from rope_export.rewrite.base import Rewrite, Workspace
 
 # The operators past which onnxruntime carries a Q/DQ pair.
@@ -38,7 +39,7 @@ class DequantizeRope(Rewrite):
     def rewrite(self, model: ir.Model) -> None:
         if not any(activation_quantizers(model.graph.all_nodes())):
             return
-        found, workspace = detect_rope(model, self.workspace.feeder), self.workspace
+        found, workspace = detect_rope(model, self.file.feeder), self.workspace
         nodes, results = list[ir.Node](), dict[ir.Value, float]()
         for site in (each for each in found.sites if each.runs_in(found.probes[0])):
             tables = [table for each in site.rotations for table in each.tables] or list(site.tables)
@@ -78,7 +79,7 @@ class QuantizeRope(Rewrite):
     def rewrite(self, model: ir.Model) -> None:
         if (like := self.workspace.quantization) is None:
             return
-        found = detect_rope(model, self.workspace.feeder)
+        found = detect_rope(model, self.file.feeder)
         plan: dict[ir.Value, Quantization] = {}
         for site in (each for each in found.sites if each.runs_in(found.probes[0])):
             tables = [table for each in site.rotations for table in each.tables] or list(site.tables)

@@ -7,22 +7,23 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass
 
-from rope_export.core.rope import Rope
+from rope_export.core.rope import POSITION_DIMS, Rope
 from rope_export.core.targets import Target
+from rope_export.detect.probes import probe_that_runs
 from rope_export.detect.rotations import fused
 from rope_export.detect.rotations.search import Rotation
-from rope_export.graphs.plan import default_max_position, require_expressible
 from rope_export.onnx_files.editing import Editor, substitute
-from rope_export.onnx_files.metadata import record_last_position
-from rope_export.onnx_files.nodes import GROUP_QUERY_ATTENTION, input_at, operator
-from rope_export.rewrite.base import Rewrite, Workspace
+from rope_export.onnx_files.nodes import input_at, operator
+from rope_export.onnx_files.operator_groups import GROUP_QUERY_ATTENTION
+from rope_export.rewrite.base import Workspace
 from rope_export.rewrite.rotations.missing_rotation import idle_rotation, place_for_rotation
 from rope_export.rewrite.rotations.positions import CannotMendError, Positions
-from rope_export.rewrite.rotations.replacing import Place, Tables, Tracer, replace_rotations
+from rope_export.rewrite.rotations.replacing import Place, ReplaceRotations, Tables, Tracer
 from rope_export.verdict.findings import node_name
 
 # Past this many entries, a table is made by lookups at each step instead of being stored.
 MAX_STORED = 2**26
+INT64 = np.dtype(np.int64)
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Repair:
     obstacle: str = ""
 
 
-class MendRope(Rewrite):
+class MendRope(ReplaceRotations):
     work = "Replacing the RoPE"
 
     def __init__(
@@ -56,15 +57,10 @@ class MendRope(Rewrite):
         max_position: int | None,
         tracer: Tracer,
     ) -> None:
-        super().__init__(workspace)
-        self._model, self._repairs, self._trace, self._max_position = (
-            workspace.source.model,
-            repairs,
-            tracer,
-            max_position,
-        )
         # Later rewrites fix the sizes, and fuse.
-        self._target = replace(target, static=False, fused=False, opset=self._model.opset_imports[""])
+        plain = replace(target, static=False, fused=False, opset=workspace.file.model.opset_imports[""])
+        super().__init__(workspace, plain, max_position, tracer)
+        self._repairs = repairs
         self._made: dict[Hashable, Tables] = {}
         self._former_names: dict[ir.Value, str | None] = {}
 
@@ -91,14 +87,12 @@ class MendRope(Rewrite):
             for node in (*(each.node for each in repair.rotations), *repair.attentions)
         ]
         self._types = {
-            node: ir.DataType(
-                next((each for each in probes if each.runs(node)), probes[0]).type(node.inputs[0]).dtype
-            )
+            node: ir.DataType(probe_that_runs(node, probes).type(node.inputs[0]).dtype)
             for node in nodes
             if operator(node) in fused.SLOTS and node.inputs[0]
         }
         self._rows = {node: _stored_rows(node) for node in self._types}
-        self._positions = Positions(model, self.workspace.feeder.signature)
+        self._positions = Positions(model, self.file.signature)
         for repair in self._repairs:
             try:
                 self._mend(repair)
@@ -151,7 +145,7 @@ class MendRope(Rewrite):
             target = replace(self._target, fused=operator(group[0].core.node) == fused.ONNX_ROTARY)
             own = replace(rope, layout=replace(rope.layout, head_dim=group[0].core.pattern.head_dim))
             tables = self._tables(own, target, group[0].dtype, repair.count)
-            replace_rotations(group, tables, own.layout, target, self._trace, has_prefix=rope.kind == "grid")
+            self.replace_all(group, tables, own.layout, target, has_prefix=rope.kind == "grid")
 
     def _mend_operator(self, node: ir.Node, rope: Rope, repair: Repair) -> None:
         slots, layout, is_attention = (
@@ -195,7 +189,7 @@ class MendRope(Rewrite):
 
     def _stored(self, node: ir.Node, rope: Rope, rows: int) -> Tables:
         """Made in float64, and rounded once."""
-        dtype, graph, slots = self._types[node], self._model.graph, fused.SLOTS[operator(node)]
+        dtype, graph, slots = self._types[node], self.file.model.graph, fused.SLOTS[operator(node)]
 
         def make() -> list[ir.Value]:
             angles, values = np.outer(np.arange(rows), rope.schedule.at(1)), []
@@ -212,67 +206,35 @@ class MendRope(Rewrite):
         return self._once((rope.schedule, rope.amplitude, dtype, rows), make)
 
     def _up_to(self, total: ir.Value, node: ir.Node, rope: Rope, count: int) -> Tables:
-        """A row for each position so far, with the frequencies of that length."""
+        """Return tables with a row for each position below `total`, and the frequencies of that length."""
+        dtype = self._types[node]
 
         def make() -> list[ir.Value]:
-            editor, target = Editor(node), replace(self._target, fused=True)
+            editor = Editor(node)
             length = editor.op("Squeeze", editor.op("Cast", total, to=ir.DataType.INT64))
-            ids = editor.op("Unsqueeze", editor.op("Range", 0, length, 1), [0])
-            piece = self._trace(
-                "lookup_piece",
-                rope,
-                target,
-                self._last(rope, count),
-                (1, "tokens"),
-                np.dtype(np.int64),
-                self._types[node].numpy(),
-            )
-            return [editor.op("Squeeze", table, [0]) for table in editor.splice(piece, [ids])]
+            positions = editor.op("Unsqueeze", editor.op("Range", 0, length, 1), [0])
+            target = replace(self._target, fused=True)
+            tables = self.look_up(editor, rope, target, positions, ((1, "tokens"), INT64), dtype, count)
+            return [editor.op("Squeeze", table, [0]) for table in tables]
 
-        return self._once((rope, total, node.graph, self._types[node]), make)
+        return self._once((rope, total, node.graph, dtype), make)
 
     def _tables(self, rope: Rope, target: Target, dtype: ir.DataType, count: int) -> Tables:
-        editor, takes_positions = self._positions.editor, self.workspace.feeder.signature.takes_positions
+        """Return the model's tables, on positions that are built anew from the file's inputs."""
+        editor = self._positions.editor
 
         def make() -> list[ir.Value]:
-            if rope.kind == "grid" or (rope.kind == "axial" and not takes_positions):
-                grid = self._positions.grid
-                tables = editor.splice(
-                    self._trace("grid_piece", rope, target, self._last(rope, count), dtype.numpy()), [grid]
-                )
+            if rope.kind == "grid" or (rope.kind == "axial" and not self.file.signature.takes_positions):
+                tables = self.tables_of_grid(editor, rope, target, self._positions.grid, dtype, count)
             else:
-                ids = self._positions.for_rope(rope)
-                shape = {
-                    "sequence": ("batch", "tokens"),
-                    "mrope": (3, "batch", "tokens"),
-                    "axial": ("tokens", 2),
-                }[rope.kind]
-                piece = self._trace(
-                    "lookup_piece",
-                    rope,
-                    target,
-                    self._last(rope, count),
-                    shape,
-                    np.dtype(np.int64),
-                    dtype.numpy(),
-                )
-                tables = editor.splice(piece, [ids])
-            return (
-                [editor.op("Unsqueeze", table, [0]) for table in tables] if rope.two_dimensional else tables
-            )
+                positions = self._positions.for_rope(rope)
+                positions_type = POSITION_DIMS[rope.kind], INT64
+                tables = self.look_up(editor, rope, target, positions, positions_type, dtype, count)
+            if rope.two_dimensional:
+                return [editor.op("Unsqueeze", table, [0]) for table in tables]
+            return tables
 
         return self._once((rope, target.fused, dtype), make)
-
-    def _last(self, rope: Rope, count: int) -> int:
-        last = (
-            max(default_max_position(rope, self._target), count - 1)
-            if self._max_position is None
-            else self._max_position
-        )
-        if rope.integer_positions:
-            require_expressible(rope, self._target, last)
-            record_last_position(self._model, last)
-        return last
 
 
 def _stored_rows(node: ir.Node) -> int:

@@ -14,6 +14,7 @@ from rope_export.detect.tables.table import Table
 from rope_export.onnx_files.dataflow import value_inputs
 from rope_export.onnx_files.editing import Editor
 from rope_export.onnx_files.nodes import operator
+from rope_export.onnx_files.operator_groups import SCATTERS
 from rope_export.rewrite.rotations.positions import CannotMendError
 from rope_export.runtimes.weightless.evaluator import Evaluation
 
@@ -29,7 +30,6 @@ PASSED = (
     "Concat",
     "TensorScatter",
 )
-SCATTERS = ("ScatterND", "ScatterElements")
 
 
 def place_for_rotation(

@@ -27,7 +27,7 @@ class RotateBeforeTransposing(Rewrite):
     def rewrite(self, model: ir.Model) -> None:
         dynamic = {
             axis
-            for info in self.workspace.feeder.signature.inputs
+            for info in self.file.signature.inputs
             for axis, length in zip(info.axes, info.shape, strict=False)
             if length is None
         }

@@ -14,19 +14,17 @@ from rope_export.core.targets import Target
 from rope_export.detect.description import describe
 from rope_export.detect.rotations.fused import ONNX_ROTARY
 from rope_export.detect.rotations.patterns import Entries
-from rope_export.detect.rotations.regions import QUANTIZERS
 from rope_export.detect.rotations.search import Rotation
 from rope_export.detect.sites import Detection, RopeSite, detect_rope
 from rope_export.detect.tables.inner_positions import InnerPositions, find_inner_positions
 from rope_export.detect.tables.table import cone
-from rope_export.graphs.plan import default_max_position, require_expressible
 from rope_export.onnx_files.dataflow import TRIGONOMETRY
 from rope_export.onnx_files.editing import Editor
-from rope_export.onnx_files.metadata import record_last_position
 from rope_export.onnx_files.nodes import operator
+from rope_export.onnx_files.operator_groups import QUANTIZERS
 from rope_export.onnx_files.reading import OLDEST_OPSET
 from rope_export.rewrite.base import Rewrite, Workspace
-from rope_export.rewrite.rotations.replacing import Place, Tables, Tracer, replace_rotations
+from rope_export.rewrite.rotations.replacing import Place, ReplaceRotations, Tables
 from rope_export.rules.target import target_findings
 from rope_export.verdict import codes
 from rope_export.verdict.findings import finding, node_name
@@ -52,25 +50,11 @@ class DescribeRope(Rewrite):
     work = "The search for RoPE"
 
     def rewrite(self, model: ir.Model) -> None:
-        self._detected()
-
-    def _detected(self) -> Detection:
-        found = detect_rope(self.source.model, self.workspace.feeder)
-        self.observed.ropes = self.observed.ropes or [describe(found, site) for site in found.sites]
-        return found
+        _detect_and_describe(self.workspace)
 
 
-class RebuildRotations(DescribeRope):
-    def __init__(
-        self, workspace: Workspace, target: Target, max_position: int | None, tracer: Tracer
-    ) -> None:
-        super().__init__(workspace)
-        self._model, self._target, self._max_position, self._trace = (
-            workspace.source.model,
-            target,
-            max_position,
-            tracer,
-        )
+class RebuildRotations(ReplaceRotations):
+    work = DescribeRope.work
 
     def rewrite(self, model: ir.Model) -> None:
         opset, groups = self._target.opset if self._target.fused else OLDEST_OPSET, self._groups()
@@ -86,15 +70,15 @@ class RebuildRotations(DescribeRope):
             self.observed.outcomes.append(Failed(BUILT, finding(codes.MISMATCH, message, remedy=OUR_FAULT)))
 
     def _groups(self) -> list[_Group]:
-        found = self._detected()
-        self._faulty = {each.node for each in target_findings(self._model, self._target)}
+        found = _detect_and_describe(self.workspace)
+        self._faulty = {each.node for each in target_findings(self.file.model, self._target)}
         self._left_alone = list(found.left_alone)
         return [group for site in self._sites(found) if (group := self._planned(found, site))]
 
     def _sites(self, found: Detection) -> list[RopeSite]:
         sites: dict[Hashable, RopeSite] = {}
         for rotation in (each for site in found.sites for each in site.rotations if not _is_final(each)):
-            if reason := _obstacle(rotation, self._model):
+            if reason := _obstacle(rotation, self.file.model):
                 self._left_alone += (
                     [f"{node_name(rotation.node)}: {reason}"] if self._is_wanted(rotation) else []
                 )
@@ -145,7 +129,7 @@ class RebuildRotations(DescribeRope):
             or (core.region and not self._faulty.isdisjoint(map(node_name, core.region.nodes)))
         ]
         fused = target.fused or (is_fused and target.has(ONNX_ROTARY) and not target.max_opset)
-        target = replace(target, fused=fused, opset=self._model.opset_imports[""])
+        target = replace(target, fused=fused, opset=self.file.model.opset_imports[""])
         return (
             _Group(site, [Place.of(core, probes) for core in cores], target, positions, phasors)
             if cores
@@ -156,7 +140,7 @@ class RebuildRotations(DescribeRope):
         pattern, target, editor = group.site.pattern, group.target, group.places[0].editor()
         assert pattern.layout is not None
         tables = self._lookups(editor, group) if group.positions else _own_tables(editor, group)
-        replace_rotations(group.places, tables, pattern.layout, target, self._trace, pattern.has_prefix)
+        self.replace_all(group.places, tables, pattern.layout, target, pattern.has_prefix)
         form = "one RotaryEmbedding node each" if target.fused else f"operators that {target.name} has"
         form = f"{form}, on lookup tables" if group.positions else form
         self.observed.changed.append(f"{counted(len(group.places), 'rotation')} became {form}")
@@ -165,9 +149,7 @@ class RebuildRotations(DescribeRope):
         assert group.positions is not None
         inner, (count, batch, rows), index_type = group.positions
         rope, positions = inner.rope, inner.value
-        last = default_max_position(rope, group.target) if self._max_position is None else self._max_position
-        require_expressible(rope, group.target, last)
-        is_static = self.workspace.feeder.signature.static
+        is_static = self.file.signature.static
 
         def reshaped(value: ir.Value, before: list[int], after: list[int]) -> ir.Value:
             """With the tokens in between."""
@@ -191,19 +173,18 @@ class RebuildRotations(DescribeRope):
             shape, positions = (3, *shape), reshaped(positions, [3, -1], [])
         else:
             positions = reshaped(positions, [-1], [])
-        piece = self._trace(
-            "lookup_piece", rope, group.target, last, shape, index_type, group.places[0].dtype.numpy()
+        tables = self.look_up(
+            editor, rope, group.target, positions, (shape, index_type), group.places[0].dtype
         )
-        record_last_position(self._model, last)
         columns = rope.layout.pairs if group.target.fused else rope.layout.width
-        cos, sin = (reshaped(table, [-1], [columns]) for table in editor.splice(piece, [positions]))
+        cos, sin = (reshaped(table, [-1], [columns]) for table in tables)
         return cos, sin
 
     def _broken(self, groups: list[_Group], names: list[list[str | None]]) -> list[str]:
         """Outputs may hardly depend on RoPE, so each group's first and last rotation is read again."""
         found, values = (
-            detect_rope(self._model, self.workspace.feeder),
-            ir.convenience.create_value_mapping(self._model.graph),
+            detect_rope(self.file.model, self.file.feeder),
+            ir.convenience.create_value_mapping(self.file.model.graph),
         )
         holding = {
             node: each
@@ -290,3 +271,11 @@ def _own_tables(editor: Editor, group: _Group) -> Tables:
         return table if (factors == 1).all() else editor.op("Mul", table, factors.astype(place.dtype.numpy()))
 
     return laid_out(pattern.cos[0], 1), laid_out(pattern.sin[0], 1 if fused else pattern.layout.column_signs)
+
+
+def _detect_and_describe(workspace: Workspace) -> Detection:
+    """Find the file's RoPE. The report describes the first that is found, which is the original's."""
+    found = detect_rope(workspace.file.model, workspace.file.feeder)
+    if not workspace.observed.ropes:
+        workspace.observed.ropes = [describe(found, site) for site in found.sites]
+    return found

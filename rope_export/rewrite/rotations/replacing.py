@@ -1,4 +1,7 @@
-"""Puts one of `export`'s rotations in the place of a region."""
+"""Puts one of `export`'s rotations, and its tables, in the place of a file's own.
+
+`mending` does that for a wrong RoPE, and `rebuilding` for a right one that the target cannot take.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -9,12 +12,19 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from rope_export.core.dtypes import Dims
 from rope_export.core.errors import RequestError
 from rope_export.core.layouts import Layout
+from rope_export.core.position_range import PositionRange
+from rope_export.core.rope import Rope
 from rope_export.core.targets import Target
+from rope_export.detect.probes import probe_that_runs
 from rope_export.detect.rotations.regions import Region
 from rope_export.detect.rotations.search import Rotation
+from rope_export.graphs.plan import require_expressible
 from rope_export.onnx_files.editing import Editor, substitute
+from rope_export.onnx_files.metadata import record_last_position
+from rope_export.rewrite.base import Rewrite, Workspace
 from rope_export.runtimes.weightless.evaluator import Evaluation
 from rope_export.system.workers import Worker, WorkerLostError
 
@@ -59,7 +69,7 @@ class Place:
     @classmethod
     def of(cls, core: Rotation, probes: Sequence[Evaluation]) -> "Place":
         assert core.region is not None
-        probe = next((each for each in probes if each.runs(core.node)), probes[0])
+        probe = probe_that_runs(core.node, probes)
         values = core.tables[0].value, core.region.x, core.region.y
         return cls(core, core.region, *(ir.DataType(probe.type(value).dtype) for value in values))
 
@@ -98,27 +108,69 @@ class Place:
         return [*present, len(present)], [place for place, axis in enumerate(axes) if axis is None]
 
 
-def replace_rotations(
-    places: Sequence[Place], tables: Tables, layout: Layout, target: Target, tracer: Tracer, has_prefix: bool
-) -> None:
-    """All share the tables, which get rows of angle 0 for prefix tokens, and the fused operator's whole
-    batch.
-    """
-    editor, dtype = places[0].editor(), places[0].dtype.numpy()
-    x = places[0].canonical_x(editor)
+class ReplaceRotations(Rewrite):
+    """The base of the rewrites that replace rotations. A subclass chooses them and their positions."""
 
-    def fitted(table: ir.Value, at_zero: int) -> ir.Value:
-        if has_prefix:
-            prefix = editor.op("Sub", editor.length(x, 2), editor.length(table, 1))
-            shape = editor.op("Concat", editor.length(table, 0), prefix, editor.length(table, 2), axis=0)
-            table = editor.op("Concat", editor.op("Expand", np.array(at_zero, dtype), shape), table, axis=1)
-        if target.fused:
-            table = editor.op("Expand", table, editor.op("Concat", editor.length(x, 0), [1, 1], axis=0))
-        return table
+    def __init__(
+        self, workspace: Workspace, target: Target, max_position: int | None, tracer: Tracer
+    ) -> None:
+        super().__init__(workspace)
+        self._target = target
+        self._max_position = max_position
+        self._trace = tracer
 
-    piece, both = (
-        tracer("rotation_piece", layout, target, dtype),
-        (fitted(tables[0], 1), fitted(tables[1], 0)),
-    )
-    for place in places:
-        place.replace(piece, both)
+    def look_up(
+        self,
+        editor: Editor,
+        rope: Rope,
+        target: Target,
+        positions: ir.Value,
+        positions_type: tuple[Dims, np.dtype],
+        dtype: ir.DataType,
+        at_least: int = 0,
+    ) -> list[ir.Value]:
+        """Add lookup tables with `at_least` so many positions, and return the cos and sin of `positions`."""
+        last = self._last_position(rope, at_least)
+        subgraph = self._trace("lookup_piece", rope, target, last, *positions_type, dtype.numpy())
+        return editor.splice(subgraph, [positions])
+
+    def tables_of_grid(
+        self, editor: Editor, rope: Rope, target: Target, grid: ir.Value, dtype: ir.DataType, at_least: int
+    ) -> list[ir.Value]:
+        """Add the nodes that make cos and sin for each patch from a grid's height and width."""
+        last = self._last_position(rope, at_least)
+        return editor.splice(self._trace("grid_piece", rope, target, last, dtype.numpy()), [grid])
+
+    def replace_all(
+        self, places: Sequence[Place], tables: Tables, layout: Layout, target: Target, has_prefix: bool
+    ) -> None:
+        """Replace rotations that share their tables by the target's form of the rotation."""
+        editor = places[0].editor()
+        dtype = places[0].dtype.numpy()
+        x = places[0].canonical_x(editor)
+
+        def fitted(table: ir.Value, at_angle_zero: int) -> ir.Value:
+            if has_prefix:
+                # Prefix tokens get rows that leave them as they are.
+                prefix = editor.op("Sub", editor.length(x, 2), editor.length(table, 1))
+                shape = editor.op("Concat", editor.length(table, 0), prefix, editor.length(table, 2), axis=0)
+                rows = editor.op("Expand", np.array(at_angle_zero, dtype), shape)
+                table = editor.op("Concat", rows, table, axis=1)
+            if target.fused:
+                # RotaryEmbedding does not broadcast its tables over the batch.
+                table = editor.op("Expand", table, editor.op("Concat", editor.length(x, 0), [1, 1], axis=0))
+            return table
+
+        subgraph = self._trace("rotation_piece", layout, target, dtype)
+        cos = fitted(tables[0], at_angle_zero=1)
+        sin = fitted(tables[1], at_angle_zero=0)
+        for place in places:
+            place.replace(subgraph, (cos, sin))
+
+    def _last_position(self, rope: Rope, at_least: int) -> int:
+        """Return the last position of new tables, and record it in the file's metadata."""
+        last = PositionRange.to_build(rope, self._target, self._max_position, at_least).last
+        if rope.integer_positions:
+            require_expressible(rope, self._target, last)
+            record_last_position(self.file.model, last)
+        return last

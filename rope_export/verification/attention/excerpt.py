@@ -15,19 +15,21 @@ from rope_export.core.errors import RunError
 from rope_export.core.layer_probes import expansion_columns
 from rope_export.detect.attention.cuts import Cut, Slot
 from rope_export.detect.attention.scores import score_nodes
-from rope_export.detect.rotations.regions import QUANTIZERS
-from rope_export.onnx_files.nodes import GROUP_QUERY_ATTENTION, input_at, operator, subgraphs
+from rope_export.onnx_files.nodes import input_at, operator, subgraphs
+from rope_export.onnx_files.operator_groups import (
+    GROUP_QUERY_ATTENTION,
+    HALF_TYPES,
+    QUANTIZED_OPERATORS,
+    QUANTIZERS,
+)
 from rope_export.runtimes.fp16_emulation import OVERFLOW
 from rope_export.runtimes.ort import FrugalSession
 from rope_export.runtimes.weightless.evaluator import Evaluation
 from rope_export.verdict.findings import node_name
 
 FLOAT = ir.DataType.FLOAT
-NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
 TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "softmax_precision", "stash_type")
-# Each takes triples of a tensor, its scale and its zero point, and then the result's scale and zero point.
-QUANTIZED_OPERATORS = ("QLinearMatMul", "QLinearAdd", "QLinearMul", "QLinearSigmoid")
 # GroupQueryAttention can quantize its own cache, with these attributes and with scales at these inputs.
 CACHE_QUANTIZATION, CACHE_SCALES = ("k_quant_type", "v_quant_type", "kv_cache_bit_width"), (12, 13)
 # Larger constants, such as tables, are fed without a copy.
@@ -38,7 +40,7 @@ Key = ir.Value | Slot | str
 
 
 def widened(array: np.ndarray) -> np.ndarray:
-    return array.astype(np.float32) if ir.DataType.from_numpy(array.dtype) in NARROW else array
+    return array.astype(np.float32) if ir.DataType.from_numpy(array.dtype) in HALF_TYPES else array
 
 
 class Excerpt:
@@ -130,13 +132,13 @@ class Excerpt:
         like = input_at(node, 1)
         to = self._probe.type(like).dtype if like else node.attributes.get_int("to", 0)
         result = self._input(node, 0)
-        if to not in NARROW or keeps_rounding:
+        if to not in HALF_TYPES or keeps_rounding:
             result = self._op("Cast", result, to=int(to))
         elif to == ir.DataType.FLOAT16 and any(
             node in score_nodes(self._cut, each) for each in self._cut.attentions
         ):
             result = self._overflowing(self._op("Cast", result, to=int(FLOAT)))
-        self._names[node.outputs[0]] = self._op("Cast", result, to=int(FLOAT)) if to in NARROW else result
+        self._names[node.outputs[0]] = self._op("Cast", result, to=int(FLOAT)) if to in HALF_TYPES else result
 
     def _overflowing(self, scores: str) -> str:
         """A mask that does not fit fp16 becomes infinite there, and a row of nothing else gives NaN."""
@@ -190,7 +192,7 @@ class Excerpt:
                 yield helper.make_attribute(name, self._body(attribute.as_graph()))
             elif attribute.type == ir.AttributeType.TENSOR:
                 yield helper.make_attribute(name, numpy_helper.from_array(widened(attribute.value.numpy())))
-            elif name in TYPE_ATTRIBUTES and attribute.value in NARROW:
+            elif name in TYPE_ATTRIBUTES and attribute.value in HALF_TYPES:
                 yield helper.make_attribute(name, int(FLOAT))
             elif name not in CACHE_QUANTIZATION:
                 yield ir.serde.serialize_attribute(attribute)
@@ -199,7 +201,7 @@ class Excerpt:
         self._names.update({value: self._fresh_name() for value in body.inputs})
         graph = self._graph([node for node in self._cut.nodes if node.graph is body], body.outputs)
         for value in body.inputs:
-            dtype = FLOAT if value.dtype in NARROW else value.dtype
+            dtype = FLOAT if value.dtype in HALF_TYPES else value.dtype
             graph.input.append(helper.make_tensor_value_info(self._names[value], dtype or 0, None))
         return graph
 
@@ -219,7 +221,9 @@ class Excerpt:
         if value.is_graph_input() and not value.is_initializer():
             self.graph_inputs.append(value)
             is_quantized = value.dtype in BYTES and value in self._cut.flow.content
-            return self._fed(value, FLOAT if is_quantized or value.dtype in NARROW else value.dtype or FLOAT)
+            return self._fed(
+                value, FLOAT if is_quantized or value.dtype in HALF_TYPES else value.dtype or FLOAT
+            )
         self._names[value] = self._constant(widened(self._probe.value(value)))
         return self._names[value]
 

@@ -7,8 +7,8 @@ import onnx_ir as ir
 
 from rope_export.detect.attention.cuts import Cut, Slot
 from rope_export.detect.attention.scores import score_nodes, weight_nodes
-from rope_export.detect.rotations.regions import QUANTIZERS
 from rope_export.onnx_files.nodes import input_at, operator
+from rope_export.onnx_files.operator_groups import QUANTIZERS
 from rope_export.runtimes.weightless.evaluator import Evaluation
 from rope_export.verification.attention.excerpt import Excerpt
 

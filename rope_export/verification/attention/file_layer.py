@@ -14,6 +14,7 @@ from rope_export.core.layer_probes import Probes
 from rope_export.core.scenarios import Step
 from rope_export.detect.attention.cuts import Cut
 from rope_export.detect.attention.projections import Projection
+from rope_export.detect.probes import probe_that_runs
 from rope_export.detect.sites import Detection
 from rope_export.onnx_files.interface.cache import Cache
 from rope_export.onnx_files.interface.signature import CONTENT
@@ -27,7 +28,7 @@ from rope_export.verification.attention.inputs import LayerInputs
 
 def probe_for(found: Detection, cut: Cut) -> Evaluation:
     """Return a small step at which the cut's branch is taken."""
-    return next((each for each in found.probes if each.runs(cut.attentions[0].node)), found.probes[0])
+    return probe_that_runs(cut.attentions[0].node, found.probes)
 
 
 @dataclass(frozen=True)

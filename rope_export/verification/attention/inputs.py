@@ -13,8 +13,9 @@ from rope_export.core.scenarios import Step
 from rope_export.onnx_files.interface.cache import Cache
 from rope_export.onnx_files.interface.feeding import Feeder, as_table
 from rope_export.onnx_files.interface.signature import Role, TensorInfo
+from rope_export.onnx_files.operator_groups import HALF_TYPES
 from rope_export.runtimes.weightless.evaluator import Evaluation
-from rope_export.verification.attention.excerpt import BYTES, NARROW, Excerpt, Key
+from rope_export.verification.attention.excerpt import BYTES, Excerpt, Key
 from rope_export.verification.rope_graphs.expected import coordinates
 
 Given = dict[Key, np.ndarray]
@@ -33,7 +34,7 @@ class LayerInputs:
         """The excerpt's cache holds floats of full width, whatever the file's does."""
 
         def widened(info: TensorInfo) -> TensorInfo:
-            is_narrow = ir.DataType.from_numpy(info.dtype) in (*NARROW, *BYTES)
+            is_narrow = ir.DataType.from_numpy(info.dtype) in (*HALF_TYPES, *BYTES)
             return replace(info, dtype=np.dtype(np.float32)) if info.role == Role.PAST and is_narrow else info
 
         signature = self.feeder.signature

@@ -14,7 +14,8 @@ from rope_export.detect.attention.boundaries import Boundary, Route
 from rope_export.detect.attention.cuts import Cut
 from rope_export.detect.attention.scores import erasing_quantizer, soft_cap
 from rope_export.onnx_files.interface.signature import Role
-from rope_export.onnx_files.nodes import GROUP_QUERY_ATTENTION, input_at, operator
+from rope_export.onnx_files.nodes import input_at, operator
+from rope_export.onnx_files.operator_groups import GROUP_QUERY_ATTENTION
 from rope_export.runtimes.weightless.evaluator import Evaluation, UnknownError
 from rope_export.verdict import codes
 from rope_export.verdict.findings import node_name

@@ -10,7 +10,7 @@ from rope_export.verdict import codes
 from rope_export.verification.attention.causes import Diagnosis
 from rope_export.verification.attention.comparison import Comparison, Mismatch, Style
 from rope_export.verification.attention.results import LayerResult, attempt
-from rope_export.verification.rope.sweep import Case
+from rope_export.verification.running.cases import Case
 from rope_export.verification.scenarios.layers import Need, Planner
 
 # Large probes show a clip, a cap or a weak mask, and small ones a norm's epsilon.
@@ -63,7 +63,7 @@ class LayerProof:
         has_run = [self._attempt(each) for each in cheap]
         costly = (each for each in need.scenarios if each not in cheap)
         if not (need.is_optional or any(has_run)) and not any(map(self._attempt, costly)):
-            reason = self._result.cases[-1].reason
+            reason = self._result.cases[-1].reason.rstrip(".")
             self._result.add_gap(f"{need.what} could not be tried: {reason}", codes.UNTESTED_RANGE)
 
     def _sweep(self, scenarios: Sequence[Scenario]) -> bool:
@@ -126,11 +126,12 @@ class LayerProof:
     def _judge(self, scenario: Scenario, style: Style, case: Case) -> None:
         comparison, result = self._comparison, self._result
         mismatch = comparison.play(scenario, replace(style, only_mask=not result.has_scores))
-        case.margin = comparison.margin
+        if comparison.margin:
+            case.add_margin(comparison.margin)
         if mismatch is None:
             self._was_right |= scenario.steps[-1].total > 1
             return
-        case.status, case.reason = "failed", str(mismatch.margin)
+        case.fail(str(mismatch.margin))
         if self._explain(mismatch):
             self._judge(scenario, style, Case(""))
 

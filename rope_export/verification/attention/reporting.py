@@ -117,5 +117,4 @@ def _cases(attention: AttentionEvidence, subject: Subject) -> Iterator[CaseResul
     for result, indices in layers.items():
         name = f"Attention of {named_layers(indices)}" if indices else "RoPE alone"
         for case in result.cases:
-            margins = (case.margin,) if case.margin else ()
-            yield CaseResult(subject, f"{name}: {case.label}", case.status, margins, case.reason)
+            yield case.result(subject, name)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 from rope_export.core.errors import NotRunError, RunError
 from rope_export.core.scenarios import Scenario, Step
@@ -10,7 +11,7 @@ from rope_export.runtimes.weightless.evaluator import UnknownError
 from rope_export.runtimes.weightless.shapes import ShapeError
 from rope_export.verdict import codes
 from rope_export.verification.differences import Difference
-from rope_export.verification.rope.sweep import Case
+from rope_export.verification.running.cases import Case
 
 
 @dataclass(eq=False)
@@ -69,18 +70,12 @@ def attempt(scenario: Scenario, run: Callable[[Case], None], result: LayerResult
     A failure of the file becomes a difference. A required scenario that cannot be tried leaves a gap.
     """
     case = Case(scenario.label)
-    try:
+    with case.recording_errors(partial(_may_refuse, scenario)):
         run(case)
-    except (NotRunError, UnknownError) as error:
-        case.status = "not_run"
-        case.reason = str(error).rstrip(".")
-        if is_required:
-            result.add_gap(f"it could not be tried at {scenario.label}: {case.reason}")
-    except RunError as error:
-        case.reason = f"the file does not take it. {error}"
-        case.status = "not_run" if _may_refuse(scenario, error) else "failed"
-        if case.status == "failed":
-            text = f"it does not run at {scenario.label}. {str(error).rstrip('.')}"
-            result.add_difference(Difference(codes.RUN_FAILED, text))
     result.cases.append(case)
-    return case.status != "not_run"
+    cause = str(case.error).rstrip(".")
+    if case.error and case.status == "failed":
+        result.add_difference(Difference(codes.RUN_FAILED, f"it does not run at {scenario.label}. {cause}"))
+    elif is_required and isinstance(case.error, NotRunError | UnknownError):
+        result.add_gap(f"it could not be tried at {scenario.label}: {cause}")
+    return case.was_run

@@ -22,8 +22,9 @@ from rope_export.verification.attention.results import LayerResult, attempt
 from rope_export.verification.attention.roundoff import units_of
 from rope_export.verification.attention.setup import Setup
 from rope_export.verification.differences import Difference
-from rope_export.verification.rope.sweep import MODELS_ROPE, Case
+from rope_export.verification.rope.sweep import MODELS_ROPE
 from rope_export.verification.rope_graphs.budget import per_channel
+from rope_export.verification.running.cases import Case
 from rope_export.verification.scenarios.layers import Planner
 
 # One head could not be mixed up with another.
@@ -110,9 +111,10 @@ class BareProof:
             margin = (
                 self._margin(name, actual, fed[source.name], source, step) if source.name in fed else None
             )
-            case.margin = case.margin.worse(margin) if case.margin and margin else margin or case.margin
+            if margin:
+                case.add_margin(margin)
             if margin is None or not margin.passed:
-                case.status, case.reason = "failed", str(margin or f"{name} does not depend on {source.name}")
+                case.fail(str(margin or f"{name} does not depend on {source.name}"))
                 text = (
                     f"the output {name} is not {source.name} rotated in its place; "
                     f"at {case.label}, {case.reason}"

@@ -10,8 +10,8 @@ from rope_export.core.layer_probes import V
 from rope_export.detect.attention.cuts import Cut, Slot
 from rope_export.detect.tables.table import MAX_QUANTIZATION_ERROR
 from rope_export.onnx_files.nodes import input_at, subgraphs
+from rope_export.onnx_files.operator_groups import HALF_TYPES
 from rope_export.runtimes.weightless.evaluator import Evaluation
-from rope_export.verification.attention.excerpt import NARROW
 
 # The relative error of a score in fp32: that of its sum, its norms, and a runtime's exp and tanh.
 LEAST_UNIT = 2.0**-17
@@ -47,7 +47,7 @@ def _stored_units(value: ir.Value, probe: Evaluation) -> Iterator[float]:
     """A value acts on q and on k, so each rounding counts twice."""
     while True:
         dtype, node = ir.DataType(probe.type(value).dtype), value.producer()
-        if dtype in NARROW:
+        if dtype in HALF_TYPES:
             yield 2 * roundoff(dtype.numpy())
         if node is None or not node.inputs or node.inputs[0] is None:
             return

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from functools import partial
 
+from rope_export.backbones.recognition.by_value import EagerTable, TableFinder
 from rope_export.backbones.reference.runs import Change
-from rope_export.backbones.reference.weakening import Table, TableFinder, Weakened
+from rope_export.backbones.reference.weakening import Weakened
 from rope_export.core.scenarios import Scenario
 from rope_export.verdict import codes
 from rope_export.verdict.findings import Finding, finding
@@ -62,7 +63,7 @@ def _passes(runner: Runner, reference: EagerReference, scenario: Scenario, chang
         reference.change = None
 
 
-def _tables(runner: Runner, reference: EagerReference, scenario: Scenario) -> list[Table]:
+def _tables(runner: Runner, reference: EagerReference, scenario: Scenario) -> list[EagerTable]:
     finder = TableFinder()
     _passes(runner, reference, scenario, lambda: finder)
     return finder.tables
@@ -72,7 +73,7 @@ def _noticed(
     runner: Runner,
     reference: EagerReference,
     scenario: Scenario,
-    tables: list[Table],
+    tables: list[EagerTable],
     shares: Sequence[float],
 ) -> float | None:
     """The first of the shares that fails the comparison."""

@@ -17,9 +17,8 @@ from rope_export.core.scenarios import Scenario
 from rope_export.core.sizes import Size
 from rope_export.onnx_files.interface.feeding import Feeder
 from rope_export.onnx_files.interface.roles import DESCRIBE_THEM
-from rope_export.onnx_files.interface.signature import Signature
+from rope_export.onnx_files.onnx_file import OnnxFile
 from rope_export.onnx_files.precision import output_precisions, quantized_outputs
-from rope_export.onnx_files.reading import OpenModel
 from rope_export.runtimes.providers import Provider
 from rope_export.verdict import codes
 from rope_export.verdict.findings import finding
@@ -37,6 +36,7 @@ from rope_export.verdict.outcomes import (
     Unknown,
 )
 from rope_export.verdict.results import Subject
+from rope_export.verification.file_range import OutputRange
 from rope_export.verification.outputs.budget import decibels
 from rope_export.verification.outputs.control import run_control
 from rope_export.verification.outputs.eager_reference import EagerReference
@@ -44,8 +44,7 @@ from rope_export.verification.outputs.model_inputs import ModelInputs
 from rope_export.verification.outputs.routers import with_routes_shown
 from rope_export.verification.remedies import Context
 from rope_export.verification.running.runner import Runner, running
-from rope_export.verification.scenarios.tables import SIDES
-from rope_export.verification.scenarios.whole_models import Limits, Reach, model_scenarios
+from rope_export.verification.scenarios.whole_models import Reach, model_scenarios
 
 ONE_SIZE = "The file takes any size, and the model's inputs are known at one only."
 NO_CACHED_STEP = "The file is a decoder, and no cached step could be compared with the model's."
@@ -61,15 +60,13 @@ class Ratio(NamedTuple):
 @dataclass(frozen=True)
 class ModelComparison:
     backbone: Backbone
-    source: OpenModel
-    # The file that `source` describes, and a folder for a copy of it.
-    path: Path
+    # Its signature has the limits that it was shown to have.
+    file: OnnxFile
+    # A folder for edited copies of the file.
     scratch: Path
     provider: Provider
     subject: Subject
-    # With the limits that the file was shown to have.
-    signature: Signature
-    limits: Limits
+    limits: OutputRange
     asked: Sequence[Size] = ()
     branches: Sequence[Size] = ()
     example: Scenario | None = None
@@ -88,7 +85,11 @@ class ModelComparison:
             passed = runner.run(self._scenarios(self._reach), [reference])
             observed = runner.observed(RUNS, [OUTPUTS])
             if observed.went_to_its_end(OUTPUTS):
-                if self.signature.decodes and not runner.compared_a_cached_step and self._has_room_to_decode:
+                if (
+                    self.file.signature.decodes
+                    and not runner.compared_a_cached_step
+                    and self._has_room_to_decode
+                ):
                     found = finding(codes.UNTESTED_RANGE, NO_CACHED_STEP)
                     observed.outcomes.append(Unknown(OUTPUTS, "no cached step ran", found))
                 observed.extend(run_control(runner, reference, passed))
@@ -110,10 +111,10 @@ class ModelComparison:
 
     def measure(self) -> tuple[Observations, dict[str, Ratio]]:
         """Run a quantized file in every case, and give each output's lowest ratio without judging it."""
-        reference = self._reference(unjudged={info.name for info in self.signature.outputs})
+        reference = self._reference(unjudged={info.name for info in self.file.signature.outputs})
         with self._running() as runner:
             runner.run(self._scenarios(self._reach), [reference])
-        quantized, lowest = quantized_outputs(self.source.model), {}
+        quantized, lowest = quantized_outputs(self.file.model), {}
         for name, cases in reference.powers.items():
             # A case that has only padding or infinities has no ratio.
             ratios = [Ratio(decibels(*powers), case) for case, powers in cases.items() if powers.any()]
@@ -140,16 +141,16 @@ class ModelComparison:
 
     @cached_property
     def _inputs(self) -> ModelInputs:
-        return ModelInputs(self.backbone, self.source.model, list(self.asked), self.signature)
+        return ModelInputs(self.backbone, self.file.model, list(self.asked), self.file.signature)
 
     @property
     def _has_room_to_decode(self) -> bool:
         """A step that fills the file's cache or the range at once has no cached step after it."""
         last = self._reach.last_position
         room = min(
-            filter(None, [self.signature.capacity, None if last is None else last + 1]), default=np.inf
+            filter(None, [self.file.signature.capacity, None if last is None else last + 1]), default=np.inf
         )
-        return room >= 2 * (self.signature.fixed("tokens") or 1)
+        return room >= 2 * (self.file.signature.fixed("tokens") or 1)
 
     def _reference(self, unjudged: set[str] | None = None) -> EagerReference:
         self.backbone.lift_bf16()
@@ -157,21 +158,17 @@ class ModelComparison:
 
     @contextmanager
     def _running(self) -> Iterator[Runner]:
-        content = (
-            with_routes_shown(self.source, self.feeder.signature, self.scratch / "routed.onnx") or self.path
-        )
-        with running(content, self.source.model, self.provider, self.feeder, self.subject) as runner:
+        file = self.file.fed_by(self.feeder)
+        if routed := with_routes_shown(file, self.scratch / "routed.onnx"):
+            file = file.stored_at(routed)
+        with running(file, self.provider, self.subject) as runner:
             yield runner
 
     @property
     def _reach(self) -> Reach:
         backbone, limits = self.backbone, self.limits
-        if backbone.inputs.grid:
-            own_last = None if limits.rope_is_compared else SIDES - 1
-        else:
-            own_last = backbone.context and backbone.context - 1
         return Reach(
-            last_position=limits.last_of(own_last),
+            last_position=limits.last_position,
             must_reach_last=not limits.rope_is_compared,
             thresholds=backbone.thresholds,
             windows=backbone.windows,
@@ -205,7 +202,7 @@ class ModelComparison:
 
     def _units(self) -> dict[str, float]:
         """Weights lose nothing in a narrow type that holds them exactly, as it does most checkpoints'."""
-        precisions = output_precisions(self.source.model, self.feeder.signature)
+        precisions = output_precisions(self.file.model, self.feeder.signature)
         least = max(FP16.roundoff if self.provider.fp16_only else 0.0, self.least_unit)
         exact = {
             dtype.roundoff

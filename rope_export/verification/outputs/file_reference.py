@@ -1,7 +1,6 @@
 """A file on the CPU as a reference: for its repair, or for itself on a device."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Self
 
@@ -13,16 +12,15 @@ from rope_export.core.errors import ModelLimitError, RunError
 from rope_export.core.float64 import ANGLE_NOISE
 from rope_export.core.margins import Margin
 from rope_export.core.scenarios import Scenario, Step
-from rope_export.onnx_files.dataflow import TRIGONOMETRY, Flow
+from rope_export.onnx_files.dataflow import TRIGONOMETRY, Flow, sin_cos_count
 from rope_export.onnx_files.editing import Editor
 from rope_export.onnx_files.interface.cache import Cache
-from rope_export.onnx_files.interface.feeding import Feeder
 from rope_export.onnx_files.interface.signature import Role
 from rope_export.onnx_files.nodes import operator
+from rope_export.onnx_files.onnx_file import OnnxFile
 from rope_export.onnx_files.precision import output_precisions
-from rope_export.onnx_files.reading import OpenModel
 from rope_export.rewrite.opset import raise_opset
-from rope_export.runtimes.ort import CpuSession, FrugalSession
+from rope_export.runtimes.ort import CpuSession, open_session
 from rope_export.runtimes.providers import Provider
 from rope_export.runtimes.session import Session
 from rope_export.verdict import codes
@@ -58,27 +56,25 @@ class OriginalFile(Reference):
     @classmethod
     def for_run(
         cls,
-        original: OpenModel,
-        feeder: Feeder,
-        run: OpenModel,
+        original: OnnxFile,
+        run: OnnxFile,
         provider: Provider,
         model_sets_limits: bool = False,
         table_step: float = 0.0,
     ) -> Self:
         """For a run of that same file, or of its repair, whose tables may be quantized in these steps."""
         least = max(FP16.roundoff if provider.fp16_only else 0.0, table_step)
-        precisions = output_precisions(original.model, feeder.signature)
+        precisions = output_precisions(original.model, original.signature)
         units = {name: max(least, each.arithmetic, each.tables) for name, each in precisions.items()}
         same_angles = provider.name == "cpu" and sin_cos_count(original.model) == sin_cos_count(run.model)
-        reference = cls(original, feeder, units, same_angles, model_sets_limits)
+        reference = cls(original, units, same_angles, model_sets_limits)
         reference.name = ON_THE_CPU if run is original else ORIGINAL
         reference.by_channel = not table_step
         return reference
 
     def __init__(
         self,
-        source: OpenModel,
-        feeder: Feeder,
+        file: OnnxFile,
         units: Mapping[str, float],
         same_angles: bool,
         model_sets_limits: bool,
@@ -87,12 +83,12 @@ class OriginalFile(Reference):
         at which sizes the file must run.
         """
         self._model_sets_limits = model_sets_limits
-        self._source, self._feeder, self._units, self._same_angles = source, feeder, units, same_angles
+        self._file, self._feeder, self._units, self._same_angles = file, file.feeder, units, same_angles
         self._expected: dict[Scenario, list[Arrays] | str] = {}
 
     def prepare(self, scenarios: Sequence[Scenario], fixes_past: bool) -> None:
         """Ahead of the repaired file, to bound the memory, and with the session options that it will get."""
-        session = whole_session(self._source, CpuSession)
+        session = open_session(self._file, CpuSession)
         self._fixes_past = fixes_past
         for scenario in scenarios:
             try:
@@ -182,7 +178,7 @@ class OriginalFile(Reference):
     @cached_property
     def _noisy(self) -> Session:
         """Each product gets the error of its rounding, and each angle that of fp32."""
-        model, unit = self._source.model.clone(), max(self._units.values()) + SUM_ROUNDINGS * FP32.roundoff
+        model, unit = self._file.model.clone(), max(self._units.values()) + SUM_ROUNDINGS * FP32.roundoff
         if model.opset_imports[""] < CAST_LIKE_OPSET:
             raise_opset(model, CAST_LIKE_OPSET)
         content = Flow(model, self._feeder.signature).content
@@ -203,7 +199,7 @@ class OriginalFile(Reference):
                     if (value, scale) not in noisy:
                         noisy[value, scale] = _jittered(Editor(node), value, scale, draw)
                     node.replace_input_with(index, noisy[value, scale])
-        return whole_session(replace(self._source, model=model))
+        return open_session(self._file.with_model(model))
 
     def mismatch(self, scenario: Scenario, step: Step, margin: Margin) -> Finding:
         signature = self._feeder.signature
@@ -219,24 +215,14 @@ class OriginalFile(Reference):
 class WhereOriginalRuns(Reference):
     """Compares no numbers. The repaired file must run at any size at which the original does."""
 
-    def __init__(self, original: OpenModel) -> None:
+    def __init__(self, original: OnnxFile) -> None:
         self._original = original
 
     def confirm_runs(self, step: Step, feeds: Arrays) -> None:
         try:
-            whole_session(self._original).run(feeds)
+            open_session(self._original).run(feeds)
         except RunError as error:
             raise ModelLimitError("the original file does not run there either") from error
-
-
-def whole_session(source: OpenModel, kind: type[CpuSession] = FrugalSession) -> Session:
-    session = kind(ir.to_proto(source.model).SerializeToString(), source.folder)
-    session.limit_loops(source.model)
-    return session
-
-
-def sin_cos_count(model: ir.Model) -> int:
-    return sum(operator(node) in TRIGONOMETRY for node in model.graph)
 
 
 def _jittered(editor: Editor, value: ir.Value, scale: float, draw: ir.Value) -> ir.Value:

@@ -8,22 +8,21 @@ import onnx_ir as ir
 from rope_export.core.dtypes import Arrays
 from rope_export.onnx_files.dataflow import Flow
 from rope_export.onnx_files.editing import Editor
-from rope_export.onnx_files.interface.signature import Signature
 from rope_export.onnx_files.nodes import operator
+from rope_export.onnx_files.onnx_file import OnnxFile
 from rope_export.onnx_files.precision import MOVES
-from rope_export.onnx_files.reading import OpenModel
 from rope_export.onnx_files.writing import write_draft
 
 FUSED_EXPERTS = ("com.microsoft:MoE", "com.microsoft:QMoE")
 PREFIX = "rope_export.route"
 
 
-def with_routes_shown(source: OpenModel, signature: Signature, path: Path) -> Path | None:
+def with_routes_shown(file: OnnxFile, path: Path) -> Path | None:
     """A copy at `path` that differs only in those outputs, or None if the file routes nothing."""
-    if not any(operator(node) in ("TopK", "ArgMax", *FUSED_EXPERTS) for node in source.model.graph):
+    if not any(operator(node) in ("TopK", "ArgMax", *FUSED_EXPERTS) for node in file.model.graph):
         return None
-    model = source.model.clone()
-    content = Flow(model, signature).content
+    model = file.model.clone()
+    content = Flow(model, file.signature).content
     for index, node in enumerate(list(model.graph)):
         if operator(node) == "TopK" and node.outputs[1] in content and not _sorts_choices(node):
             shown = Editor(node, after=True).op("Identity", node.outputs[1])
@@ -37,7 +36,7 @@ def with_routes_shown(source: OpenModel, signature: Signature, path: Path) -> Pa
             continue
         shown.name, shown.dtype = f"{PREFIX}{index}", ir.DataType.INT64
         model.graph.outputs.append(shown)
-    return write_draft(OpenModel(model, source.folder), path).path
+    return write_draft(file.with_model(model), path).path
 
 
 def _sorts_choices(node: ir.Node) -> bool:

@@ -16,16 +16,16 @@ from rope_export.onnx_files.editing import Editor
 from rope_export.onnx_files.interface.feeding import Feeder
 from rope_export.onnx_files.interface.signature import CONTENT
 from rope_export.onnx_files.nodes import operator, readers
-from rope_export.onnx_files.reading import OpenModel
+from rope_export.onnx_files.onnx_file import OnnxFile
 from rope_export.rewrite.quantized.float_twin import Rounding
+from rope_export.runtimes.ort import open_session
 from rope_export.verification.outputs.budget import decibels
-from rope_export.verification.outputs.file_reference import whole_session
 
 SAMPLED_ELEMENTS = 4096
 
 
 def quantizer_ratios(
-    twin: OpenModel, roundings: Sequence[Rounding], feeder: Feeder, step: Step
+    twin: OnnxFile, roundings: Sequence[Rounding], feeder: Feeder, step: Step
 ) -> dict[str, float]:
     """Return each quantizer's signal-to-noise ratio in dB. Raises RunError if the twin does not run.
 
@@ -37,7 +37,7 @@ def quantizer_ratios(
     values = {output.name: output for node in model.graph for output in node.outputs}
     found = [each for each in roundings if each.floats.name in values]
     samples = [_add_sample(values[each.floats.name], number) for number, each in enumerate(found)]
-    session = whole_session(replace(twin, model=model))
+    session = open_session(twin.with_model(model))
     runs = [session.run(feeds) for feeds in _two_inputs(feeder, step)]
     return {
         rounding.name: _ratio(rounding, np.stack([run[name] for run in runs]).astype(np.float64))

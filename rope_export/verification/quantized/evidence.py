@@ -12,8 +12,9 @@ from rope_export.backbones.reference.backbone import Backbone
 from rope_export.core.errors import RunError
 from rope_export.core.sizes import counted
 from rope_export.onnx_files.external_data import load_nested_tensors
+from rope_export.onnx_files.onnx_file import OnnxFile
 from rope_export.onnx_files.quantized_tensors import Dequantized
-from rope_export.onnx_files.reading import SMALLEST_WEIGHT_BYTES, OpenModel
+from rope_export.onnx_files.reading import SMALLEST_WEIGHT_BYTES
 from rope_export.rewrite.quantized.float_twin import FloatTwin, NoTwinError, QuantizedConstant
 from rope_export.runtimes.providers import CPU
 from rope_export.system.stages import stage
@@ -55,7 +56,7 @@ def examine_quantized(comparison: ModelComparison, min_snr: float | None) -> Obs
         observed.outcomes = [each for each in observed.outcomes if each.claim != MIN_SNR]
     stage("Matching the quantized weights")
     try:
-        twin = FloatTwin(comparison.source.model, comparison.feeder)
+        twin = FloatTwin(comparison.file.model, comparison.feeder)
         source, matching = _with_the_models_weights(twin, comparison)
     except (NoTwinError, RunError) as error:
         observed.outcomes += _unproven(f"Its weights could not be read: {_cause(error)}.", ratios, min_snr)
@@ -80,17 +81,18 @@ def examine_quantized(comparison: ModelComparison, min_snr: float | None) -> Obs
     return observed
 
 
-def _with_the_models_weights(twin: FloatTwin, comparison: ModelComparison) -> tuple[OpenModel, "_Matching"]:
+def _with_the_models_weights(twin: FloatTwin, comparison: ModelComparison) -> tuple[OnnxFile, "_Matching"]:
     matching = _Matching(_weights_of(comparison.backbone))
-    return matching.save(twin, comparison.scratch / TWIN_FILE), matching
+    path = comparison.scratch / TWIN_FILE
+    model = matching.save(twin, path)
+    return comparison.file.with_model(model, path.parent).stored_at(path), matching
 
 
-def _compare_twin(source: OpenModel, matching: "_Matching", comparison: ModelComparison) -> Observations:
+def _compare_twin(source: OnnxFile, matching: "_Matching", comparison: ModelComparison) -> Observations:
     is_part = comparison.context is Context.PART_OF_THE_MODEL
     observed = replace(
         comparison,
-        source=source,
-        path=comparison.scratch / TWIN_FILE,
+        file=source,
         provider=CPU,
         subject=replace(comparison.subject, label=f"{comparison.subject.label} without its rounding"),
         least_unit=matching.constant_error,
@@ -100,7 +102,7 @@ def _compare_twin(source: OpenModel, matching: "_Matching", comparison: ModelCom
     return observed
 
 
-def _blocked_signals(twin: FloatTwin, source: OpenModel, comparison: ModelComparison) -> list[Problem]:
+def _blocked_signals(twin: FloatTwin, source: OnnxFile, comparison: ModelComparison) -> list[Problem]:
     try:
         ratios = quantizer_ratios(source, twin.roundings, comparison.feeder, twin.step)
     except RunError as error:
@@ -139,7 +141,7 @@ class _Matching:
             return f"{_named(self.unlike)} none of the model's, or too coarse to tell."
         return f"{_named(self.too_far)} like the model's, but further off than the quantizer explains."
 
-    def save(self, twin: FloatTwin, path: Path) -> OpenModel:
+    def save(self, twin: FloatTwin, path: Path) -> ir.Model:
         """Write the twin, and fill in the fields above.
 
         Each tensor is matched only as it is written, so that one alone is in memory at a time.
@@ -151,7 +153,7 @@ class _Matching:
             value.const_value = ir.LazyTensor(exact, value.dtype, value.shape, name=value.name)
         load_nested_tensors(twin.model)
         ir.save(twin.model, path, "protobuf", f"{path.name}.data", SMALLEST_WEIGHT_BYTES)
-        return OpenModel(ir.load(path, "protobuf"), path.parent)
+        return ir.load(path, "protobuf")
 
     def _exact(self, constant: QuantizedConstant, is_weight: bool, dtype: ir.DataType) -> ir.TensorProtocol:
         quantized = constant.load()

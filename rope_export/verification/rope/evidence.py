@@ -18,6 +18,7 @@ from rope_export.sources.families import families
 from rope_export.sources.variant import Variant
 from rope_export.verdict import codes
 from rope_export.verification.differences import Difference
+from rope_export.verification.file_range import SweepRange
 from rope_export.verification.rope.expectation import Expectation
 from rope_export.verification.rope.layers import (
     Layer,
@@ -27,7 +28,7 @@ from rope_export.verification.rope.layers import (
 )
 from rope_export.verification.rope.pairing import match_pairs
 from rope_export.verification.rope.sweep import SiteComparison
-from rope_export.verification.scenarios.tables import SPARSE, Range
+from rope_export.verification.scenarios.tables import SPARSE
 
 ANY_LAYER = "The source does not say which layers have which RoPE, so each was held to the nearest."
 TEXT_ONLY = "The file takes token ids and no positions, so it serves for text alone."
@@ -124,7 +125,7 @@ def compare_rope(
     """Raises RequestError if the file takes sequences and the model grids, or the other way round."""
     grid, signature = _fixed_grid(found, variants[0], asked), found.evaluator.feeder.signature
     evidence = RopeEvidence(
-        found, min(Range.of(each, signature, max_position).swept for each in variants), grid
+        found, min(SweepRange.of(each, signature, max_position).swept for each in variants), grid
     )
     try:
         match = match_layers(found.attentions, variants, signature)
@@ -253,7 +254,7 @@ def _compare(
             variant, rope=replace(variant.rope, kind="sequence", axes=(0,) * len(variant.rope.axes))
         )
     try:
-        asked = Range.of(variant, signature, max_position)
+        asked = SweepRange.of(variant, signature, max_position)
         use.comparison = SiteComparison(
             sampler, variant, Expectation(variant.rope, sampler.allowance, pairs), asked, grid
         )

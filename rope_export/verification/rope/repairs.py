@@ -9,14 +9,15 @@ from rope_export.core.sizes import named_layers
 from rope_export.detect.description import describe
 from rope_export.detect.tables.quantizers import angle_nodes, joins_8_bit_lookups
 from rope_export.detect.tables.sampling import Sampler
-from rope_export.onnx_files.nodes import GROUP_QUERY_ATTENTION, operator
+from rope_export.onnx_files.nodes import operator
+from rope_export.onnx_files.operator_groups import GROUP_QUERY_ATTENTION
 from rope_export.rewrite.rotations.mending import Repair
 from rope_export.verdict import codes
 from rope_export.verdict.codes import Code
 from rope_export.verification.differences import Difference
+from rope_export.verification.file_range import SweepRange
 from rope_export.verification.rope.evidence import RopeEvidence, Use
 from rope_export.verification.rope.reporting import place_of
-from rope_export.verification.scenarios.tables import Range
 
 
 def repairs_for(evidence: RopeEvidence, max_position: int | None, kept: Collection[Code]) -> Iterator[Repair]:
@@ -39,7 +40,7 @@ def repairs_for(evidence: RopeEvidence, max_position: int | None, kept: Collecti
             faults[0].text.partition("; they part")[0],
             [each for each in use.site.rotations if each in use.rotations],
             rope,
-            Range.of(use.variant, signature, max_position).swept,
+            SweepRange.of(use.variant, signature, max_position).swept,
             obstacle=_obstacle(Sampler(found.evaluator, use.site, found.probes)),
             keeps_tables=is_only_paired_otherwise,
             keeps_positions=codes.ROPE_POSITIONS not in wrong
@@ -55,7 +56,11 @@ def repairs_for(evidence: RopeEvidence, max_position: int | None, kept: Collecti
         elif len(layer.variants) == 1 and not (attention.q.doubt or attention.k.doubt):
             [variant] = layer.variants
             repair = Repair(
-                where, "it did not rotate", [], variant.rope, Range.of(variant, signature, max_position).swept
+                where,
+                "it did not rotate",
+                [],
+                variant.rope,
+                SweepRange.of(variant, signature, max_position).swept,
             )
             sides = ((attention.q, attention.queries), (attention.k, attention.keys))
             if not rotations and operator(attention.node) == GROUP_QUERY_ATTENTION:
@@ -71,7 +76,7 @@ def lookups_for(evidence: RopeEvidence, max_position: int | None) -> Iterator[Re
         is_right = use.comparison is not None and use.comparison.is_plain and not use.differences
         if is_right and isinstance(use.variant.rope.schedule, Switched) and angle_nodes(use.site.tables):
             rotations = [each for each in use.site.rotations if each in use.rotations]
-            count = Range.of(use.variant, signature, max_position).swept
+            count = SweepRange.of(use.variant, signature, max_position).swept
             yield Repair(place_of(use.sides) or "the file", "", rotations, _as_it_should_be(use, ()), count)
 
 

@@ -67,8 +67,7 @@ def _cases(evidence: RopeEvidence, subject: Subject) -> Iterator[CaseResult]:
         faults = [each for each in use.differences if not each.excusable and not each.is_gap]
         if use.comparison:
             for case in use.comparison.cases:
-                margins = (case.margin,) if case.margin else ()
-                yield CaseResult(subject, f"{name}: {case.label}", case.status, margins, case.reason)
+                yield case.result(subject, name)
         elif faults:
             yield CaseResult(subject, f"{name}: pairing", "failed", reason=faults[0].text)
         elif use.tables_are_inputs:

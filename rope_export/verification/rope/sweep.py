@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -16,15 +15,16 @@ from rope_export.onnx_files.interface.signature import Role
 from rope_export.runtimes.weightless.evaluator import UnknownError
 from rope_export.sources.variant import Variant
 from rope_export.verdict import codes
-from rope_export.verdict.results import ProfilePoint, Status
+from rope_export.verdict.results import ProfilePoint
 from rope_export.verification.differences import Difference
+from rope_export.verification.file_range import SweepRange
 from rope_export.verification.rope.causes import Diagnosis, Failure
 from rope_export.verification.rope.expectation import Expectation
+from rope_export.verification.running.cases import Case
 from rope_export.verification.scenarios.tables import (
     BY_COUNT,
     BY_INDEX,
     SPARSE,
-    Range,
     far_scenario,
     grid_scenarios,
     sequence_scenarios,
@@ -38,18 +38,9 @@ MAX_RUNS = 2**17
 POINTS_PER_OCTAVE = 2
 
 
-@dataclass
-class Case:
-    label: str
-    status: Status = "passed"
-    margin: Margin | None = None
-    reason: str = ""
-    steps: list[Step] = field(default_factory=list)
-
-
 class SiteComparison:
     def __init__(
-        self, sampler: Sampler, variant: Variant, expected: Expectation, asked: Range, grid: Size | None
+        self, sampler: Sampler, variant: Variant, expected: Expectation, asked: SweepRange, grid: Size | None
     ) -> None:
         self._sampler, self._variant, self._grid, self.range = sampler, variant, grid, asked
         self.expected, self.differences, self.cases = expected, list[Difference](), list[Case]()
@@ -137,30 +128,33 @@ class SiteComparison:
                     self._compare(sample, Case(""))
 
     def _sweep(self, scenarios: Sequence[Scenario]) -> Failure | None:
-        """Raises RunError where the file has no tables."""
-        self.cases, self._profile = [], {}
+        """Compare the scenarios in order, and return the first failure.
+
+        Raises:
+            RunError: The file has no tables at some step.
+        """
+        self.cases = []
+        self._profile = {}
         for scenario in scenarios:
+            # A file may number padded tokens in two ways. The second is tried if the first fails.
             if scenario.label == BY_COUNT and self.cases[-1].label == BY_INDEX:
                 continue
-            self.cases.append(case := Case(scenario.label))
-            try:
-                failure = self._play(scenario, case)
-            except NotRunError as error:
-                case.status, case.reason, failure = "not_run", str(error), None
-            except RunError as error:
-                # Some files cut their tables to the length. They refuse such positions, and get none wrong.
-                if scenario.label != SPARSE or isinstance(error, UnknownError):
-                    raise
-                case.status, case.reason, failure = (
-                    "not_run",
-                    f"the file takes no such positions. {error}",
-                    None,
-                )
+            failure = self._run_case(scenario)
             if failure and scenario.label == BY_INDEX:
                 self.cases.pop()
             elif failure:
-                case.status = "failed"
+                self.cases[-1].status = "failed"
                 return failure
+        return None
+
+    def _run_case(self, scenario: Scenario) -> Failure | None:
+        case = Case(scenario.label)
+        self.cases.append(case)
+        # Some files cut their tables to the length. They refuse far positions, and get none wrong.
+        with case.recording_errors(may_refuse=lambda _: scenario.label == SPARSE):
+            return self._play(scenario, case)
+        if case.error and (case.status == "failed" or isinstance(case.error, UnknownError)):
+            raise case.error
         return None
 
     def _play(self, scenario: Scenario, case: Case) -> Failure | None:
@@ -233,7 +227,9 @@ class SiteComparison:
         at = np.unravel_index(shares.argmax(), shares.shape)
         if case.margin is None or shares[at] > case.margin.share:
             place = f"pair {at[2]} at position {where[at[:2]]:,.0f}"
-            case.margin = Margin(MODELS_ROPE, float(errors[at]), float(budgets[at]), float(shares[at]), place)
+            case.add_margin(
+                Margin(MODELS_ROPE, float(errors[at]), float(budgets[at]), float(shares[at]), place)
+            )
         bins, largest, widest = (
             (POINTS_PER_OCTAVE * np.log2(where + 1)).astype(int),
             errors.max(axis=-1),

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from rope_export.core.dtypes import Interface
 from rope_export.core.sizes import Size
 from rope_export.graphs.plan import Plan
+from rope_export.onnx_files.onnx_file import OnnxFile
 from rope_export.rules.interface import interface_findings, opset_findings
 from rope_export.runtimes.providers import Provider
 from rope_export.verdict.observations import Observations
@@ -31,35 +32,33 @@ def examine_graph(
     vendors: Sequence[Provider] = (),
 ) -> Observations:
     subject = plan.subject(provider.name)
-    proto = onnx.load_from_string(content)
-    model = ir.from_proto(proto)
+    model = ir.from_proto(onnx.load_from_string(content))
+    file = OnnxFile(model, content=content).fed_by(feeder_of(plan))
     graph = GraphResult(subject, hashlib.sha256(content).hexdigest(), len(content))
     graph.inputs, graph.outputs = describe(plan.inputs), describe(plan.outputs)
     graph.max_position = plan.max_position if plan.has_range else None
     observed = Observations(
         graphs=[graph], notes=[f"{plan.variant.label}: {note}" for note in plan.variant.notes]
     )
-    observed.extend(apply_rules(content, model, plan.target, subject))
+    observed.extend(apply_rules(file, plan.target, subject))
     observed.add_findings(RULES, interface_findings(model, plan.inputs, plan.outputs))
     observed.add_findings(RULES, opset_findings(model, plan.target.opset))
 
-    float64 = Float64Reference(plan, proto, provider.fp16_only, graph)
+    float64 = Float64Reference(plan, content, provider.fp16_only, graph)
     references: list[Reference] = [float64]
     if plan.variant.upstream:
         references.append(UpstreamReference(plan, plan.variant.upstream, provider.fp16_only))
         observed.notes.append(
             f"Models' RoPEs were also compared with transformers {version('transformers')}."
         )
-    with running(content, model, provider, feeder_of(plan), subject, plan.packing) as runner:
+    with running(file, provider, subject, plan.packing) as runner:
         runner.run(sweep(plan, sizes), references)
     observed.extend(runner.observed(RUNS, [OUTPUTS, ROPE]))
     float64.finish()
 
     for vendor in vendors:
-        reference = Float64Reference(plan, proto, vendor.fp16_only, GraphResult(subject), emulates=False)
-        with running(
-            content, model, vendor, feeder_of(plan), plan.subject(vendor.name), plan.packing
-        ) as runner:
+        reference = Float64Reference(plan, content, vendor.fp16_only, GraphResult(subject), emulates=False)
+        with running(file, vendor, plan.subject(vendor.name), plan.packing) as runner:
             runner.run(sweep(plan, sizes), [reference])
         observed.extend(runner.observed(on_provider(vendor.name)))
     return observed

@@ -2,15 +2,13 @@
 
 from collections.abc import Sequence
 
-import onnx
-
-from rope_export.core.dtypes import FP32, Arrays
+from rope_export.core.dtypes import FP16, Arrays
 from rope_export.core.margins import Margin
 from rope_export.core.scenarios import Scenario, Step
 from rope_export.graphs.module import RopeModule
 from rope_export.graphs.plan import Plan
-from rope_export.runtimes.emulation import ExactSession, Fp16DeviceSession
-from rope_export.runtimes.session import PackedSession
+from rope_export.runtimes.fp16_emulation import Fp16Device, TrueFp16
+from rope_export.runtimes.session import PackedSession, Session
 from rope_export.verdict import codes
 from rope_export.verdict.findings import Finding, finding
 from rope_export.verdict.results import GraphResult
@@ -33,7 +31,7 @@ class Float64Reference(Reference):
     def __init__(
         self,
         plan: Plan,
-        proto: onnx.ModelProto,
+        content: bytes,
         fp16_provider: bool,
         graph: GraphResult,
         emulates: bool = True,
@@ -41,10 +39,9 @@ class Float64Reference(Reference):
         self._emulates = emulates
         self._plan, self._fp16_provider, self._graph = plan.heads_first, fp16_provider, graph
         self._module = RopeModule(self._plan)
-        self._exact, self._device = (
-            PackedSession(each, plan.packing) if plan.packing else each
-            for each in (ExactSession(proto), Fp16DeviceSession(proto))
-        )
+        self._content = content
+        self._packing = plan.packing
+        self._emulations: dict[type[TrueFp16], Session] = {}
         self._profile, self._device_profile = (
             PositionProfile(plan.rope.schedule.threshold) for _ in range(2)
         )
@@ -64,13 +61,14 @@ class Float64Reference(Reference):
         if problem := comparer.shape_problem(outputs):
             raise WrongOutputError(finding(codes.MISMATCH, f"At {self._label}, {problem}."))
         runs = {FLOAT64: Run(outputs, Arithmetic.of(plan, step.length, self._fp16_provider))}
-        if self._emulates and plan.dtype != FP32:
-            runs[EXACT] = Run(comparer.emulated(self._exact), Arithmetic.of(plan, step.length))
+        if self._emulates and plan.dtype == FP16:
+            runs[EXACT] = Run(comparer.emulated(self._emulation(TrueFp16)), Arithmetic.of(plan, step.length))
         small = all(array.size <= SMALL_CASE_ELEMENTS for array in outputs.values())
         informs = step.positions is not None and small
         if self._emulates and (plan.target.runs_in_fp16 or informs):
             runs[DEVICE] = Run(
-                comparer.emulated(self._device), Arithmetic.of(plan, step.length, fp16_device=True)
+                comparer.emulated(self._emulation(Fp16Device)),
+                Arithmetic.of(plan, step.length, fp16_device=True),
             )
         comparisons = comparer.compare(runs)
         if DEVICE in runs:
@@ -95,3 +93,9 @@ class Float64Reference(Reference):
 
     def mismatch(self, scenario: Scenario, step: Step, margin: Margin) -> Finding:
         return finding(codes.MISMATCH, f"At {scenario.label}, {margin}.{self._hint}")
+
+    def _emulation(self, kind: type[TrueFp16]) -> Session:
+        if kind not in self._emulations:
+            session = kind(self._content, reports_overflow=False)
+            self._emulations[kind] = PackedSession(session, self._packing) if self._packing else session
+        return self._emulations[kind]

@@ -21,9 +21,11 @@ from rope_export.core.errors import (
 from rope_export.core.margins import Margin
 from rope_export.core.packing import Packing
 from rope_export.core.scenarios import Scenario, Step
-from rope_export.core.sizes import Size, counted
+from rope_export.core.sizes import counted
+from rope_export.core.trial_sizes import COMPILER_EXAMPLE_PASTS, COMPILER_EXAMPLES
 from rope_export.onnx_files.interface.cache import Cache
 from rope_export.onnx_files.interface.feeding import Feeder
+from rope_export.onnx_files.onnx_file import OnnxFile
 from rope_export.runtimes.providers import Provider
 from rope_export.runtimes.session import Content, PackedSession, Session
 from rope_export.system.stages import stage
@@ -32,8 +34,9 @@ from rope_export.verdict.coverage import Coverage, Evidence
 from rope_export.verdict.findings import Finding, at_node, finding, run_finding
 from rope_export.verdict.observations import Observations
 from rope_export.verdict.outcomes import Claim, Failed, Passed, Unknown
-from rope_export.verdict.results import CaseResult, Status, Subject, ToolRun
+from rope_export.verdict.results import CaseResult, Subject, ToolRun
 from rope_export.verification.remedies import BRANCH
+from rope_export.verification.running.cases import Case
 from rope_export.verification.running.reference import Reference, WrongOutputError
 
 OUT_OF_MEMORY = re.compile(r"bad_alloc|bad allocation|Failed to allocate memory")
@@ -49,9 +52,6 @@ SHORT_TABLE = (
 )
 SIZE_NOT_RUN = "a required size did not run"
 NOT_FINITE = "Look for a division by zero, a row of attention with every key masked, or an overflow in fp16."
-# The ends of the range of shapes that a compiler builds for.
-EXAMPLE_GRIDS = (Size(4, (2, 2)), Size(256, (16, 16), batch=2, heads=4, kv_heads=2))
-EXAMPLE_LENGTHS, EXAMPLE_PASTS = (Size(1), Size(128, batch=2, heads=4, kv_heads=2)), (0, 64)
 
 
 class Runner:
@@ -144,41 +144,47 @@ class Runner:
     def trial(self, scenario: Scenario, reference: Reference) -> bool:
         """Tell whether the scenario passes. No case is recorded."""
         try:
-            self._run_and_compare(scenario, reference, {})
+            self._run_and_compare(scenario, reference, Case(scenario.label))
         except WrongOutputError:
             return False
         return True
 
     def _case(self, scenario: Scenario, references: Sequence[Reference]) -> CaseResult:
-        margins: dict[str, Margin] = {}
-        status: Status = "passed"
+        case = Case(scenario.label)
         try:
-            if self.session is None:
-                raise NotRunError("the runtime could not load the file, or was lost")
-            signature = self.feeder.signature
-            if signature.decodes and signature.capacity and scenario.steps[-1].total > signature.capacity:
-                raise NotRunError(f"the file's cache holds {signature.capacity:,} tokens")
-            reason = self._refusal(scenario) if scenario.invalid else ""
-            for reference in () if scenario.invalid else references:
-                self._run_and_compare(scenario, reference, margins)
-            reason = reason or ("" if margins else "ran; no numbers were compared")
-        except NotRunError as error:
-            status, reason = "not_run", str(error)
-            if self.session and _had_to_run(scenario, error):
-                self._report(self._gaps, _untested(scenario, error), once=scenario.covers or scenario.label)
+            with case.recording_errors():
+                self._play(scenario, references, case)
         except WrongOutputError as error:
-            status, reason = "failed", error.finding.message
+            case.fail(error.finding.message)
             self._report(self._run_faults if error.is_not_finite else self._mismatches, error.finding)
-        except RunError as error:
-            found = self.located(error, f"At {scenario.label}")
-            found = replace(found, remedy=BRANCH) if scenario.is_branch else found
-            status, reason = "failed", found.message
-            self._report(self._run_faults, found)
-            if isinstance(error, CrashError | FallbackError):
-                self.session = None
-        return CaseResult(self.subject, scenario.label, status, tuple(margins.values()), reason)
 
-    def _run_and_compare(self, scenario: Scenario, reference: Reference, worst: dict[str, Margin]) -> None:
+        if isinstance(case.error, RunError):
+            found = self.located(case.error, f"At {scenario.label}")
+            if scenario.is_branch:
+                found = replace(found, remedy=BRANCH)
+            case.fail(found.message)
+            self._report(self._run_faults, found)
+            if isinstance(case.error, CrashError | FallbackError):
+                self.session = None
+        elif case.error and self.session and _had_to_run(scenario, case.error):
+            self._report(self._gaps, _untested(scenario, case.error), once=scenario.covers or scenario.label)
+        return case.result(self.subject)
+
+    def _play(self, scenario: Scenario, references: Sequence[Reference], case: Case) -> None:
+        if self.session is None:
+            raise NotRunError("the runtime could not load the file, or was lost")
+        signature = self.feeder.signature
+        if signature.decodes and signature.capacity and scenario.steps[-1].total > signature.capacity:
+            raise NotRunError(f"the file's cache holds {signature.capacity:,} tokens")
+        if scenario.invalid:
+            case.reason = self._refusal(scenario)
+            return
+        for reference in references:
+            self._run_and_compare(scenario, reference, case)
+        if case.margin is None:
+            case.reason = "ran; no numbers were compared"
+
+    def _run_and_compare(self, scenario: Scenario, reference: Reference, case: Case) -> None:
         cache = Cache(self.feeder.signature)
         ran: list[Step] = []
         compared: list[Step] = []
@@ -191,7 +197,7 @@ class Runner:
                 ran.append(step)
                 compared += [step] if margins else []
                 for margin in margins:
-                    worst[margin.against] = worst.get(margin.against, margin).worse(margin)
+                    case.add_margin(margin)
                 failure = failure or self._failure(scenario, step, reference, outputs, margins)
                 cache.update(step, outputs)
             # Steps that stand alone all run, for the sake of the error's profile.
@@ -272,10 +278,10 @@ class Runner:
 
 def _examples(feeder: Feeder, packing: Packing | None) -> list[Arrays]:
     signature = feeder.signature
-    sizes = EXAMPLE_GRIDS if signature.two_dimensional else EXAMPLE_LENGTHS
+    sizes = COMPILER_EXAMPLES.of(signature.two_dimensional)
     if packing:
         return [packing.packed(feeder.feeds(Step(packing.fitted(signature.fitted(size))))) for size in sizes]
-    pasts = EXAMPLE_PASTS if signature.decodes and not signature.fixed("past") else (0, 0)
+    pasts = COMPILER_EXAMPLE_PASTS if signature.decodes and not signature.fixed("past") else (0, 0)
     return [
         feeder.feeds(Step(signature.fitted(size), past=past)) for size, past in zip(sizes, pasts, strict=True)
     ]
@@ -304,22 +310,19 @@ def _untested(scenario: Scenario, error: NotRunError) -> Finding:
 
 @contextmanager
 def running(
-    content: Content,
-    model: ir.Model,
-    provider: Provider,
-    feeder: Feeder,
-    subject: Subject,
-    packing: Packing | None = None,
+    file: OnnxFile, provider: Provider, subject: Subject, packing: Packing | None = None
 ) -> Iterator[Runner]:
-    runner = Runner(model, feeder, subject)
+    """Load a file that has been written on the provider, and give a runner for it."""
+    assert file.content is not None
+    runner = Runner(file.model, file.feeder, subject)
     with ExitStack() as stack:
-        if provider.static and not feeder.signature.static:
+        if provider.static and not file.signature.static:
             runner.is_idle = True
             runner.tools.append(
                 ToolRun(provider.name, provider.tool, "not_run", remark="it takes fixed sizes")
             )
         else:
-            runner.open(content, provider, stack, packing)
+            runner.open(file.content, provider, stack, packing)
         try:
             yield runner
         finally:

@@ -8,21 +8,10 @@ import numpy as np
 
 from rope_export.core.scenarios import Positions, Scenario, Step
 from rope_export.core.sizes import Grid, Size
+from rope_export.core.trial_sizes import ROPE_GRAPH, ROPE_GRAPH_POSITIONS
 from rope_export.graphs.plan import Plan, lookup_radices
 from rope_export.onnx_files.interface.feeding import Feeder
 from rope_export.onnx_files.interface.signature import Role, Signature, TensorInfo
-
-GRIDS = (
-    Size(1, (1, 1)),
-    Size(10, (1, 9), heads=2),
-    Size(9, (9, 1)),
-    Size(20, (3, 5), batch=3, heads=4, kv_heads=2),
-    Size(20, (5, 3), batch=2, heads=2),
-    Size(201, (14, 14), heads=2),
-    Size(3073, (64, 48), heads=2),
-)
-SHORT = Size(16, batch=2, heads=4, kv_heads=2)
-LONG = Size(2048, heads=2)
 
 
 def _scenario(steps: Sequence[Step], purpose: str = "", invalid: bool = False) -> Scenario:
@@ -55,7 +44,7 @@ def _as_taken(plan: Plan, size: Size) -> Size:
 
 def _grid_scenarios(plan: Plan, sizes: Sequence[Size]) -> Iterator[Scenario]:
     side = plan.max_position + 1 if plan.has_range else math.inf
-    for size in sizes or GRIDS:
+    for size in sizes or ROPE_GRAPH.grids:
         if size.grid and max(size.grid) <= side:
             yield _scenario([Step(_as_taken(plan, size))])
     if plan.fixed:
@@ -83,7 +72,7 @@ class _PositionScenarios:
         else:
             yield from (self._from_start(size) for size in self._default_sizes())
             yield self._ending_at(Size(1), self.last, "the last position")
-        short = self.plan.fixed or SHORT
+        short = self.plan.fixed or ROPE_GRAPH_POSITIONS
         if self.rope.kind == "axial":
             short = replace(short, grid=None)
         if self.last > 1000:
@@ -111,8 +100,8 @@ class _PositionScenarios:
 
     def _default_sizes(self) -> list[Size]:
         if self.rope.kind == "axial":
-            return [replace(size, tokens=size.tokens - size.prefix) for size in GRIDS]
-        return [Size(1), Size(7, batch=3, heads=4, kv_heads=2), LONG]
+            return [replace(size, tokens=size.tokens - size.prefix) for size in ROPE_GRAPH.grids]
+        return list(ROPE_GRAPH.lengths)
 
     def _zeros(self, size: Size) -> Positions:
         batch = 1 if self.rope.kind == "axial" else size.batch

@@ -1,80 +1,38 @@
 """The steps that take a site's tables through every position or grid in range."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 
+from rope_export.core.position_range import IMAGE_SIDE
 from rope_export.core.scenarios import Scenario, Step
-from rope_export.core.sizes import MAX_TOKENS, Size
+from rope_export.core.sizes import Size
+from rope_export.core.trial_sizes import TABLE_SQUARES
 from rope_export.detect.tables.sampling import Sampler
 from rope_export.detect.tables.survey import LONGEST_PROMPT, SHORT, WINDOW, Survey
 from rope_export.onnx_files.interface.signature import Role, Signature
 from rope_export.sources.variant import Variant
 from rope_export.verification.scenarios.sequences import TokenSequence
 
-SIDES = 256
 CHUNK = 2**14
-SQUARES = (16, 1, 7, 64)
 SPARSE_TOKENS = 24
 FAR_SAMPLES = 12
 SPARSE = "near and far positions"
 BY_INDEX, BY_COUNT = "padded on the left", "padded on the left, counting real tokens"
 
 
-@dataclass(frozen=True)
-class Range:
-    """How far a site's tables are judged: in positions, or in patches along a side."""
-
-    # The tables must reach this far.
-    needed: int
-    # They are compared at every position up to here, unless they are shown to end before.
-    swept: int
-    # And they are sampled up to here, where the source states no length and the file goes on.
-    sampled: int
-
-    @classmethod
-    def of(cls, variant: Variant, signature: Signature, max_position: int | None) -> "Range":
-        """The signature's limits must have been confirmed by `file_limits`."""
-        wanted = wanted_count(variant, max_position)
-        own = None if signature.last_position is None else signature.last_position + 1
-        if max_position is not None:
-            needed = swept = max_position + 1
-        elif variant.rope.two_dimensional:
-            needed = swept = min(_sides(variant), own or SIDES)
-        else:
-            swept = own or wanted or LONGEST_PROMPT
-            needed = min(own or wanted or 1, signature.capacity or swept)
-        sampled = swept if own or wanted else MAX_TOKENS
-        # Beyond a fixed length or cache, only given positions go.
-        is_free = signature.takes_positions or signature.two_dimensional or not signature.capacity
-        room = sampled if is_free else signature.capacity or sampled
-        return cls(min(needed, room), min(swept, room), min(sampled, room))
-
-
-def wanted_count(variant: Variant, max_position: int | None) -> int | None:
-    """Return the positions that the arguments ask for, or None if the source states no length."""
-    if max_position is not None:
-        return max_position + 1
-    return _sides(variant) if variant.rope.two_dimensional else variant.context
-
-
-def _sides(variant: Variant) -> int:
-    """Pixtral numbers its patches on the largest image that it takes."""
-    config = variant.upstream.config if variant.upstream else None
-    return config.image_size // config.patch_size if config and config.model_type == "pixtral" else SIDES
-
-
 def grid_scenarios(signature: Signature, count: int, fixed: Size | None) -> list[Scenario]:
     """A square goes first, since it shows the frequencies whichever way the sides are scaled."""
     sides = sorted(
-        {*range(1, min(count, SIDES) + 1), *np.geomspace(1, count, 32).round().astype(int).tolist()}
+        {*range(1, min(count, IMAGE_SIDE) + 1), *np.geomspace(1, count, 32).round().astype(int).tolist()}
     )
     other, patch = min(count, 2), signature.patch_size
     groups = {
         "square grids": [
-            Size(n * n, (n, n), 2 if n == 7 else 1) for n in (min(each, count) for each in (*SQUARES, SIDES))
+            Size(n * n, (n, n), 2 if n == 7 else 1)
+            for n in (min(each, count) for each in (*TABLE_SQUARES, IMAGE_SIDE))
         ],
         "heights": [Size(n * other, (n, other)) for n in sides],
         "widths": [Size(n * other, (other, n)) for n in sides],

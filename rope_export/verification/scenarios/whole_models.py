@@ -6,17 +6,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from rope_export.core.position_range import FP32_POSITIONS, MIN_SEQUENCE_POSITIONS
 from rope_export.core.scenarios import Scenario, Step
 from rope_export.core.sizes import Size
-from rope_export.graphs.plan import FP32_POSITIONS, MIN_SEQUENCE_POSITIONS
+from rope_export.core.trial_sizes import WHOLE_MODEL, WHOLE_MODEL_LARGE
 from rope_export.onnx_files.interface.signature import Role, Signature
 from rope_export.verification import remedies
 from rope_export.verification.scenarios.sequences import TokenSequence, chunks, uneven_positions
 
-LENGTHS = (Size(1), Size(7, batch=2), Size(11, batch=3), Size(37), Size(130, batch=2))
-GRIDS = (Size(1, (1, 1)), Size(15, (3, 5), 2), Size(15, (5, 3), 3), Size(32, (4, 8)), Size(196, (14, 14)))
-LONG = Size(600)
-LARGE_GRIDS = (Size(640, (16, 40)), Size(640, (40, 16)))
 # Where any position can be given, this many tokens stand for a sequence of any length.
 FEW_TOKENS = 16
 A_BRANCH = "A Python branch of the model"
@@ -49,23 +46,6 @@ class Reach:
     tries_guard: bool = False
     # On the user's own inputs.
     example: Scenario | None = None
-
-
-@dataclass(frozen=True)
-class Limits:
-    """What is settled about a file's range before it runs."""
-
-    asked: int | None = None
-    # Whether its RoPE was compared over the whole range, so that its outputs need not be.
-    rope_is_compared: bool = False
-    # Where its tables were found to end.
-    last_in_tables: int | None = None
-    # The lengths at which an attention layer may change, where running it alone did not settle that.
-    boundaries: Sequence[int] = ()
-
-    def last_of(self, models_own: int | None) -> int | None:
-        wanted = models_own if self.asked is None else self.asked
-        return min((each for each in (wanted, self.last_in_tables) if each is not None), default=None)
 
 
 def model_scenarios(signature: Signature, grid: bool, asked: Sequence[Size], reach: Reach) -> list[Scenario]:
@@ -109,10 +89,14 @@ class _Maker:
         self.any_position = signature.takes_positions and reach.takes_positions
         self.long = reach.compared and reach.long_inputs
 
+    def usual_sizes(self, is_grid: bool) -> tuple[Size, ...]:
+        large = WHOLE_MODEL_LARGE.of(is_grid) if self.long else ()
+        return WHOLE_MODEL.of(is_grid) + large
+
 
 class _Grids(_Maker):
     def scenarios(self, asked: Sequence[Size]) -> Iterator[Scenario | None]:
-        sizes = asked or [*GRIDS, *(LARGE_GRIDS if self.long else ())]
+        sizes = asked or self.usual_sizes(is_grid=True)
         plain = [self._of(size, remedies.SETTINGS, asked=bool(asked)) for size in sizes]
         plain += [self._of(size, remedies.BRANCH, A_BRANCH) for size in self.reach.branches]
         if self.reach.must_reach_last and self.count < math.inf and not self.any_position:
@@ -123,7 +107,7 @@ class _Grids(_Maker):
         if self.reach.odd_images and not asked and (patch := self.signature.patch_size) > 1:
             yield self._of(Size(32, (4, 8), 2, remainder=(patch - 1, patch // 2)), remedies.REMAINDER)
         if self.reach.compared and self.any_position:
-            size = self.signature.fitted(GRIDS[1])
+            size = self.signature.fitted(WHOLE_MODEL.grids[1])
             count = int(min(self.count, FP32_POSITIONS))
             step = Step(size, uneven_positions(size.batch, size.tokens) % count)
             if self.reach.must_reach_last and step.positions is not None:
@@ -146,7 +130,7 @@ class _Grids(_Maker):
 
 class _Sequences(_Maker):
     def scenarios(self, asked: Sequence[Size]) -> Iterator[Scenario | None]:
-        sizes = asked or [*LENGTHS, *([LONG] if self.long else [])]
+        sizes = asked or self.usual_sizes(is_grid=False)
         plain = [self._prompt(size, remedies.SETTINGS, asked=bool(asked)) for size in sizes]
         plain += [self._prompt(size, remedies.BRANCH, A_BRANCH) for size in self.reach.branches]
         yield from sorted(filter(None, [*plain, *self._at_thresholds()]), key=lambda each: each.length)
@@ -219,7 +203,7 @@ class _Sequences(_Maker):
     def _past_boundaries(self) -> Iterator[Scenario | None]:
         """One sequence goes past them all."""
         last = max((each for each in self.reach.boundaries if each < self.room), default=0)
-        if last > LONG.tokens and self.long:
+        if last > WHOLE_MODEL_LARGE.lengths[0].tokens and self.long:
             tokens = int(min(last + FEW_TOKENS, self.room))
             counts = [*chunks(tokens - 1), 1] if self.signature.decodes else [tokens]
             yield self._of(TokenSequence(counts), remedies.WINDOW, f"The file's boundary at {last:,}")

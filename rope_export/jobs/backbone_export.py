@@ -1,0 +1,271 @@
+"""The steps of `backbone`: load a model, trace a patched copy, rewrite the graph, and verify it."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import onnx_ir as ir
+import torch
+from torch import nn
+
+from rope_export.backbones.input_axes import traced_size
+from rope_export.backbones.inputs import Image, Latents, OnlyExamples
+from rope_export.backbones.loading.resolve import load_backbone
+from rope_export.backbones.reference.backbone import Backbone
+from rope_export.backbones.reference.footprint import Footprint
+from rope_export.backbones.spellings.mending import Spellings
+from rope_export.backbones.spellings.survey import spellings_of
+from rope_export.backbones.tracing.failures import export_finding
+from rope_export.backbones.tracing.graph_interface import Form, cached_form, plain_form
+from rope_export.backbones.tracing.onnx_export import export_copy, exportable_copy, interface_of
+from rope_export.backbones.tracing.quick_trace import quick_trace
+from rope_export.backbones.tracing.size_branches import Branches, Trace, sizes_past_assumptions
+from rope_export.backbones.tracing.swapping import swap_known
+from rope_export.backbones.vision_towers import Patches
+from rope_export.core.errors import RequestError, UnsupportedError
+from rope_export.core.position_range import PositionRange
+from rope_export.core.sizes import Size
+from rope_export.graphs.plan import require_expressible
+from rope_export.jobs.backbone_request import BackboneRequest
+from rope_export.jobs.verifying import verify_file
+from rope_export.onnx_files.example_inputs import read_examples
+from rope_export.onnx_files.metadata import RANDOM, WEIGHTS, graph_metadata, position_range, record_writer
+from rope_export.onnx_files.onnx_file import OnnxFile
+from rope_export.onnx_files.reading import with_weights_on_disk
+from rope_export.onnx_files.writing import Draft, write_draft
+from rope_export.request.against import against_backbone
+from rope_export.request.sizes import require_sizes_suit, require_whole_blocks
+from rope_export.rewrite.base import Workspace
+from rope_export.rewrite.pipeline import rewrite_for
+from rope_export.rules.interface import input_findings, opset_findings
+from rope_export.sources.hub import located
+from rope_export.system.stages import stage
+from rope_export.verdict import codes
+from rope_export.verdict.findings import finding, with_stack
+from rope_export.verdict.observations import Observations
+from rope_export.verdict.outcomes import BUILT, OUTPUTS, RULES, Failed, Passed, Unknown
+from rope_export.verdict.results import Report, Subject
+from rope_export.verification.inspection import apply_rules
+from rope_export.verification.outputs.model_inputs import ModelInputs
+from rope_export.verification.whole_file import Scope, WholeFile
+
+# transformers' names for them. A trace would take minutes to find the same.
+DELTA_RULE = re.compile(r"(torch_)?chunk_\w*delta_\w+")
+
+
+@dataclass(frozen=True)
+class Export:
+    """A model's graph, written as a draft that is yet to be verified."""
+
+    file: OnnxFile
+    draft: Draft
+    form: Form
+    # The sizes at which the model takes another branch than in its trace.
+    branches: Branches
+
+
+class BackboneJob:
+    """One model on its way to a verified file. Its working files go into `scratch`."""
+
+    def __init__(self, request: BackboneRequest, scratch: Path) -> None:
+        """Load the model. Raises RequestError if it cannot be loaded, or does not suit the request."""
+        self._request = request
+        self._gate = request.gate
+        self._scratch = scratch
+        self._size = request.sizes.model_size()
+        self._examples = read_examples(request.options.inputs)
+        self._model = self._load()
+        self._require_size_suits()
+        self._last_position = self._last_looked_up()
+        self._observed = Observations()
+        self._subject = Subject(
+            source=self._model.name,
+            label=self._model.name,
+            dtype=request.dtype.name,
+            provider=self._gate.provider.name,
+            target=self._gate.target.name,
+            graph="model",
+        )
+
+    def export(self) -> Export | None:
+        """Trace the model, rewrite it for the target, and write a draft. Return None if tracing fails."""
+        model = self._model
+        drafts = self._scratch / "draft"
+        drafts.mkdir()
+        self._work.mkdir()
+
+        # It is copied before it has run, since a model may keep tables for the sizes that it has seen.
+        module = exportable_copy(model.module, self._request.dtype)
+        model.lift_bf16()
+        if self._request.options.cache:
+            form = cached_form(model, self._size, self._request.sizes.past)
+        else:
+            form = plain_form(model, self._size)
+        spellings = self._spellings()
+
+        stage("Exporting")
+        try:
+            file, branches = self._trace(module, form, spellings)
+        except torch.onnx.OnnxExporterError as error:
+            self._observed.outcomes.append(Failed(BUILT, with_stack(export_finding(error, spellings), error)))
+            return None
+
+        file = file.fed_by(ModelInputs(model, file.model, self._sizes_to_try).feeder)
+        rewrite_for(Workspace(file, self._observed), self._gate.target, max_position=self._last_position)
+        self._observed.outcomes.append(Passed(BUILT))
+        record_writer(file.model, "backbone")
+        output = self._request.output
+        draft = write_draft(file, drafts / (output.name if output else "model.onnx"))
+        return Export(file.stored_at(draft.path), draft, form, branches)
+
+    def verify(self, export: Export | None) -> Report:
+        """Judge the draft against the model. Without a draft, report why the export failed."""
+        gate = self._gate
+        if export is None:
+            return gate.judge("backbone", self._observed, self._subject)
+        self._apply_rules(export)
+        scope = Scope(
+            gate.max_position,
+            self._sizes_to_try,
+            self._examples,
+            has_fixed_sizes=self._size is not None,
+            is_own=True,
+            branches=export.branches.sizes,
+        )
+        devices = gate.devices_for(export.file.model, self._work)
+        whole = WholeFile(export.file, against_backbone(self._model), self._subject, scope, devices)
+
+        def run() -> Observations:
+            runs = whole.examine_runs()
+            if runs.went_to_its_end(OUTPUTS):
+                runs.outcomes += self._unexplored(export.branches)
+            return runs
+
+        return verify_file("backbone", gate, whole, self._observed, run)
+
+    @property
+    def _work(self) -> Path:
+        return self._scratch / "work"
+
+    @property
+    def _sizes_to_try(self) -> list[Size]:
+        """The fixed size, unless that is only one step of a decoder."""
+        return [self._size] if self._size and not self._request.options.cache else []
+
+    def _load(self) -> Backbone:
+        options = self._request.options
+        source = located(options.model, options.revision, options.subfolder)
+        wanted_outputs = {"logits": None} if options.cache else None
+        model = load_backbone(source, options.part, wanted_outputs, self._examples)
+        if model.has_random_weights and options.output is not None and not options.random_weights:
+            raise RequestError(
+                f"{model.name} has no weights, so the file would not be the trained model.",
+                "Name a folder that has them. To write the model with random weights, pass --random-weights.",
+            )
+        if self._examples and self._gate.static and self._size is None:
+            # The examples then give the fixed sizes.
+            return replace(model, inputs=OnlyExamples.of(self._examples), from_config=None)
+        return model
+
+    def _require_size_suits(self) -> None:
+        size = self._size
+        inputs = self._model.inputs
+        if size is None:
+            return
+        if isinstance(inputs, Latents | OnlyExamples):
+            raise RequestError(
+                "--grid and --length do not say what all of this model's sizes are.",
+                "Leave them out. For a target of fixed sizes, --inputs FILE.npz gives every one.",
+            )
+        require_sizes_suit([size], inputs.grid)
+        require_whole_blocks(size, getattr(inputs, "merge", 1))
+        if size.batch > 1 and (not inputs.batched or isinstance(inputs, Patches)):
+            raise RequestError("The model takes one image at a time.", "Leave out --batch.")
+
+    def _last_looked_up(self) -> int | None:
+        """Return the last position of the lookup tables, or None if they are to have their usual length.
+
+        Raises:
+            RequestError: The sizes go past --max-position, or the target cannot hold such tables.
+        """
+        gate = self._gate
+        last = gate.max_position
+        if self._size:
+            needed = self._size.longest_side + (self._request.sizes.past or 0) - 1
+            if last is not None and needed > last:
+                raise RequestError(f"The sizes go past position {last}.", "Raise --max-position.")
+            # No position of a sequence lies past its fixed length. Those of a grid need not start at 0.
+            if last is None and not self._model.inputs.grid:
+                last = needed
+        for variant in self._model.variants:
+            if variant.rope.integer_positions:
+                built = PositionRange.to_build(variant.rope, gate.target, last)
+                require_expressible(variant.rope, gate.target, built.last, gate.provider.fp16_only)
+        return last
+
+    def _spellings(self) -> Spellings:
+        inputs = self._model.inputs
+        spellings = spellings_of(self._model.module, inputs.make(self._size or traced_size(inputs)))
+        if not self._size and any(map(DELTA_RULE.fullmatch, spellings.functions)):
+            raise UnsupportedError(
+                "Its delta-rule layers loop over chunks of tokens, and a graph here has no Loop.",
+                "Fix the length with --length N.",
+            )
+        return spellings
+
+    def _trace(self, module: nn.Module, form: Form, spellings: Spellings) -> tuple[OnnxFile, Branches]:
+        """Swap the module's known RoPE classes, and export it. Raises whatever the exporter does."""
+        target = self._gate.target
+        inputs = self._model.inputs
+        observed = self._observed
+        size = self._size or traced_size(inputs)
+
+        patched = swap_known(module, target, self._last_position)
+        for name, kind in patched.swapped.items():
+            observed.changed.append(f"{name}: {kind} was swapped for an exportable module")
+        for name, reason in patched.left.items():
+            observed.left_alone.append(f"{name}: {reason}")
+        if isinstance(inputs, Image) and not inputs.batched:
+            observed.notes.append("The model takes one image at a time, so the graph's batch is 1.")
+
+        model, program = export_copy(module, form, spellings, target, self._request.dtype)
+        retrace = partial(quick_trace, self._model.module, inputs, spellings)
+        branches = sizes_past_assumptions(Trace(program, form.dims, size, spellings.conditions), retrace)
+        for what, where in spellings.mended.items():
+            observed.changed.append(f"{where}: {what}")
+
+        self._record_metadata(model, patched.max_position)
+        return with_weights_on_disk(model, self._work), branches
+
+    def _record_metadata(self, model: ir.Model, last_position: int | None) -> None:
+        valid_range = position_range(last_position)
+        if self._size and self._size.grid:
+            valid_range |= {"grid": self._size.grid}
+        dtype = self._request.dtype.name
+        model.metadata_props.update(graph_metadata(self._gate.target.name, "model", dtype, valid_range))
+        if self._model.has_random_weights:
+            model.metadata_props[WEIGHTS] = RANDOM
+
+    def _apply_rules(self, export: Export) -> None:
+        """Apply the target's rules, and check that the exporter kept the inputs and the opset."""
+        target = self._gate.target
+        model = export.file.model
+        self._observed.extend(apply_rules(export.file, target, self._subject))
+        unread = set(export.form.optional) - {value.name for value in model.graph.inputs}
+        interface = interface_of(export.form, target, self._request.dtype)
+        wanted = {name: tensor for name, tensor in interface.items() if name not in unread}
+        self._observed.add_findings(RULES, input_findings(model, wanted))
+        self._observed.add_findings(RULES, opset_findings(model, target.opset))
+
+    def _unexplored(self, branches: Branches) -> Iterator[Unknown]:
+        """Yield a gap for each size in range past which the model may have a branch that nothing compared."""
+        last = self._gate.max_position
+        for size, reason in branches.unexplored.items():
+            is_in_range = last is None or size.longest_side <= last + 1
+            if is_in_range and not Footprint(self._model).limit_at(size):
+                message = (
+                    f"The model branches at {size}, and further branches could not be looked for: {reason}"
+                )
+                yield Unknown(OUTPUTS, "a branch was not explored", finding(codes.UNTESTED_RANGE, message))

@@ -1,0 +1,115 @@
+"""The steps of `bench`: our graphs of one RoPE are verified, and then timed beside the stock export."""
+
+import importlib.util
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from rope_export.core.dtypes import BF16, DType, parse_dtype
+from rope_export.core.errors import RequestError, missing_extra
+from rope_export.core.packing import Packing
+from rope_export.core.scenarios import Step
+from rope_export.core.sizes import Grid, Size, parse_grid
+from rope_export.core.targets import parse_target
+from rope_export.graphs.plan import Plan
+from rope_export.jobs.rope_graph import GraphJob, max_position_for
+from rope_export.request.gate import Gate
+from rope_export.request.options import BenchOptions
+from rope_export.request.sizes import FixedSizes
+from rope_export.runtimes.providers import Provider, available_provider
+from rope_export.sources.resolve import load, load_builtin
+from rope_export.sources.variant import Variant
+from rope_export.system.stages import stage
+from rope_export.verdict.results import Report, Timing, combined
+
+STANDARD_WORK = (
+    ("dinov3-vits16", FixedSizes(grid=(14, 14))),
+    ("dinov3-vits16", FixedSizes(grid=(64, 64))),
+    ("llama-3.1", FixedSizes(length=1)),
+    ("llama-3.1", FixedSizes(length=512)),
+    ("tarflow", FixedSizes(grid=(32, 32), heads=6, kv_heads=6)),
+)
+DEFAULT_GRID, DEFAULT_LENGTH = (32, 32), 512
+TARGETS = ("portable", "fused")
+
+
+def plan_races(options: BenchOptions) -> list[list[GraphJob]]:
+    """Return our graphs for each RoPE that is to be timed. Raises RequestError if the request is bad."""
+    dtype = parse_dtype(options.dtype)
+    provider = available_provider(options.provider or "cpu")
+    if provider.name not in ("cpu", "cuda") or dtype == BF16:
+        raise RequestError(
+            f"bench cannot time {dtype.name} on {provider.name}.", "Use fp32 or fp16, on cpu or cuda."
+        )
+    for package in ("transformers", "onnxslim"):
+        if importlib.util.find_spec(package) is None:
+            raise missing_extra("bench", package, "bench")
+    if not options.sources and (options.grid or options.length or options.part or options.layer_type):
+        raise RequestError("The standard work has its own sizes and RoPEs.", "Name a source.")
+
+    variants = []
+    for source in options.sources:
+        variants += load(source, part=options.part, layer_type=options.layer_type)
+    grid = None if options.grid is None else parse_grid(options.grid)
+    return [_jobs(variant, size, dtype, provider) for variant, size in _work(variants, grid, options.length)]
+
+
+def _jobs(variant: Variant, size: Size, dtype: DType, provider: Provider) -> list[GraphJob]:
+    last = max_position_for(variant, parse_target(TARGETS[0]), None, [size])
+    plans = [Plan(variant, parse_target(target), "apply", dtype, last) for target in TARGETS]
+    plans += [replace(plan, packing=Packing(size.heads, size.kv_heads)) for plan in plans]
+    if variant.rope.kind == "grid":
+        # With a fixed grid, the tables are constants.
+        plans.append(replace(plans[-1], fixed=size))
+    return [GraphJob(plan, Gate(plan.target, provider, None, []), (size,)) for plan in plans]
+
+
+def _work(
+    variants: Sequence[Variant], grid: Grid | None, length: int | None
+) -> Iterator[tuple[Variant, Size]]:
+    asked = (
+        FixedSizes(grid=grid or DEFAULT_GRID),
+        FixedSizes(length=DEFAULT_LENGTH if length is None else length),
+    )
+    shaped = [(variant, asked[not variant.rope.two_dimensional]) for variant in variants]
+    for variant, shape in shaped or [(load_builtin(name)[0], shape) for name, shape in STANDARD_WORK]:
+        size = shape.fixed_size(variant, "apply")
+        assert size is not None
+        yield variant, size
+
+
+def _step(plan: Plan, size: Size) -> Step:
+    if plan.rope.kind == "grid":
+        return Step(size)
+    return Step(size, Step(size).positions_on(plan.rope.axis_count)[:, :1])
+
+
+def run_race(jobs: Sequence[GraphJob], seconds: float) -> Report:
+    """Verify our graphs of one RoPE, and time them and their rivals in turns for about `seconds`."""
+    from rope_export.benchmark.contenders import STOCK, Contender, Rivals
+    from rope_export.benchmark.timing import median_seconds, runner
+
+    plan, provider, (size,) = jobs[0].plan, jobs[0].gate.provider, jobs[0].sizes
+    stage(f"Timing {plan.variant.label} at {size}")
+    rivals, results = Rivals(plan, _step(plan, size)), []
+    contenders = list(rivals.stock_exports())
+    for job in jobs:
+        content, result = job.build_and_verify()
+        results.append(result)
+        own, feeds = job.plan, {name: rivals.feeds[name] for name in job.plan.inputs}
+        name = own.target.name + (", packed" if own.packing else "") + (", fixed" if own.fixed else "")
+        ours = Contender(name, content, own.packing.packed(feeds) if own.packing else feeds)
+        contenders.append(ours if result.passed else replace(ours, feeds=None, remark="failed verification"))
+    contenders += [rivals.kernel(), rivals.kernel(Packing(size.heads, size.kv_heads)), rivals.copy()]
+    runners = {
+        each.name: runner(each.content, each.feeds, provider.name) for each in contenders if each.feeds
+    }
+    report = combined(results)
+    medians = median_seconds(runners, seconds)
+    work = (
+        f"{plan.variant.label}, {size}, {size.heads} + {size.kv_heads} heads of {plan.rope.layout.head_dim}"
+    )
+    for each in contenders:
+        median = medians.get(each.name)
+        speedup = medians[STOCK] / median if median and STOCK in medians else None
+        report.timings.append(Timing(work, each.name, median, speedup, each.remark))
+    return report
