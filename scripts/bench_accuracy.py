@@ -13,7 +13,8 @@ import onnx.parser
 import rope_export
 from rope_export.runtimes.providers import available_provider
 
-TOKENS, LAST_POSITIONS = 512, (2047, 8191, 131071)
+TOKENS = 512
+LAST_POSITIONS = (2047, 8191, 131071)
 FREQUENCIES = 5e5 ** (-np.arange(64) / 64)
 SPEC = 'kind = "transformers"\nhead_dim = 128\n[rope_parameters]\nrope_theta = 5e5\n'
 USUAL = f"""<ir_version: 8, opset_import: ["": 18]>
@@ -26,13 +27,12 @@ usual (int32[1, {TOKENS}] position_ids) => (float[1, {TOKENS}, 64] cos, float[1,
 
 def row(title: str, path: Path, provider: str, index_type: type) -> None:
     """Over every position up to each column's."""
-    worst, cells = 0.0, []
+    worst = 0.0
+    cells = []
     with available_provider(provider).open(path) as session:
         for positions in np.arange(LAST_POSITIONS[-1] + 1).reshape(-1, 1, TOKENS):
-            tables, angles = (
-                session.run({"position_ids": positions.astype(index_type)}),
-                positions[..., None] * FREQUENCIES,
-            )
+            tables = session.run({"position_ids": positions.astype(index_type)})
+            angles = positions[..., None] * FREQUENCIES
             errors = [tables["cos"][..., :64] - np.cos(angles), tables["sin"][..., :64] - np.sin(angles)]
             worst = np.maximum(worst, np.abs(errors).max())
             cells += [f"{worst:.1e}"] * (positions.max() in LAST_POSITIONS)

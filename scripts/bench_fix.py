@@ -62,7 +62,8 @@ def compare(folder: Path) -> None:
         export = image_export if name == "dinov3" else text_export
         with quiet_exporter():
             file = export(model_of(name, folder), folder / "stock.onnx", **options)
-            contents, feeder = rivals(file), Feeder(infer_signature(ir.load(file)))
+            contents = rivals(file)
+            feeder = Feeder(infer_signature(ir.load(file)))
         medians = [
             median_seconds({key: runner(each, feeder.feeds(Step(size))) for key, each in contents.items()}, 2)
             for size in SIZES[feeder.signature.two_dimensional]
@@ -79,7 +80,8 @@ def compare(folder: Path) -> None:
 
 def peak_memory(command: list[str | Path]) -> int:
     """Of the process and its children together."""
-    process, peak = psutil.Popen(command), 0
+    process = psutil.Popen(command)
+    peak = 0
     while process.poll() is None:
         try:
             peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(True))))
@@ -94,7 +96,9 @@ def peak_memory(command: list[str | Path]) -> int:
 def real(folder: Path) -> None:
     from transformers import AutoTokenizer
 
-    name, stock, fixed = "HuggingFaceTB/SmolLM2-135M-Instruct", folder / "stock.onnx", folder / "fixed.onnx"
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    stock = folder / "stock.onnx"
+    fixed = folder / "fixed.onnx"
     with quiet_exporter():
         text_export(
             load_backbone(name, file_outputs={"logits": None}).module, stock, position_axes=1, output="logits"

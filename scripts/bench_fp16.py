@@ -16,7 +16,9 @@ import transformers
 import rope_export
 from rope_export.runtimes.providers import FP16_DEVICE, PROVIDERS
 
-MODEL, TOKENS, PADDING = "HuggingFaceTB/SmolLM2-135M-Instruct", 256, 16
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOKENS = 256
+PADDING = 16
 TEXT = Path(__file__).parent.parent / "docs" / "reading.md"
 
 

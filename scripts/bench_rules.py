@@ -30,7 +30,8 @@ def chain(path: Path, nodes: int, weights: int = 0) -> Path:
         for n in range(nodes)
     ]
     first, last = (helper.make_tensor_value_info(f"v{n}", TensorProto.FLOAT, [1, WIDTH]) for n in (0, nodes))
-    graph, size = helper.make_graph(steps, "chain", [first], [last]), 4 * WIDTH**2
+    graph = helper.make_graph(steps, "chain", [first], [last])
+    size = 4 * WIDTH**2
     for n in range(weights):
         tensor = graph.initializer.add(name=f"w{n}", data_type=TensorProto.FLOAT, dims=[WIDTH, WIDTH])
         tensor.data_location = TensorProto.EXTERNAL

@@ -36,7 +36,8 @@ def bare_exports(names: list[str]) -> float:
             plan = Plan(
                 variant, parse_target("portable"), "apply", dtype, PositionRange.to_build(variant.rope).last
             )
-            module, arguments = RopeModule(plan), plan_arguments(plan)
+            module = RopeModule(plan)
+            arguments = plan_arguments(plan)
             with quiet_exporter():
                 start = time.perf_counter()
                 torch.onnx.export(module, **arguments)
@@ -58,7 +59,8 @@ def main() -> None:
             1 if sys.platform == "darwin" else 1024
         )
         print(f"verify {' '.join(arguments)}: the largest process so far took {peak / 1e9:.2f} GB")
-    whole, bare = verify(*sys.argv[1:]), bare_exports(sys.argv[1:])
+    whole = verify(*sys.argv[1:])
+    bare = bare_exports(sys.argv[1:])
     print(f"verify {whole:.0f} s, bare exports {bare:.0f} s: a ratio of {whole / bare:.2f}")
 
 

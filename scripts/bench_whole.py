@@ -53,7 +53,9 @@ def peers(model, folder):
 def share_beside_rope(file, feeds):
     """Of the time in onnxruntime's profile, that of operators which no RoPE uses."""
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.enable_profiling, options.profile_file_prefix = 1, True, str(file)
+    options.intra_op_num_threads = 1
+    options.enable_profiling = True
+    options.profile_file_prefix = str(file)
     session = onnxruntime.InferenceSession(file, options)
     for _ in range(5):
         session.run(None, feeds)

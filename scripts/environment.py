@@ -16,7 +16,8 @@ def python_with(extra: str) -> Path:
     if sys.version_info < (3, 11):  # noqa: UP036 - this runs before anything is installed
         sys.exit("rope-export needs Python 3.11 or later.")
     requirements = b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", "constraints.txt"))
-    stamp, digest = ENVIRONMENT / f"installed-{extra}", hashlib.sha256(requirements).hexdigest()
+    stamp = ENVIRONMENT / f"installed-{extra}"
+    digest = hashlib.sha256(requirements).hexdigest()
     if stamp.exists() and stamp.read_text() == digest:
         return PYTHON
     print(f"Installing into {ENVIRONMENT}. This takes a few minutes, once.", file=sys.stderr)

@@ -30,8 +30,10 @@ def graphs(opset: int) -> dict[str, list[tuple[bytes, dict[str, np.ndarray]]]]:
     with warnings.catch_warnings(action="ignore"):
         cases = collect_testcases()
     for case in cases:
-        model, (inputs, _) = case.model, case.data_sets[0]
-        [node, *others], graph = model.graph.node, model.graph
+        model = case.model
+        (inputs, _) = case.data_sets[0]
+        [node, *others] = model.graph.node
+        graph = model.graph
         if others or node.domain or not inputs or not all(_is_usual(each) for each in inputs):
             continue
         graph.initializer.extend(
@@ -39,7 +41,8 @@ def graphs(opset: int) -> dict[str, list[tuple[bytes, dict[str, np.ndarray]]]]:
             for info, array in zip(graph.input[1:], inputs[1:], strict=True)
         )
         del graph.input[1:]
-        model.opset_import[0].version, model.ir_version = opset, 8
+        model.opset_import[0].version = opset
+        model.ir_version = 8
         try:
             onnx.checker.check_model(model, full_check=True)
         except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):

@@ -185,7 +185,8 @@ def prove(kind: str, model_types: list[str], page: Path | None) -> bool:
     totals = f"transformers {transformers.__version__}, {len(results)} types: {counts}."
     print(totals)
     if page:
-        start, end = f"<!-- scripts/prove_models.py writes the {kind} table -->", "<!-- end of the table -->"
+        start = f"<!-- scripts/prove_models.py writes the {kind} table -->"
+        end = "<!-- end of the table -->"
         before, _, rest = page.read_text("utf-8").partition(start)
         after = rest.partition(end)[2]
         page.write_text(before + start + table(results, totals, VERDICTS[kind]) + end + after, "utf-8")

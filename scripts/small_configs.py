@@ -11,7 +11,9 @@ import transformers
 
 SETTINGS = tomllib.loads(Path(__file__).with_name("model_settings.toml").read_text("utf-8"))
 SMALL = tomllib.loads(Path(__file__).with_name("small_settings.toml").read_text("utf-8"))
-HEADS, VOCABULARY, MOST_LAYERS = 2, 128, 6
+HEADS = 2
+VOCABULARY = 128
+MOST_LAYERS = 6
 LAYER_COUNTS = "num_hidden_layers", "num_layers", "n_layers", "n_layer", "depth"
 HEAD_COUNTS = "num_attention_heads", "num_heads", "n_heads", "n_head"
 WIDTHS = "embed_dim", "hidden_size", "d_model", "n_embd"

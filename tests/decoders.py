@@ -9,7 +9,10 @@ import torch
 from onnx import helper, numpy_helper
 from torch import nn
 
-HEADS, KV_HEADS, HEAD_DIM, LAYERS = 4, 2, 16, 2
+HEADS = 4
+KV_HEADS = 2
+HEAD_DIM = 16
+LAYERS = 2
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,9 @@ def frequencies(model, length):
 class Decoder(nn.Module):
     def __init__(self, model, layout, names):
         super().__init__()
-        self.model, self.layout, self.names = model, layout, names
+        self.model = model
+        self.layout = layout
+        self.names = names
 
     def tables(self, given, tokens, past):
         layout = self.layout
@@ -85,13 +90,17 @@ class Decoder(nn.Module):
         return torch.where(allowed, 0.0, -1e4)
 
     def forward(self, *inputs):
-        given, layout, base = dict(zip(self.names, inputs, strict=True)), self.layout, self.model.model
+        given = dict(zip(self.names, inputs, strict=True))
+        layout = self.layout
+        base = self.model.model
         x = given["inputs_embeds"] if layout.embeddings else base.embed_tokens(given["input_ids"])
         batch, tokens, _ = x.shape
         cos, sin = self.tables(given, tokens, given["past_key_values.0.key"].shape[2])
-        bias, presents = self.bias(given["attention_mask"], tokens), []
+        bias = self.bias(given["attention_mask"], tokens)
+        presents = []
         for index, layer in enumerate(base.layers):
-            attention, h = layer.self_attn, layer.input_layernorm(x)
+            attention = layer.self_attn
+            h = layer.input_layernorm(x)
             q, k, v = (
                 each(h).view(batch, tokens, -1, HEAD_DIM).transpose(1, 2)
                 for each in (attention.q_proj, attention.k_proj, attention.v_proj)
@@ -123,7 +132,9 @@ class Decoder(nn.Module):
 
 def decoder_export(model, path, **settings):
     layout = Layout(**settings)
-    batch, tokens, past = 1 if layout.past else 2, layout.tokens or 3, layout.past or 5
+    batch = 1 if layout.past else 2
+    tokens = layout.tokens or 3
+    past = layout.past or 5
     total = past if layout.in_place else past + tokens
     inputs = {"input_ids": (torch.ones(batch, tokens, dtype=torch.int64), "batch tokens")}
     if layout.embeddings:
@@ -161,7 +172,8 @@ def decoder_export(model, path, **settings):
 
 def grouped_query_export(model, path, interleaved=0, rows=512, theta=1e4, window_buffer=False, int4=False):
     """With onnxruntime's own operators, a symbolic head size and no position_ids, as its builder writes."""
-    nodes, weights = [], []
+    nodes = []
+    weights = []
 
     def constant(array):
         weights.append(numpy_helper.from_array(np.asarray(array), f"w{len(weights)}"))
@@ -185,9 +197,12 @@ def grouped_query_export(model, path, interleaved=0, rows=512, theta=1e4, window
     one = constant(np.array([1]))
     last = op("Cast", op("Sub", op("ReduceSum", "attention_mask", one, keepdims=0), one), to=6)
     total = op("Cast", op("Gather", op("Shape", "attention_mask"), constant(np.array(1))), to=6)
-    x, cache = op("Gather", constant(model.model.embed_tokens.weight.detach().numpy()), "input_ids"), []
+    x = op("Gather", constant(model.model.embed_tokens.weight.detach().numpy()), "input_ids")
+    cache = []
     for index, layer in enumerate(model.model.layers):
-        attention, mlp, names = layer.self_attn, layer.mlp, [f"{index}.key", f"{index}.value"]
+        attention = layer.self_attn
+        mlp = layer.mlp
+        names = [f"{index}.key", f"{index}.value"]
         qkv = linear(norm(x, layer.input_layernorm), attention.q_proj, attention.k_proj, attention.v_proj)
         mixed = op(
             "com.microsoft:GroupQueryAttention",

@@ -19,7 +19,8 @@ import rope_export.api.check
 import rope_export.api.fix  # noqa: F401 - once, and not in every process
 from rope_export.cli.main import main
 
-MAX_SECONDS, MAX_BYTES = 90, 6 * 2**30
+MAX_SECONDS = 90
+MAX_BYTES = 6 * 2**30
 SPELLINGS = "halves", "onnx ids", "subgraph", "function", "grouped query", "quantized", "2x2 einsum"
 OPERATORS = (
     "Tile",
@@ -40,8 +41,9 @@ def fields(message):
     """Every field that is set, as its message and its descriptor."""
     for field, value in message.ListFields():
         yield message, field
-        for each in (value if field.is_repeated else [value]) if field.message_type else ():
-            yield from fields(each)
+        if field.message_type:
+            for each in value if field.is_repeated else [value]:
+                yield from fields(each)
 
 
 def mutate_field(model, choose):
@@ -49,7 +51,8 @@ def mutate_field(model, choose):
     for message, field in fields(model):
         by_kind.setdefault(field.full_name, []).append((message, field))
     message, field = choose(choose(list(by_kind.values())))
-    own, names = getattr(message, field.name), [name for node in model.graph.node for name in node.output]
+    own = getattr(message, field.name)
+    names = [name for node in model.graph.node for name in node.output]
     texts = OPERATORS if field.name == "op_type" else ["", "\x1b[31m", *names[:9], *names[-3:], "input_ids"]
     others = {
         field.TYPE_STRING: texts,
@@ -97,7 +100,8 @@ def outcome(seed, *options):
             except SystemExit as ending:
                 sys.stdout.flush()
                 os._exit(ending.code)
-        status, log = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), (folder / "log").read_bytes()
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        log = (folder / "log").read_bytes()
     if status not in (0, 1, 2) or any(
         alarm in log for alarm in (b"Traceback", b"could not be finished", b"\x1b")
     ):

@@ -8,7 +8,9 @@ import onnx
 import tomli_w
 from onnx import helper, numpy_helper
 
-HEADS, VOCABULARY, LONG_FACTOR = 2, 11, 3.0
+HEADS = 2
+VOCABULARY = 11
+LONG_FACTOR = 3.0
 PLAIN = (
     "halves",
     "swap",
@@ -86,14 +88,17 @@ def spec_file(net, path):
 
 
 def weights(net):
-    random, width = np.random.default_rng(0), HEADS * net.head_dim
+    random = np.random.default_rng(0)
+    width = HEADS * net.head_dim
     matrices = random.standard_normal((net.layers, 3, width, width)) / np.sqrt(width)
     return random.standard_normal((VOCABULARY, width)).astype(np.float32), matrices.astype(np.float32)
 
 
 def in_float64(net, ids):
     """One prompt."""
-    (embedding, matrices), (a, b), tokens = weights(net), net.channels, len(ids)
+    (embedding, matrices) = weights(net)
+    (a, b) = net.channels
+    tokens = len(ids)
     frequencies = net.frequencies(long=bool(net.threshold) and tokens > net.threshold)
     phasors = net.amplitude * np.exp(1j * np.outer(np.arange(tokens), frequencies))
     x = embedding[ids].astype(np.float64)
@@ -101,7 +106,8 @@ def in_float64(net, ids):
         q, k, v = ((x @ each).reshape(tokens, HEADS, -1).swapaxes(0, 1) for each in layer)
         for each in (q, k):
             turned = (each[..., a] + 1j * each[..., b]) * phasors
-            each[..., a], each[..., b] = turned.real, turned.imag
+            each[..., a] = turned.real
+            each[..., b] = turned.imag
         scores = np.exp(q @ k.swapaxes(1, 2) / np.sqrt(net.head_dim)) * np.tri(tokens)
         x = x + (scores / scores.sum(-1, keepdims=True) @ v).swapaxes(0, 1).reshape(tokens, -1)
     return x
@@ -129,7 +135,9 @@ class Nodes:
     """`g.Add(x, 1)` adds a node, and returns the name of its result."""
 
     def __init__(self, prefix="", stored=None):
-        self.nodes, self.prefix, self.stored = [], prefix, stored
+        self.nodes = []
+        self.prefix = prefix
+        self.stored = stored
 
     def constant(self, value):
         array = np.asarray(value)
@@ -163,13 +171,17 @@ class Nodes:
 
 def plain_rotation(g, net, x, cos, sin):
     """x is `[batch, heads, tokens, head_dim]`, and the tables are `[batch, tokens, pairs]`."""
-    spelling, (a, b), width = net.spelling, net.channels, 2 * net.pairs
+    spelling = net.spelling
+    (a, b) = net.channels
+    width = 2 * net.pairs
     if spelling == "tokens first":
         x = g.Transpose(x, perm=[2, 0, 1, 3])
         cos, sin = (g.Unsqueeze(g.Transpose(each, perm=[1, 0, 2]), [2]) for each in (cos, sin))
     else:
-        cos, sin = g.Unsqueeze(cos, [1]), g.Unsqueeze(sin, [1])
-    whole, x = x, g.cut(x, 0, width) if width < net.head_dim else x
+        cos = g.Unsqueeze(cos, [1])
+        sin = g.Unsqueeze(sin, [1])
+    whole = x
+    x = g.cut(x, 0, width) if width < net.head_dim else x
     step = 2 if net.adjacent else 1
     first, second = (g.cut(x, int(each[0]), int(each[-1]) + 1, step) for each in (a, b))
 
@@ -180,7 +192,8 @@ def plain_rotation(g, net, x, cos, sin):
 
     if spelling in ("swap", "matrix", "casts", "quantized"):
         matrix = np.zeros((width, width))
-        matrix[b, a], matrix[a, b] = -1, 1
+        matrix[b, a] = -1
+        matrix[a, b] = 1
         swapped = g.MatMul(x, matrix) if spelling == "matrix" else joined(g.Neg(second), first)
         terms = [g.Mul(x, joined(cos, cos)), g.Mul(swapped, joined(sin, sin))]
         if spelling == "casts":
@@ -201,22 +214,25 @@ def plain_rotation(g, net, x, cos, sin):
         real = g.Sub(g.Mul(first, cos), g.Mul(second, sin))
         imaginary = g.Add(g.Mul(first, sin), g.Mul(second, cos))
         y = g.ConstantOfShape(g.Shape(x)) if spelling == "scatter" else joined(real, imaginary)
-        for channels, part in ((a, real), (b, imaginary)) if spelling == "scatter" else ():
-            y = g.ScatterElements(y, g.Expand(channels, g.Shape(part)), part, axis=-1)
+        if spelling == "scatter":
+            for channels, part in ((a, real), (b, imaginary)):
+                y = g.ScatterElements(y, g.Expand(channels, g.Shape(part)), part, axis=-1)
     y = g.Concat(y, g.cut(whole, width, net.head_dim), axis=-1) if width < net.head_dim else y
     return g.Transpose(y, perm=[1, 2, 0, 3]) if spelling == "tokens first" else y
 
 
 class Builder:
     def __init__(self):
-        self.g, self.functions = Nodes(stored=[]), []
+        self.g = Nodes(stored=[])
+        self.functions = []
         g = self.g
         self.batch, self.tokens = (g.Gather(g.Shape("input_ids"), axis) for axis in (0, 1))
         self.total = g.Gather(g.Shape("attention_mask"), 1)
         self.past = g.Gather(g.Shape("past_key_values.0.key"), 2)
 
     def positions(self, net):
-        g, counted = self.g, self.g.Unsqueeze(self.g.Range(0, self.tokens, 1), [0])
+        g = self.g
+        counted = self.g.Unsqueeze(self.g.Range(0, self.tokens, 1), [0])
         if net.positions == "mask":
             sums = g.Sub(g.CumSum("attention_mask", 1), 1)
             ids = g.Max(g.Slice(sums, g.Unsqueeze(self.past, [0]), [2**40], [1]), 0)
@@ -250,7 +266,8 @@ class Builder:
         return g.If(is_long, **branches)
 
     def caches(self, net, length):
-        g, rows = self.g, np.arange(net.rows or net.context + net.shift)
+        g = self.g
+        rows = np.arange(net.rows or net.context + net.shift)
         kind = np.float16 if net.tables == "stored in fp16" else np.float32
 
         def table(function, frequencies):
@@ -271,7 +288,8 @@ class Builder:
         return [g.Mul(each(angles), net.amplitude) for each in (g.Cos, g.Sin)]
 
     def rotated(self, net, x):
-        g, spelling = self.g, net.spelling
+        g = self.g
+        spelling = net.spelling
         ids, length = self.positions(net)
         if spelling in FUSED:
             attributes = {
@@ -300,7 +318,8 @@ class Builder:
             return g.If(g.Greater(self.past, 0), **branches)
         if spelling != "function":
             return plain_rotation(g, net, x, cos, sin)
-        body, name = Nodes(), f"Rotate{len(self.functions)}"
+        body = Nodes()
+        name = f"Rotate{len(self.functions)}"
         result = plain_rotation(body, net, "x", "cos", "sin")
         opsets = [helper.make_opsetid("", 23)]
         self.functions.append(
@@ -333,7 +352,8 @@ class Builder:
         heads = {name: self.split(net, each) for name, each in zip("qkv", (q, k, v), strict=True)}
         q, k, v = (self.rotated(net, each) if name in net.rotates else each for name, each in heads.items())
         k, v = (g.Concat(past[at], each, axis=2, outputs=[present[at]]) for at, each in enumerate((k, v)))
-        keys, queries = g.Range(0, self.total, 1), g.Unsqueeze(g.Range(self.past, self.total, 1), [1])
+        keys = g.Range(0, self.total, 1)
+        queries = g.Unsqueeze(g.Range(self.past, self.total, 1), [1])
         allowed = g.And(g.LessOrEqual(keys, queries), g.Unsqueeze(g.Cast("attention_mask", to=9), [1, 2]))
         scores = g.Mul(g.MatMul(q, g.Transpose(k, perm=[0, 1, 3, 2])), net.head_dim**-0.5)
         return self.flattened(g.MatMul(g.Softmax(g.Where(allowed, scores, -1e4)), v))
@@ -341,14 +361,16 @@ class Builder:
 
 def net_file(net, path, layer=None, **fault):
     """`fault` changes the settings of one layer, or of all."""
-    builder, (embedding, matrices) = Builder(), weights(net)
+    builder = Builder()
+    (embedding, matrices) = weights(net)
     g = builder.g
     x = g.Gather(embedding, "input_ids")
     for index, projections in enumerate(matrices):
         own = replace(net, **fault) if layer in (None, index) else net
         x = g.Add(x, builder.attention(own, index, *(g.MatMul(x, each) for each in projections)))
     g.Identity(x, outputs=["hidden"])
-    info, dims = helper.make_tensor_value_info, {"attention_mask": ["batch", "total"], "n": [1]}
+    info = helper.make_tensor_value_info
+    dims = {"attention_mask": ["batch", "total"], "n": [1]}
     inputs = [
         info(name, helper.np_dtype_to_tensor_dtype(array.dtype), dims.get(name, ["batch", "tokens"]))
         for name, array in feeds_for(net, [0]).items()

@@ -64,7 +64,9 @@ def model_of(name, parent, logits=False, **changes):
 class Outputs(nn.Module):
     def __init__(self, model, names, output):
         super().__init__()
-        self.model, self.names, self.output = model, names, output
+        self.model = model
+        self.names = names
+        self.output = output
 
     def forward(self, *inputs):
         named = dict(zip(self.names, inputs, strict=True))
@@ -123,7 +125,9 @@ class SpecRope(nn.Module):
 
     def __init__(self, head_dim, normalize_coords="separate", typed=True):
         super().__init__()
-        self.D_head, self.normalize_coords, self.typed = head_dim, normalize_coords, typed
+        self.D_head = head_dim
+        self.normalize_coords = normalize_coords
+        self.typed = typed
         self.shift_coords = self.jitter_coords = self.rescale_coords = self.dtype = None
         self.register_buffer("periods", torch.linspace(1, 20, head_dim // 4))
 
@@ -147,7 +151,9 @@ class TinyViT(nn.Module):
     def __init__(self, rope):
         super().__init__()
         torch.manual_seed(0)
-        self.embed, self.rope, self.qkv = nn.Conv2d(3, 32, 4, 4), rope, nn.Linear(32, 96)
+        self.embed = nn.Conv2d(3, 32, 4, 4)
+        self.rope = rope
+        self.qkv = nn.Linear(32, 96)
         self.token = nn.Parameter(torch.randn(1, 1, 32))
         nn.init.normal_(self.qkv.weight, std=0.3)
 

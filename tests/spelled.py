@@ -93,7 +93,8 @@ def cached_by_a_helper(model, x):
 
 def grown(model, x):
     if x.shape[2] > model.longest:
-        model.longest, model.table = x.shape[2], angles(x.shape[2])
+        model.longest = x.shape[2]
+        model.table = angles(x.shape[2])
     return by_angles(x, model.table[: x.shape[2]])
 
 
@@ -133,8 +134,12 @@ class Encoder(nn.Module):
     def __init__(self, rotate):
         super().__init__()
         torch.manual_seed(0)
-        self.embed, self.qk, self.rotate, self.tables = nn.Embedding(9, 16), nn.Linear(16, 32), rotate, {}
-        self.places, self.longest = Places(), 0
+        self.embed = nn.Embedding(9, 16)
+        self.qk = nn.Linear(16, 32)
+        self.rotate = rotate
+        self.tables = {}
+        self.places = Places()
+        self.longest = 0
         self.switches = nn.Buffer(torch.tensor([0.0, 1.0]))
         self.frequencies = nn.Parameter(torch.rand(2, 1, PAIRS))
 

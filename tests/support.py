@@ -107,9 +107,10 @@ def finding_of(report, code):
 def edited(path, nodes, outputs=(), initializers=(), rename=None):
     """The file with more nodes. `rename` frees the name of an output, so that those nodes can write it."""
     model = onnx.load(path)
-    for node in model.graph.node if rename else ():
-        for names in (node.input, node.output):
-            names[:] = ["before" if name == rename else name for name in names]
+    if rename:
+        for node in model.graph.node:
+            for names in (node.input, node.output):
+                names[:] = ["before" if name == rename else name for name in names]
     added = parse_graph(f"g () => ({', '.join(outputs)}) {{ {nodes} }}").graph
     model.graph.node.extend(added.node)
     model.graph.output.extend(added.output)

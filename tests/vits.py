@@ -41,30 +41,28 @@ class ViT(nn.Module):
     def __init__(self, tables="function", rotate=halves, scale=1.0, spread=0.25, returns=None, **extras):
         super().__init__()
         torch.manual_seed(0)
-        self.embed, self.rope = nn.Conv2d(3, 32, 4, 4), RotaryEmbedding()
+        self.embed = nn.Conv2d(3, 32, 4, 4)
+        self.rope = RotaryEmbedding()
         self.layers = nn.ModuleList([nn.Linear(32, 96, bias=False) for _ in range(2)])
         for layer in self.layers:
             nn.init.normal_(layer.weight, std=0.2)
             nn.init.normal_(layer.weight[:64], std=spread)
-        self.tables, self.rotate, self.scale, self.returns, self.extras = (
-            tables,
-            rotate,
-            scale,
-            returns,
-            extras,
-        )
+        self.tables = tables
+        self.rotate = rotate
+        self.scale = scale
+        self.returns = returns
+        self.extras = extras
         stored = torch.arange(2000.0)[:, None] * FREQUENCIES
-        self.cos, self.sin = (
-            nn.Buffer(stored.cos(), persistent=False),
-            nn.Buffer(stored.sin(), persistent=False),
-        )
+        self.cos = nn.Buffer(stored.cos(), persistent=False)
+        self.sin = nn.Buffer(stored.sin(), persistent=False)
         self.table = nn.Parameter(torch.randn(1, 32, 3, 3))
         self.eval()
 
     def cos_and_sin(self, height, width, pixels):
         if self.tables == "stored":
             return self.cos[: height * width], self.sin[: height * width]
-        rows, columns = torch.arange(height).float(), torch.arange(width).float()
+        rows = torch.arange(height).float()
+        columns = torch.arange(width).float()
         if "positions" in self.extras:
             rows, columns = self.extras["positions"](rows, columns, pixels)
         positions = self.scale * (3 * rows[:, None] + columns).flatten()
@@ -80,7 +78,8 @@ class ViT(nn.Module):
             patches = patches + functional.interpolate(self.table, (height, width), mode="bicubic")
         if self.extras.get("pooled"):
             patches = patches + functional.interpolate(functional.avg_pool2d(patches, 2), scale_factor=2.0)
-        x, maps = patches.flatten(2).transpose(1, 2), []
+        x = patches.flatten(2).transpose(1, 2)
+        maps = []
         cos, sin = self.cos_and_sin(height, width, pixel_values)
         for layer in self.layers:
             q, k, v = layer(functional.layer_norm(x, [32])).view(batch, -1, 3, 2, 16).permute(2, 0, 3, 1, 4)

@@ -32,7 +32,10 @@ def read_contents(path: Path) -> Contents:
             f"{path}: its RoPE could not be read. {error}", "Run `rope-export check` on it."
         ) from error
     bare = [
-        (each.layer, side.doubt) for each in found.attentions for side in (each.q, each.k) if side.unrotated
+        (attention.layer, side.doubt)
+        for attention in found.attentions
+        for side in (attention.q, attention.k)
+        if side.unrotated
     ]
     doubts = [f"layer {layer}: {doubt}" for layer, doubt in dict(bare).items() if doubt]
     plain = sorted({layer for layer, doubt in bare if not doubt})

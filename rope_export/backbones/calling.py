@@ -69,11 +69,11 @@ def spare_copy(
     model: nn.Module, weight: Callable[[nn.Parameter], nn.Parameter] = lambda own: own
 ) -> nn.Module:
     """In eval mode. It shares the weights, unless `weight` gives others."""
-    given: dict[int, object] = {id(each): weight(each) for each in model.parameters()}
+    given: dict[int, object] = {id(parameter): weight(parameter) for parameter in model.parameters()}
     # deepcopy refuses a table that was computed with gradients on.
-    for each in tree_leaves([list(vars(module).values()) for module in model.modules()]):
-        if isinstance(each, Tensor) and not each.is_leaf:
-            given[id(each)] = each.detach().clone()
+    for leave in tree_leaves([list(vars(module).values()) for module in model.modules()]):
+        if isinstance(leave, Tensor) and not leave.is_leaf:
+            given[id(leave)] = leave.detach().clone()
     try:
         return copy.deepcopy(model, given).eval()
     except Exception as error:  # whatever an attribute raises when it is copied

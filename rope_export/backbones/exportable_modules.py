@@ -43,7 +43,8 @@ class ExportableRotary(_StaysFp32):
     def forward(self, x: Tensor, position_ids: Tensor, layer_type: str | None = None) -> tuple[Tensor, ...]:
         if position_ids.is_floating_point():
             raise TypeError("A patched RoPE takes whole positions, and these are floats.")
-        form, tables = self.forms[layer_type], self.tables[f"for_{layer_type}"]
+        form = self.forms[layer_type]
+        tables = self.tables[f"for_{layer_type}"]
         assert isinstance(tables, PositionTables)
         if tables.rope.kind == "mrope":
             position_ids = position_ids.expand(3, -1, -1)

@@ -59,7 +59,8 @@ def dynamic_dims(inputs: Inputs, size: Size | None = None) -> dict[str, Dims]:
 
 def describe(inputs: Inputs) -> Description:
     size = replace(traced_size(inputs), batch=1)
-    examples, described = inputs.make(size), {}
+    examples = inputs.make(size)
+    described = {}
     for name, dims in dynamic_dims(inputs, size).items():
         axes = tuple(dim if isinstance(dim, str) else "" for dim in dims)
         role = _role(inputs, name, examples[name], axes)

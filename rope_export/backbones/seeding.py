@@ -26,7 +26,7 @@ def _with_generator(func: Any) -> Any:
     """Return the overload that takes the same arguments and a generator, or None if there is none."""
 
     def arguments(overload: Any) -> set[tuple[str, str]]:
-        return {(each.name, str(each.type)) for each in overload._schema.arguments}
+        return {(argument.name, str(argument.type)) for argument in overload._schema.arguments}
 
     wanted = arguments(func) | {("generator", "Optional[Generator]")}
     overloads = (getattr(func.overloadpacket, name) for name in func.overloadpacket.overloads())

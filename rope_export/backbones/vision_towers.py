@@ -18,7 +18,8 @@ from rope_export.backbones.inputs import Custom
 from rope_export.core.dtypes import Arrays
 from rope_export.core.sizes import Size
 
-PIXELS, GRID = "pixel_values", "grid_thw"
+PIXELS = "pixel_values"
+GRID = "grid_thw"
 # With "flash" in its name, an attention function is given all images at once, and where each begins.
 BY_MASK = "flash_by_mask"
 AXES = {
@@ -45,10 +46,11 @@ class Patches(Custom):
 class Tower(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.model, config = model, model.config
+        self.model = model
+        config = model.config
         self.merge = getattr(model, "spatial_merge_size", None) or getattr(config, "spatial_merge_size", 1)
         layers = getattr(model, "patch_embed", model).modules()
-        first = next(each for each in layers if isinstance(each, nn.Conv2d | nn.Conv3d | nn.Linear))
+        first = next(layer for layer in layers if isinstance(layer, nn.Conv2d | nn.Conv3d | nn.Linear))
         patch = first.weight[0]
         # Some take each patch unflattened, and some take a clip only frame by frame.
         for self._shape, self._frames in itertools.product(((patch.numel(),), patch.shape), (2, 1)):
@@ -65,7 +67,7 @@ class Tower(nn.Module):
         from transformers import AttentionInterface
 
         AttentionInterface.register(BY_MASK, _attend_within_segments)
-        for config in (each.config for each in self.model.modules() if hasattr(each, "config")):
+        for config in (module.config for module in self.model.modules() if hasattr(module, "config")):
             config._attn_implementation_internal = BY_MASK
         longest = {name.replace("cu_", "max_").removesuffix("s"): 0 for name in layout if "seqlens" in name}
         return self.model(pixel_values, grid_thw=grid_thw, **self._merge_sizes(grid_thw), **layout, **longest)
@@ -84,9 +86,9 @@ class Tower(nn.Module):
         layout = {GRID: grid} | self._merge_sizes(grid)
         precompute_export_inputs(self.model, layout)
         layout.pop("merge_sizes", None)
-        tensors = {name: each for name, each in layout.items() if isinstance(each, Tensor)}
+        tensors = {name: tensor for name, tensor in layout.items() if isinstance(tensor, Tensor)}
         pixels = torch.randn(int(grid.prod(1).sum()), *self._shape)
-        arrays = {PIXELS: pixels.numpy()} | {name: each.numpy() for name, each in tensors.items()}
+        arrays = {PIXELS: pixels.numpy()} | {name: tensor.numpy() for name, tensor in tensors.items()}
         return {name: x.astype(np.int64) if x.dtype.kind == "i" else x for name, x in arrays.items()}
 
 

@@ -25,8 +25,11 @@ from rope_export.sources.upstream.quiet import quiet_transformers
 from rope_export.verification.rope_graphs.expected import coordinates, expected_outputs
 from rope_export.verification.scenarios.rope_graphs import feeder_of
 
-STOCK, STOCK_23, SLIMMED = "stock", "stock, opset 23", "stock, then onnxslim"
-KERNEL, COPY = "RotaryEmbedding alone", "copy of q and k"
+STOCK = "stock"
+STOCK_23 = "stock, opset 23"
+SLIMMED = "stock, then onnxslim"
+KERNEL = "RotaryEmbedding alone"
+COPY = "copy of q and k"
 # Only to tell the same RoPE from another; upstream's fp32 angles are not held to our budget.
 SAME_WORK_WITHIN = 0.1
 
@@ -42,7 +45,8 @@ class Contender:
 
 class Rivals:
     def __init__(self, plan: Plan, step: Step) -> None:
-        self._plan, self.feeds = plan, feeder_of(plan).feeds(step)
+        self._plan = plan
+        self.feeds = feeder_of(plan).feeds(step)
         angles = angles_of(plan.rope, coordinates(plan.rope, step), step.length)
         self._expected = expected_outputs(plan, self.feeds, angles, slice(None))
         self._inputs = stock_inputs({name: to_torch(array) for name, array in self.feeds.items()})
@@ -62,7 +66,8 @@ class Rivals:
 
     def kernel(self, packing: Packing | None = None) -> Contender:
         """The fused operator on tables that cost nothing, which no fused graph can beat."""
-        layout, table = self._plan.rope.layout, self.feeds["q"][:, 0, :, : self._plan.rope.layout.pairs]
+        layout = self._plan.rope.layout
+        table = self.feeds["q"][:, 0, :, : self._plan.rope.layout.pairs]
         attributes = f"interleaved={int(layout.pairing == 'adjacent')}, rotary_embedding_dim={layout.width}"
         feeds = {name: self.feeds[name] for name in "qk"}
         operations = {

@@ -45,7 +45,8 @@ class _Module(nn.Module):
 
     def __init__(self, rotary: nn.Module, rotate: Rotate) -> None:
         super().__init__()
-        self.rotary, self.rotate = rotary, rotate
+        self.rotary = rotary
+        self.rotate = rotate
         self.eval()
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
@@ -72,7 +73,8 @@ def _transformers(variant: Variant, model: str, rotary_class: str, helper_name: 
     config = LlamaConfig(head_dim=variant.rope.layout.head_dim)
     config.max_position_embeddings = variant.spec.get("max_position_embeddings", 2048)
     config.rope_parameters = dict(variant.spec["rope_parameters"])
-    rotary, helper = getattr(_modeling(model), rotary_class)(config), getattr(_modeling(model), helper_name)
+    rotary = getattr(_modeling(model), rotary_class)(config)
+    helper = getattr(_modeling(model), helper_name)
 
     def rotate(q: Tensor, k: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
         cos, sin = (table.to(q.dtype) for table in rotary(q, position_ids))

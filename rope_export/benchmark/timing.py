@@ -41,7 +41,9 @@ def runner(content: Content, feeds: Arrays, device: str = "cpu") -> Callable[[],
 
 def median_seconds(runners: Mapping[str, Callable[[], None]], duration: float) -> dict[str, float]:
     samples: dict[str, list[float]] = {name: [] for name in runners}
-    order, rounds, end = random.Random(0), 0, time.perf_counter() + duration
+    order = random.Random(0)
+    rounds = 0
+    end = time.perf_counter() + duration
     while rounds < MIN_ROUNDS or time.perf_counter() < end:
         rounds += 1
         for name in order.sample(list(runners), len(runners)):

@@ -28,9 +28,11 @@ class OneValueEach(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         *_, given = self.make_parser(ctx).parse_args(list(args))
-        for each in (each for each in given if given.count(each) > 1):
-            if not each.multiple and not getattr(each, "is_flag", False):
-                raise RequestError(f"{each.opts[0]} takes one value, and was given several.", "Give it once.")
+        for parameter in (each for each in given if given.count(each) > 1):
+            if not parameter.multiple and not getattr(parameter, "is_flag", False):
+                raise RequestError(
+                    f"{parameter.opts[0]} takes one value, and was given several.", "Give it once."
+                )
         return super().parse_args(ctx, args)
 
 
@@ -59,8 +61,9 @@ def command(name: str, options: type, reports: Sequence[str] = tuple(REPORT_HELP
         parameters.append(_parameter(kind, Path | None, option, None))
     parameters.append(_parameter("verbose", bool, VERBOSE, False))
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {each.name: each.annotation for each in parameters}
-    run.__name__, run.__doc__ = name, options.__doc__
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    run.__name__ = name
+    run.__doc__ = options.__doc__
     return run
 
 

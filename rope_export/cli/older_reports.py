@@ -30,7 +30,11 @@ def _is_report(kind: str, path: Path) -> bool:
 
 def withdraw_reports(arguments: Sequence[str], cause: str) -> None:
     """Replace older reports by refusals. This reads the bare arguments, since they may not parse."""
-    words = [word for each in arguments for word in (each.split("=", 1) if each.startswith("--") else [each])]
+    words = [
+        word
+        for argument in arguments
+        for word in (argument.split("=", 1) if argument.startswith("--") else [argument])
+    ]
     if {"-h", "--help"} & set(words):
         return
     for option, name in itertools.pairwise(words):

@@ -110,10 +110,12 @@ def _margin_cells(case: CaseResult) -> list[str]:
 
 
 def _print_cases(screen: Console, group: Group) -> None:
-    subject, graph = group.subject, group.graph
+    subject = group.subject
+    graph = group.graph
     say(screen, f"{subject.title}: target {subject.target}, on {subject.provider}", "bold")
-    for role, interface in (("in", graph.inputs), ("out", graph.outputs)) if graph else ():
-        say(screen, f"  {role}: " + "; ".join(f"{name} {shape}" for name, shape in interface.items()))
+    if graph:
+        for role, interface in (("in", graph.inputs), ("out", graph.outputs)):
+            say(screen, f"  {role}: " + "; ".join(f"{name} {shape}" for name, shape in interface.items()))
     terminal.table(
         screen,
         ["Size", "Result", "Error", "Budget", "Worst element"],
@@ -193,8 +195,9 @@ def _print_findings(screen: Console, report: Report, verbose: bool) -> None:
         say(screen, f"{alike[0].severity}: {code}", "bold red" if alike[0].severity == "error" else "yellow")
         for found in alike[:SHOWN_OF_EACH_CODE]:
             say(screen, f"  {finding_line(found)}")
-            for line in (found.stack or "").splitlines() if verbose else ():
-                say(screen, f"    {line}")
+            if verbose:
+                for line in (found.stack or "").splitlines():
+                    say(screen, f"    {line}")
         if len(alike) > SHOWN_OF_EACH_CODE:
             say(screen, f"  And {len(alike) - SHOWN_OF_EACH_CODE} more, which the reports list.")
         for remedy in dict.fromkeys(found.remedy for found in alike):

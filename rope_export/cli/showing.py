@@ -58,13 +58,13 @@ def show_catalogue() -> None:
         ["Provider", "Tool", "Gives", "Default chip", "Installed"],
         (
             (
-                each.name,
-                each.tool or "onnxruntime",
-                "compiles only" if each.compiles_only else "numbers",
-                each.chip,
-                "" if each.package is None else "yes" if each.is_installed else "no",
+                provider.name,
+                provider.tool or "onnxruntime",
+                "compiles only" if provider.compiles_only else "numbers",
+                provider.chip,
+                "" if provider.package is None else "yes" if provider.is_installed else "no",
             )
-            for each in PROVIDERS.values()
+            for provider in PROVIDERS.values()
         ),
     )
 
@@ -91,7 +91,8 @@ def show_source(
 def _show_file(name: str) -> None:
     from rope_export.api.show import read_contents
 
-    screen, contents = terminal.console(), read_contents(Path(name))
+    screen = terminal.console()
+    contents = read_contents(Path(name))
     for rope in contents.ropes:
         say(screen, f"{name}, {named_layers(rope.layers)}" if rope.layers else name, "bold")
         terminal.table(screen, ["Setting", "Value"], _found(rope).items())
@@ -157,7 +158,8 @@ def _show_variants(variants: Sequence[Variant]) -> None:
             ("used by layers", variant.layers),
             ("layers with no RoPE", variant.plain_layers),
         ):
-            rows += [(name, spans(layers), "observed")] if layers else []
+            if layers:
+                rows.append((name, spans(layers), "observed"))
         terminal.table(screen, ["Setting", "Value", "From"], rows)
         for note in variant.notes:
             say(screen, f"Note: {note}")
@@ -171,7 +173,8 @@ def _origin(variant: Variant, key: str) -> str:
 
 
 def _derived(rope: Rope) -> dict[str, str]:
-    layout, frequencies = rope.layout, rope.schedule.at(1)
+    layout = rope.layout
+    frequencies = rope.schedule.at(1)
     facts = {
         "input": POSITIONS[rope.kind],
         "rotated channels": f"0..{layout.width - 1} of {layout.head_dim}",

@@ -33,9 +33,12 @@ def supervised(command: Callable[[], NoReturn]) -> int:
     if not hasattr(os, "fork"):
         command()
     wanted = (signal.Signals[name] for name in (*ENDING, "SIGTSTP"))
-    awaited = {each for each in wanted if signal.getsignal(each) != signal.SIG_IGN} | {signal.SIGCHLD}
+    awaited = {signals for signals in wanted if signal.getsignal(signals) != signal.SIG_IGN} | {
+        signal.SIGCHLD
+    }
     scratch = Path(tempfile.mkdtemp(prefix="rope-export-"))
-    (heard, told), (lifeline, held) = os.pipe(), os.pipe()
+    (heard, told) = os.pipe()
+    (lifeline, held) = os.pipe()
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     if not (child := os.fork()):
@@ -105,8 +108,8 @@ def _become_child(scratch: Path, told: int, lifeline: int) -> None:
     os.setpgid(0, 0)
     tempfile.tempdir = os.environ["TMPDIR"] = str(scratch)
     files.register_scratch_in(scratch)
-    for each in (signal.SIGTERM, signal.SIGCHLD):
-        signal.signal(each, signal.SIG_DFL)
+    for signals in (signal.SIGTERM, signal.SIGCHLD):
+        signal.signal(signals, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, args=[lifeline], daemon=True).start()
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     # From here on, sys.__stderr__ is the real one, for our own text.

@@ -70,7 +70,8 @@ class _Stages(logging.Handler):
 @contextmanager
 def showing_stages() -> Iterator[None]:
     """On a terminal beside a spinner, and in a pipe as a line each, with the seconds so far."""
-    screen, start = console(stderr=True), time.monotonic()
+    screen = console(stderr=True)
+    start = time.monotonic()
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
     with Progress(
         *columns,

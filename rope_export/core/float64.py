@@ -55,5 +55,6 @@ def rotate(layout: Layout, x: np.ndarray, phasors: NDArray[np.complex128]) -> Fl
     """`x` is `[batch, heads, tokens, head_dim]`."""
     result = x.astype(np.float64)
     turned = (result[..., layout.read[0]] + 1j * result[..., layout.read[1]]) * phasors[:, None]
-    result[..., layout.write[0]], result[..., layout.write[1]] = turned.real, turned.imag
+    result[..., layout.write[0]] = turned.real
+    result[..., layout.write[1]] = turned.imag
     return result

@@ -7,7 +7,10 @@ from typing import Any, Self
 import numpy as np
 
 # What a tensor can serve as. One that serves as none of the first three is a gate, a sink or the like.
-Q, K, V, OTHER = "q", "k", "v", "other"
+Q = "q"
+K = "k"
+V = "v"
+OTHER = "other"
 Roles = frozenset[str]
 # The keys and values that each module keeps between steps. The tokens are on the last axis but one.
 State = dict[str, tuple[np.ndarray, ...]]
@@ -72,7 +75,9 @@ class LayerShape:
         return self.projections[-1].span.stop
 
     def columns(self, role: str) -> np.ndarray:
-        return np.concatenate([each.columns.get(role, np.empty(0, int)) for each in self.projections])
+        return np.concatenate(
+            [projection.columns.get(role, np.empty(0, int)) for projection in self.projections]
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,8 +107,8 @@ class Answer:
     @classmethod
     def joined(cls, rows: Sequence[Self]) -> Self:
         """Join the answers for single images into that for their batch."""
-        result = np.concatenate([each.result for each in rows])
-        return cls(result, max(each.spread for each in rows), np.concatenate([each.values for each in rows]))
+        result = np.concatenate([row.result for row in rows])
+        return cls(result, max(row.spread for row in rows), np.concatenate([row.values for row in rows]))
 
 
 def expansion_columns(narrow: int, wide: int) -> np.ndarray:

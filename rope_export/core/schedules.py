@@ -64,10 +64,13 @@ def yarn(
     def pair_that_turns(times: float) -> float:
         return pairs * math.log(original / (2 * math.pi * times)) / math.log(theta)
 
-    low, high = pair_that_turns(beta_fast), pair_that_turns(beta_slow)
+    low = pair_that_turns(beta_fast)
+    high = pair_that_turns(beta_slow)
     if truncate:
-        low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, 2 * pairs - 1)
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, 2 * pairs - 1)
     ramp = np.clip((np.arange(pairs) - low) / ((high - low) or 0.001), 0, 1)
     return ladder(theta, pairs) * (1 - ramp + ramp / factor)
 

@@ -61,7 +61,8 @@ def parse_grid(grid: str | Grid) -> Grid:
     match = re.fullmatch(r"\s*(\d{1,12})\s*[xX×]\s*(\d{1,12})\s*", text)
     if not match:
         raise RequestError(f"--grid {brief(grid)} is not a grid.", "Write rows x columns, such as 14x14.")
-    height, width = int(match[1]), int(match[2])
+    height = int(match[1])
+    width = int(match[2])
     if not 1 <= height * width <= MAX_TOKENS:
         raise RequestError(f"--grid {height}x{width} is out of range.", f"Give 1 to {MAX_TOKENS:,} patches.")
     return height, width

@@ -24,10 +24,12 @@ def describe(found: Detection, site: RopeSite, surveyed: int | None = None) -> F
     """`surveyed` is how many positions to look at for an end or a change. Default: the file's own, or
     131,072.
     """
-    pattern, sampler = site.pattern, Sampler(found.evaluator, site, found.probes)
+    pattern = site.pattern
+    sampler = Sampler(found.evaluator, site, found.probes)
     signature = sampler.signature
     described = FoundRope(
-        outputs=[each.name for each in site.rotations] or [str(table.value.name) for table in site.tables],
+        outputs=[rotation.name for rotation in site.rotations]
+        or [str(table.value.name) for table in site.tables],
         pairing=pattern.pairing,
         head_dim=pattern.head_dim,
         rotated_channels=2 * len(pattern.read),
@@ -55,7 +57,8 @@ def _along_a_sequence(described: FoundRope, sampler: Sampler, surveyed: int | No
     count = surveyed or (LONGEST_PROMPT if signature.last_position is None else signature.last_position + 1)
     if Role.POSITIONS not in sampler.roles:
         count = min(count, signature.capacity or count)
-    survey, prompts = Survey(sampler), Survey(sampler, cached=False)
+    survey = Survey(sampler)
+    prompts = Survey(sampler, cached=False)
     if (short := prompts.first_fit(count)) is None:
         return described
     tolerance = float(

@@ -40,8 +40,8 @@ def probes(evaluator: PartialEvaluator) -> list[Evaluation]:
         sizes = {size: size for size in SHAPE_PROBES.lengths[:2]}
     first, *others = (evaluator.at(probe_step(signature, size)) for size in sizes.values())
     last = signature.last_position
-    tried = [first, *(each for each in others if last is None or each.step.size.longest_side <= last + 1)]
-    return list(islice((each for each in tried if _shapes_agree(evaluator, each)), 2)) or tried[:2]
+    tried = [first, *(probe for probe in others if last is None or probe.step.size.longest_side <= last + 1)]
+    return list(islice((probe for probe in tried if _shapes_agree(evaluator, probe)), 2)) or tried[:2]
 
 
 def far_probe(evaluator: PartialEvaluator) -> Evaluation:

@@ -68,20 +68,33 @@ class Detection:
 
     def layers_of(self, site: RopeSite) -> list[int]:
         own = set(site.rotations)
-        return sorted({each.layer for each in self.attentions if own & (each.q.rotations | each.k.rotations)})
+        return sorted(
+            {
+                attention.layer
+                for attention in self.attentions
+                if own & (attention.q.rotations | attention.k.rotations)
+            }
+        )
 
 
 def detect_rope(model: ir.Model, feeder: Feeder) -> Detection:
     """Reads no weight, and changes nothing. What it finds inside functions belongs to a copy of the model."""
     model = as_it_runs(model)
     evaluator = PartialEvaluator(model, feeder)
-    flow, near, far = evaluator.flow, probes(evaluator), far_probe(evaluator)
+    flow = evaluator.flow
+    near = probes(evaluator)
+    far = far_probe(evaluator)
     fingerprints = Fingerprints([*near, far])
     finder = RotationFinder(near, far, fingerprints)
-    rotations, sites = list(finder.rotations()), dict[Hashable, RopeSite]()
-    for each in rotations:
-        key = replace(each.pattern, arrangement=None), each.node.graph, *map(fingerprints.of, each.tables)
-        sites.setdefault(key, RopeSite(each.pattern, each.tables)).rotations.append(each)
+    rotations = list(finder.rotations())
+    sites = dict[Hashable, RopeSite]()
+    for rotation in rotations:
+        key = (
+            replace(rotation.pattern, arrangement=None),
+            rotation.node.graph,
+            *map(fingerprints.of, rotation.tables),
+        )
+        sites.setdefault(key, RopeSite(rotation.pattern, rotation.tables)).rotations.append(rotation)
     named = {value.name: value for value in (*model.graph.inputs, *model.graph.outputs)}
     presents = {
         entry.past: named[entry.present]
@@ -102,8 +115,8 @@ def detect_rope(model: ir.Model, feeder: Feeder) -> Detection:
         evaluator,
         near,
         found,
-        [each for each in attentions if not each.is_cross],
-        [each for each in attentions if each.is_cross],
+        [attention for attention in attentions if not attention.is_cross],
+        [attention for attention in attentions if attention.is_cross],
         outputs,
         _left_alone(evaluator, found, finder.look_alikes),
     )
@@ -143,7 +156,8 @@ def _returned_tables(model: ir.Model, probe: Evaluation) -> list[RopeSite]:
         arrays = [table.array(probe) for table in tables]
     except RunError:
         return []
-    width, batch = arrays[0].shape[-1], probe.step.size.batch
+    width = arrays[0].shape[-1]
+    batch = probe.step.size.batch
     rows: Rows = ("batch", "tokens") if arrays[0].ndim > 2 and len(arrays[0]) == batch else ("tokens",)
     for pairing in ("half", "adjacent", "half-per-axis"):
         if width % (4 if pairing == "half-per-axis" else 2) == 0:

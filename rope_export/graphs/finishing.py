@@ -14,7 +14,8 @@ from rope_export.onnx_files.nodes import operator, scalar_of
 
 def anonymise(model: ir.Model) -> None:
     """Drop the exporter's annotations, which hold stack traces with this machine's paths."""
-    model.producer_name, model.producer_version = "rope-export", None
+    model.producer_name = "rope-export"
+    model.producer_version = None
     common.ClearMetadataAndDocStringPass()(model)
     # That pass leaves those of values.
     for graph in model.graphs():
@@ -79,7 +80,8 @@ def size_by_ranges(graph: ir.Graph) -> None:
             and lookup.inputs[0] in graph.inputs
             and (scalar_of(start), scalar_of(step)) == (0, 1)
         ):
-            uses, editor = [each for each in count.uses() if each.node is not node], Editor(node, after=True)
+            uses = [usage for usage in count.uses() if usage.node is not node]
+            editor = Editor(node, after=True)
             length = editor.op("Squeeze", editor.op("Shape", node.outputs[0]))
             for reader, at in uses:
                 reader.replace_input_with(at, length)

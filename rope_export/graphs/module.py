@@ -25,9 +25,11 @@ def to_torch(array: np.ndarray) -> Tensor:
 class RopeModule(nn.Module):
     def __init__(self, plan: Plan) -> None:
         super().__init__()
-        rope, applies = plan.rope, plan.kind == "apply"
+        rope = plan.rope
+        applies = plan.kind == "apply"
         self.input_names = list(plan.inputs)
-        self.dtype, self.table_dtype = torch_dtype(plan.dtype), torch_dtype(plan.rotation_dtype)
+        self.dtype = torch_dtype(plan.dtype)
+        self.table_dtype = torch_dtype(plan.rotation_dtype)
         rotation = rotation_for(rope.layout, plan.target, self.table_dtype) if applies else None
         self.rotation = PackedRotation(rotation) if rotation and plan.packing else rotation
         columns = rotation.columns if rotation else "channels"

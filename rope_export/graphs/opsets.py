@@ -29,7 +29,8 @@ def lower_opset(model: ir.Model, opset: int) -> None:
 
 
 def _spell_out_split(node: ir.Node) -> None:
-    count, whole = node.attributes.get_int("num_outputs"), node.inputs[0]
+    count = node.attributes.get_int("num_outputs")
+    whole = node.inputs[0]
     if not count or whole is None:
         return
     # With neither the attribute nor sizes, an older Split makes equal parts.
@@ -54,13 +55,12 @@ def _move_axes_to_attribute(node: ir.Node) -> None:
 
 def _spell_out_layer_norm(node: ir.Node) -> None:
     x, scale, *bias = filter(None, node.inputs)
-    axis, editor = node.attributes.get_int("axis", -1), Editor(node)
+    axis = node.attributes.get_int("axis", -1)
+    editor = Editor(node)
     if axis >= 0 or scale.dtype is None:
         return
-    axes, epsilon = (
-        list(range(axis, 0)),
-        np.array(node.attributes.get_float("epsilon", 1e-5), scale.dtype.numpy()),
-    )
+    axes = list(range(axis, 0))
+    epsilon = np.array(node.attributes.get_float("epsilon", 1e-5), scale.dtype.numpy())
     centred = editor.op("Sub", x, editor.op("ReduceMean", x, axes=axes))
     variance = editor.op("ReduceMean", editor.op("Mul", centred, centred), axes=axes)
     result = editor.op(

@@ -69,13 +69,15 @@ class IntegerIndexing:
 
     def guarded(self, positions: Tensor, count: int, one_zero: Tensor) -> tuple[Tensor, Tensor]:
         """Outside the range the index is out of bounds: an error, or 0 if Gather fills, clamps or wraps."""
-        zero, inside = positions.new_tensor(0), self.is_inside(positions, count)
+        zero = positions.new_tensor(0)
+        inside = self.is_inside(positions, count)
         index = torch.where(inside, zero, positions.new_tensor(3))
         return torch.where(inside, positions, zero), self.rows(one_zero, index)
 
     def any_from(self, positions: Tensor, first: int) -> Tensor:
         """`[1]`: 1 if a position is `first` or later, and otherwise 0. Myriad X reduces only floats."""
-        zero, one = positions.new_tensor([0]), positions.new_tensor([1])
+        zero = positions.new_tensor([0])
+        one = positions.new_tensor([1])
         # Qualcomm's compiler fails where such a condition becomes a float directly.
         flags = torch.where(self.quotient(positions, first) == 0, zero, one).float()
         return flags.reshape(1, -1).amax(1).to(positions.dtype)
@@ -144,7 +146,8 @@ class Lookup(nn.Module):
         self, frequency_sets: Floats, amplitude: float, count: int, indexing: IntegerIndexing
     ) -> None:
         super().__init__()
-        self.indexing, self.radices = indexing, lookup_radices(count)
+        self.indexing = indexing
+        self.radices = lookup_radices(count)
         self.digits = nn.ModuleList(
             _Digit(frequency_sets, radix, math.prod(self.radices[:level]), 1.0 if level else amplitude)
             for level, radix in enumerate(self.radices)
@@ -172,14 +175,17 @@ class Lookup(nn.Module):
         The rows are widened so that one Mul makes all four products of the angle addition. That is left to
         the runtime's constant folding, since stored wide they would double the file.
         """
-        indexing, (radix, rows), (low, high) = self.indexing, self.radices, self.tables
+        indexing = self.indexing
+        (radix, rows) = self.radices
+        (low, high) = self.tables
         pairs = low.shape[1] // 2
         cos, sin = low.split(pairs, dim=1)
         low = nn.functional.pad(torch.cat([low, sin, cos], dim=1), (0, 1), value=1.0)
         cos, sin = high.split(pairs, dim=1)
         high = nn.functional.pad(torch.cat([cos, cos, sin * -1.0, sin], dim=1), (0, 1), value=1.0)
         # Out of bounds is an error, or else this row of zeros: whether a runtime fills, clamps or wraps.
-        high, outside = nn.functional.pad(high, (0, 0, 0, 1)), positions.new_tensor((2 * rows + 1) * radix)
+        high = nn.functional.pad(high, (0, 0, 0, 1))
+        outside = positions.new_tensor((2 * rows + 1) * radix)
         positions = torch.where(indexing.is_inside(positions, count), positions, outside)
         low_digit, high_digit = indexing.digits(positions, self.radices)
         products = indexing.rows(low, low_digit) * indexing.rows(high, high_digit)

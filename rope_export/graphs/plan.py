@@ -114,7 +114,8 @@ class Plan:
     @property
     def inputs(self) -> Interface:
         batch, _, _, tokens = self._dims()
-        name, dims = "position_ids", (batch, tokens)
+        name = "position_ids"
+        dims = (batch, tokens)
         positions: Dims = {"mrope": (3, *dims), "axial": (tokens, 2), "grid": (2,)}.get(self.rope.kind, dims)
         interface = self._heads("") if self.kind == "apply" else {}
         if not self.constant_tables:
@@ -136,7 +137,8 @@ class Plan:
         if self.rope.kind == "grid":
             valid["grid"] = self.fixed.grid if self.fixed else "any"
         shared = graph_metadata(self.target.name, self.kind, self.dtype.name, valid)
-        shared |= {"rope_export.layout": "packed"} if self.packing else {}
+        if self.packing:
+            shared |= {"rope_export.layout": "packed"}
         return shared | {"rope_export.spec": spec_text(self.variant.spec)}
 
     def subject(self, provider: str) -> Subject:

@@ -21,7 +21,8 @@ class _Reordering(nn.Module):
 
     def __init__(self, sources: np.ndarray, dtype: torch.dtype, target: Target) -> None:
         super().__init__()
-        self.gathers, matrix = target.gathers_channels, torch.eye(len(sources), dtype=dtype)[:, sources]
+        self.gathers = target.gathers_channels
+        matrix = torch.eye(len(sources), dtype=dtype)[:, sources]
         self.order = nn.Buffer(
             torch.tensor(sources) if self.gathers else matrix.contiguous(), persistent=False
         )
@@ -53,7 +54,8 @@ class Rotation(nn.Module):
         raise NotImplementedError
 
     def forward(self, x: Tensor, operands: Operands) -> Tensor:
-        width, rest = self.layout.width, self.layout.head_dim - self.layout.width
+        width = self.layout.width
+        rest = self.layout.head_dim - self.layout.width
         if self.layout.pairing == "deinterleave":
             x = self.deinterleave(x)
         x, *passed = x.split([width, rest], dim=-1) if rest else [x]
@@ -114,7 +116,8 @@ class FusedRotation(Rotation):
         return super().forward(x, operands)
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, *rows: Tensor, heads: int = 0) -> Tensor:
-        width, per_axis = 2 * cos.shape[-1], self.layout.pairing == "half-per-axis"
+        width = 2 * cos.shape[-1]
+        per_axis = self.layout.pairing == "half-per-axis"
         blocks = with_last_axes(x, 2, -1, width) if per_axis else x
         rotated = torch.onnx.ops.rotary_embedding(
             blocks,
@@ -133,7 +136,8 @@ class PackedRotation(nn.Module):
 
     def __init__(self, rotation: Rotation) -> None:
         super().__init__()
-        self.rotation, self.layout = rotation, rotation.layout
+        self.rotation = rotation
+        self.layout = rotation.layout
 
     def operands(self, x: Tensor, cos: Tensor, sin: Tensor) -> Operands:
         if isinstance(self.rotation, PlainRotation):
@@ -146,7 +150,9 @@ class PackedRotation(nn.Module):
         return cos.reshape(-1, 2, cos.shape[-1]), sin.reshape(-1, 2, sin.shape[-1])
 
     def forward(self, x: Tensor, operands: Operands) -> Tensor:
-        rotation, layout, width = self.rotation, self.layout, x.shape[-1]
+        rotation = self.rotation
+        layout = self.layout
+        width = x.shape[-1]
         heads = width // layout.head_dim
         if not isinstance(rotation, FusedRotation):
             return with_last_axes(rotation(with_last_axes(x, 2, heads, layout.head_dim), operands), 2, width)

@@ -32,10 +32,12 @@ class PositionTables(nn.Module):
 
     def __init__(self, rope: Rope, target: Target, max_position: int, columns: Columns) -> None:
         super().__init__()
-        self.rope, self.columns = rope, columns
+        self.rope = rope
+        self.columns = columns
         self.indexing = IntegerIndexing() if target.has("Gather") else OneHotIndexing()
         self.guard = RangeGuard(max_position, self.indexing, target.fp16_only)
-        schedule, count = rope.schedule, max_position + 1
+        schedule = rope.schedule
+        count = max_position + 1
         self.threshold = schedule.threshold if (schedule.threshold or count) < count else None
         frequency_sets = [schedule.at(1)]
         if self.threshold and isinstance(schedule, Switched):
@@ -47,7 +49,8 @@ class PositionTables(nn.Module):
         self.lookup = Lookup(np.array(frequency_sets), rope.amplitude, count, self.indexing)
         # Vendors' compilers get the plain form, which keeps a device's tables small.
         self.in_few_nodes = target.operators is None and not self.threshold and len(self.lookup.radices) == 2
-        self.gathers, self.signs = target.gathers_channels, constant(rope.layout.column_signs)
+        self.gathers = target.gathers_channels
+        self.signs = constant(rope.layout.column_signs)
         self.column_pairs = nn.Buffer(torch.tensor(rope.layout.column_pairs), persistent=False)
         masks = np.equal.outer(np.arange(rope.axis_count), rope.axes) * 1.0
         self.axis_masks = constant(masks[:, None, None] if rope.kind == "mrope" else masks)
@@ -74,7 +77,8 @@ class PositionTables(nn.Module):
     def _phasors(self, positions: Tensor) -> Phasor:
         if self.threshold is None:
             return self.lookup(positions)
-        schedule, last = self.rope.schedule, self.threshold - 1
+        schedule = self.rope.schedule
+        last = self.threshold - 1
         if not isinstance(schedule, Dynamic):
             return self.lookup(positions, self.indexing.any_from(positions, self.threshold))
         excess = positions.reshape(-1).amax(0, keepdim=True) - last
@@ -108,7 +112,8 @@ def _join_sides(down: Phasor, across: Phasor) -> Phasor:
     """One side has angle 0 in each column, so a product and a sum make all H * W rows from H + W."""
     # Broadcasting both operands would make onnxruntime work in runs of one row of the table.
     down_cos, down_sin = (table[:, None].expand(-1, *across[0].shape) for table in down)
-    cos, sin = down_cos * across[0], down_sin + across[1]
+    cos = down_cos * across[0]
+    sin = down_sin + across[1]
     return cos.flatten(0, 1), sin.flatten(0, 1)
 
 

@@ -155,7 +155,7 @@ def _sha256(name: str) -> str:
 
 def _labelled(report: Report, label: str) -> Report:
     """Say which file each detail is about."""
-    report.ropes = [replace(each, subject=label) for each in report.ropes]
+    report.ropes = [replace(rope, subject=label) for rope in report.ropes]
     report.notes = [f"{label}: {note}" for note in report.notes]
     report.signal_to_noise = {f"{label}: {key}": each for key, each in report.signal_to_noise.items()}
     return report

@@ -118,8 +118,8 @@ class RepairJob:
         """The last position of new lookup tables. They reach the end of the model's context at least."""
         gate = self.gate
         ranges = (
-            PositionRange.to_build(each.rope, gate.target, gate.max_position)
-            for each in self.against.variants
+            PositionRange.to_build(variant.rope, gate.target, gate.max_position)
+            for variant in self.against.variants
         )
         return max((own.last for own in ranges), default=gate.max_position)
 

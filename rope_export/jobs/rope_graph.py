@@ -38,7 +38,8 @@ class GraphJob:
     sizes: tuple[Size, ...] = ()
 
     def __post_init__(self) -> None:
-        plan, provider = self.plan, self.gate.provider
+        plan = self.plan
+        provider = self.gate.provider
         if plan.dtype.name not in provider.dtypes:
             raise UnsupportedError(
                 f"Provider {provider.name} has no {plan.dtype.name}.",

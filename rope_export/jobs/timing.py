@@ -28,7 +28,8 @@ STANDARD_WORK = (
     ("llama-3.1", FixedSizes(length=512)),
     ("tarflow", FixedSizes(grid=(32, 32), heads=6, kv_heads=6)),
 )
-DEFAULT_GRID, DEFAULT_LENGTH = (32, 32), 512
+DEFAULT_GRID = (32, 32)
+DEFAULT_LENGTH = 512
 TARGETS = ("portable", "fused")
 
 
@@ -88,14 +89,18 @@ def run_race(jobs: Sequence[GraphJob], seconds: float) -> Report:
     from rope_export.benchmark.contenders import STOCK, Contender, Rivals
     from rope_export.benchmark.timing import median_seconds, runner
 
-    plan, provider, (size,) = jobs[0].plan, jobs[0].gate.provider, jobs[0].sizes
+    plan = jobs[0].plan
+    provider = jobs[0].gate.provider
+    (size,) = jobs[0].sizes
     stage(f"Timing {plan.variant.label} at {size}")
-    rivals, results = Rivals(plan, _step(plan, size)), []
+    rivals = Rivals(plan, _step(plan, size))
+    results = []
     contenders = list(rivals.stock_exports())
     for job in jobs:
         content, result = job.build_and_verify()
         results.append(result)
-        own, feeds = job.plan, {name: rivals.feeds[name] for name in job.plan.inputs}
+        own = job.plan
+        feeds = {name: rivals.feeds[name] for name in job.plan.inputs}
         name = own.target.name + (", packed" if own.packing else "") + (", fixed" if own.fixed else "")
         ours = Contender(name, content, own.packing.packed(feeds) if own.packing else feeds)
         contenders.append(ours if result.passed else replace(ours, feeds=None, remark="failed verification"))
@@ -108,8 +113,8 @@ def run_race(jobs: Sequence[GraphJob], seconds: float) -> Report:
     work = (
         f"{plan.variant.label}, {size}, {size.heads} + {size.kv_heads} heads of {plan.rope.layout.head_dim}"
     )
-    for each in contenders:
-        median = medians.get(each.name)
+    for contender in contenders:
+        median = medians.get(contender.name)
         speedup = medians[STOCK] / median if median and STOCK in medians else None
-        report.timings.append(Timing(work, each.name, median, speedup, each.remark))
+        report.timings.append(Timing(work, contender.name, median, speedup, contender.remark))
     return report

@@ -16,12 +16,16 @@ class Editor:
 
     def __init__(self, place: ir.Node, after: bool = False) -> None:
         assert place.graph is not None
-        self._place, self._graph, self._after = place, place.graph, after
+        self._place = place
+        self._graph = place.graph
+        self._after = after
 
     def op(
         self, operator: str, *inputs: ir.Value | np.ndarray | list[int] | int, **attributes: Any
     ) -> ir.Value:
-        values = [each if isinstance(each, ir.Value) else self.constant(np.asarray(each)) for each in inputs]
+        values = [
+            value if isinstance(value, ir.Value) else self.constant(np.asarray(value)) for value in inputs
+        ]
         return self.insert(ir.node(operator, values, attributes)).outputs[0]
 
     def constant(self, array: np.ndarray) -> ir.Value:
@@ -56,7 +60,10 @@ class Editor:
 def substitute(old: ir.Value, new: ir.Value) -> None:
     """`new`, fresh from an editor, takes over the name and the readers of `old`."""
     name, old.name, new.name = old.name, f"{old.name}.replaced", f"{old.name}.replacing"
-    new.name, new.type, new.shape, new.doc_string = name, old.type, old.shape, old.doc_string
+    new.name = name
+    new.type = old.type
+    new.shape = old.shape
+    new.doc_string = old.doc_string
     new.metadata_props.update(old.metadata_props)
     old.replace_all_uses_with(new, replace_graph_outputs=True)
 
@@ -65,7 +72,7 @@ def name_apart(model: ir.Model) -> None:
     """Each graph names its new values by itself, and a subgraph may not repeat a name from outside."""
     taken = set[str | None]()
     for graph in model.graphs():
-        for value in (each for node in graph for each in node.outputs if each.name):
+        for value in (output for node in graph for output in node.outputs if output.name):
             while graph is not model.graph and value.name in taken:
                 value.name = f"{value.name}_"
             taken.add(value.name)
@@ -83,7 +90,8 @@ def _live(graph: ir.Graph) -> list[ir.Node]:
 
 def remove_unused(graph: ir.Graph, needed_before: set[ir.Value]) -> None:
     """Remove the nodes that no output needs, and those initializers that only they read."""
-    live, needed = set(_live(graph)), needed_values(graph)
+    live = set(_live(graph))
+    needed = needed_values(graph)
     for node in reversed(list(graph)):
         if node not in live:
             for inner in (node, *(each for body in subgraphs(node) for each in body.all_nodes())):

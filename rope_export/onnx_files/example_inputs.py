@@ -36,7 +36,7 @@ def read_examples(file: str | os.PathLike[str] | None) -> Examples | None:
     will_read([Path(file)])
     try:
         with zipfile.ZipFile(file) as archive:
-            if sum(each.file_size for each in archive.infolist()) > MAX_BYTES:
+            if sum(zip_info.file_size for zip_info in archive.infolist()) > MAX_BYTES:
                 raise examples.refusal(f"It holds over {MAX_BYTES:,} bytes.", "Give a smaller batch.")
         with np.load(file, allow_pickle=False) as arrays:
             examples.arrays.update(arrays)

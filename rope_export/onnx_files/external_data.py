@@ -33,7 +33,7 @@ def is_absent(tensor: ir.TensorProtocol) -> bool:
 def is_linked(tensors: Iterable[ir.ExternalTensor]) -> bool:
     """onnx and onnx_ir refuse such a file, wherever the link leads."""
     return any(
-        each.is_symlink() or (each.exists() and each.stat().st_nlink > 1) for each in data_files(tensors)
+        path.is_symlink() or (path.exists() and path.stat().st_nlink > 1) for path in data_files(tensors)
     )
 
 

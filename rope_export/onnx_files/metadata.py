@@ -10,7 +10,8 @@ import onnx_ir as ir
 FORMAT = 1
 VALID_RANGE = "rope_export.valid_range"
 GRAPH_KIND = "rope_export.graph"
-WEIGHTS, RANDOM = "rope_export.weights", "random"
+WEIGHTS = "rope_export.weights"
+RANDOM = "random"
 # These two stand in the graph's own metadata, since `fix` keeps the model's as it is.
 WRITTEN_BY = "rope_export.written_by"
 STRUCTURE = "rope_export.structure"
@@ -55,7 +56,7 @@ def structure_digest(model: ir.Model) -> str:
     """Other tools keep our metadata when they quantize, convert or edit a graph, and this shows it."""
     operators = [node.op_type for node in model.graph.all_nodes()]
     tensors = (value.const_value for value in model.graph.initializers.values())
-    constants = sorted((int(each.dtype), each.size) for each in tensors if each is not None)
+    constants = sorted((int(tensor.dtype), tensor.size) for tensor in tensors if tensor is not None)
     return hashlib.sha256(repr((operators, constants)).encode()).hexdigest()[:16]
 
 

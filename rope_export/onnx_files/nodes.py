@@ -34,7 +34,9 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
         return []
     attributes = node.attributes.values()
     return [
-        each.as_graph() for each in attributes if each.type == ir.AttributeType.GRAPH and not each.is_ref()
+        attribute.as_graph()
+        for attribute in attributes
+        if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref()
     ]
 
 
@@ -53,7 +55,8 @@ def read_by(node: ir.Node) -> Iterator[ir.Value]:
 
 def readers(value: ir.Value, through: tuple[str, ...]) -> Iterator[tuple[ir.Node, int]]:
     """The nodes that read a value, and at which input, past any of the operators in `through`."""
-    pending, seen = [value], {value}
+    pending = [value]
+    seen = {value}
     while pending:
         for node, index in pending.pop().uses():
             if operator(node) not in through:

@@ -18,9 +18,11 @@ from rope_export.onnx_files.nodes import all_nodes, input_at, operator
 from rope_export.onnx_files.operator_groups import GROUP_QUERY_ATTENTION, SPARSE_ATTENTION
 from rope_export.onnx_files.reading import OLDEST_OPSET
 
-INT64, FLOAT = ir.DataType.INT64, ir.DataType.FLOAT
+INT64 = ir.DataType.INT64
+FLOAT = ir.DataType.FLOAT
 # The inputs of GroupQueryAttention that take the weights of a norm on q and on k.
-Q_NORM, K_NORM = 14, 15
+Q_NORM = 14
+K_NORM = 15
 DEFAULT_NORM_EPSILON = 1e-6
 # The kernel of com.microsoft's Attention has this base built in.
 BUILT_IN_THETA = 1e4
@@ -75,7 +77,8 @@ def _given(node: ir.Node, *places: int) -> list[ir.Value]:
 
 
 def _gemma_rotation(node: ir.Node) -> None:
-    op, (angles, q, q_turned, k, k_turned) = Editor(node).op, _given(node, *range(5))
+    op = Editor(node).op
+    (angles, q, q_turned, k, k_turned) = _given(node, *range(5))
     cos, sin = (
         op("Unsqueeze", op("Cast", op(each, angles), to=ir.DataType.FLOAT16), [1]) for each in ("Cos", "Sin")
     )
@@ -85,7 +88,8 @@ def _gemma_rotation(node: ir.Node) -> None:
 
 def _norms_ahead(node: ir.Node) -> None:
     """The operator applies an RMS norm to each head of q and of k, before it rotates."""
-    editor, weights = Editor(node), _given(node, Q_NORM, K_NORM)
+    editor = Editor(node)
+    weights = _given(node, Q_NORM, K_NORM)
     if len(weights) < 2 or (tensor := ir.convenience.get_const_tensor(weights[0])) is None:
         return
     heads = [node.attributes.get_int(name, 0) for name in ("num_heads", "kv_num_heads", "kv_num_heads")]
@@ -106,8 +110,10 @@ def _norms_ahead(node: ir.Node) -> None:
 
 
 def _projecting_attention(node: ir.Node) -> None:
-    editor, (x, matrix) = Editor(node), _given(node, 0, 1)
-    op, heads = editor.op, node.attributes.get_int("num_heads", 1)
+    editor = Editor(node)
+    (x, matrix) = _given(node, 0, 1)
+    op = editor.op
+    heads = node.attributes.get_int("num_heads", 1)
     if (tensor := ir.convenience.get_const_tensor(matrix)) is None:
         return
     widths = list(node.attributes.get_ints("qkv_hidden_sizes") or [tensor.shape.numpy()[1] // 3] * 3)
@@ -122,8 +128,9 @@ def _projecting_attention(node: ir.Node) -> None:
         "Mul", op("Cast", positions, to=FLOAT), ladder(BUILT_IN_THETA, rotated // 2).astype(np.float32)
     )
     tables = [op("Cast", op(each, angles), to=tensor.dtype) for each in ("Cos", "Sin")]
-    rotation, start = {"num_heads": heads, "rotary_embedding_dim": rotated}, editor.constant(np.array([0]))
-    q, k = (runtime_node(editor, "RotaryEmbedding", [each, start, *tables], rotation)[0] for each in (q, k))
+    rotation = {"num_heads": heads, "rotary_embedding_dim": rotated}
+    start = editor.constant(np.array([0]))
+    q, k = (runtime_node(editor, "RotaryEmbedding", [value, start, *tables], rotation)[0] for value in (q, k))
     attributes = attributes_of(node, "num_heads", "scale", "unidirectional", "mask_filter_value")
     inputs = [q, k, v, None, input_at(node, 3), input_at(node, 5)]
     substitute(node.outputs[0], runtime_node(editor, "MultiHeadAttention", inputs, attributes)[0])
@@ -131,25 +138,23 @@ def _projecting_attention(node: ir.Node) -> None:
 
 def _sparse(node: ir.Node) -> None:
     """It is GroupQueryAttention with a mask of blocks, which its indices give in CSR form."""
-    editor, (q, past_key, past_value, starts, columns, total, lengths) = (
-        Editor(node),
-        _given(node, 0, *range(3, 9)),
-    )
-    stored = [ir.convenience.get_const_tensor(each) for each in (starts, columns)]
-    arrays = [each.numpy() for each in stored if each is not None and not is_absent(each)]
+    editor = Editor(node)
+    (q, past_key, past_value, starts, columns, total, lengths) = _given(node, 0, *range(3, 9))
+    stored = [ir.convenience.get_const_tensor(value) for value in (starts, columns)]
+    arrays = [tensor.numpy() for tensor in stored if tensor is not None and not is_absent(tensor)]
     if len(arrays) < 2:
         return
-    op, heads, count = editor.op, node.attributes.get_int("num_heads", 1), arrays[0].shape[1] - 1
+    op = editor.op
+    heads = node.attributes.get_int("num_heads", 1)
+    count = arrays[0].shape[1] - 1
     blocks = np.full((heads, count, count), HIDDEN, np.float32)
     for head in range(heads):
-        own_starts, own_columns = (each[head % len(each)] for each in arrays)
+        own_starts, own_columns = (array[head % len(array)] for array in arrays)
         blocks[head, np.repeat(np.arange(count), np.diff(own_starts)), own_columns[: own_starts[-1]]] = 0
     bias = None
     if np.tril(blocks).any():
-        end, size = (
-            op("Squeeze", op("Cast", total, to=INT64)),
-            node.attributes.get_int("sparse_block_size", 1),
-        )
+        end = op("Squeeze", op("Cast", total, to=INT64))
+        size = node.attributes.get_int("sparse_block_size", 1)
         first = op("Sub", end, op("Squeeze", editor.length(q, 1)))
         rows = op("Gather", blocks[None], op("Div", op("Range", first, end, 1), size), axis=2)
         bias = op(

@@ -29,13 +29,16 @@ def unpaged(model: ir.Model) -> ir.Model:
     if not nodes or not all(_is_plain(node, nodes[0]) for node in nodes):
         return model
     copy = model.clone()
-    graph, needed = copy.graph, needed_values(copy.graph)
+    graph = copy.graph
+    needed = needed_values(copy.graph)
     nodes = [node for node in graph if operator(node) == PAGED_ATTENTION]
-    editor, first = Editor(graph[0]), nodes[0].inputs
+    editor = Editor(graph[0])
+    first = nodes[0].inputs
     tokens = next(each for each in graph.inputs if each not in first)
     keys = first[KEYS]
     assert keys is not None
-    past, new = editor.length(keys, 2), editor.length(tokens, 0)
+    past = editor.length(keys, 2)
+    new = editor.length(tokens, 0)
     total = editor.op("Cast", editor.op("Add", past, new), to=ir.DataType.INT32)
     lengths = editor.op("Sub", total, np.array(1, np.int32)), editor.op("Squeeze", total)
     for node in nodes:
@@ -55,19 +58,22 @@ def _is_plain(node: ir.Node, first: ir.Node) -> bool:
     # These have no meaning for a growing cache, so no other node may read them.
     opaque = [input_at(node, place) for place in (KEYS, VALUES, BLOCK_TABLE, SLOTS, METADATA)]
     return (
-        all(each is None or each.is_graph_input() for each in given)
-        and all(each is not None and len(each.shape or ()) == 4 for each in given[:2])
+        all(value is None or value.is_graph_input() for value in given)
+        and all(value is not None and len(value.shape or ()) == 4 for value in given[:2])
         and all(input_at(node, place) is input_at(first, place) for place in (SEQUENCE_ENDS, PAST_LENGTHS))
-        and all(operator(reader) == PAGED_ATTENTION for each in opaque if each for reader in each.consumers())
+        and all(
+            operator(reader) == PAGED_ATTENTION for value in opaque if value for reader in value.consumers()
+        )
         and node.attributes.get_string("kv_cache_layout", "SEPARATE") != "LATENT"
         and not node.attributes.get_int("rotary_offset")
     )
 
 
 def _replace(node: ir.Node, lengths: tuple[ir.Value, ir.Value]) -> None:
-    editor, heads = Editor(node), node.attributes.get_int("kv_num_heads", 1)
-    operands = [each and editor.op("Unsqueeze", each, [0]) for each in node.inputs[:KEYS]]
-    pasts = [each for each in node.inputs[KEYS : VALUES + 1] if each]
+    editor = Editor(node)
+    heads = node.attributes.get_int("kv_num_heads", 1)
+    operands = [value and editor.op("Unsqueeze", value, [0]) for value in node.inputs[:KEYS]]
+    pasts = [value for value in node.inputs[KEYS : VALUES + 1] if value]
     cos, sin, sinks, q_norm, k_norm = (input_at(node, place) for place in (COS, SIN, SINKS, Q_NORM, K_NORM))
     inputs = [*operands, *pasts, *lengths, cos, sin, None, None, sinks, None, None, q_norm, k_norm]
     attributes = attributes_of(node, *SHARED_ATTRIBUTES) | {"causal": node.attributes.get_int("is_causal", 1)}

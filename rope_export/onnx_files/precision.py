@@ -184,10 +184,11 @@ class _Walk:
             return tensor.dtype if tensor else None
         operands = [node.inputs[-1]] if operator(node) == "CastLike" else inputs
         types = (self._type(value) for value in operands if value is not None)
-        return next((each for each in types if each and each.is_floating_point()), None)
+        return next((dtype for dtype in types if dtype and dtype.is_floating_point()), None)
 
     def _precision(self, node: ir.Node, inputs: list[ir.Value]) -> Precision:
-        name, precision = operator(node), Precision()
+        name = operator(node)
+        precision = Precision()
         for value in inputs:
             if value in self.activations:
                 precision |= self.activations[value]

@@ -53,7 +53,8 @@ def dequantized_blocks(
     block_size: int,
 ) -> Dequantized:
     """Read onnxruntime's format: rows of `width` packed numbers, with a scale for each block of a row."""
-    rows, blocks = len(packed), -(-width // block_size)
+    rows = len(packed)
+    blocks = -(-width // block_size)
     if zero_points is None:
         zero_points = np.array(2 ** (bits - 1))
     elif zero_points.dtype == np.uint8:

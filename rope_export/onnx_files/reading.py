@@ -92,7 +92,8 @@ def forget_stale_declarations(model: ir.Model) -> None:
     """An initializer is what its tensor is. Runtimes ignore a value_info that an edit has left behind."""
     for value in (each for graph in model.graphs() for each in graph.initializers.values()):
         if (tensor := value.const_value) is not None and not value.is_graph_input():
-            value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.shape.numpy())
+            value.dtype = tensor.dtype
+            value.shape = ir.Shape(tensor.shape.numpy())
 
 
 def _lies_with(model: Path, location: str) -> bool:

@@ -24,13 +24,13 @@ class DamagedError(Exception):
 def require_sound(model: ir.Model) -> None:
     functions = list(model.functions.values())
     _require_text([model.producer_name, model.producer_version, model.domain, model.doc_string])
-    _require_text(text for each in functions for text in each.identifier())
+    _require_text(text for function in functions for text in function.identifier())
     _require_text(text for pair in model.metadata_props.items() for text in pair)
-    for imports in (model.opset_imports, *(each.opset_imports for each in functions)):
+    for imports in (model.opset_imports, *(function.opset_imports for function in functions)):
         _require_text(imports)
         if not all(0 < version < MAX_OPSET for version in imports.values()):
             raise DamagedError(f"Its opsets are {brief(imports)}.")
-    for graph in (model.graph, *(each.graph for each in functions)):
+    for graph in (model.graph, *(function.graph for function in functions)):
         _require_graph(graph, set())
     for node in all_nodes(model):
         _require_node(node, model)
@@ -64,7 +64,8 @@ def _require_graph(graph: ir.Graph, outer: set[ir.Value]) -> None:
 
 
 def _require_tensor(tensor: ir.TensorProtocol) -> None:
-    name, shape = brief(tensor.name), tensor.shape.numpy()
+    name = brief(tensor.name)
+    shape = tensor.shape.numpy()
     _require_text([tensor.name, getattr(tensor, "location", None)])
     try:
         is_typed = tensor.dtype != ir.DataType.UNDEFINED
@@ -97,15 +98,20 @@ def _schema(op_type: str, opset: int) -> _Schema | None:
     if not onnx.defs.has(op_type, opset):
         return None
     own = onnx.defs.get_schema(op_type, opset)
-    optional = [each.option == OpSchema.FormalParameterOption.Optional for each in own.inputs]
-    types = {name: str(each.type).removeprefix("AttrType.") for name, each in own.attributes.items()}
-    required = [name for name, each in own.attributes.items() if each.required]
+    optional = [
+        formal_parameter.option == OpSchema.FormalParameterOption.Optional for formal_parameter in own.inputs
+    ]
+    types = {
+        name: str(attribute.type).removeprefix("AttrType.") for name, attribute in own.attributes.items()
+    }
+    required = [name for name, attribute in own.attributes.items() if attribute.required]
     return _Schema(own.min_input, own.max_input, own.max_output, optional, types, required)
 
 
 def _require_node(node: ir.Node, model: ir.Model) -> None:
     # Read once: a node's own mapping is slow.
-    attributes, notes = dict(node.attributes.items()) if node.attributes else {}, node.metadata_props
+    attributes = dict(node.attributes.items()) if node.attributes else {}
+    notes = node.metadata_props
     _require_text(
         [node.name, node.op_type, node.domain, node.doc_string, *attributes, *notes, *notes.values()]
     )

@@ -24,7 +24,8 @@ from rope_export.system.files import put_in_place, unmap_unreachable_files
 
 # Room for the graph itself beside the weights.
 MAX_EMBEDDED_BYTES = MAX_FILE_BYTES - 2**26
-GRAPH_FIELD, INITIALIZER_FIELD = 7, 5
+GRAPH_FIELD = 7
+INITIALIZER_FIELD = 5
 DATA_NAME = re.compile(r".+\.[0-9a-f]{12}\.data")
 
 
@@ -96,7 +97,8 @@ def write_draft(file: OnnxFile, path: Path, external: bool = False) -> Draft:
     load_nested_tensors(written)
     with data.open("rb") as stream:
         digest = hashlib.file_digest(stream, "sha256").hexdigest()
-    data, proto = data.rename(path.with_name(f"{path.name}.{digest[:12]}.data")), ir.to_proto(written)
+    data = data.rename(path.with_name(f"{path.name}.{digest[:12]}.data"))
+    proto = ir.to_proto(written)
     for entry in (entry for tensor in proto.graph.initializer for entry in tensor.external_data):
         entry.value = data.name if entry.key == "location" else entry.value
     path.write_bytes(proto.SerializeToString())

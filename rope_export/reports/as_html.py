@@ -13,8 +13,12 @@ from rope_export.reports.escaping import printable
 from rope_export.reports.text import groups, number, remarks, rope_line, verdict
 from rope_export.verdict.results import FoundRope, ProfilePoint, Report
 
-LEFT, RIGHT, TOP, BOTTOM = 50, 510, 12, 190
-SMALLEST_SHOWN, LARGEST_SHOWN = 1e-9, 10.0
+LEFT = 50
+RIGHT = 510
+TOP = 12
+BOTTOM = 190
+SMALLEST_SHOWN = 1e-9
+LARGEST_SHOWN = 10.0
 SLOWEST_SHOWN = 1e-15
 
 
@@ -33,7 +37,8 @@ def chart(points: Sequence[ProfilePoint]) -> Chart:
         return math.log10(max(value, SMALLEST_SHOWN) if value < LARGEST_SHOWN else LARGEST_SHOWN)
 
     decades = [decade(value) for point in points for value in (point.error, point.budget)]
-    low, high = math.floor(min(decades)), math.floor(max(decades)) + 1
+    low = math.floor(min(decades))
+    high = math.floor(max(decades)) + 1
     reach = math.log10(points[-1].position + 2)
 
     def x(position: float) -> float:
@@ -54,7 +59,9 @@ def frequency_chart(rope: FoundRope) -> Chart:
     """Against the pair. A pair that does not turn is drawn on the floor."""
     series = [[abs(each) for each in own or ()] for own in (rope.frequencies, rope.model_frequencies)]
     decades = [math.log10(each) for own in series for each in own if each > SLOWEST_SHOWN] or [0]
-    low, high, count = math.floor(min(decades)), math.floor(max(decades)) + 1, max(map(len, series))
+    low = math.floor(min(decades))
+    high = math.floor(max(decades)) + 1
+    count = max(map(len, series))
 
     def x(pair: int) -> float:
         return round(LEFT + (RIGHT - LEFT) * pair / max(count - 1, 1), 1)

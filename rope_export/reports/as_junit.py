@@ -11,7 +11,8 @@ OUTCOMES = {"failed": "failure", "not_run": "skipped", "error": "failure", "igno
 
 
 def to_junit(report: Report) -> str:
-    root, suites = xml.Element("testsuites", name="rope-export"), dict[str, xml.Element]()
+    root = xml.Element("testsuites", name="rope-export")
+    suites = dict[str, xml.Element]()
 
     counts = Counter[tuple[str, str]]()
 

@@ -68,7 +68,8 @@ def verdict(report: Report) -> str:
         f"{', '.join(kinds)} ({reach})" if reach else ", ".join(kinds)
         for reach, kinds in itertools.groupby(reaches, reaches.__getitem__)
     ]
-    outcome, checked = "PASSED" if report.passed else "FAILED", "; ".join(parts) or "nothing"
+    outcome = "PASSED" if report.passed else "FAILED"
+    checked = "; ".join(parts) or "nothing"
     tools = "".join(f" {line}." for line in dict.fromkeys(map(_tool_line, report.tools)))
     gaps = f" Not checked: {_gaps(report)}." if report.passed and report.not_checked else ""
     ignored = dict.fromkeys(found.code for found in report.findings if found.severity == "ignored")
@@ -79,8 +80,8 @@ def verdict(report: Report) -> str:
 def _gaps(report: Report) -> str:
     """Such as "rope, outputs (no --against); the vendor's tool (not installed)"."""
     by_reason: dict[str, list[str]] = {}
-    for each in report.not_checked:
-        by_reason.setdefault(each.reason, []).append(each.what)
+    for not_checked in report.not_checked:
+        by_reason.setdefault(not_checked.reason, []).append(not_checked.what)
     return "; ".join(f"{', '.join(names)} ({reason})" for reason, names in by_reason.items())
 
 
@@ -134,7 +135,7 @@ def _signature_lines(signature: FileSignature) -> Iterator[str]:
 
 def _fed_lines(report: Report) -> Iterator[str]:
     """They name their file only where the files differ."""
-    lines = {each.subject: tuple(_signature_lines(each)) for each in report.signatures}
+    lines = {signature.subject: tuple(_signature_lines(signature)) for signature in report.signatures}
     if len(alike := set(lines.values())) == 1:
         yield from alike.pop()
     else:
@@ -144,7 +145,7 @@ def _fed_lines(report: Report) -> Iterator[str]:
 def remarks(report: Report, limit: int | None = None) -> Iterator[str]:
     """Everything but the cases and the findings, a line each. `limit` shortens the long lists."""
     for heading, lines in (
-        ("File", [_file_line(each) for each in report.files]),
+        ("File", [_file_line(file) for file in report.files]),
         ("Fed", list(_fed_lines(report))),
         ("Found", [rope_line(rope) for rope in report.ropes]),
         ("Left on the CPU", list(_cpu_lines(report))),
@@ -157,7 +158,8 @@ def remarks(report: Report, limit: int | None = None) -> Iterator[str]:
     ratios = [f"{name} {ratio:.1f} dB" for name, ratio in report.signal_to_noise.items()]
     if ratios:
         yield f"Lowest signal-to-noise ratio against eager PyTorch: {', '.join(ratios[:limit])}."
-    yield from [f"Refused: {report.refused}"] if report.refused else ()
+    if report.refused:
+        yield f"Refused: {report.refused}"
     yield from (f"Note: {note}" for note in report.notes)
     if report.ignored:
         yield f"Ignored on request: {', '.join(report.ignored)}."
@@ -189,8 +191,10 @@ def rope_line(rope: FoundRope) -> str:
     elif rope.frequencies is None or rope.axes is None:
         facts.append("tables that are constants or whose frequencies are not fixed")
     else:
-        facts += [f"{max(rope.axes) + 1} position axes"] if any(rope.axes) else []
-        facts += [f"theta {rope.theta:g}"] if rope.theta else []
+        if any(rope.axes):
+            facts.append(f"{max(rope.axes) + 1} position axes")
+        if rope.theta:
+            facts.append(f"theta {rope.theta:g}")
         facts += [
             f"frequencies {rope.frequencies[0]:.4g} to {rope.frequencies[-1]:.4g}",
             f"amplitude {rope.amplitude:.5g}",

@@ -115,7 +115,7 @@ def _require_ratio(min_snr: object, rope_only: bool) -> None:
 
 def against_backbone(backbone: "Backbone", layer_type: str | None = None) -> Against:
     try:
-        variants = [replace(each, source=backbone.name) for each in backbone.declared_variants()]
+        variants = [replace(variant, source=backbone.name) for variant in backbone.declared_variants()]
     except RequestError as error:
         return Against(
             (), backbone, [f"The model's RoPE is not known, so only outputs were compared. {error.cause}"]
@@ -134,5 +134,5 @@ def _of_one_part(variants: list[Variant], layer_type: str | None) -> list[Varian
     return (
         variants
         if layer_type is None
-        else [replace(each, layers=(), plain_layers=()) for each in select(variants, None, layer_type)]
+        else [replace(variant, layers=(), plain_layers=()) for variant in select(variants, None, layer_type)]
     )

@@ -86,14 +86,15 @@ class Gate:
             lacks_attention=against.lacks_attention if against else "a graph of the RoPE alone has none",
             lacks_outputs=against.lacks_outputs if against else "",
             rope_only=rope_only,
-            providers=tuple(each.name for each in further),
+            providers=tuple(provider.name for provider in further),
             lacks_tool=ROPE_ONLY if rope_only and has_tool else self.lacks_tool,
             fp16_device=self.fp16_device,
             has_max_position=self.max_position is not None,
             required=self.required,
         )
         report = verdict(obligations(request), observed, subject, self.ignored)
-        report.tools += () if rope_only else self.not_run
+        if not rope_only:
+            report.tools += self.not_run
         return report
 
     @property

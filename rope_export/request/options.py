@@ -25,7 +25,10 @@ Progress = Callable[[int, int], None]
 SOURCE_HELP = "A built-in's name, a spec file, a config.json or its folder, or a Hugging Face id."
 MODEL_HELP = "A transformers, timm or diffusers folder or id, or file.py:function."
 FORCE_HELP = "Replace a file that is not an earlier output of the same kind. Never an input."
-MODEL, GRAPH, SIZES, REPORTS = "Model", "Graph", "Sizes", "Reports"
+MODEL = "Model"
+GRAPH = "Graph"
+SIZES = "Sizes"
+REPORTS = "Reports"
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ class FixedSizes:
     @classmethod
     def of(cls, options: OneSizeOptions) -> Self:
         given: dict[str, Any] = {
-            each.name: getattr(options, each.name, None) for each in fields(cls) if each.name != "grid"
+            field.name: getattr(options, field.name, None) for field in fields(cls) if field.name != "grid"
         }
         given["packed"] = is_packed(getattr(options, "layout", "heads"))
         return cls(None if options.grid is None else parse_grid(options.grid), **given)
@@ -85,7 +85,8 @@ def is_packed(layout: str) -> bool:
 
 def asked_sizes(options: SweepOptions) -> list[Size]:
     """Ascending. Each is tried at a batch above 1 where that is cheap."""
-    grid, length = options.grid, options.length
+    grid = options.grid
+    length = options.length
     one_pair = isinstance(grid, tuple) and all(isinstance(side, int) for side in grid)
     extents: set[tuple[int, Grid | None]] = {(in_range("--length", each), None) for each in several(length)}
     extents |= {(h * w, (h, w)) for h, w in map(parse_grid, several([grid] if one_pair else grid))}

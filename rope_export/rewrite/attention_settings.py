@@ -45,7 +45,8 @@ class MendAttention(Rewrite):
         self._count = count
 
     def rewrite(self, model: ir.Model) -> None:
-        repair, probes = self._repair, self.workspace.probes()
+        repair = self._repair
+        probes = self.workspace.probes()
         pairs = [(cut, each) for cut in repair.cuts for each in cut.attentions]
         try:
             for _, attention in pairs:
@@ -78,7 +79,8 @@ class MendAttention(Rewrite):
         )
 
     def _require_mendable(self, attention: Attention) -> None:
-        name, setting = operator(attention.node), self._repair.setting.name
+        name = operator(attention.node)
+        setting = self._repair.setting.name
         if name not in ("Softmax", GROUP_QUERY_ATTENTION, *MASK_AND_PAST):
             raise CannotMendError(f"its {attention.node.op_type} is not edited here")
         if (name, setting) == (MULTI_HEAD_ATTENTION, "softcap"):
@@ -94,13 +96,15 @@ class MendAttention(Rewrite):
 
     def _window_constants(self, model: ir.Model, probe: Evaluation) -> dict[Slot, np.ndarray]:
         """A further mask can only narrow a window. To widen one, its own number must change."""
-        cuts, setting = self._repair.cuts, self._repair.setting
+        cuts = self._repair.cuts
+        setting = self._repair.setting
         if not self._widens_window or operator(cuts[0].attentions[0].node) == GROUP_QUERY_ATTENTION:
             return {}
         finder = BoundaryFinder(PartialEvaluator(model, self.file.feeder), self._count)
-        own, constants = setting.own or 0, {}
+        own = setting.own or 0
+        constants = {}
         for cut in cuts:
-            for slot in (each.slot for each in finder.boundaries(cut, ()) if each.slot):
+            for slot in (boundary.slot for boundary in finder.boundaries(cut, ()) if boundary.slot):
                 array = probe.value(cut.constants[slot])
                 if (
                     array.size == 1
@@ -138,7 +142,8 @@ def _insert_after(value: ir.Value) -> tuple[Editor, list[Slot]]:
 
 def _set_scale(attention: Attention, setting: Setting, dtype: np.dtype) -> None:
     assert setting.own is not None and setting.wanted is not None
-    node, factor = attention.node, setting.wanted / setting.own
+    node = attention.node
+    factor = setting.wanted / setting.own
     if not attention.products:
         own = node.attributes.get_float("scale", 0.0)
         # The operator may share the scaling with a node ahead of it.
@@ -157,7 +162,7 @@ def _set_cap(cut: Cut, attention: Attention, cap: float | None, dtype: np.dtype)
         return
     scores = attention.products[-1].outputs[0]
     for node in score_nodes(cut, attention):
-        operands = [each for each in node.inputs if each in cut.flow.content]
+        operands = [value for value in node.inputs if value in cut.flow.content]
         is_scale = operator(node) in ("Mul", "Div") or (operator(node) == "Add" and len(operands) == 2)
         # The cap comes after the scale, and before the mask.
         if not (is_scale or operator(node) in ("Reshape", "Identity", "Tanh")):
@@ -177,8 +182,10 @@ def _set_cap(cut: Cut, attention: Attention, cap: float | None, dtype: np.dtype)
 
 def _set_window(attention: Attention, window: int, dtype: np.dtype, is_boolean: bool) -> None:
     """`is_boolean` says of an operator's mask whether it selects the keys, or is added to the scores."""
-    node, name = attention.node, operator(attention.node)
-    editor, x = Editor(node), node.inputs[0]
+    node = attention.node
+    name = operator(attention.node)
+    editor = Editor(node)
+    x = node.inputs[0]
     assert x is not None
     if name == GROUP_QUERY_ATTENTION:
         node.attributes["local_window_size"] = ir.AttrInt64("local_window_size", window or -1)
@@ -189,7 +196,8 @@ def _set_window(attention: Attention, window: int, dtype: np.dtype, is_boolean: 
         node.replace_input_with(0, editor.op("Where", inside, x, lowest))
         return
     mask_slot, past_slot = MASK_AND_PAST[name]
-    total, mask = editor.length(attention.keys[0], -2), input_at(node, mask_slot)
+    total = editor.length(attention.keys[0], -2)
+    mask = input_at(node, mask_slot)
     if past := input_at(node, past_slot):
         total = editor.op("Add", total, editor.length(past, -2))
     inside = editor.op("Unsqueeze", _inside_window(editor, editor.length(x, -2), total, window), [0, 1])

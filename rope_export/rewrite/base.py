@@ -47,7 +47,8 @@ class Rewrite(ir.passes.InPlacePass):
         self.observed = workspace.observed
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
-        needed, changes = needed_values(model.graph), len(self.observed.changed)
+        needed = needed_values(model.graph)
+        changes = len(self.observed.changed)
         self.rewrite(model)
         remove_unused(model.graph, needed)
         return ir.passes.PassResult(model, len(self.observed.changed) > changes)

@@ -33,7 +33,8 @@ class FoldBranches(Rewrite):
 
 
 def _inline(node: ir.Node, taken: str) -> None:
-    branch, editor = node.attributes[taken].as_graph(), Editor(node)
+    branch = node.attributes[taken].as_graph()
+    editor = Editor(node)
     results = list(branch.outputs)
     branch.outputs.clear()
     for value in list(branch.initializers.values()):

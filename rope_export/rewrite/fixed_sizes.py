@@ -38,10 +38,12 @@ class FoldConstants(Rewrite):
 
     def rewrite(self, model: ir.Model) -> None:
         probe = self.workspace.probes()[0]
-        graph, flow = model.graph, probe.flow
+        graph = model.graph
+        flow = probe.flow
         foldable = _foldable(model, flow.varying)
         live = upstream(graph.outputs, foldable)
-        seen, shapes = {}, {}
+        seen = {}
+        shapes = {}
         for value in dict.fromkeys(
             value for node in live for value in node.inputs if value and value in foldable
         ):

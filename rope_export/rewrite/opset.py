@@ -10,7 +10,8 @@ from rope_export.graphs.quiet import quiet_exporter
 def raise_opset(model: ir.Model, opset: int) -> None:
     from onnxscript.version_converter import convert_version
 
-    old, problem = model.opset_imports[""], ""
+    old = model.opset_imports[""]
+    problem = ""
     try:
         with quiet_exporter():
             convert_version(model, opset, fallback=True)

@@ -13,7 +13,8 @@ Shapes = dict[str | None, ir.Shape | None]
 
 def certain_values(model: ir.Model) -> set[ir.Value]:
     """Constants, ranks, and axes that the inputs' shapes fix, with whatever follows from those alone."""
-    graph, shapes = model.graph, _inferred_shapes(model)
+    graph = model.graph
+    shapes = _inferred_shapes(model)
     certain = {value for value in graph.initializers.values() if not value.is_graph_input()}
     for node in graph:
         source = node.inputs[0] if node.inputs else None
@@ -52,7 +53,8 @@ def _reads_fixed_axis(node: ir.Node, shapes: Shapes) -> bool:
         or not _is_shape(node.inputs[0])
     ):
         return False
-    shape, axes = node.inputs[0].producer(), ir.convenience.get_const_tensor(node.inputs[1])
+    shape = node.inputs[0].producer()
+    axes = ir.convenience.get_const_tensor(node.inputs[1])
     measured = (
         shapes.get(shape.inputs[0].name) if shape and shape.inputs[0] and not shape.attributes else None
     )

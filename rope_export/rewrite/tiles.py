@@ -23,12 +23,13 @@ class ReplaceTiles(Rewrite):
         }
         if not tiles:
             return
-        probe, certain = self.workspace.probes()[0], certain_values(model)
+        probe = self.workspace.probes()[0]
+        certain = certain_values(model)
         varying = probe.flow.varying
         seen = {
-            each: probe.value(each)
-            for each in tiles.values()
-            if each.graph is model.graph and each not in varying
+            value: probe.value(value)
+            for value in tiles.values()
+            if value.graph is model.graph and value not in varying
         }
         for node, repeats in tiles.items():
             constant = None if repeats in varying else ir.convenience.get_const_tensor(repeats)
@@ -38,7 +39,8 @@ class ReplaceTiles(Rewrite):
                 continue
             counts = seen[repeats] if constant is None else constant.numpy()
             # An earlier Tile's replacement may have become this one's input.
-            editor, (x, current) = Editor(node), node.inputs
+            editor = Editor(node)
+            (x, current) = node.inputs
             assert x is not None and current is not None
             few = (repeats in certain or constant is not None) and (
                 (counts >= 1) & (counts <= MAX_COPIES)
@@ -58,7 +60,8 @@ def _concatenated(editor: Editor, x: ir.Value, counts: np.ndarray) -> ir.Value:
 
 def _expanded(editor: Editor, x: ir.Value, repeats: ir.Value, rank: int) -> ir.Value:
     """Each axis gets a new one before it, which is expanded and then merged into it."""
-    shape, ones = editor.op("Shape", x), np.ones(rank, np.int64)
+    shape = editor.op("Shape", x)
+    ones = np.ones(rank, np.int64)
     alternating = np.arange(2 * rank).reshape(2, rank).T.ravel()
     spaced = editor.op(
         "Reshape", x, editor.op("Gather", editor.op("Concat", ones, shape, axis=0), alternating)

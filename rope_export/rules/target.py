@@ -23,7 +23,8 @@ def target_findings(model: ir.Model, target: Target) -> Iterator[Finding]:
         yield from _input_findings(value, target)
     if target.operators is None:
         return
-    listed, constants = set(target.operators), set[ir.Value]()
+    listed = set(target.operators)
+    constants = set[ir.Value]()
     for node in all_nodes(model):
         if _is_folded(node, constants, target):
             constants.update(node.outputs)

@@ -54,20 +54,20 @@ def is_runtime_operator(node: ir.Node, opset: int) -> bool:
 
 
 def validity_findings(content: bytes | Path, model: ir.Model, target: Target) -> Iterator[Finding]:
-    opset, by_operator = model.opset_imports.get("", 1), dict[str, list[ir.Node]]()
+    opset = model.opset_imports.get("", 1)
+    by_operator = dict[str, list[ir.Node]]()
     for node in all_nodes(model):
         if is_runtime_operator(node, opset):
             by_operator.setdefault(operator(node), []).append(node)
     # A vendor's target has its own list, and reports what is not on it.
-    for name, nodes in (
-        by_operator.items() if not target.runtime_operators and target.operators is None else ()
-    ):
-        message = f"{name} is onnxruntime's own ({counted(len(nodes), 'node')})."
-        yield finding(codes.RUNTIME_OPERATOR, message, nodes[0])
+    if not target.runtime_operators and target.operators is None:
+        for name, nodes in by_operator.items():
+            message = f"{name} is onnxruntime's own ({counted(len(nodes), 'node')})."
+            yield finding(codes.RUNTIME_OPERATOR, message, nodes[0])
     misplaced = {name for name, nodes in by_operator.items() if not nodes[0].domain}
     # A location is absolute once its link was followed, and the checker refuses links.
     as_it_is = not by_operator and not any(
-        is_absent(each) or Path(each.location).is_absolute() for each in external_tensors(model)
+        is_absent(tensor) or Path(tensor.location).is_absolute() for tensor in external_tensors(model)
     )
     error = _rejection(content) if as_it_is else None
     if not as_it_is or (error and STALE.search(str(error))):
@@ -111,7 +111,7 @@ def _checkable(content: bytes | Path, misplaced: set[str], keeps_shapes: bool) -
         # onnxruntime-genai declares some shapes wrongly, and onnxruntime infers them anew.
         for value in (value for value in node.outputs if not value.is_graph_output() and not keeps_shapes):
             value.shape = None
-    for imports in (model.opset_imports, *(each.opset_imports for each in model.functions.values())):
+    for imports in (model.opset_imports, *(function.opset_imports for function in model.functions.values())):
         imports.setdefault(RUNTIME_DOMAIN, 1)
     for name, value in list(model.graph.initializers.items()):
         tensor = value.const_value
@@ -119,7 +119,9 @@ def _checkable(content: bytes | Path, misplaced: set[str], keeps_shapes: bool) -
             isinstance(tensor, ir.ExternalTensor) or tensor.nbytes > SMALLEST_WEIGHT_BYTES
         ):
             del model.graph.initializers[name]
-            value.const_value, value.dtype, value.shape = None, tensor.dtype, ir.Shape(tensor.shape.numpy())
+            value.const_value = None
+            value.dtype = tensor.dtype
+            value.shape = ir.Shape(tensor.shape.numpy())
             if not value.is_graph_input():
                 model.graph.inputs.append(value)
     follow_links(model)

@@ -21,7 +21,8 @@ from rope_export.runtimes.ort import FrugalSession
 from rope_export.runtimes.session import Content, Session
 from rope_export.verdict.findings import node_name
 
-FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
+FLOAT = ir.DataType.FLOAT
+HALF = ir.DataType.FLOAT16
 # From here on, a number rounds to infinity.
 OVERFLOW = 65520.0
 LARGEST_DIVISOR = 2**14
@@ -108,8 +109,11 @@ class _Rounder:
         self, model: ir.Model, narrowed: tuple[ir.DataType, ...], keeps_large: bool, watches_peaks: bool
     ) -> None:
         self._watches_peaks = watches_peaks
-        self._graph, self._narrowed, self._keeps_large = model.graph, narrowed, keeps_large
-        self._types, self._model = element_types(model), model
+        self._graph = model.graph
+        self._narrowed = narrowed
+        self._keeps_large = keeps_large
+        self._types = element_types(model)
+        self._model = model
         self._peaks: dict[ir.Value, ir.Node] = {}
 
     def rewrite(self) -> list[ir.Node]:
@@ -126,7 +130,8 @@ class _Rounder:
         if self._peaks:
             editor = Editor(self._graph[-1], after=True)
             peaks = editor.op("Concat", *self._peaks, axis=0)
-            peaks.name, peaks.dtype = PEAKS, FLOAT
+            peaks.name = PEAKS
+            peaks.dtype = FLOAT
             self._graph.outputs.append(peaks)
         name_apart(self._model)
         return list(self._peaks.values())[::2]
@@ -144,7 +149,8 @@ class _Rounder:
         for value in node.outputs:
             if self._types.get(value) in self._narrowed and (value.uses() or value.is_graph_output()):
                 # Its type is left to the runtime, since a Constant makes fp16 out of an attribute.
-                value.type, value.shape = ir.TensorType(FLOAT) if name in EXACT else None, None
+                value.type = ir.TensorType(FLOAT) if name in EXACT else None
+                value.shape = None
                 if name not in EXACT:
                     self._round(value, Editor(node, after=True), node)
             elif self._types.get(value) == HALF:
@@ -152,7 +158,8 @@ class _Rounder:
 
     def _flush_inverse(self, node: ir.Node) -> None:
         """An NPU divides by way of the inverse, and takes a subnormal one for 0."""
-        editor, divisor = Editor(node), node.inputs[-1]
+        editor = Editor(node)
+        divisor = node.inputs[-1]
         assert divisor is not None
         is_large = editor.op("Greater", editor.op("Abs", divisor), np.array(LARGEST_DIVISOR, np.float32))
         node.replace_input_with(
@@ -160,7 +167,8 @@ class _Rounder:
         )
 
     def _round(self, value: ir.Value, editor: Editor, blamed: ir.Node) -> None:
-        uses, graph = value.uses(), value.graph
+        uses = value.uses()
+        graph = value.graph
         wide = editor.op("Cast", value, to=FLOAT)
         rounded = editor.op("Cast", editor.op("Cast", wide, to=HALF), to=FLOAT)
         if self._keeps_large:
@@ -188,5 +196,7 @@ class _Rounder:
                 self._graph.outputs[at] = value
                 return
             result = Editor(self._graph[-1], after=True).op("Cast", self._graph.outputs[at], to=dtype)
-            value.name, result.name, result.dtype = f"{name}.wide", name, dtype
+            value.name = f"{name}.wide"
+            result.name = name
+            result.dtype = dtype
             self._graph.outputs[at] = result

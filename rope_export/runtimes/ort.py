@@ -23,10 +23,13 @@ from rope_export.onnx_files.nodes import all_nodes, operator
 from rope_export.onnx_files.onnx_file import OnnxFile
 from rope_export.runtimes.session import Content, Session, Setup, as_file
 
-CPU, CUDA, QNN = "CPUExecutionProvider", "CUDAExecutionProvider", "QNNExecutionProvider"
+CPU = "CPUExecutionProvider"
+CUDA = "CUDAExecutionProvider"
+QNN = "QNNExecutionProvider"
 FATAL_ONLY = 4
 # For a run of a graph with a Loop. The first run is at the smallest size.
-FIRST_LOOP_SECONDS, LATER_LOOP_SECONDS = 30, 600
+FIRST_LOOP_SECONDS = 30
+LATER_LOOP_SECONDS = 600
 TENSOR_MAKERS = ("Range", "ConstantOfShape", "Expand", "Tile")
 OLD_CUDA_HINT = " onnxruntime-gpu 1.24 to 1.26 have no Sin and Cos at opset 23, and 1.32 has."
 # QNN's number for each chip, and the version of its Hexagon processor.
@@ -79,8 +82,10 @@ class CpuSession(Session):
         self._seconds = FIRST_LOOP_SECONDS if has_loop else None
 
     def run(self, feeds: Arrays) -> Arrays:
-        names, options = [output.name for output in self._session.get_outputs()], ort.RunOptions()
-        options.log_severity_level, options.terminate = FATAL_ONLY, self._was_stopped
+        names = [output.name for output in self._session.get_outputs()]
+        options = ort.RunOptions()
+        options.log_severity_level = FATAL_ONLY
+        options.terminate = self._was_stopped
         timer = threading.Timer(self._seconds or 0, setattr, [options, "terminate", True])
         try:
             if self._seconds:
@@ -147,7 +152,9 @@ class CudaSession(CpuSession):
             self._placement_confirmed = True
             if strays := without_shape_arithmetic(float_nodes_off(CUDA, events), self._content):
                 hint = (
-                    OLD_CUDA_HINT if any(re.search("sin|cos", each, re.IGNORECASE) for each in strays) else ""
+                    OLD_CUDA_HINT
+                    if any(re.search("sin|cos", stray, re.IGNORECASE) for stray in strays)
+                    else ""
                 )
                 raise FallbackError(f"These nodes ran on the CPU: {', '.join(strays)}.{hint}")
         return outputs

@@ -69,10 +69,8 @@ class Provider:
         if not self.isolated:
             yield self.load(content, setup)
             return
-        session, is_sound = (
-            RemoteSession(self.name, self.load, content, setup, self.timeout_seconds, self.aborts),
-            False,
-        )
+        session = RemoteSession(self.name, self.load, content, setup, self.timeout_seconds, self.aborts)
+        is_sound = False
         try:
             session.load()
             yield session
@@ -177,10 +175,13 @@ def available_provider(name: str) -> Provider:
 
 
 def on_chip(providers: Sequence[Provider], chip: str | None) -> list[Provider]:
-    if chip is not None and not any(each.chip for each in providers):
-        names = ", ".join(name for name, each in PROVIDERS.items() if each.chip)
+    if chip is not None and not any(provider.chip for provider in providers):
+        names = ", ".join(name for name, provider in PROVIDERS.items() if provider.chip)
         raise RequestError("--chip is for a vendor's tool that takes one.", f"Those are {names}.")
-    return [replace(each, chip=chip.strip().lower()) if chip and each.chip else each for each in providers]
+    return [
+        replace(provider, chip=chip.strip().lower()) if chip and provider.chip else provider
+        for provider in providers
+    ]
 
 
 def _require_cuda(provider: Provider) -> None:

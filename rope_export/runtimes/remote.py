@@ -55,7 +55,10 @@ class RemoteSession(Session):
         self, name: str, load: Loader, content: Content, setup: Setup, timeout: float, aborts: bool
     ) -> None:
         """A runtime that `aborts` does so where another would report an error."""
-        self._name, self._timeout, self._aborts, self._key = name, timeout, aborts, (load, setup.folder)
+        self._name = name
+        self._timeout = timeout
+        self._aborts = aborts
+        self._key = (load, setup.folder)
         self._arguments = load, content.resolve() if isinstance(content, Path) else content, setup
         self._worker: Worker | None = None
 
@@ -72,7 +75,8 @@ class RemoteSession(Session):
             return _unpacked(worker.call(_run, _packed(feeds), timeout=self._timeout))
 
     def close(self, is_sound: bool) -> None:
-        worker, self._worker = self._worker, None
+        worker = self._worker
+        self._worker = None
         if worker and is_sound and self._key not in _idle:
             try:
                 worker.call(_unload, timeout=self._timeout)

@@ -57,7 +57,8 @@ class PackedSession(Session):
     """Takes and gives the heads first, around a graph that has them packed."""
 
     def __init__(self, session: Session, packing: Packing) -> None:
-        self._session, self._packing = session, packing
+        self._session = session
+        self._packing = packing
 
     def run(self, feeds: Arrays) -> Arrays:
         return self._packing.unpacked(self._session.run(self._packing.packed(feeds)))

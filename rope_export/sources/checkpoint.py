@@ -75,8 +75,9 @@ def weights_beside(name: str, config: Path, entries: Sequence[str]) -> Path:
     for entry in entries:
         path = fetch(name, entry, commit) if on_hub else config.with_name(Path(entry).name)
         if path is not None and path.exists():
-            for shard in _shards(path) if on_hub and entry.endswith(".json") else ():
-                fetch(name, shard, commit)
+            if on_hub and entry.endswith(".json"):
+                for shard in _shards(path):
+                    fetch(name, shard, commit)
             will_read_checkpoint(config.parent)
             return path
     raise RequestError(

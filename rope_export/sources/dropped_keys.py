@@ -78,7 +78,8 @@ def _with_parts(config: Any) -> Iterator[Any]:
 
 def _in_effect(config: Any) -> dict[str | None, dict[str, Any]]:
     """For each layer type: the parameters as the model uses them, and the facts about its layout."""
-    family, nested = families().get(type(config).model_type), layer_parameters(config)
+    family = families().get(type(config).model_type)
+    nested = layer_parameters(config)
     loaded = getattr(config, "rope_parameters", None) if declares_rope(config) else {}
     tables: Mapping[Any, Any] = nested if nested else dict[Any, Any]({None: loaded})
     effects = {}
@@ -126,7 +127,8 @@ def _is_honoured(
     setting: Setting, in_effect: Mapping[str | None, Mapping[str, Any]], configs: list[Any]
 ) -> bool:
     """`configs` are those that were given the setting."""
-    meaning, value = setting.meaning, setting.value
+    meaning = setting.meaning
+    value = setting.value
     if value is None or (
         not setting.in_block and any(setting.key in c.__dataclass_fields__ for c in configs)
     ):
@@ -137,14 +139,15 @@ def _is_honoured(
         return True
     if setting.in_block or (meaning in Parameters.model_fields and not setting.is_bare):
         return not scopes and value == IMPLIED.get(meaning, False)
-    if any(_reads(type(each), setting.key) for each in configs):
+    if any(_reads(type(config), setting.key) for config in configs):
         return True
     # An unknown switch that is off asks for nothing. A count or a list of layers that is empty does.
     return not value and "layers" not in meaning and not any(meaning in values for values in scopes)
 
 
 def _agrees(setting: Setting, values: Mapping[str, Any], loaded: bool) -> bool:
-    meaning, value = setting.meaning, setting.value
+    meaning = setting.meaning
+    value = setting.value
     if meaning == "rope_type" and isinstance(value, str):
         # A label that is unknown here was renamed by the config that read it, or is refused later.
         is_renamed = loaded and setting.in_block and value not in TYPE_KEYS and values[meaning] != "default"

@@ -48,7 +48,9 @@ def located(source: Source, revision: str | None, subfolder: str | None) -> Sour
         if not os.path.isdir(inner := os.path.join(name, subfolder)):
             raise RequestError(
                 f"{name} has no subfolder {brief(subfolder)}.",
-                suggest(subfolder, sorted(each.name for each in os.scandir(name) if each.is_dir())),
+                suggest(
+                    subfolder, sorted(dir_entry.name for dir_entry in os.scandir(name) if dir_entry.is_dir())
+                ),
             )
         return inner
     if not is_hub_id(name):
@@ -71,7 +73,8 @@ def fetch_config(name: str) -> Path:
 def fetch(model: str, file: str, commit: str | None = None) -> Path | None:
     """None if the repository has no such file."""
     repository, asked, subfolder = HubName.parse(model)
-    name, revision = f"{subfolder}/{file}".lstrip("/"), commit or asked or None
+    name = f"{subfolder}/{file}".lstrip("/")
+    revision = commit or asked or None
     try:
         from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
     except ImportError as error:

@@ -153,7 +153,8 @@ def _indices(layers: list[Layer]) -> tuple[int, ...]:
 def _defaults(variant: Variant, document: Mapping[str, Any]) -> Iterator[str]:
     """A value counts as given if the file holds it under its own name, or under an older one."""
     settings = list(settings_in(document))
-    keys, values = {*document, *(each.meaning for each in settings)}, [each.value for each in settings]
+    keys = {*document, *(setting.meaning for setting in settings)}
+    values = [setting.value for setting in settings]
     renamed = ("rope_theta", "partial_rotary_factor", "base")
     for key, value in entries(variant.spec.get("rope_parameters", variant.spec)):
         if value not in values if key in renamed else key not in keys:

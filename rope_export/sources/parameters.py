@@ -101,7 +101,8 @@ def complete(table: Mapping[str, Any], max_length: int | None, prefix: str) -> d
 
 def context_of(max_length: int | None, parameters: Mapping[str, Any]) -> int | None:
     """Return the number of positions that a model with these RoPE parameters is meant for."""
-    rope_type, factor = parameters.get("rope_type"), parameters.get("factor") or 1
+    rope_type = parameters.get("rope_type")
+    factor = parameters.get("factor") or 1
     if rope_type == "dynamic" and max_length:
         # Dynamic scaling only starts where max_position_embeddings ends.
         return min(int(max_length * max(factor, 2)), MAX_POSITIONS)
@@ -112,7 +113,9 @@ def context_of(max_length: int | None, parameters: Mapping[str, Any]) -> int | N
 
 
 def schedule_of(values: Mapping[str, Any], pairs: int, max_length: int | None, prefix: str) -> Schedule:
-    theta, factor, original = values["rope_theta"], values.get("factor", 1.0), values.get(ORIGINAL, 0)
+    theta = values["rope_theta"]
+    factor = values.get("factor", 1.0)
+    original = values.get(ORIGINAL, 0)
     match values["rope_type"]:
         case "dynamic":
             assert max_length is not None

@@ -91,8 +91,8 @@ def select(variants: list[Variant], part: str | None, layer_type: str | None) ->
 def only_one(variants: list[Variant]) -> Variant:
     if len(variants) > 1:
         several_parts = len({variant.part for variant in variants}) > 1
-        parts = [f"--part {each.part}" if several_parts else "" for each in variants]
-        types = [f"--layer-type {each.layer_type}" if each.layer_type else "" for each in variants]
+        parts = [f"--part {variant.part}" if several_parts else "" for variant in variants]
+        types = [f"--layer-type {variant.layer_type}" if variant.layer_type else "" for variant in variants]
         choices = [f"{part} {layer_type}".strip() for part, layer_type in zip(parts, types, strict=True)]
         raise RequestError(
             f"{variants[0].source} has {len(variants)} RoPEs, and a file holds one.",

@@ -84,8 +84,9 @@ def inner_tables(table: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, A
 def _tables_in(key: str, value: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
     if isinstance(value, dict):
         yield key, value
-    for index, item in enumerate(value) if isinstance(value, list) else ():
-        yield from _tables_in(f"{key}[{index}]", item)
+    if isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _tables_in(f"{key}[{index}]", item)
 
 
 def _is_block(key: str, value: Any) -> bool:

@@ -73,13 +73,15 @@ def _variant(spec: TransformersSpec, given: Mapping[str, Any], layer_type: str |
 
 def _settle_family(model_type: str | None, values: dict[str, Any]) -> Family:
     """The layout to use. Fills in the values that the family implies."""
-    axial, sectioned = values["rope_type"] == "axial", "mrope_section" in values
+    axial = values["rope_type"] == "axial"
+    sectioned = "mrope_section" in values
     if model_type is None:
         family = Family(axial="hw") if axial else Family(bands="contiguous" if sectioned else None)
     else:
         family = family_of(model_type, axial)
     if family.axial and values["rope_type"] == "default":
-        values["rope_type"], axial = "axial", True
+        values["rope_type"] = "axial"
+        axial = True
     if family.reader == "dinov3":
         raise RequestError(f"model_type = {model_type!r} has a kind of its own.", 'Use kind = "dinov3".')
     if axial != bool(family.axial):
@@ -99,10 +101,12 @@ def _settle_family(model_type: str | None, values: dict[str, Any]) -> Family:
 
 def _rope(spec: TransformersSpec, values: Mapping[str, Any], family: Family, prefix: str) -> Rope:
     fraction = 1.0 if values["rope_type"] == "proportional" else values["partial_rotary_factor"]
-    width, multiple = int(spec.head_dim * fraction), 4 if family.axial else 2
+    width = int(spec.head_dim * fraction)
+    multiple = 4 if family.axial else 2
     if family.axial == "thw":
         # Three equal shares of whole pairs. What is left over passes through.
-        width, multiple = width - width % 6, 6
+        width = width - width % 6
+        multiple = 6
     if width == 0 or width % multiple:
         raise RequestError(
             f"head_dim = {spec.head_dim} with partial_rotary_factor = {fraction} rotates {width} channels.",

@@ -44,7 +44,8 @@ class Variant:
     @property
     def label(self) -> str:
         details = [self.part] if self.part != "text" and self.rope.kind != "grid" else []
-        details += [self.layer_type] if self.layer_type else []
+        if self.layer_type:
+            details.append(self.layer_type)
         return f"{self.source} ({', '.join(details)})" if details else self.source
 
     @property

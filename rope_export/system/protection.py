@@ -86,11 +86,14 @@ def _require_replaceable(path: Path, kind: OutputKind, force: bool) -> None:
 
 
 def will_read(paths: Iterable[str | os.PathLike[str]]) -> None:
-    for path in paths if _replaced else ():
-        for output in _replaced:
-            with suppress(OSError, ValueError):  # A path that names no file is not the output.
-                if output.samefile(path):
-                    raise OutputIsInputError(f"{output} is also an input or another output.", ANOTHER_PATH)
+    if _replaced:
+        for path in paths:
+            for output in _replaced:
+                with suppress(OSError, ValueError):  # A path that names no file is not the output.
+                    if output.samefile(path):
+                        raise OutputIsInputError(
+                            f"{output} is also an input or another output.", ANOTHER_PATH
+                        )
 
 
 @contextmanager

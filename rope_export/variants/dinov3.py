@@ -68,7 +68,8 @@ class RopePositionEmbedding(nn.Module):
         if self.training and not (torch.onnx.is_in_onnx_export() or torch.compiler.is_exporting()):
             rows, columns = self._augment(rows, columns)
         frequencies = 2 * math.pi / self.periods.to(angle_type)
-        down, across = rows[:, None] * frequencies, columns[:, None] * frequencies
+        down = rows[:, None] * frequencies
+        across = columns[:, None] * frequencies
         sin = raster(down.sin(), across.sin()).to(result_type)
         cos = raster(down.cos(), across.cos()).to(result_type)
         return torch.cat([sin, sin], dim=-1), torch.cat([cos, cos], dim=-1)
@@ -79,9 +80,11 @@ class RopePositionEmbedding(nn.Module):
 
         if self.shift_coords is not None:
             shift = uniform(2, self.shift_coords)
-            rows, columns = rows + shift[0], columns + shift[1]
+            rows = rows + shift[0]
+            columns = columns + shift[1]
         for count, bound in ((2, self.jitter_coords), (1, self.rescale_coords)):
             if bound is not None:
                 factors = uniform(count, math.log(bound)).exp()
-                rows, columns = rows * factors[0], columns * factors[-1]
+                rows = rows * factors[0]
+                columns = columns * factors[-1]
         return rows, columns

@@ -19,7 +19,8 @@ def side_positions(
     if scale.mode == "index":
         return rows, columns
     # As tensors: Python's max() and math.sqrt() would be evaluated once, at the traced size.
-    row_count, column_count = rows[-1:] + 1, columns[-1:] + 1
+    row_count = rows[-1:] + 1
+    column_count = columns[-1:] + 1
     if scale.mode == "area":
         root = torch.sqrt(row_count * column_count)
         return rows * scale.side / root, columns * scale.side / root

@@ -34,29 +34,33 @@ def verdict(
 ) -> Report:
     """Judge one graph. This is a pure function of its arguments."""
     shown = Shown(observed.outcomes, ignored)
-    judgements = [_judged(each, shown) for each in _with_unasked(obligations, observed.outcomes)]
-    findings = [found for each in judgements for found in each.findings]
+    judgements = [_judged(obligation, shown) for obligation in _with_unasked(obligations, observed.outcomes)]
+    findings = [found for judgement in judgements for found in judgement.findings]
     has_error = any(found.severity == "error" for found in findings)
     # After one fault, the checks that it cut short need no findings of their own.
     findings += [
-        _not_shown(each)
-        for each in judgements
-        if not each.is_met and (each.obligation.is_demanded or not has_error)
+        _not_shown(judgement)
+        for judgement in judgements
+        if not judgement.is_met and (judgement.obligation.is_demanded or not has_error)
     ]
     findings += [
-        replace(each, severity="ignored") if each.code in ignored else each for each in observed.warnings
+        replace(found, severity="ignored") if found.code in ignored else found for found in observed.warnings
     ]
-    known = {each.obligation.claim.name for each in judgements if not each.unknown_because}
+    known = {judgement.obligation.claim.name for judgement in judgements if not judgement.unknown_because}
     report = Report(
-        passed=not has_error and all(each.is_met for each in judgements),
+        passed=not has_error and all(judgement.is_met for judgement in judgements),
         checked=[evidence for evidence in get_args(Evidence) if evidence in known],
         not_checked=[
-            NotChecked(each.obligation.claim.name, each.unknown_because)
-            for each in judgements
+            NotChecked(judgement.obligation.claim.name, judgement.unknown_because)
+            for judgement in judgements
             # The control only vouches for the outputs, and has a finding of its own.
-            if each.unknown_because and each.obligation.claim != CONTROL
+            if judgement.unknown_because and judgement.obligation.claim != CONTROL
         ],
-        coverage=[each.coverage for each in judgements if each.coverage and not each.unknown_because],
+        coverage=[
+            judgement.coverage
+            for judgement in judgements
+            if judgement.coverage and not judgement.unknown_because
+        ],
         findings=[replace(found, subject=subject.title) for found in findings],
         ignored=list(ignored),
     )
@@ -69,30 +73,31 @@ def _with_unasked(obligations: Sequence[Obligation], outcomes: Sequence[Outcome]
 
     Some claims arise only from what a file turns out to be, such as quantized or one part of a model.
     """
-    by_claim = {each.claim: each for each in obligations}
-    examined = {each.claim: by_claim.get(each.claim, Obligation(each.claim)) for each in outcomes}
+    by_claim = {obligation.claim: obligation for obligation in obligations}
+    examined = {outcome.claim: by_claim.get(outcome.claim, Obligation(outcome.claim)) for outcome in outcomes}
     # The order of the analyses puts a cause before its symptoms.
     return list((examined | by_claim).values())
 
 
 def _judged(obligation: Obligation, shown: Shown) -> _Judgement:
-    own = [each for each in shown.outcomes if each.claim == obligation.claim]
-    problems: list[Problem] = [each for each in own if not isinstance(each, Passed)]
-    has_fault = any(isinstance(each, Failed) and not excuse_for(each, shown) for each in own)
-    has_ended = any(isinstance(each, Passed | Unknown) for each in own)
+    own = [outcome for outcome in shown.outcomes if outcome.claim == obligation.claim]
+    problems: list[Problem] = [outcome for outcome in own if not isinstance(outcome, Passed)]
+    has_fault = any(isinstance(outcome, Failed) and not excuse_for(outcome, shown) for outcome in own)
+    has_ended = any(isinstance(outcome, Passed | Unknown) for outcome in own)
     # The analysis never ran, or it stopped at a fault that is excused and so says nothing of the rest.
     if not has_fault and not has_ended:
         problems.append(Unknown(obligation.claim, obligation.waiver or NO_RESULT))
     judgement = _Judgement(obligation)
     for problem in problems:
         _add_problem(judgement, problem, shown)
-    coverages = (each.coverage for each in own if not isinstance(each, Unknown))
+    coverages = (outcome.coverage for outcome in own if not isinstance(outcome, Unknown))
     judgement.coverage = next(filter(None, coverages), None)
     return judgement
 
 
 def _add_problem(judgement: _Judgement, problem: Problem, shown: Shown) -> None:
-    obligation, excuse = judgement.obligation, excuse_for(problem, shown)
+    obligation = judgement.obligation
+    excuse = excuse_for(problem, shown)
     is_waived = isinstance(problem, Unknown) and bool(obligation.waiver)
     if isinstance(problem, Unknown):
         judgement.unknown_because = judgement.unknown_because or problem.reason
@@ -108,7 +113,8 @@ def _add_problem(judgement: _Judgement, problem: Problem, shown: Shown) -> None:
 
 
 def _not_shown(judgement: _Judgement) -> Finding:
-    name, reason = judgement.obligation.claim.name, judgement.unknown_because
+    name = judgement.obligation.claim.name
+    reason = judgement.unknown_because
     if judgement.obligation.is_demanded:
         return finding(
             codes.NOT_CHECKED, f"--require asks for {name}, which was not checked: {reason}.", remedy=DEMANDED

@@ -21,15 +21,19 @@ class Shown:
     ignored: Collection[str]
 
     def holds(self, claim: Claim, but_for: Gap | None = None) -> bool:
-        own = [each for each in self.outcomes if each.claim == claim]
-        problems = [each for each in own if not isinstance(each, Passed)]
-        is_clean = all(isinstance(each, Unknown) and each.gap is but_for for each in problems)
-        return is_clean and any(isinstance(each, Passed) for each in own)
+        own = [outcome for outcome in self.outcomes if outcome.claim == claim]
+        problems = [outcome for outcome in own if not isinstance(outcome, Passed)]
+        is_clean = all(isinstance(outcome, Unknown) and outcome.gap is but_for for outcome in problems)
+        return is_clean and any(isinstance(outcome, Passed) for outcome in own)
 
     @property
     def outputs_are_the_models(self) -> bool:
         """The outputs agree, in a comparison that a wrong RoPE would have failed."""
-        own = [each for each in self.outcomes if each.claim == outcomes.OUTPUTS and not self._is_extra(each)]
+        own = [
+            outcome
+            for outcome in self.outcomes
+            if outcome.claim == outcomes.OUTPUTS and not self._is_extra(outcome)
+        ]
         agree = Shown(own, self.ignored).holds(outcomes.OUTPUTS, but_for=Gap.QUANTIZATION_LOSS)
         return agree and self.holds(outcomes.CONTROL)
 
@@ -77,7 +81,9 @@ def _has_no_self_attention(problem: Problem, shown: Shown) -> bool:
 
 
 def _rope_decides(problem: Problem, shown: Shown) -> bool:
-    has_fault = any(isinstance(each, Failed) and each.claim == outcomes.ROPE for each in shown.outcomes)
+    has_fault = any(
+        isinstance(outcome, Failed) and outcome.claim == outcomes.ROPE for outcome in shown.outcomes
+    )
     return has_fault and _has_gap(problem, Gap.ROPE_DIFFERS)
 
 

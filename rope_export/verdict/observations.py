@@ -27,8 +27,8 @@ class Observations(Details):
                 self.warnings.append(found)
 
     def went_to_its_end(self, claim: Claim) -> bool:
-        return any(isinstance(each, Passed) and each.claim == claim for each in self.outcomes)
+        return any(isinstance(outcome, Passed) and outcome.claim == claim for outcome in self.outcomes)
 
     @property
     def is_clean(self) -> bool:
-        return all(isinstance(each, Passed) for each in self.outcomes)
+        return all(isinstance(outcome, Passed) for outcome in self.outcomes)

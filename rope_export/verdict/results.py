@@ -217,8 +217,8 @@ class Report(Details):
         """Without the advice to run a command whose work has just been done."""
         advice = re.compile(rf"(^|(?<=\. ))[^.]*`rope-export ({'|'.join(commands)})\b[^.]*(\. ?|$)")
         self.findings = [
-            replace(each, remedy=advice.sub("", each.remedy).strip() or "That could not be mended here.")
-            for each in self.findings
+            replace(found, remedy=advice.sub("", found.remedy).strip() or "That could not be mended here.")
+            for found in self.findings
         ]
         self.left_alone = [advice.sub("", line).rstrip(". ") for line in self.left_alone]
         return self
@@ -229,7 +229,9 @@ def combined(reports: Sequence[Report]) -> Report:
     whole = Report(passed=bool(reports) and all(each.passed for each in reports))
     for report in reports:
         whole.extend_details(report)
-        whole.not_checked += [each for each in report.not_checked if each not in whole.not_checked]
+        whole.not_checked += [
+            not_checked for not_checked in report.not_checked if not_checked not in whole.not_checked
+        ]
         whole.coverage += report.coverage
         whole.findings += report.findings
         whole.files += report.files

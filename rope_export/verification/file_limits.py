@@ -105,14 +105,14 @@ def _has_no_such_input(signature: Signature, position: int) -> bool:
 
 def _tables_stop(found: Detection, first: int, count: int) -> bool | None:
     samplers = [Sampler(found.evaluator, site, found.probes) for site in found.sites]
-    if not samplers or any(each.tables_are_inputs for each in samplers):
+    if not samplers or any(sampler.tables_are_inputs for sampler in samplers):
         return None
     signature = samplers[0].signature
     try:
         if signature.two_dimensional and not signature.takes_positions:
             steps = [step for position in (first, count - 1) for step in _steps_at(signature, position)]
-            return all(each.refuses(step) for each in samplers for step in steps)
-        return all(Survey(each).stops_from(first, count) for each in samplers)
+            return all(sampler.refuses(step) for sampler in samplers for step in steps)
+        return all(Survey(sampler).stops_from(first, count) for sampler in samplers)
     except (UnknownError, NotRunError):
         return None
 
@@ -126,9 +126,9 @@ def _run_stops(source: OnnxFile, feeder: Feeder, position: int) -> bool | None:
         session = open_session(source)
     except (RunError, RequestError):
         return None
-    for each in feeds:
+    for feed in feeds:
         try:
-            if not feeder.signature.is_refusal(session.run(each)):
+            if not feeder.signature.is_refusal(session.run(feed)):
                 return False
         except RunError as error:
             if OUT_OF_MEMORY.search(str(error)):
@@ -152,19 +152,19 @@ def _steps_at(signature: Signature, position: int) -> list[Step]:
 def _recycles_cache(model: ir.Model, feeder: Feeder) -> bool:
     """Tell whether a caller can go on feeding each present back once a cache of fixed size is full."""
     signature = feeder.signature
-    entries = [each for each in signature.cache if each.past and each.axis is not None]
+    entries = [entry for entry in signature.cache if entry.past and entry.axis is not None]
     if not (entries and signature.slots and signature.fixed("past")) or signature.attends_by_length:
         return False
-    if any(each.only_new or not each.present for each in entries):
+    if any(entry.only_new or not entry.present for entry in entries):
         return False
     is_in_place = signature.cache_layout == "written in place"
-    has_counter = any("length" in each.kind for each in signature.cache)
+    has_counter = any("length" in entry.kind for entry in signature.cache)
     if is_in_place and not (has_counter or signature.having(Role.POSITIONS, *COUNTERS)):
         # Its mask alone says where to write, and that has no entry for a further token.
         return False
     model = as_it_runs(model)
     outputs = {value.name: value for value in model.graph.outputs}
-    presents = {str(each.past): outputs[each.present] for each in entries}
+    presents = {str(entry.past): outputs[entry.present] for entry in entries}
     full = PartialEvaluator(model, feeder).at(Step(signature.fitted(Size(1)), past=signature.slots))
     try:
         if any(full.shape(present) != feeder.shape(past, full.step) for past, present in presents.items()):
@@ -182,30 +182,35 @@ def _longest_pasts(model: ir.Model, feeder: Feeder) -> dict[str, int]:
     """Return the most tokens of each growing past that the file cuts short, as to a window."""
     signature = feeder.signature
     if signature.cache_layout != "growing" or not any(
-        operator(each.producer()) == "Slice" for each in model.graph.outputs
+        operator(output.producer()) == "Slice" for output in model.graph.outputs
     ):
         return {}
     model = as_it_runs(model)
-    evaluator, outputs = PartialEvaluator(model, feeder), {value.name: value for value in model.graph.outputs}
-    far, longest = evaluator.at(Step(signature.fitted(Size(1)), past=MAX_TOKENS)), dict[str, int]()
+    evaluator = PartialEvaluator(model, feeder)
+    outputs = {value.name: value for value in model.graph.outputs}
+    far = evaluator.at(Step(signature.fitted(Size(1)), past=MAX_TOKENS))
+    longest = dict[str, int]()
     for entry in signature.cache:
         if entry.past and entry.present and entry.axis is not None and not entry.only_new:
             try:
                 length = far.shape(outputs[entry.present])[entry.axis]
             except RunError:  # It is then fed all the tokens, and a file that cannot take them fails.
                 continue
-            longest |= {entry.past: length} if length < MAX_TOKENS else {}
+            if length < MAX_TOKENS:
+                longest |= {entry.past: length}
     return longest
 
 
 def _writes_out_of_bounds(scatter: ir.Node, evaluation: Evaluation) -> bool:
     is_tensor_scatter = operator(scatter) == "TensorScatter"
-    data, indices = scatter.inputs[0], input_at(scatter, 2 if is_tensor_scatter else 1)
+    data = scatter.inputs[0]
+    indices = input_at(scatter, 2 if is_tensor_scatter else 1)
     if data is None or indices is None or indices in evaluation.flow.content:
         return False
     if is_tensor_scatter and scatter.attributes.get_string("mode") == "circular":
         return False
-    shape, places = evaluation.shape(data), evaluation.value(indices)
+    shape = evaluation.shape(data)
+    places = evaluation.value(indices)
     if operator(scatter) == "ScatterND":
         return bool((places >= shape[: places.shape[-1]]).any())
     axis = scatter.attributes.get_int("axis", -2 if is_tensor_scatter else 0)

@@ -79,11 +79,11 @@ def reach_outcomes(max_position: int | None, outcomes: Sequence[Outcome]) -> lis
     if max_position is None:
         return []
     reached = {
-        each.claim: each.coverage.last_position
-        for each in outcomes
-        if isinstance(each, Passed) and each.coverage
+        outcome.claim: outcome.coverage.last_position
+        for outcome in outcomes
+        if isinstance(outcome, Passed) and outcome.coverage
     }
-    has_gap = {each.claim for each in outcomes if isinstance(each, Unknown)}
+    has_gap = {outcome.claim for outcome in outcomes if isinstance(outcome, Unknown)}
     # That the file runs so far is enough only where no numbers were compared.
     compared = [
         reached[claim]

@@ -144,7 +144,9 @@ class WholeFile:
         """Run the file in each further arithmetic, unless it is wrong already in the first."""
         assert self.devices is not None
         observed = Observations()
-        has_failed = any(isinstance(each, Failed) and _is_fatal(each) for each in on_the_cpu.outcomes)
+        has_failed = any(
+            isinstance(outcome, Failed) and _is_fatal(outcome) for outcome in on_the_cpu.outcomes
+        )
         for provider in self.devices.further:
             claim = on_provider(provider.name)
             if has_failed:
@@ -166,7 +168,9 @@ class WholeFile:
     def examine_angles(self, fp16_device: bool) -> Observations:
         observed = Observations()
         differences = self._evidence.differences() if self._evidence else ()
-        is_reported = any(each.code in (codes.FP16_ANGLES, codes.ROPE_POSITIONS) for each in differences)
+        is_reported = any(
+            difference.code in (codes.FP16_ANGLES, codes.ROPE_POSITIONS) for difference in differences
+        )
         try:
             if self._reading.found is None:
                 raise self._error or RunError("It was not read.")
@@ -219,9 +223,9 @@ class WholeFile:
         if any(evidence.differences()):
             return Context.ROPE_DIFFERS
         assert self._attention is not None
-        if any(each.differences for each in self._attention.results):
+        if any(result.differences for result in self._attention.results):
             return Context.ATTENTION_DIFFERS
-        is_right = self._attention.has_model and all(each.is_clean for each in self._attention.results)
+        is_right = self._attention.has_model and all(result.is_clean for result in self._attention.results)
         return Context.ATTENTION_IS_RIGHT if is_right else Context.ROPE_IS_RIGHT
 
     def _run_alone(self) -> Observations:

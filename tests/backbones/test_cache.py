@@ -43,7 +43,9 @@ def test_steps_match_transformers(name, steps, past, tmp_path):
     rope_export.backbone(
         folder_of(name, tmp_path), tmp_path / "m.onnx", random_weights=True, cache=True, **sizes
     ).raise_for_failure()
-    model, prompt, cache = model_of(name, tmp_path, logits=True), torch.randint(3, 100, (1, sum(steps))), None
+    model = model_of(name, tmp_path, logits=True)
+    prompt = torch.randint(3, 100, (1, sum(steps)))
+    cache = None
     actual = decode(tmp_path / "m.onnx", prompt.numpy(), steps, past)
     for ids, logits in zip(prompt.split(steps, 1), actual, strict=True):
         expected = model(ids, cache=cache, use_cache=True)

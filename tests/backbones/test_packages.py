@@ -82,8 +82,10 @@ def test_a_tower_takes_transformers_own_layout(tmp_path):
 
     folder = package_folder("qwen2.5-vl", tmp_path)
     rope_export.backbone(folder, tmp_path / "m.onnx", random_weights=True).raise_for_failure()
-    model, grid = load_backbone(folder).module.model, torch.tensor([[2, 10, 2], [1, 6, 14]])
-    pixels, layout = torch.randn(124, 24), {"grid_thw": grid}
+    model = load_backbone(folder).module.model
+    grid = torch.tensor([[2, 10, 2], [1, 6, 14]])
+    pixels = torch.randn(124, 24)
+    layout = {"grid_thw": grid}
     precompute_export_inputs(model, layout)
     feeds = {name: layout[name].long().numpy() for name in TOWER_LAYOUT}
     _, merged = run(tmp_path / "m.onnx", pixel_values=pixels.numpy(), **feeds)

@@ -28,7 +28,8 @@ def test_a_patched_model_behaves_loads_and_trains_as_before(name, tmp_path):
 
 def test_dinov3s_own_class_keeps_its_loaded_periods():
     model, _ = vit(normalize_coords="max")
-    expected, keys = model.rope(H=5, W=2), list(model.state_dict())
+    expected = model.rope(H=5, W=2)
+    keys = list(model.state_dict())
     assert patch(model).swapped == {"rope": "SpecRope"}
     torch.testing.assert_close(model.rope(H=5, W=2), expected)
     assert list(model.state_dict()) == keys
@@ -47,7 +48,8 @@ def test_a_module_that_only_looks_the_part_is_not_replaced(tmp_path):
 
 def test_half_does_not_round_the_frequencies(tmp_path):
     model = model_of("dynamic", tmp_path)
-    x, positions = torch.zeros(1), torch.tensor([[5000]])
+    x = torch.zeros(1)
+    positions = torch.tensor([[5000]])
     expected = model.rotary_emb(x, positions)
     patch(model)
     torch.testing.assert_close(model.half().rotary_emb(x, positions), expected, atol=1e-3, rtol=0)

@@ -28,7 +28,8 @@ def file(tmp_path):
 
 
 def test_several_files_and_targets_in_one_report(file, tmp_path):
-    wrong, spec = net_file(Net(theta=5e3), tmp_path / "wrong.onnx"), spec_file(Net(), tmp_path / "rope.toml")
+    wrong = net_file(Net(theta=5e3), tmp_path / "wrong.onnx")
+    spec = spec_file(Net(), tmp_path / "rope.toml")
     result = cli(
         "check", file, wrong, "--target=portable", "--target=tensorrt", "--against", spec, "--json=-"
     )
@@ -103,10 +104,12 @@ def with_data(path, net=None):
 
 
 def test_a_file_in_the_hugging_face_cache(tmp_path):
-    snapshot, blobs = tmp_path / "snapshots" / "abc" / "onnx", tmp_path / "blobs"
+    snapshot = tmp_path / "snapshots" / "abc" / "onnx"
+    blobs = tmp_path / "blobs"
     for folder in (snapshot, blobs):
         folder.mkdir(parents=True)
-    file, spec = with_data(snapshot / "m.onnx"), spec_file(Net(), tmp_path / "rope.toml")
+    file = with_data(snapshot / "m.onnx")
+    spec = spec_file(Net(), tmp_path / "rope.toml")
     for index, each in enumerate(list(snapshot.iterdir())):
         each.symlink_to(os.path.relpath(each.rename(blobs / str(index)), snapshot))
     in_place = rope_export.check(file, against=spec, rope_only=True, target="fused")

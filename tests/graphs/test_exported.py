@@ -16,7 +16,8 @@ from rope_export.sources.spec_file import parse_spec
 @pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("spec", VECTORS, ids=lambda path: path.stem)
 def test_graphs_match_the_shared_vectors(spec):
-    apply, tables = graph_of(spec), graph_of(spec, kind="tables")
+    apply = graph_of(spec)
+    tables = graph_of(spec, kind="tables")
     for case in vector_cases(spec):
         outputs = run(apply, q=case["q"], k=case["k"], grid=case["grid"]) + run(tables, grid=case["grid"])
         for actual, name in zip(outputs, ("q_rot", "k_rot", "cos", "sin"), strict=True):
@@ -26,7 +27,8 @@ def test_graphs_match_the_shared_vectors(spec):
 def test_default_tables_are_within_1e6_of_float64_from_a_small_file(tmp_path):
     spec = tmp_path / "spec.toml"
     spec.write_text('kind = "transformers"\nhead_dim = 128\n[rope_parameters]\nrope_theta = 5e5')
-    content, positions = graph_of(spec, kind="tables"), np.arange(131072)[None]
+    content = graph_of(spec, kind="tables")
+    positions = np.arange(131072)[None]
     angles = np.tile(positions[..., None] * 5e5 ** (-np.arange(64) / 64), 2)
     cos, sin = run(content, position_ids=positions)
     assert max(np.abs(cos - np.cos(angles)).max(), np.abs(sin - np.sin(angles)).max()) < 1e-6
@@ -54,7 +56,8 @@ def test_a_position_out_of_range_is_nan_where_gather_checks_no_bounds(source, mo
 
 
 def test_a_file_is_reproducible_anonymous_and_describes_itself(tmp_path):
-    first, second = tmp_path / "first.onnx", tmp_path / "second.onnx"
+    first = tmp_path / "first.onnx"
+    second = tmp_path / "second.onnx"
     assert rope_export.export("phi-3-longrope", first, max_position=9999).passed
     assert cli("export", "phi-3-longrope", "-o", second, "--max-position", 9999).returncode == 0
     content = first.read_bytes()
@@ -76,7 +79,8 @@ def test_a_fixed_grid_becomes_constants(tmp_path):
 
 
 def test_device_data_is_in_onnxs_layout(tmp_path):
-    graph, folder = tmp_path / "g.onnx", tmp_path / "data"
+    graph = tmp_path / "g.onnx"
+    folder = tmp_path / "data"
     assert rope_export.export("llama-2", graph, target="rknn", length=8, heads=2, test_data=folder).passed
     data_sets = sorted(folder.iterdir())
     assert [path.name for path in data_sets] == [f"test_data_set_{n}" for n in range(len(data_sets))] != []

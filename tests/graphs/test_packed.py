@@ -26,7 +26,8 @@ def rotated(x, positions, head_dim):
 
 @pytest.mark.parametrize("target", ["portable", "fused"])
 def test_q_and_k_as_the_projections_give_them(target, tmp_path):
-    file, data = tmp_path / "g.onnx", tmp_path / "data"
+    file = tmp_path / "g.onnx"
+    data = tmp_path / "data"
     options = {"layout": "packed", "heads": 3, "kv_heads": 1, "test_data": data}
     rope_export.export("llama-2", file, target=target, **options).raise_for_failure()
     random = np.random.default_rng(0)
@@ -78,14 +79,17 @@ def test_a_whole_model_rotates_ahead_of_the_transpose(tmp_path):
 def test_every_layout_with_tables_of_either_rank(pairing, target, quarter, rest, rows):
     layout = Layout(4 * quarter + 2 * rest, 2 * quarter, pairing)
     random = np.random.default_rng(0)
-    x, angles = random.standard_normal((3, 5, 2, layout.head_dim)), random.random((*rows, layout.pairs))
+    x = random.standard_normal((3, 5, 2, layout.head_dim))
+    angles = random.random((*rows, layout.pairs))
     turned = (x[..., layout.read[0]] + 1j * x[..., layout.read[1]]) * np.exp(1j * angles[..., None, :])
     expected = x.copy()
-    expected[..., layout.write[0]], expected[..., layout.write[1]] = turned.real, turned.imag
+    expected[..., layout.write[0]] = turned.real
+    expected[..., layout.write[1]] = turned.imag
     if target == "portable":
         angles = angles[..., layout.column_pairs] * layout.column_signs
     rotation = PackedRotation(rotation_for(layout, parse_target(target), torch.float64))
-    packed, angles = torch.from_numpy(x).flatten(2), torch.from_numpy(angles)
+    packed = torch.from_numpy(x).flatten(2)
+    angles = torch.from_numpy(angles)
     actual = rotation(packed, rotation.operands(packed, angles.cos(), angles.sin()))
     np.testing.assert_allclose(actual, expected.reshape(packed.shape), atol=1e-12)
 

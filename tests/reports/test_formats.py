@@ -16,7 +16,8 @@ SHOWN = NASTY.replace("\x1b", "\\x1b").replace("\n", "\\n")
 class Page(HTMLParser):
     def __init__(self, html):
         super().__init__()
-        self.tags, self.text = set(), ""
+        self.tags = set()
+        self.text = ""
         self.feed(html)
 
     def handle_starttag(self, tag, attributes):

@@ -10,7 +10,8 @@ pytestmark = pytest.mark.quick
 
 RANDOM = np.random.default_rng(0)
 DATA = RANDOM.normal(size=(3, 4, 5)).astype(np.float32)
-ALONG, ROWS = np.array([[[3, -1]], [[0, 2]]]), np.array([[0, 1], [2, -1]])
+ALONG = np.array([[[3, -1]], [[0, 2]]])
+ROWS = np.array([[0, 1], [2, -1]])
 
 
 @pytest.mark.parametrize(

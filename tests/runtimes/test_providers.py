@@ -34,7 +34,8 @@ def test_missing_cuda_is_status_2_and_writes_nothing(tmp_path):
 
 def test_placement_is_read_from_a_real_profile(tmp_path):
     options = onnxruntime.SessionOptions()
-    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
+    options.enable_profiling = True
+    options.profile_file_prefix = str(tmp_path / "profile")
     model = parse_graph("g (float[n] x) => (float[n] y, int64[1] s) { [turn] y = Neg(x) s = Shape(x) }")
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
     session.run(None, {"x": np.ones(2, np.float32)})

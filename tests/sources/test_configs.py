@@ -50,7 +50,8 @@ CLEAN = json.dumps(LLAMA, indent=2)
 )
 def test_as_people_save_it(tmp_path, saved):
     (tmp_path / "any name").write_bytes(saved.encode())
-    [clean], [other] = load(write_json(tmp_path / "config.json", LLAMA).parent), load(tmp_path / "any name")
+    [clean] = load(write_json(tmp_path / "config.json", LLAMA).parent)
+    [other] = load(tmp_path / "any name")
     assert (other.rope, spec_text(other.spec)) == (clean.rope, spec_text(clean.spec))
 
 

@@ -46,7 +46,9 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub():
     with HTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.paths, server.agents, server.files = [], set(), {"config.json": json.dumps(LLAMA).encode()}
+        server.paths = []
+        server.agents = set()
+        server.files = {"config.json": json.dumps(LLAMA).encode()}
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()

@@ -24,7 +24,8 @@ def loaded(tmp_path, content, name="spec.toml"):
     ],
 )
 def test_as_people_save_it(tmp_path, saved):
-    [clean], [other] = loaded(tmp_path, CLEAN), loaded(tmp_path, saved)
+    [clean] = loaded(tmp_path, CLEAN)
+    [other] = loaded(tmp_path, saved)
     assert (other.rope, repr(other.spec)) == (clean.rope, repr(clean.spec))
 
 

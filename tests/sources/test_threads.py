@@ -19,12 +19,15 @@ def shared_state():
 
 
 def test_a_model_in_another_thread_is_not_disturbed(tmp_path):
-    model, ids = model_of("llama", tmp_path), torch.arange(9)[None]
+    model = model_of("llama", tmp_path)
+    ids = torch.arange(9)[None]
     model.save_pretrained(tmp_path / "ckpt")
     file = text_export(model, tmp_path / "m.onnx", dynamo=False)
     calls = [lambda: rope_export.load(tmp_path / "ckpt")] * 8
     calls += [lambda: rope_export.check(file, against=tmp_path / "ckpt", length=5)]
-    before, wanted, runs = shared_state(), model(ids).last_hidden_state, 0
+    before = shared_state()
+    wanted = model(ids).last_hidden_state
+    runs = 0
     torch.manual_seed(1)
     numbers = torch.Generator().manual_seed(1)
     with ThreadPoolExecutor(2) as threads:

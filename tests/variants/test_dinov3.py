@@ -44,10 +44,8 @@ def test_documented_errors():
 @pytest.mark.parametrize("setting", ["shift_coords", "jitter_coords", "rescale_coords"])
 def test_augments_in_training_only(setting):
     torch.manual_seed(0)
-    plain, rope = (
-        RopePositionEmbedding(64, num_heads=4),
-        RopePositionEmbedding(64, num_heads=4, **{setting: 2}),
-    )
+    plain = RopePositionEmbedding(64, num_heads=4)
+    rope = RopePositionEmbedding(64, num_heads=4, **{setting: 2})
     assert not torch.allclose(rope(H=3, W=4)[0], plain(H=3, W=4)[0])
     assert torch.equal(rope.eval()(H=3, W=4)[0], plain(H=3, W=4)[0])
 
@@ -70,7 +68,8 @@ class FromImage(torch.nn.Module):
 @pytest.mark.parametrize("dynamo", [True, False])
 def test_exports_right_on_other_grids_even_in_training_mode(dynamo):
     module = FromImage(RopePositionEmbedding(64, num_heads=4, normalize_coords="max", shift_coords=1.0))
-    file, dynamic = io.BytesIO(), torch.export.Dim.DYNAMIC
+    file = io.BytesIO()
+    dynamic = torch.export.Dim.DYNAMIC
     axes = {"dynamic_shapes": ({0: dynamic, 1: dynamic},)} if dynamo else {"dynamic_axes": {"image": [0, 1]}}
     program = torch.onnx.export(
         module, (torch.zeros(4, 9),), None if dynamo else file, input_names=["image"], dynamo=dynamo, **axes

@@ -19,7 +19,8 @@ FACTORS = st.floats(1, 40)
 
 @st.composite
 def text_specs(draw, model_types=(None, "glm4", "deepseek_v3", "phi3")):
-    pairs, rest = draw(st.integers(2, 24)), draw(st.sampled_from([1, 2, 4]))
+    pairs = draw(st.integers(2, 24))
+    rest = draw(st.sampled_from([1, 2, 4]))
     original = {"original_max_position_embeddings": draw(st.integers(16, 200))}
     per_pair = st.lists(st.floats(1, 9), min_size=pairs, max_size=pairs)
     scaling = {
@@ -44,7 +45,8 @@ def text_specs(draw, model_types=(None, "glm4", "deepseek_v3", "phi3")):
     }
     rope_type = draw(st.sampled_from(list(scaling)))
     parameters = draw(st.fixed_dictionaries(scaling[rope_type]))
-    parameters |= original if rope_type in ("yarn", "longrope", "llama3") else {}
+    if rope_type in ("yarn", "longrope", "llama3"):
+        parameters |= original
     parameters |= {
         "rope_type": rope_type,
         "rope_theta": draw(st.floats(50, 1e7)),
@@ -73,7 +75,8 @@ def test_every_schedule_matches_transformers(spec, tokens):
     module, _ = module_of(spec)
     config = LlamaConfig(head_dim=spec["head_dim"], max_position_embeddings=256)
     config.rope_parameters = dict(spec["rope_parameters"])
-    (q, k), positions = random_heads(1, 2, tokens, spec["head_dim"]), torch.arange(tokens)[None]
+    (q, k) = random_heads(1, 2, tokens, spec["head_dim"])
+    positions = torch.arange(tokens)[None]
     expected = neox.apply_rotary_pos_emb(q, k, *neox.GPTNeoXRotaryEmbedding(config)(q, positions))
     torch.testing.assert_close(module(q, k, positions), expected, atol=1e-3, rtol=0)
 
@@ -82,7 +85,8 @@ def test_every_schedule_matches_transformers(spec, tokens):
 def test_rotation_keeps_the_norm(spec, positions):
     module, rope = module_of(spec)
     q, k = random_heads(1, 2, len(positions), spec["head_dim"])
-    rotated, width = module(q, k, torch.tensor([positions]))[0], rope.layout.width
+    rotated = module(q, k, torch.tensor([positions]))[0]
+    width = rope.layout.width
     torch.testing.assert_close(
         rotated[..., :width].norm(dim=-1), rope.amplitude * q[..., :width].norm(dim=-1)
     )

@@ -15,7 +15,8 @@ def test_matches_gensbis_outputs(spec):
     settings = tomllib.loads(spec.read_text())
     for case in vector_cases(spec):
         positions = get_positions(*case["grid"].tolist(), settings.get("pt_seq_len"))
-        angles, patches = VisionRotaryEmbedding(settings["dim"])(positions), slice(-len(positions), None)
+        angles = VisionRotaryEmbedding(settings["dim"])(positions)
+        patches = slice(-len(positions), None)
         np.testing.assert_allclose(angles.cos(), case["cos"], atol=1e-5)
         rotated = apply_rope(torch.from_numpy(case["q"][:, :, patches]), angles)
         np.testing.assert_allclose(rotated, case["q_rot"][:, :, patches], atol=2e-5)

@@ -25,7 +25,8 @@ ERRORS = (RunError, UnknownError, NotRunError, NotRopeError, lambda text: Reques
 NET = Net(layers=1, context=64)
 # By default the seed decides which functions raise for each file, and which kind of error.
 EVERY_ERROR = bool(os.environ.get("EVERY_ERROR"))
-KINDS_EACH, SAMPLED_FUNCTIONS = len(ERRORS) if EVERY_ERROR else 1, 80
+KINDS_EACH = len(ERRORS) if EVERY_ERROR else 1
+SAMPLED_FUNCTIONS = 80
 
 
 def net(folder, **fault):
@@ -45,7 +46,8 @@ def heads_for_tokens(folder):
     file, spec = net(folder, positions="past")
     model = onnx.load(file)
     at, node = next((at, n) for at, n in enumerate(model.graph.node) if n.op_type == "Transpose")
-    result, node.output[0] = node.output[0], "transposed"
+    result = node.output[0]
+    node.output[0] = "transposed"
     model.graph.node.insert(at + 1, onnx.helper.make_node("Shape", ["transposed"], ["wanted"]))
     model.graph.node.insert(at + 2, onnx.helper.make_node("Reshape", [node.input[0], "wanted"], [result]))
     onnx.save(model, file)
@@ -105,13 +107,15 @@ def raising(function, error):
     def give_up(*_, _error, **__):
         raise _error("it gave up")
 
-    code, defaults = function.__code__, function.__kwdefaults__
+    code = function.__code__
+    defaults = function.__kwdefaults__
     function.__code__ = give_up.__code__.replace(co_freevars=code.co_freevars)
     function.__kwdefaults__ = {"_error": error}
     try:
         yield
     finally:
-        function.__code__, function.__kwdefaults__ = code, defaults
+        function.__code__ = code
+        function.__kwdefaults__ = defaults
 
 
 @pytest.mark.sampled(every=6)
@@ -120,11 +124,15 @@ def test_no_wrong_file_passes(name, tmp_path):
     file, against = WRONG_FILES[name](tmp_path)
     run = functools.partial(check, file, against=against, rope_only=True, target="onnxruntime")
     assert not run()
-    functions, choose, passes, verdicts = called_by(run), random.Random(name), [], 0
+    functions = called_by(run)
+    choose = random.Random(name)
+    passes = []
+    verdicts = 0
     for function in functions if EVERY_ERROR else choose.sample(functions, SAMPLED_FUNCTIONS):
         for error in choose.sample(ERRORS, KINDS_EACH):
             with raising(function, error), suppress(RunError, NotRunError, NotRopeError, RequestError):
-                passes += [(function.__qualname__, error)] if run() else []
+                if run():
+                    passes.append((function.__qualname__, error))
                 verdicts += 1
     assert passes == []
     assert len(functions) > 100

@@ -25,7 +25,8 @@ def is_diffusers(document: Mapping[str, Any]) -> bool:
 
 
 def load_diffusers(document: Mapping[str, Any], weights: Path | None) -> nn.Module:
-    diffusers, name = importing("diffusers", "A diffusers model", "diffusers"), str(document["_class_name"])
+    diffusers = importing("diffusers", "A diffusers model", "diffusers")
+    name = str(document["_class_name"])
     kind: Any = getattr(diffusers, name, None)
     if not isinstance(kind, type) or not issubclass(kind, diffusers.ModelMixin):
         raise UnsupportedError(
@@ -41,7 +42,7 @@ def load_diffusers(document: Mapping[str, Any], weights: Path | None) -> nn.Modu
         return initialised(build)
     # from_pretrained reads the config.json beside the weights, which need not be the config that was named.
     parameters = inspect.signature(model_class).parameters.values()
-    settings = {each.name: document.get(each.name, each.default) for each in parameters}
+    settings = {parameter.name: document.get(parameter.name, parameter.default) for parameter in parameters}
     model, account = model_class.from_pretrained(
         weights.parent,
         **{name: value for name, value in settings.items() if value is not inspect.Parameter.empty},

@@ -29,9 +29,9 @@ def known_inputs(module: nn.Module) -> Inputs | None:
     if latents := diffusers_inputs(module):
         return latents
     required = [
-        each
-        for each in wanted.values()
-        if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD
+        parameter
+        for parameter in wanted.values()
+        if parameter.default is parameter.empty and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
     ]
     if len(required) > 1 or not (patch := _patch_size(config, module)):
         return None
@@ -41,7 +41,7 @@ def known_inputs(module: nn.Module) -> Inputs | None:
         )
     if any(isinstance(each, nn.Conv3d) for each in module.modules()):
         return None
-    first = next((each for each in module.modules() if isinstance(each, nn.Conv2d)), None)
+    first = next((conv2d for conv2d in module.modules() if isinstance(conv2d, nn.Conv2d)), None)
     stated = (
         getattr(each, name, None)
         for each in (config, *module.modules())
@@ -53,14 +53,16 @@ def known_inputs(module: nn.Module) -> Inputs | None:
 
 def _clips(config: Any, size: Size) -> dict[str, Tensor]:
     assert size.grid is not None
-    frames, sides = config.tubelet_size * (1 + sum(size.grid) % 3), (config.patch_size * n for n in size.grid)
+    frames = config.tubelet_size * (1 + sum(size.grid) % 3)
+    sides = (config.patch_size * n for n in size.grid)
     return {CLIPS: torch.randn(size.batch, frames, config.in_chans, *sides)}
 
 
 def _patch_size(config: Any, module: nn.Module) -> int | None:
     stated = [getattr(each, "patch_size", None) for each in (config, *module.modules())]
-    first = next((each for each in module.modules() if isinstance(each, nn.Conv2d)), None)
-    stated += [first.stride] if first and first.stride == first.kernel_size else []
+    first = next((conv2d for conv2d in module.modules() if isinstance(conv2d, nn.Conv2d)), None)
+    if first and first.stride == first.kernel_size:
+        stated.append(first.stride)
     size = next((each for each in stated if isinstance(each, int | tuple | list)), None)
     if isinstance(size, tuple | list):
         return size[0] if len(size) == 2 and size[0] == size[1] else None

@@ -36,7 +36,8 @@ class Features(nn.Module):
 
 
 def load_timm(document: Mapping[str, Any], weights: Path | None) -> nn.Module:
-    timm, name = importing("timm", "A timm model", "timm"), str(document["architecture"])
+    timm = importing("timm", "A timm model", "timm")
+    name = str(document["architecture"])
     if not timm.is_model(name):
         raise UnsupportedError(f"timm has no architecture {brief(name)}.", suggest(name, timm.list_models()))
     given = document.get("model_args") or {}

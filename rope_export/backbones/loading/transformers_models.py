@@ -70,7 +70,7 @@ def load_pretrained(name: str, path: Path, part: str | None, file_outputs: FileO
 
 
 def _chosen_part(parts: list[Part], wanted: str | None, config: Any) -> Part:
-    names = [each.name for each in parts]
+    names = [part.name for part in parts]
     if not parts:
         raise UnsupportedError(
             f"model_type = {config.model_type!r} declares no RoPE.", "Name a model with RoPE."
@@ -88,9 +88,10 @@ def _model_class(config: Any, part: Part, file_outputs: FileOutputs) -> tuple[An
 
     declared = {name: getattr(t, name) for name in config.architectures or [] if hasattr(t, name)}
     unknown = {name: width for name, width in file_outputs.items() if not BASE_OUTPUT.match(name)}
-    for name in declared if MAIN_OUTPUT not in file_outputs else ():
-        if name.endswith("Backbone"):
-            return declared[name], "feature_maps"
+    if MAIN_OUTPUT not in file_outputs:
+        for name in declared:
+            if name.endswith("Backbone"):
+                return declared[name], "feature_maps"
     heads = [each for name, each in declared.items() if "For" in name or "LMHead" in name]
     text = config.get_text_config()
     vocabulary = getattr(text, "vocab_size", 0)

@@ -40,13 +40,14 @@ class TableFinder(TorchDispatchMode):
         self._recent: deque[Tensor] = deque(maxlen=RECENT)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for factor in args if operator_name(func) in (*ELEMENTWISE, *MATRIX_PRODUCTS) else ():
-            if _may_be_table(factor) and not any(
-                is_same_tensor(factor, table.values) for table in self.tables
-            ):
-                self.tables += (
-                    _matrices(factor) if operator_name(func) in MATRIX_PRODUCTS else self._paired(factor)
-                )
+        if operator_name(func) in (*ELEMENTWISE, *MATRIX_PRODUCTS):
+            for factor in args:
+                if _may_be_table(factor) and not any(
+                    is_same_tensor(factor, table.values) for table in self.tables
+                ):
+                    self.tables += (
+                        _matrices(factor) if operator_name(func) in MATRIX_PRODUCTS else self._paired(factor)
+                    )
         return func(*args, **kwargs or {})
 
     def _paired(self, factor: Tensor) -> Iterator[EagerTable]:
@@ -54,7 +55,7 @@ class TableFinder(TorchDispatchMode):
             if _turns(factor.real, factor.imag):
                 yield EagerTable(factor.clone(), factor.abs().to(factor.dtype))
             return
-        partner = next((each for each in self._recent if _turns(each, factor)), None)
+        partner = next((tensor for tensor in self._recent if _turns(tensor, factor)), None)
         if partner is None:
             self._recent.append(factor)
             return

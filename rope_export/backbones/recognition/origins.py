@@ -70,7 +70,8 @@ def table_origins(model: nn.Module, arrays: Arrays, tables: Sequence[EagerTable]
 
 
 def _origin(frame: FrameType, paths: Mapping[nn.Module, str]) -> TableOrigin:
-    owner, name = frame.f_locals.get("self"), frame.f_code.co_name
+    owner = frame.f_locals.get("self")
+    name = frame.f_code.co_name
     if isinstance(owner, nn.Module) and owner in paths and hasattr(type(owner), name):
         kind = type(owner).__name__
         return TableOrigin(
@@ -94,13 +95,15 @@ def _numbers(table: Tensor) -> Tensor:
 
 def _are_tables(value: Any, samples: Sequence[Tensor]) -> bool:
     parts = value if isinstance(value, tuple | list) else [value]
-    tensors = [each for each in parts if isinstance(each, Tensor)]
+    tensors = [part for part in parts if isinstance(part, Tensor)]
     if (
         not samples
         or not tensors
-        or not all(each.numel() and (each.is_floating_point() or each.is_complex()) for each in tensors)
+        or not all(
+            tensor.numel() and (tensor.is_floating_point() or tensor.is_complex()) for tensor in tensors
+        )
     ):
         return False
-    numbers = torch.cat([_numbers(each) for each in tensors])
-    is_bounded = numbers.abs().max() <= 1.01 * max(each.abs().max() for each in samples)
-    return bool(is_bounded) and any(torch.isin(each, numbers).all() for each in samples)
+    numbers = torch.cat([_numbers(tensor) for tensor in tensors])
+    is_bounded = numbers.abs().max() <= 1.01 * max(sample.abs().max() for sample in samples)
+    return bool(is_bounded) and any(torch.isin(sample, numbers).all() for sample in samples)

@@ -77,8 +77,8 @@ class Backbone:
         # A user's own inputs, or a changed buffer, may make the RoPE another than the config says.
         if isinstance(self.inputs, Custom) or not all(map(is_as_configured, self._pristine.values())):
             return []
-        own = [each for each in self.variants if each.rope.two_dimensional == self.inputs.grid]
-        return own if len({each.layer_type for each in own}) == len(own) else []
+        own = [variant for variant in self.variants if variant.rope.two_dimensional == self.inputs.grid]
+        return own if len({variant.layer_type for variant in own}) == len(own) else []
 
     @cached_property
     def _scalings(self) -> list[Mapping[str, Any]]:
@@ -92,11 +92,12 @@ class Backbone:
     @property
     def thresholds(self) -> list[int]:
         found = {variant.rope.schedule.threshold for variant in self.variants}
-        for each in () if self.variants else self._scalings:
-            if each.get("rope_type") == "longrope":
-                found.add(each.get("original_max_position_embeddings"))
-            elif each.get("rope_type") == "dynamic":
-                found.add(self.setting("max_position_embeddings"))
+        if not self.variants:
+            for scaling in self._scalings:
+                if scaling.get("rope_type") == "longrope":
+                    found.add(scaling.get("original_max_position_embeddings"))
+                elif scaling.get("rope_type") == "dynamic":
+                    found.add(self.setting("max_position_embeddings"))
         return sorted(filter(None, found))
 
     @property
@@ -105,8 +106,10 @@ class Backbone:
         if self.inputs.grid:
             return None
         declared = self.setting("max_position_embeddings")
-        scalings = [each.spec.get("rope_parameters", {}) for each in self.variants] or self._scalings
-        return max(filter(None, [declared, *(context_of(declared, each) for each in scalings)]), default=None)
+        scalings = [variant.spec.get("rope_parameters", {}) for variant in self.variants] or self._scalings
+        return max(
+            filter(None, [declared, *(context_of(declared, scaling) for scaling in scalings)]), default=None
+        )
 
     @property
     def layer_types(self) -> list[str] | None:
@@ -152,7 +155,7 @@ class Backbone:
 
     def keeps_frequencies(self, shorter: int, longer: int) -> bool:
         schedules = (variant.rope.schedule for variant in self.variants)
-        return all(np.array_equal(each.at(shorter), each.at(longer)) for each in schedules)
+        return all(np.array_equal(schedule.at(shorter), schedule.at(longer)) for schedule in schedules)
 
     def takes(self, name: str) -> bool:
         return takes(self.module, name)
@@ -187,7 +190,7 @@ class Backbone:
         tensors = named_tensors(result)
         if self.exported_output:
             tensors |= self.exported(tensors)
-        tensors |= {name: each for name, each in inner.items() if name not in tensors}
+        tensors |= {name: tensor for name, tensor in inner.items() if name not in tensors}
         arrays = {
             name: (t.float() if t.is_floating_point() else t).detach().numpy() for name, t in tensors.items()
         }

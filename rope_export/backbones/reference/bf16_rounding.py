@@ -47,13 +47,15 @@ def is_only_rounded(model: nn.Module, inputs: Inputs) -> bool:
     def run(size: Size) -> None:
         call(spare_copy(model), tensors_for(model, inputs.make(size)))
 
-    small, seen = replace(traced_size(inputs), batch=1), list[str]()
+    small = replace(traced_size(inputs), batch=1)
+    seen = list[str]()
     noticing = _Noticing([torch.bfloat16], seen.append)
     with suppress(Exception), quiet_exporter(), torch.no_grad(), noticing:  # a later run says why not
         run(small)
     if noticing.casts_by_itself:
         raise UnsupportedError("The model turns torch.autocast on, which a graph cannot follow.", IN_FP32)
-    own, wide = list[EagerTable](), list[EagerTable]()
+    own = list[EagerTable]()
+    wide = list[EagerTable]()
     for size in (*BF16_PROBE.of(inputs.grid), small) if seen else ():
         with suppress(Exception):  # a model raises whatever its code does
             own = tables_in(partial(run, size))

@@ -24,13 +24,15 @@ class ModelStep:
 
 class Decoder:
     def __init__(self, backbone: Backbone, keeps_cache: bool) -> None:
-        self._backbone, self._keeps_cache = backbone, keeps_cache
+        self._backbone = backbone
+        self._keeps_cache = keeps_cache
         self._cache: Any = None
         self._history: list[ModelStep] = []
 
     def run(self, given: ModelStep) -> Arrays:
         if not given.step.past:
-            self._cache, self._history = None, []
+            self._cache = None
+            self._history = []
         self._history.append(given)
         more = {name: torch.tensor(v) if isinstance(v, np.ndarray) else v for name, v in given.more.items()}
         if self._keeps_cache and self._backbone.takes("cache") and hasattr(self._backbone.module, "config"):

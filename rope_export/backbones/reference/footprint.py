@@ -22,7 +22,8 @@ from rope_export.system.memory import available_memory
 # In fp32: in the model, with noise, and in the runtime, each before and after one operator.
 BYTES_PER_VALUE = 4 * 6
 # For a model that does not run at the size that is measured.
-USUAL_HEADS, USUAL_WIDTH = 16, 4096
+USUAL_HEADS = 16
+USUAL_WIDTH = 4096
 
 
 class _Largest(TorchFunctionMode):
@@ -31,7 +32,8 @@ class _Largest(TorchFunctionMode):
         self.scores = self.activations = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **kwargs or {}), getattr(func, "__name__", "")
+        result = func(*args, **kwargs or {})
+        name = getattr(func, "__name__", "")
         if name == ATTENTION and len(args) > 1:
             self.scores = max(self.scores, args[0][..., 0].numel() * args[1].shape[-2])
         elif isinstance(result, Tensor) and name == "softmax":
@@ -43,7 +45,8 @@ class _Largest(TorchFunctionMode):
 
 class Footprint:
     def __init__(self, backbone: Backbone) -> None:
-        self._backbone, self._small = backbone, replace(traced_size(backbone.inputs), batch=1)
+        self._backbone = backbone
+        self._small = replace(traced_size(backbone.inputs), batch=1)
         # This is only an estimate. If the model raises, the usual sizes serve.
         with suppress(Exception), _Largest() as largest:
             backbone.run(backbone.inputs.make(self._small))

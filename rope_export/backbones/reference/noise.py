@@ -34,7 +34,9 @@ class _RoundingNoise(TorchFunctionMode):
 
     def __init__(self, unit: float, seed: int) -> None:
         super().__init__()
-        self._unit, self._random, self._pool = unit, torch.Generator().manual_seed(seed), _pool()
+        self._unit = unit
+        self._random = torch.Generator().manual_seed(seed)
+        self._pool = _pool()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
@@ -64,7 +66,8 @@ class _RoundingNoise(TorchFunctionMode):
         return spread.mul_(self.normal(result)).add_(result)
 
     def normal(self, like: Tensor) -> Tensor:
-        start, count = int(torch.randint(POOL_SIZE, (), generator=self._random)), like.numel()
+        start = int(torch.randint(POOL_SIZE, (), generator=self._random))
+        count = like.numel()
         run = self._pool[start : start + min(count, POOL_SIZE)]
         run = run.repeat(math.ceil(count / POOL_SIZE))[:count] if count > POOL_SIZE else run
         return run.view(like.shape).to(like.dtype)

@@ -39,14 +39,18 @@ class Routing(TorchFunctionMode):
         """
         super().__init__()
         self._real = real
-        self._offered, self._pinned, self.routes = list(offered), pinned, list[Route]()
+        self._offered = list(offered)
+        self._pinned = pinned
+        self.routes = list[Route]()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **kwargs or {}), getattr(func, "__name__", "")
+        result = func(*args, **kwargs or {})
+        name = getattr(func, "__name__", "")
         if name not in ARGUMENTS or not args or not args[0].is_floating_point():
             return result
         given = dict(zip(ARGUMENTS[name], args[1:], strict=False)) | (kwargs or {})
-        scores, axis = args[0], given.get("dim", -1 if name == "topk" else None)
+        scores = args[0]
+        axis = given.get("dim", -1 if name == "topk" else None)
         if not isinstance(axis, int) or axis not in (-1, scores.dim() - 1) or not given.get("largest", True):
             return result
         chosen = result if name == "argmax" else result.indices
@@ -64,8 +68,8 @@ class Routing(TorchFunctionMode):
     def _followed(self, scores: Tensor, own: Tensor) -> Route:
         alike = (
             i
-            for i, each in enumerate(self._offered)
-            if each.size == own.numel() and each.shape[-1] == own.shape[-1]
+            for i, array in enumerate(self._offered)
+            if array.size == own.numel() and array.shape[-1] == own.shape[-1]
         )
         if (
             (index := next(alike, None)) is None

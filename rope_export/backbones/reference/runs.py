@@ -37,7 +37,8 @@ class ModelRuns:
     def __init__(self, backbone: Backbone, keeps_cache: bool) -> None:
         self._module = backbone.module
         self._new = lambda: Run(Decoder(backbone, keeps_cache))
-        self.clean, self._others = self._new(), dict[Hashable, Run]()
+        self.clean = self._new()
+        self._others = dict[Hashable, Run]()
         self._history: list[tuple[ModelStep, list[Route]]] = []
 
     def advance(self, step: ModelStep, file_routes: Sequence[np.ndarray] = ()) -> None:

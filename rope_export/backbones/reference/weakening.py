@@ -21,7 +21,8 @@ class Weakened(TorchDispatchMode):
 
     def __init__(self, tables: list[EagerTable], share: float) -> None:
         super().__init__()
-        self._share, self._tables = share, defaultdict[torch.Size, list[EagerTable]](list)
+        self._share = share
+        self._tables = defaultdict[torch.Size, list[EagerTable]](list)
         for table in tables:
             self._tables[table.values.shape].append(table)
 

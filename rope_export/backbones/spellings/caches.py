@@ -24,7 +24,7 @@ class _BySymbols(OrderedDict[Any, Any]):
         super().__init__(entries)
 
     def _key(self, key: Any) -> Any:
-        if not any(isinstance(each, SYMBOLIC) for each in tree_leaves(key)):
+        if not any(isinstance(leave, SYMBOLIC) for leave in tree_leaves(key)):
             return key
         self._told("tables that were cached by a size are computed")
         return repr(key)
@@ -54,7 +54,7 @@ def fresh_caches(model: nn.Module, running: Iterable[str], told: Callable[[str],
     with ExitStack() as stack:
         names = set(running)
         helpers = [each for module in model.modules() for each in vars(module).values()]
-        holders = [*model.modules(), *(each for each in helpers if _is_plain_object(each, names))]
+        holders = [*model.modules(), *(helper for helper in helpers if _is_plain_object(helper, names))]
         for holder in holders:
             # This also undoes whatever the trace assigns to it.
             stack.enter_context(mock.patch.dict(vars(holder)))
@@ -84,4 +84,4 @@ def _is_plain_object(value: object, running: set[str]) -> bool:
 
 
 def _holds_tensors(entries: dict[Any, Any]) -> bool:
-    return any(isinstance(each, Tensor) for each in tree_leaves(next(iter(entries.values()), None)))
+    return any(isinstance(leave, Tensor) for leave in tree_leaves(next(iter(entries.values()), None)))

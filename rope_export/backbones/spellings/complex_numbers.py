@@ -22,7 +22,8 @@ KEEP_NATIVE = ("to", "type_as", "__get__", "size", "dim", "is_complex", "is_floa
 
 class Complex:
     def __init__(self, real: Tensor, imag: Tensor) -> None:
-        self.real, self.imag = real, imag
+        self.real = real
+        self.imag = imag
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -51,10 +52,14 @@ class Complex:
     def __len__(self) -> int:
         return len(self.real)
 
-    __add__, __radd__ = partialmethod(_call, Tensor.__add__), partialmethod(_call, Tensor.__add__)
-    __mul__, __rmul__ = partialmethod(_call, Tensor.__mul__), partialmethod(_call, Tensor.__mul__)
-    __sub__, __rsub__ = partialmethod(_call, Tensor.__sub__), partialmethod(_call, Tensor.__rsub__)
-    __neg__, __truediv__ = partialmethod(_call, Tensor.neg), partialmethod(_call, Tensor.__truediv__)
+    __add__ = partialmethod(_call, Tensor.__add__)
+    __radd__ = partialmethod(_call, Tensor.__add__)
+    __mul__ = partialmethod(_call, Tensor.__mul__)
+    __rmul__ = partialmethod(_call, Tensor.__mul__)
+    __sub__ = partialmethod(_call, Tensor.__sub__)
+    __rsub__ = partialmethod(_call, Tensor.__rsub__)
+    __neg__ = partialmethod(_call, Tensor.neg)
+    __truediv__ = partialmethod(_call, Tensor.__truediv__)
 
 
 def native(value: Any) -> Any:
@@ -102,7 +107,7 @@ def with_real_parts(func: Callable[..., Any], args: Any, kwargs: dict[str, Any])
     mixes = name.strip("_") in ("add", "sub", "cat", "concat", "stack") and not all(
         isinstance(each, Complex) for each in (x if isinstance(x, list | tuple) else given[:2])
     )
-    if name not in LINEAR or mixes or any(isinstance(each, complex) for each in tree_leaves(given)):
+    if name not in LINEAR or mixes or any(isinstance(leave, complex) for leave in tree_leaves(given)):
         args, kwargs = tree_map(native, (args, kwargs))
         return func(*args, **kwargs)
 

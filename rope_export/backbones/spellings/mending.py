@@ -66,8 +66,10 @@ class Spellings:
         if frame.f_code not in seen:
             seen.add(frame.f_code)
             self.running.add(name := frame.f_globals["__name__"])
-            self.naming_types |= {name} if names_types(frame.f_code) else set()
-            self.converting |= {name} if converts_numbers(frame.f_code) else set()
+            if names_types(frame.f_code):
+                self.naming_types |= {name}
+            if converts_numbers(frame.f_code):
+                self.converting |= {name}
 
     def call(self, model: nn.Module, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # torch.export's strict mode reads bytecode, and cannot follow any of this.
@@ -77,7 +79,7 @@ class Spellings:
             result = function(*args, **kwargs)
         return (
             tree_map(native, result)
-            if any(isinstance(each, Complex) for each in tree_leaves(result))
+            if any(isinstance(leave, Complex) for leave in tree_leaves(result))
             else result
         )
 
@@ -106,10 +108,12 @@ class Spellings:
             Spellings._active = False
 
     def _noting_conditions(self) -> AbstractContextManager[object]:
-        own, self.conditions = torch.SymBool.__bool__, []
+        own = torch.SymBool.__bool__
+        self.conditions = []
 
         def noting(condition: Any) -> bool:
-            formula, holds = condition.node.expr, own(condition)
+            formula = condition.node.expr
+            holds = own(condition)
             if is_models_code(sys._getframe(1)):
                 self.conditions.append(formula if holds else ~formula)
             return holds
@@ -144,7 +148,10 @@ class MendedMethod:
     """Takes the place of a module's method. Outside an export it is that method."""
 
     def __init__(self, model: nn.Module, owner: nn.Module, name: str, spellings: Spellings) -> None:
-        self._model, self._owner, self.__name__, self._spellings = model, owner, name, spellings
+        self._model = model
+        self._owner = owner
+        self.__name__ = name
+        self._spellings = spellings
         self._own = vars(owner).get(name)
 
     @property

@@ -24,10 +24,12 @@ class InFp32(TorchFunctionMode):
 
     def __init__(self, dtypes: Collection[torch.dtype], told: Callable[[str], None]) -> None:
         super().__init__()
-        self._dtypes, self.told = dtypes, told
+        self._dtypes = dtypes
+        self.told = told
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
         # A write into a copy would be lost.
         writes = writes_in_place(name)
         if name != "__get__" and any(map(self._is_other, [CASTS.get(name), *tree_leaves((args, kwargs))])):
@@ -74,7 +76,7 @@ class ExportableOperators(InFp32):
                 [*args[1:], *kwargs.values()], lambda each: not isinstance(each, list | tuple)
             )
             return _repeated(
-                args[0], [n for each in counts for n in (each if isinstance(each, torch.Size) else [each])]
+                args[0], [n for size in counts for n in (size if isinstance(size, torch.Size) else [size])]
             )
         if name == "cummax":
             return _running_maximum(*args, **kwargs)
@@ -113,7 +115,8 @@ def _interleaved(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 def _running_maximum(x: Tensor, dim: int) -> Any:
     """ONNX has none. It takes a square of memory, as attention does."""
     places = torch.arange(x.shape[dim], device=x.device)
-    x, so_far = x.movedim(dim, -1)[..., None], places <= places[:, None]
+    x = x.movedim(dim, -1)[..., None]
+    so_far = places <= places[:, None]
     candidates = torch.where(so_far, x.mT, x)
     values = candidates.amax(-1, keepdim=True)
     indices = torch.where(so_far & (candidates == values), places, 0).amax(-1)

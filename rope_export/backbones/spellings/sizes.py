@@ -23,19 +23,21 @@ Told = Callable[[str], None]
 def converts_numbers(code: CodeType) -> bool:
     """Whether it calls float or int. Other modules are left alone, since they may compare types with them."""
     return not {"float", "int"}.isdisjoint(code.co_names) and any(
-        each.opname == "LOAD_GLOBAL" and each.argval in ("float", "int") and "NULL" in each.argrepr
-        for each in dis.get_instructions(code)
+        instruction.opname == "LOAD_GLOBAL"
+        and instruction.argval in ("float", "int")
+        and "NULL" in instruction.argrepr
+        for instruction in dis.get_instructions(code)
     )
 
 
 def names_types(code: CodeType) -> bool:
     """As in dtype=float, where torch takes nothing but the real one."""
-    return ("dtype",) in [each[-1:] for each in code.co_consts if isinstance(each, tuple)] and any(
-        each.opname == "LOAD_GLOBAL"
-        and each.argval in ("float", "int")
-        and "NULL" not in each.argrepr
+    return ("dtype",) in [const[-1:] for const in code.co_consts if isinstance(const, tuple)] and any(
+        instruction.opname == "LOAD_GLOBAL"
+        and instruction.argval in ("float", "int")
+        and "NULL" not in instruction.argrepr
         and after.opname in KEYWORD_NAMES
-        for each, after in itertools.pairwise(dis.get_instructions(code))
+        for instruction, after in itertools.pairwise(dis.get_instructions(code))
     )
 
 

@@ -43,13 +43,14 @@ class StoredConditions(TorchFunctionMode):
         }
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        given = [each for each in tree_leaves((args, kwargs)) if isinstance(each, (Tensor, *SYMBOLIC))]
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
+        given = [leave for leave in tree_leaves((args, kwargs)) if isinstance(leave, (Tensor, *SYMBOLIC))]
         is_constant = [getattr(each, FIXED, False) for each in given]
         is_pure = _is_pure(func, name) and "out" not in kwargs
         if given and all(is_constant) and is_pure and name != "__get__":
             return tree_map_only(Tensor, as_fixed, _untraced(partial(func, *args, **kwargs)))
-        known = [isinstance(each, Tensor) and each in self._recipes for each in given]
+        known = [isinstance(tensor, Tensor) and tensor in self._recipes for tensor in given]
         if "out" in kwargs or (writes_in_place(name) and any(known[:1])):
             self._recipes.clear()
         elif known and all(known) and is_pure:

@@ -19,14 +19,17 @@ BAKED = "It fixes a size at that of the trace. Write it with tensors, or give --
 
 
 def export_finding(error: BaseException, spellings: Spellings) -> Finding:
-    message, lines = ADVICE.sub("", root_cause(error)), list(_models_lines(error))
+    message = ADVICE.sub("", root_cause(error))
+    lines = list(_models_lines(error))
     if re.search("static shape|specialized it to be a constant", message) and (
         line := spellings.lines.get(FIXES_A_SIZE)
     ):
-        message, lines = BAKED, [line]
+        message = BAKED
+        lines = [line]
     # A node remembers only the frames of `forward`, and none at all under no_grad.
     if (lacking := LACKING.search(message)) and (line := _first_call(lacking[1], spellings)):
-        message, lines = f"The exporter has no ONNX form of {lacking[1]}.", [line]
+        message = f"The exporter has no ONNX form of {lacking[1]}."
+        lines = [line]
     if not lines:
         return finding(codes.EXPORT_FAILED, message)
     file, number = lines[-1]

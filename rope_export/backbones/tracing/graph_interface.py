@@ -40,7 +40,8 @@ class Form:
 
 
 def plain_form(backbone: Backbone, size: Size | None) -> Form:
-    inputs, at = backbone.inputs, size or traced_size(backbone.inputs)
+    inputs = backbone.inputs
+    at = size or traced_size(backbone.inputs)
     examples = inputs.make(at)
     outputs = _running(at, lambda: backbone.exported(backbone.run(examples, own_outputs_only=True)[0]))
     dims = {name: array.shape for name, array in examples.items()} if size else dynamic_dims(inputs)
@@ -64,12 +65,14 @@ def plain_form(backbone: Backbone, size: Size | None) -> Form:
 
 
 def cached_form(backbone: Backbone, size: Size | None, past: int | None) -> Form:
-    inputs, at = backbone.inputs, size or traced_size(backbone.inputs)
+    inputs = backbone.inputs
+    at = size or traced_size(backbone.inputs)
     if not isinstance(inputs, Tokens) or not backbone.takes("cache") or not backbone.causal:
         raise UnsupportedError(
             "--cache is for transformers' decoders, and this model is none.", "Leave it out."
         )
-    past, decoder = past or TRACED_PAST, Decoder(backbone, keeps_cache=True)
+    past = past or TRACED_PAST
+    decoder = Decoder(backbone, keeps_cache=True)
     short = Size(2, batch=at.batch)
     if "logits" not in _running(short, lambda: decoder.run(ModelStep(Step(short), inputs.make(short)))):
         raise UnsupportedError(
@@ -83,7 +86,8 @@ def cached_form(backbone: Backbone, size: Size | None, past: int | None) -> Form
     dims: dict[str, Dims] = {name: ("batch", "total" if "mask" in name else "tokens") for name in examples}
     presents: dict[str, Dims] = {}
     for index, kind, kept in decoder.keys_and_values():
-        heads, width = kept.shape[1], kept.shape[3]
+        heads = kept.shape[1]
+        width = kept.shape[3]
         examples[f"past_key_values.{index}.{kind}"] = np.zeros((at.batch, heads, past, width), np.float32)
         dims[f"past_key_values.{index}.{kind}"] = "batch", heads, "past", width
         presents[f"present.{index}.{kind}"] = "batch", heads, "total", width

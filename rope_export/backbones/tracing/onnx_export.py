@@ -25,7 +25,10 @@ from rope_export.graphs.tracing import export_arguments, traced_program
 class _Exported(nn.Module):
     def __init__(self, model: nn.Module, form: Form, spellings: Spellings, dtype: DType) -> None:
         super().__init__()
-        self.model, self.form, self.spellings, self.dtype = model, form, spellings, torch_dtype(dtype)
+        self.model = model
+        self.form = form
+        self.spellings = spellings
+        self.dtype = torch_dtype(dtype)
         self.inner_type = torch.float16 if dtype == FP16 else torch.float32
         self.eval()
 
@@ -67,7 +70,8 @@ def export_copy(
     arguments = export_arguments(examples, form.dims, form.outputs, min(target.opset, 22))
     spellings.buffers = short_buffers(module)
     program = traced_program(_Exported(module, form, spellings, dtype), arguments)
-    model, dims = program.model, _named_apart(form)
+    model = program.model
+    dims = _named_apart(form)
     assert program.exported_program is not None
     for value in [each for each in model.graph.inputs if each.name in form.optional and not each.uses()]:
         model.graph.inputs.remove(value)
@@ -80,7 +84,8 @@ def export_copy(
 
 def _named_apart(form: Form) -> dict[str, Dims]:
     """onnxruntime takes two axes of one name to have one length, which two that follow one size need not."""
-    names, counts = dict[tuple[int | str, int], int | str](), Counter[int | str]()
+    names = dict[tuple[int | str, int], int | str]()
+    counts = Counter[int | str]()
     for name, dims in form.dims.items():
         for dim, length in zip(dims, form.examples[name].shape, strict=True):
             if (dim, length) not in names:

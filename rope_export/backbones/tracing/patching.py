@@ -56,7 +56,7 @@ def patch(
         )
     result = swap_known(model, parse_target(target), parse_max_position(max_position))
     named = [name for name, module in rope_modules(model) if not isinstance(module, OURS)]
-    if any(isinstance(each, OURS) for each in model.modules()) and not named:
+    if any(isinstance(module, OURS) for module in model.modules()) and not named:
         return result
     if isinstance(vars(model).get("forward"), MendedMethod):
         result.left |= dict.fromkeys(named or ["model"], "it is exportable already")
@@ -79,18 +79,20 @@ def _mend(model: nn.Module, inputs: Inputs, named: list[str], result: Patched) -
             dict.fromkeys(named or ["model"], f"the model does not run. {summary(error)}") | result.left
         )
         return
-    origins = {each.path: each.label for each in sources} or {"model": "its own forward"}
+    origins = {origin.path: origin.label for origin in sources} or {"model": "its own forward"}
     try:
         if not tables:
             raise _DifferenceError("nothing in the model rotates by cos and sin")
-        untried, reason = _compare_with_trace(model, inputs, sizes, spellings), None
+        untried = _compare_with_trace(model, inputs, sizes, spellings)
+        reason = None
     except _DifferenceError as error:
-        untried, reason = [], str(error)
+        untried = []
+        reason = str(error)
     # A known module that was left for being other than its config says has nothing to gain.
     if reason or (result.left and not spellings.mended):
         result.left = dict.fromkeys(origins if reason else (), reason or "") | result.left
         return
-    methods = {(each.module, each.name) for each in sources if each.is_method} | {("", "forward")}
+    methods = {(origin.module, origin.name) for origin in sources if origin.is_method} | {("", "forward")}
     for path, name in methods:
         owner = model.get_submodule(path or "")
         setattr(owner, name, MendedMethod(model, owner, name, spellings))
@@ -103,7 +105,11 @@ def _mend(model: nn.Module, inputs: Inputs, named: list[str], result: Patched) -
 def _sizes_taken(model: nn.Module, inputs: Inputs) -> Iterator[Size]:
     """The first is traced. A model that takes one size only has no other."""
     own: Any = next(
-        (each.grid_size for each in model.modules() if isinstance(getattr(each, "grid_size", None), tuple)),
+        (
+            module.grid_size
+            for module in model.modules()
+            if isinstance(getattr(module, "grid_size", None), tuple)
+        ),
         None,
     )
     trained = [Size(own[0] * own[1], own, 2)] if own and len(own) == 2 and inputs.grid else []
@@ -131,7 +137,7 @@ def _compare_with_trace(
     Returns the sizes at which the trace's assumptions fail, and that are too large to try.
     """
     try:
-        in_fp32 = all(each.dtype != torch.bfloat16 for each in model.parameters())
+        in_fp32 = all(parameter.dtype != torch.bfloat16 for parameter in model.parameters())
         arithmetic = without_bf16 if in_fp32 and is_only_rounded(model, inputs) else nullcontext
     except RequestError as error:
         raise _DifferenceError(error.cause.rstrip(".")) from error

@@ -17,7 +17,9 @@ from rope_export.graphs.quiet import quiet_exporter
 class _Probe(nn.Module):
     def __init__(self, model: nn.Module, names: list[str], spellings: Spellings) -> None:
         super().__init__()
-        self.model, self.names, self.spellings = spare_copy(model), names, spellings
+        self.model = spare_copy(model)
+        self.names = names
+        self.spellings = spellings
 
     def forward(self, *inputs: Tensor) -> list[Tensor]:
         named = dict(zip(self.names, inputs, strict=True))
@@ -35,7 +37,8 @@ def quick_trace(
         {axis: torch.export.Dim.AUTO for axis, dim in enumerate(dims[name]) if isinstance(dim, str)}
         for name in examples
     )
-    probe, arguments = _Probe(model, list(examples), spellings), tuple(examples.values())
+    probe = _Probe(model, list(examples), spellings)
+    arguments = tuple(examples.values())
     with quiet_exporter(), shapes_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         program = torch.export.export(probe, arguments, dynamic_shapes=(dynamic,), strict=False)
     return Trace(program, dims, size, spellings.conditions)

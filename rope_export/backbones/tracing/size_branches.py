@@ -73,8 +73,10 @@ def sizes_past_assumptions(trace: Trace, retrace: Callable[[Size], Trace]) -> Br
 
     Past an `if` of the model's own it is traced again, since `h == 24 and w == 32` shows its first half only.
     """
-    candidates, found = _candidates(trace.size), dict[int, Size]()
-    pending, retraced = [(trace, np.ones(candidates.shape[1], bool))], 0
+    candidates = _candidates(trace.size)
+    found = dict[int, Size]()
+    pending = [(trace, np.ones(candidates.shape[1], bool))]
+    retraced = 0
     unexplored: dict[Size, str] = {}
     while pending:
         for breaking, is_the_models in _broken(*pending.pop(), candidates):
@@ -97,7 +99,9 @@ def sizes_past_assumptions(trace: Trace, retrace: Callable[[Size], Trace]) -> Br
 
 def _broken(trace: Trace, among: np.ndarray, candidates: np.ndarray) -> Iterator[tuple[np.ndarray, bool]]:
     """Which candidates break each assumption, and whether that is a branch in the model's own code."""
-    program, dims, traced = trace.program, trace.dims, trace.size
+    program = trace.program
+    dims = trace.dims
+    traced = trace.size
     names = program.graph_signature.user_inputs
     examples = [node.meta["val"] for node in program.graph.nodes if node.name in names]
     axes = [
@@ -113,12 +117,13 @@ def _broken(trace: Trace, among: np.ndarray, candidates: np.ndarray) -> Iterator
         axis.expr: np.round(axis.hint * math.prod(scale.get(LIKE.get(role, role), 1) for role in roles))
         for axis, roles in axes
     }
-    for formula, is_the_models in _assumptions(trace, axes[0][0].shape_env) if axes else ():
-        if getattr(formula, "free_symbols", None) and formula.free_symbols <= values.keys():
-            with np.errstate(all="ignore"):
-                breaking = among & np.logical_not(_evaluated(formula, values))
-            if breaking.any():
-                yield breaking, is_the_models
+    if axes:
+        for formula, is_the_models in _assumptions(trace, axes[0][0].shape_env):
+            if getattr(formula, "free_symbols", None) and formula.free_symbols <= values.keys():
+                with np.errstate(all="ignore"):
+                    breaking = among & np.logical_not(_evaluated(formula, values))
+                if breaking.any():
+                    yield breaking, is_the_models
 
 
 def _evaluated(formula: Any, values: Mapping[Any, np.ndarray]) -> Any:
@@ -138,7 +143,7 @@ def _evaluated(formula: Any, values: Mapping[Any, np.ndarray]) -> Any:
 def _assumptions(trace: Trace, shapes: Any) -> Iterator[tuple[Any, bool]]:
     # The model's own come first, since of two that break at one size only the first is followed.
     checks = [check for checks in shapes.deferred_runtime_asserts.values() for check in checks]
-    yield from ((shapes.replace(each), True) for each in trace.conditions)
+    yield from ((shapes.replace(condition), True) for condition in trace.conditions)
     yield from ((each.expr, False) for each in (*shapes.guards, *checks))
     for symbol, bounds in trace.program.range_constraints.items():
         yield from ((symbol >= bounds.lower, False), (symbol <= bounds.upper, False))

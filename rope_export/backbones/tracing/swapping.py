@@ -49,7 +49,8 @@ class _LeaveError(Exception):
 
 def swap_known(model: nn.Module, chosen: Target, max_position: int | None) -> Patched:
     """transformers' rotary modules and DINOv3's class."""
-    result, done = Patched(), dict[nn.Module, nn.Module]()
+    result = Patched()
+    done = dict[nn.Module, nn.Module]()
     for name, module in list(rope_modules(model)):
         if not (is_from_transformers(module) or is_dinov3_class(module) or isinstance(module, OURS)):
             continue
@@ -126,9 +127,11 @@ def _same_on_grids(
 def _matching_tables(
     module: nn.Module, variant: Variant, target: Target, max_position: int | None
 ) -> tuple[PositionTables, TableForm]:
-    rope, extra = variant.rope, [variant.layer_type] if variant.layer_type else []
+    rope = variant.rope
+    extra = [variant.layer_type] if variant.layer_type else []
     last = PositionRange.to_build(rope, target, max_position).last
-    threshold, random = rope.schedule.threshold or 8, torch.Generator().manual_seed(0)
+    threshold = rope.schedule.threshold or 8
+    random = torch.Generator().manual_seed(0)
     shape = {"sequence": (2, 6), "mrope": (3, 2, 6), "axial": (6, 2)}[rope.kind]
     probes = []
     for reach in {min(each, last) for each in (7, threshold - 1, threshold, 2 * threshold, last)}:

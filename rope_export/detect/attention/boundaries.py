@@ -34,7 +34,8 @@ EXACT_UP_TO = {
     ir.DataType.BFLOAT16: 256,
 }
 # Growth is measured from a short step to one that is this much longer.
-SHORT, LONGER = 3, 64
+SHORT = 3
+LONGER = 64
 FEW_NUMBERS = 16
 
 
@@ -90,8 +91,8 @@ class BoundaryFinder:
 
     def boundaries(self, cut: Cut, swept: Collection[ir.Value]) -> list[Boundary]:
         """`swept` are the tables that were compared at every position, whose own constants need no trial."""
-        found = (each for node in cut.behind(cut.outputs, swept) for each in self._of_node(node))
-        return [each for each in found if each.lengths]
+        found = (boundary for node in cut.behind(cut.outputs, swept) for boundary in self._of_node(node))
+        return [boundary for boundary in found if boundary.lengths]
 
     def table_routes(self, cut: Cut, swept: Collection[ir.Value], inside: Collection[ir.Node]) -> set[Route]:
         """Return the cheapest route through each table that was not swept. Any of its rows may be wrong."""
@@ -112,20 +113,22 @@ class BoundaryFinder:
         return routes
 
     def _table_indices(self, node: ir.Node) -> list[ir.Value]:
-        name, flow = operator(node), self._flow
+        name = operator(node)
+        flow = self._flow
         if name in TRIGONOMETRY:
-            return [each for each in node.inputs if each and each not in flow.content]
+            return [value for value in node.inputs if value and value not in flow.content]
         if name in ("Slice", *LOOKUPS) and node.inputs[0] not in flow.dependent:
-            return [each for each in node.inputs if each in flow.dependent and each not in flow.content]
+            return [value for value in node.inputs if value in flow.dependent and value not in flow.content]
         return []
 
     def _of_node(self, node: ir.Node) -> Iterator[Boundary]:
-        name, flow = operator(node), self._flow
+        name = operator(node)
+        flow = self._flow
         for attribute in WINDOW_ATTRIBUTES:
             if (window := node.attributes.get_int(attribute, 0)) > 0:
                 yield Boundary.of_sequence(window)
-        numbers = [each for each in node.inputs if each in flow.dependent and each not in flow.content]
-        constants = [at for at, each in enumerate(node.inputs) if each and each not in flow.dependent]
+        numbers = [value for value in node.inputs if value in flow.dependent and value not in flow.content]
+        constants = [at for at, value in enumerate(node.inputs) if value and value not in flow.dependent]
         if (
             name == "Cast"
             and numbers
@@ -170,7 +173,8 @@ class BoundaryFinder:
 
     def _axis_growth(self, node: ir.Node) -> dict[Route, tuple[float, float]]:
         """The same for the longest of the axes along which the node counts."""
-        data, axes = node.inputs[0], input_at(node, 3) if operator(node) == "Slice" else None
+        data = node.inputs[0]
+        axes = input_at(node, 3) if operator(node) == "Slice" else None
         assert data is not None
         chosen = [node.attributes.get_int("axis", 0)] if operator(node) in ("Gather", "Split") else None
         chosen = self._start.value(axes).tolist() if axes else chosen
@@ -190,7 +194,7 @@ class BoundaryFinder:
             others = [self._wider] if self._wider and route is Route.PROMPT else []
             try:
                 slopes = (
-                    np.max([np.atleast_1d(measure(each)) for each in (evaluation, *others)], axis=0) - first
+                    np.max([np.atleast_1d(measure(probe)) for probe in (evaluation, *others)], axis=0) - first
                 ) / more
             except UnknownError:
                 raise

@@ -47,11 +47,11 @@ class Cut:
 
     @cached_property
     def starts(self) -> set[ir.Value]:
-        return {each.result for each in (*self.sources, *self.bystanders)}
+        return {projection.result for projection in (*self.sources, *self.bystanders)}
 
     @cached_property
     def _expanded(self) -> dict[ir.Node | None, ir.Value]:
-        return {each.result.producer(): each.operand for each in self.expansions}
+        return {projection.result.producer(): projection.operand for projection in self.expansions}
 
     def elements_of(self, node: ir.Node) -> list[ir.Value]:
         """Return the values whose elements the node reads in this cut."""
@@ -59,8 +59,10 @@ class Cut:
             return [self._expanded[node]]
         # What follows from the sizes and the mask is computed even for its shape, since it may hold a limit.
         sources = node.inputs if operator(node) in SHAPE_READERS else ()
-        computed = [each for each in sources if each and each.producer() and each not in self.flow.content]
-        return [self.resolved(each) for each in computed or value_inputs(node)]
+        computed = [
+            source for source in sources if source and source.producer() and source not in self.flow.content
+        ]
+        return [self.resolved(value) for value in computed or value_inputs(node)]
 
     def resolved(self, value: ir.Value) -> ir.Value:
         """Look through each If around the attention, to the branch that holds it."""
@@ -72,9 +74,9 @@ class Cut:
         """Return the nodes that compute these values as the graph runs. Constants are left out."""
 
         def dependent_inputs(node: ir.Node) -> list[ir.Value]:
-            return [each for each in self.elements_of(node) if each in self.flow.dependent]
+            return [value for value in self.elements_of(node) if value in self.flow.dependent]
 
-        wanted = [each for each in values if each in self.flow.dependent]
+        wanted = [value for value in values if value in self.flow.dependent]
         return upstream(wanted, {*self.starts, *stop}, dependent_inputs)
 
     @cached_property
@@ -85,9 +87,9 @@ class Cut:
     def _read_by_role(self) -> dict[str, tuple[set[ir.Node], set[ir.Value]]]:
         read = {}
         for role, side in ((Q, "queries"), (K, "keys"), (V, "values")):
-            values = [value for each in self.attentions for value in getattr(each, side)]
+            values = [value for attention in self.attentions for value in getattr(attention, side)]
             nodes = self.behind(values)
-            read[role] = set(nodes), {*values, *(each for node in nodes for each in self.elements_of(node))}
+            read[role] = set(nodes), {*values, *(value for node in nodes for value in self.elements_of(node))}
         return read
 
     def roles_of(self, source: Projection) -> Roles:
@@ -117,8 +119,8 @@ class Cut:
 
     @cached_property
     def _computed(self) -> set[ir.Value]:
-        expanded = {each.result for each in self.expansions}
-        own = (each for node in self.nodes if node not in self._expanded for each in node.outputs)
+        expanded = {projection.result for projection in self.expansions}
+        own = (output for node in self.nodes if node not in self._expanded for output in node.outputs)
         return {*self.starts, *expanded, *own}
 
 
@@ -137,8 +139,8 @@ class Cutter:
             RunError: The layer cannot be told apart from the rest of the graph.
         """
         by_graph: dict[ir.Graph | None, list[Attention]] = {}
-        for each in attentions:
-            by_graph.setdefault(each.node.graph, []).append(each)
+        for attention in attentions:
+            by_graph.setdefault(attention.node.graph, []).append(attention)
         cuts = [self._cut(group) for group in by_graph.values()]
         # The branch for prompts reads no past, and still has to fill the cache.
         read = {value.name for cut in cuts for node in cut.nodes for value in cut.elements_of(node)}
@@ -150,14 +152,18 @@ class Cutter:
         cut = self._with_end(cut)
         [end] = cut.outputs
         sources = self._projections_behind(cut, [end])
-        expansions = [each for each in sources if self._expands(cut, each, sources)]
+        expansions = [projection for projection in sources if self._expands(cut, projection, sources)]
         cut = replace(cut, expansions=expansions)
         return replace(cut, sources=self._projections_behind(cut, [end]))
 
     def _with_cache(self, cut: Cut, cache: Sequence[CacheEntry]) -> Cut:
         by_name = {value.name: value for value in self._graph.outputs}
         presents = [cut.resolved(by_name[entry.present]) for entry in cache]
-        bystanders = [each for each in self._projections_behind(cut, presents) if each not in cut.sources]
+        bystanders = [
+            projection
+            for projection in self._projections_behind(cut, presents)
+            if projection not in cut.sources
+        ]
         return replace(cut, bystanders=bystanders, outputs=[*cut.outputs, *presents], cache=cache)
 
     def _branches_around(self, node: ir.Node) -> Iterator[tuple[ir.Node, ir.Graph]]:
@@ -169,7 +175,7 @@ class Cutter:
 
     def _with_end(self, cut: Cut) -> Cut:
         """Follow attention's result to the output projection, or else to the residual stream or an output."""
-        pending = [each.node.outputs[0] for each in cut.attentions]
+        pending = [attention.node.outputs[0] for attention in cut.attentions]
         seen = set(pending)
         projected: dict[ir.Value, int] = {}
         added = set[ir.Value]()
@@ -181,7 +187,7 @@ class Cutter:
                 elif self._adds_residual(reader, seen, cut):
                     added.add(value)
                 else:
-                    pending += [each for each in results if each not in seen]
+                    pending += [result for result in results if result not in seen]
                     seen.update(results)
         ends = {*projected, *added} or seen.intersection(self._graph.outputs)
         if len(ends) != 1:
@@ -197,13 +203,14 @@ class Cutter:
 
     def _adds_residual(self, node: ir.Node, of_attention: Collection[ir.Value], cut: Cut) -> bool:
         """Tell whether the node adds something that was there before the softmax."""
-        order, softmax = self._flow.order, cut.attentions[0].node
+        order = self._flow.order
+        softmax = cut.attentions[0].node
         others = (
-            each for each in value_inputs(node) if each in self._flow.content and each not in of_attention
+            value for value in value_inputs(node) if value in self._flow.content and value not in of_attention
         )
-        producers = (each.producer() for each in others)
+        producers = (value.producer() for value in others)
         return operator(node) == "Add" and any(
-            each is None or order[each] < order[softmax] for each in producers
+            producer is None or order[producer] < order[softmax] for producer in producers
         )
 
     def _readers(self, value: ir.Value) -> Iterator[tuple[ir.Node, Sequence[ir.Value]]]:
@@ -216,8 +223,10 @@ class Cutter:
             yield owner, [outer for inner, outer in pairs if inner is value]
 
     def _projections_behind(self, cut: Cut, values: Sequence[ir.Value]) -> list[Projection]:
-        expanded = {each.result for each in cut.expansions}
-        pending, seen, found = list(values), set(values), []
+        expanded = {expansion.result for expansion in cut.expansions}
+        pending = list(values)
+        seen = set(values)
+        found = []
         while pending:
             value = pending.pop()
             node = value.producer()
@@ -233,7 +242,7 @@ class Cutter:
 
     def _expands(self, cut: Cut, projection: Projection, sources: Sequence[Projection]) -> bool:
         """Tell whether it projects another of the sources, and not the residual stream."""
-        if len({each.operand for each in sources}) == 1:
+        if len({source.operand for source in sources}) == 1:
             return False
         behind = self._projections_behind(cut, [projection.operand])
         return bool(behind) and all(each in sources for each in behind)

@@ -53,11 +53,11 @@ class Projections:
         return (
             []
             if self.is_projection(node)
-            else [each for each in value_inputs(node) if each in self._flow.content]
+            else [value for value in value_inputs(node) if value in self._flow.content]
         )
 
     def is_projection(self, node: ir.Node) -> bool:
-        operands = [each for each in value_inputs(node) if each in self._flow.dependent]
+        operands = [value for value in value_inputs(node) if value in self._flow.dependent]
         if not operands or operands[0] not in self._flow.content:
             return False
         if operator(node) in ROW_LOOKUPS:
@@ -65,8 +65,10 @@ class Projections:
         if not PRODUCTS.search(node.op_type):
             return False
         # A dynamic quantizer gives a scale and a zero point beside the integers.
-        activations = {each.producer() if _is_rounded_as_it_runs(each) else each for each in operands}
-        matrices = [each for each in value_inputs(node) if each not in operands]
+        activations = {
+            operand.producer() if _is_rounded_as_it_runs(operand) else operand for operand in operands
+        }
+        matrices = [value for value in value_inputs(node) if value not in operands]
         return len(activations) == 1 and bool(matrices) and not self._acts_on_heads(operands[0], matrices[0])
 
     def operand_of(self, projection: ir.Node) -> ir.Value:
@@ -102,7 +104,7 @@ class Projections:
         plain factor, which belongs to the scale of the scores.
         """
         name = operator(node)
-        content = [each for each in value_inputs(node) if each in self._flow.content]
+        content = [value for value in value_inputs(node) if value in self._flow.content]
         if not content or name not in ("Add", "Mul", "Cast", *QUANTIZERS) or not _has_one_reader(content[0]):
             return None
         if node.op_type == "DequantizeLinear" and (producer := content[0].producer()):
@@ -114,14 +116,14 @@ class Projections:
         if name in QUANTIZERS:
             return None
         if len(content) == 1:
-            [other] = (each for each in value_inputs(node) if each not in content)
+            [other] = (value for value in value_inputs(node) if value not in content)
             projection = self._node_behind(content[0]) if other not in self._flow.dependent else None
             return projection if projection and self._suits(projection, content[0], other, name) else None
         if name == "Add":
             # An adapter adds a second, scaled projection of the same input.
-            first, second = (self._node_behind(_unscaled(each, self._flow.content)) for each in content)
+            first, second = (self._node_behind(_unscaled(value, self._flow.content)) for value in content)
             return first if first and second and self._adapts(first, second) else None
-        if any(_is_rounded_as_it_runs(each) for factor in content for each in _operands_of(factor)):
+        if any(_is_rounded_as_it_runs(value) for factor in content for value in _operands_of(factor)):
             return self._node_behind(content[0]) or self._node_behind(content[1])
         return None
 
@@ -165,7 +167,7 @@ def _undoes(dequantizer: ir.Node, quantizer: ir.Node) -> bool:
     """A quantized operator ends with the scale and the zero point of its result, as QuantizeLinear does."""
     own = dequantizer.inputs[1:]
     tensors = [
-        [ir.convenience.get_const_tensor(each) if each else None for each in side]
+        [ir.convenience.get_const_tensor(value) if value else None for value in side]
         for side in (own, quantizer.inputs[-len(own) :])
     ]
     return all(

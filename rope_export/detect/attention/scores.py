@@ -13,7 +13,8 @@ from rope_export.onnx_files.nodes import operator, readers
 from rope_export.runtimes.weightless.evaluator import Evaluation
 
 # A score that is off by 1 changes a weight by a factor of e, and few weights are above an eighth.
-COARSEST_SCORE_STEP, COARSEST_WEIGHT_STEP = 2.0, 0.125
+COARSEST_SCORE_STEP = 2.0
+COARSEST_WEIGHT_STEP = 0.125
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Setting:
 
 def score_nodes(cut: Cut, attention: Attention) -> list[ir.Node]:
     """Return the nodes between the products of q and k and the softmax, in order."""
-    products = [each.outputs[0] for each in attention.products]
+    products = [product.outputs[0] for product in attention.products]
     nodes = cut.behind(filter(None, attention.node.inputs), products) if products else []
     return [node for node in nodes if node.outputs[0] in cut.flow.content]
 
@@ -48,7 +49,8 @@ def soft_cap(cut: Cut, probe: Evaluation) -> float | None:
 
 def weight_nodes(cut: Cut, attention: Attention) -> list[ir.Node]:
     """Return the nodes between the softmax and the product with v, in order."""
-    reached, nodes = set(attention.node.outputs if attention.products else ()), []
+    reached = set(attention.node.outputs if attention.products else ())
+    nodes = []
     for node in cut.nodes:
         if not reached.isdisjoint(value_inputs(node)) and not PRODUCTS.search(node.op_type):
             reached.update(node.outputs)

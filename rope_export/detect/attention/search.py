@@ -68,9 +68,11 @@ class AttentionFinder:
         pasts: Mapping[ir.Value, ir.Value | None],
     ) -> None:
         """`pasts` gives the output that continues each, or None for a state that has no tokens."""
-        self._flow, self._look_alikes, self._presents = flow, look_alikes, pasts
-        self._ending_at = {each.region.y: each for each in rotations if each.region}
-        self._inside = {each.node: each for each in rotations if not each.region}
+        self._flow = flow
+        self._look_alikes = look_alikes
+        self._presents = pasts
+        self._ending_at = {rotation.region.y: rotation for rotation in rotations if rotation.region}
+        self._inside = {rotation.node: rotation for rotation in rotations if not rotation.region}
         self._histories = {past: History(pasts=frozenset([past] if pasts[past] else [])) for past in pasts}
         # Whether a value is a part of another, which may have been rotated as a whole or only in other parts.
         self._selected = set[ir.Value]()
@@ -95,8 +97,8 @@ class AttentionFinder:
         origins: dict[ir.Value, frozenset[ir.Value]] = {}
 
         def origin_of(values: Sequence[ir.Value]) -> frozenset[ir.Value]:
-            inputs = (each for each in values if each.is_graph_input() and each not in self._presents)
-            return frozenset(inputs).union(*(origins.get(each, ()) for each in values))
+            inputs = (value for value in values if value.is_graph_input() and value not in self._presents)
+            return frozenset(inputs).union(*(origins.get(value, ()) for value in values))
 
         for node in self._flow.order:
             content = self._content(node)
@@ -116,7 +118,7 @@ class AttentionFinder:
         if attention.keys == attention.queries or not self._selected.isdisjoint(attention.keys):
             return attention
         presents = (self.history(self._presents[past]) for past in k.pasts)
-        rotations = k.rotations.union(*(each.rotations for each in presents))
+        rotations = k.rotations.union(*(history.rotations for history in presents))
         return replace(attention, k=replace(k, rotations=rotations))
 
     def _content(self, node: ir.Node) -> list[ir.Value]:
@@ -134,12 +136,12 @@ class AttentionFinder:
             return History(unrotated=True)
         if name == "If":
             branches = [self.history(body.outputs[value.index() or 0]) for body in subgraphs(node)]
-            return replace(_joined(branches), unrotated=any(each.unrotated for each in branches))
+            return replace(_joined(branches), unrotated=any(branch.unrotated for branch in branches))
         if name in SELECTIONS or not self._selected.isdisjoint(content):
             self._selected.add(value)
         parts = [self.history(each) for each in content]
         history = _joined(parts)
-        if name in SUMS and history.rotations and any(each.unrotated for each in parts):
+        if name in SUMS and history.rotations and any(part.unrotated for part in parts):
             return replace(history, unrotated=True, doubt=f"{node_name(node)}: it adds to a rotated tensor")
         return replace(history, doubt=history.doubt or self._doubt(node, content))
 
@@ -187,12 +189,12 @@ class AttentionFinder:
             return Attention(node, layer, *self._sides(node), *operands)
         if not SOFTMAX.search(node.op_type) or not (products := self._products_behind(node)):
             return None
-        queries, keys = (tuple(self._content(each)[side] for each in products) for side in (0, 1))
+        queries, keys = (tuple(self._content(product)[side] for product in products) for side in (0, 1))
         values = tuple(self._mixed_by(node))
         return Attention(
             node,
             layer,
-            _joined([self.history(each) for each in queries]),
+            _joined([self.history(query) for query in queries]),
             _joined([self.history(each) for each in keys]),
             _joined([self._values(each) for each in values]),
             queries,
@@ -205,9 +207,10 @@ class AttentionFinder:
         if PROJECTING.fullmatch(operator(node)):
             q = k = History(unrotated=True)
         else:
-            q, k = self.history(node.inputs[0]), self.history(input_at(node, 1) or node.inputs[0])
+            q = self.history(node.inputs[0])
+            k = self.history(input_at(node, 1) or node.inputs[0])
         if rotation := self._inside.get(node):
-            q, k = (each.after(rotation) for each in (q, k))
+            q, k = (history.after(rotation) for history in (q, k))
         elif fused.rotates_inside(node):
             reason = self._look_alikes.get(node, f"the rotation inside {operator(node)} is not read").rstrip(
                 "."
@@ -220,7 +223,9 @@ class AttentionFinder:
 
     def _products_behind(self, softmax: ir.Node) -> list[ir.Node]:
         """The scores may come in parts: for the past and for new tokens, or for each part of a head."""
-        products, pending, seen = [], self._content(softmax), set[ir.Node]()
+        products = []
+        pending = self._content(softmax)
+        seen = set[ir.Node]()
         while pending and len(seen) < MAX_SCORE_NODES:
             node = pending.pop().producer()
             if (
@@ -244,21 +249,22 @@ class AttentionFinder:
             if weights and weights.graph and (owner := self._flow.owners.get(weights.graph)):
                 pairs = zip(weights.graph.outputs, owner.outputs, strict=False)
                 pending += [outer for inner, outer in pairs if inner is weights]
-            for node in weights.consumers() if weights else ():
-                if PRODUCTS.search(node.op_type):
-                    yield from (value for value in self._content(node)[:2] if value is not weights)
-                elif weights in self._content(node):
-                    pending += node.outputs
+            if weights:
+                for node in weights.consumers():
+                    if PRODUCTS.search(node.op_type):
+                        yield from (value for value in self._content(node)[:2] if value is not weights)
+                    elif weights in self._content(node):
+                        pending += node.outputs
 
 
 def _joined(histories: Sequence[History]) -> History:
     """Such as the rotated and the plain part of a head, or the past and the new keys."""
-    rotations = frozenset().union(*(each.rotations for each in histories))
+    rotations = frozenset().union(*(history.rotations for history in histories))
     return History(
         rotations,
-        unrotated=any(each.unrotated for each in histories)
-        and not any(each.rotations and not each.unrotated for each in histories),
-        twice=any(each.twice for each in histories),
-        doubt=next((each.doubt for each in histories if each.doubt), ""),
-        pasts=frozenset().union(*(each.pasts for each in histories)),
+        unrotated=any(history.unrotated for history in histories)
+        and not any(history.rotations and not history.unrotated for history in histories),
+        twice=any(history.twice for history in histories),
+        doubt=next((history.doubt for history in histories if history.doubt), ""),
+        pasts=frozenset().union(*(history.pasts for history in histories)),
     )

@@ -13,7 +13,8 @@ from rope_export.onnx_files.interface.signature import CONTENT, Role, TensorInfo
 from rope_export.runtimes.weightless.shapes import ShapeError
 
 # An input of this length is long enough for any convolution, and the longest hop is shorter than the second.
-LONG_INPUT, LONGEST_HOP = 2**18, 2**14
+LONG_INPUT = 2**18
+LONGEST_HOP = 2**14
 
 
 def token_axis_changes(found: Detection) -> dict[str, Any]:
@@ -21,11 +22,11 @@ def token_axis_changes(found: Detection) -> dict[str, Any]:
     signature = found.evaluator.feeder.signature
     inputs = signature.having(*CONTENT)
     is_plain = all(
-        each.role == Role.EMBEDDINGS or (each.role == Role.IDS and len(each.axes) < 3) for each in inputs
+        info.role == Role.EMBEDDINGS or (info.role == Role.IDS and len(info.axes) < 3) for info in inputs
     )
     if is_plain or signature.two_dimensional or signature.decodes:
         return {}
-    if not found.attentions or any(each.is_described for each in inputs):
+    if not found.attentions or any(info.is_described for info in inputs):
         return {}
     try:
         if follows_other_axis(found):
@@ -66,7 +67,8 @@ def _with_axes_exchanged(info: TensorInfo) -> TensorInfo:
 def _shortening(found: Detection) -> dict[str, Any]:
     def next_token(start: int) -> int:
         """Return the shortest input that gives more tokens than `start` does."""
-        lengths, elements = range(start + 1, start + LONGEST_HOP), _elements_of_q(found, start)
+        lengths = range(start + 1, start + LONGEST_HOP)
+        elements = _elements_of_q(found, start)
         if _elements_of_q(found, start + 1) > elements:
             return start + 1
         return (
@@ -78,7 +80,8 @@ def _shortening(found: Detection) -> dict[str, Any]:
     per_token = _elements_of_q(found, second) - _elements_of_q(found, first)
     if per_token <= 0:
         return {}
-    hop, tokens = second - first, _elements_of_q(found, first) // per_token
+    hop = second - first
+    tokens = _elements_of_q(found, first) // per_token
     # The longest input that gives one token suits padded convolutions too.
     one_token = second - 1 - hop * (tokens - 1)
     return {"first_samples": one_token, "samples_per_token": hop} if one_token > 1 else {}

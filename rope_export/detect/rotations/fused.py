@@ -14,9 +14,11 @@ from rope_export.onnx_files.operator_groups import GROUP_QUERY_ATTENTION
 from rope_export.runtimes.weightless.evaluator import Evaluation
 
 ONNX_ROTARY = "RotaryEmbedding"
-RUNTIME_ROTARY, MULTIMODAL_ROTARY = "com.microsoft:RotaryEmbedding", "com.microsoft:MRotaryEmbedding"
+RUNTIME_ROTARY = "com.microsoft:RotaryEmbedding"
+MULTIMODAL_ROTARY = "com.microsoft:MRotaryEmbedding"
 ROTARY_OPERATORS = (ONNX_ROTARY, RUNTIME_ROTARY, MULTIMODAL_ROTARY)
-LAST_INDEX, TOTAL_LENGTH = 5, 6
+LAST_INDEX = 5
+TOTAL_LENGTH = 6
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,8 @@ def rotates_inside(node: ir.Node) -> bool:
 
 def caches(node: ir.Node) -> tuple[ir.Value, ir.Value]:
     slots = SLOTS[operator(node)]
-    cos, sin = input_at(node, slots.cos), input_at(node, slots.sin)
+    cos = input_at(node, slots.cos)
+    sin = input_at(node, slots.sin)
     if cos is None or sin is None:
         raise RunError(f"{operator(node)} has no tables.")
     return cos, sin
@@ -56,8 +59,10 @@ def position_inputs(node: ir.Node) -> list[ir.Value]:
 
 
 def layout_of(node: ir.Node, evaluation: Evaluation) -> Layout:
-    shape, columns = _input_shape(node, evaluation), evaluation.shape(caches(node)[0])[-1]
-    heads, width = node.attributes.get_int("num_heads"), node.attributes.get_int("rotary_embedding_dim")
+    shape = _input_shape(node, evaluation)
+    columns = evaluation.shape(caches(node)[0])[-1]
+    heads = node.attributes.get_int("num_heads")
+    width = node.attributes.get_int("rotary_embedding_dim")
     if operator(node) == GROUP_QUERY_ATTENTION:
         # With no separate k and v, the first input holds all three.
         heads = (heads or 1) + (0 if input_at(node, 1) else 2 * node.attributes.get_int("kv_num_heads", 0))
@@ -92,7 +97,7 @@ def positions(node: ir.Node, evaluation: Evaluation) -> np.ndarray:
             # A lone number is the position of the first token.
             return ids.reshape(1, 1) + np.arange(_tokens(node, evaluation))
         return np.atleast_2d(ids)
-    last, total = (evaluation.value(each).astype(np.int64) for each in position_inputs(node)[-2:])
+    last, total = (evaluation.value(value).astype(np.int64) for value in position_inputs(node)[-2:])
     tokens = _tokens(node, evaluation)
     if total.max() == tokens:
         return np.arange(tokens)[None] + (0 if ids is None else ids.flat[0])
@@ -113,7 +118,8 @@ def rows(node: ir.Node, cache: np.ndarray, evaluation: Evaluation) -> np.ndarray
         raise RunError(f"{operator(node)} asks for row {asked:,} of a table of {len(cache):,}.")
     if operator(node) != MULTIMODAL_ROTARY:
         return cache[ids]
-    sections, pairs = node.attributes.get_ints("mrope_section") or (), np.arange(cache.shape[-1])
+    sections = node.attributes.get_ints("mrope_section") or ()
+    pairs = np.arange(cache.shape[-1])
     if ids.ndim != 3 or len(ids) != 3 or len(sections) != 3 or sum(sections) != len(pairs):
         raise RunError(f"{operator(node)} needs three axes of positions, and sections that cover its pairs.")
     bands: Bands = "interleaved" if node.attributes.get_int("mrope_layout") else "contiguous"

@@ -36,9 +36,12 @@ class _Rows:
     """y as rows of channels. Its last row, past any prefix, gives the pattern that all must follow."""
 
     def __init__(self, tracer: Tracer, region: Region, axis: int) -> None:
-        self._tracer, self._region, self._axis = tracer, region, axis
+        self._tracer = tracer
+        self._region = region
+        self._axis = axis
         self._shape = tracer.evaluation.shape(region.y)
-        self._channels, self._lengths = self._shape[axis], np.delete(self._shape, axis)
+        self._channels = self._shape[axis]
+        self._lengths = np.delete(self._shape, axis)
         self._last = self._lengths - 1
 
     def _terms(self, rows: np.ndarray, channels: np.ndarray) -> Terms:
@@ -77,7 +80,7 @@ class _Rows:
             for index, row in enumerate(rows)
             if (row >= prefix).all()
         )
-        if not all(np.array_equal(each, described) for each in others):
+        if not all(np.array_equal(array, described) for array in others):
             raise NotRopeError(IRREGULAR)
         size = self._tracer.evaluation.step.size
         roles = _roles(counts.tolist(), size)
@@ -92,7 +95,8 @@ class _Rows:
     def _varying_axes(self) -> tuple[list[int], np.ndarray]:
         """Those along which the table's row changes, and for each axis the leading rows that pass through."""
         channel = self._row.sample[self._row.table != NO_TABLE][:1]
-        varying, prefix = [], np.zeros_like(self._lengths)
+        varying = []
+        prefix = np.zeros_like(self._lengths)
         for axis, length in enumerate(self._lengths):
             rows = np.tile(self._last, (length, 1))
             rows[:, axis] = np.arange(length)
@@ -124,13 +128,16 @@ class _Rows:
         sources, channel = np.unique(terms.element, return_inverse=True)
         if counts.min() < 1 or counts.max() > 2 or len(sources) != self._channels:
             raise NotRopeError(NO_PAIRS)
-        column, start = np.full(len(channel), NO_TABLE), 0
+        column = np.full(len(channel), NO_TABLE)
+        start = 0
         for number, form in forms.items():
-            own, shape = terms.table == number, self._tracer.tables[number].shape(self._tracer.evaluation)
+            own = terms.table == number
+            shape = self._tracer.tables[number].shape(self._tracer.evaluation)
             entry = form.columns_last(terms.entry[own], shape)
             if (entry // form.width != table_row).any():
                 raise NotRopeError(IRREGULAR)
-            column[own], start = start + entry % form.width, start + form.width
+            column[own] = start + entry % form.width
+            start = start + form.width
         described = np.zeros((self._channels, 2, 3))
         slot = np.arange(len(channel)) - (np.cumsum(counts) - counts)[terms.sample]
         described[terms.sample, slot] = np.stack([channel - terms.sample, column, terms.factor], axis=-1)
@@ -161,7 +168,8 @@ def _paired(described: np.ndarray, forms: tuple[TableForm, ...], rows: Rows) -> 
             tuple(terms[:, COLUMN].astype(int).tolist()), tuple((sign * terms[:, FACTOR]).tolist())
         )
 
-    cos, sin = (entries(0, 0), entries(1, 1)), (entries(1, 0), entries(0, 1, -1))
+    cos = (entries(0, 0), entries(1, 1))
+    sin = (entries(1, 0), entries(0, 1, -1))
     return Pattern(len(head), read, write, cos, sin, forms, rows)
 
 

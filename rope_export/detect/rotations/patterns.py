@@ -25,7 +25,8 @@ class TableForm:
 
     def columns_last(self, entries: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         """Flat indices in the table as it stands, to those in that order."""
-        places, order = np.unravel_index(entries, shape), self.order or range(len(shape))
+        places = np.unravel_index(entries, shape)
+        order = self.order or range(len(shape))
         return np.ravel_multi_index([places[axis] for axis in order], [shape[axis] for axis in order])
 
 
@@ -74,7 +75,8 @@ class Pattern:
     @classmethod
     def of(cls, layout: Layout, columns: Literal["pairs", "channels"], rows: Rows) -> Self:
         """With a cos and a sin table that have a column for each pair, or for each channel."""
-        width, ones = layout.pairs if columns == "pairs" else layout.width, (1.0,) * layout.pairs
+        width = layout.pairs if columns == "pairs" else layout.width
+        ones = (1.0,) * layout.pairs
         first, second = (np.arange(layout.pairs),) * 2 if columns == "pairs" else layout.write
         cos, sin = (
             (Entries(tuple((first + start).tolist()), ones), Entries(tuple((second + start).tolist()), ones))
@@ -89,12 +91,13 @@ class Pattern:
         count = len(self.read)
         pairings = (each for each in get_args(Pairing) if each != "half-per-axis" or count % 2 == 0)
         layouts = (Layout(self.head_dim, count, pairing) for pairing in pairings)
-        return next((each for each in layouts if pairs_of(each) == (self.read, self.write)), None)
+        return next((layout for layout in layouts if pairs_of(layout) == (self.read, self.write)), None)
 
     @cached_property
     def pairing(self) -> str:
         """Its name, wherever in the head the rotated channels stand."""
-        first, count = self.read[0][0], len(self.read)
+        first = self.read[0][0]
+        count = len(self.read)
         read, write = (tuple((a - first, b - first) for a, b in pairs) for pairs in (self.read, self.write))
         layout = replace(self, head_dim=2 * count, read=read, write=write).layout
         return layout.pairing if layout else "irregular"
@@ -146,5 +149,6 @@ def pairs_of(layout: Layout) -> tuple[Pairs, Pairs]:
 
 def _complex(real: np.ndarray, imaginary: np.ndarray) -> np.ndarray:
     result = np.empty(real.shape, np.complex64)
-    result.real, result.imag = real, imaginary
+    result.real = real
+    result.imag = imaginary
     return result

@@ -26,8 +26,11 @@ JOINS = ("Concat", *SCATTERS, "Where")
 SUMS = ("Add", "Sub", "Sum")
 CONTRACTIONS = ("MatMul", "Einsum")
 # What is contracted with a table has the two channels of a pair; with a signed permutation, a head.
-PAIR, MAX_PERMUTED = 2, 512
-MAX_NODES, MAX_STARTS, MAX_STEPS_DOWN = 96, 6, 12
+PAIR = 2
+MAX_PERMUTED = 512
+MAX_NODES = 96
+MAX_STARTS = 6
+MAX_STEPS_DOWN = 12
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,8 @@ class Region:
 
 def is_seed(node: ir.Node, flow: Flow) -> bool:
     """Whether the node may add up the two terms of a rotation."""
-    name, content = operator(node), _content(node, flow)
+    name = operator(node)
+    content = _content(node, flow)
     if name in ROTARY_OPERATORS:
         return content == [node.inputs[0]]
     if name in CONTRACTIONS:
@@ -110,7 +114,9 @@ def _ends(total: ir.Value) -> Iterator[ir.Value]:
 
 def _regions_ending_at(y: ir.Value, seed: ir.Node, flow: Flow) -> list[Region]:
     """Back from y until all paths meet in one tensor, and on through whatever only moves that."""
-    frontier, nodes, regions = {y}, list[ir.Node](), list[Region]()
+    frontier = {y}
+    nodes = list[ir.Node]()
+    regions = list[Region]()
     while len(nodes) < MAX_NODES and len(regions) < MAX_STARTS:
         producers = filter(None, (value.producer() for value in frontier))
         node = max(producers, key=flow.order.__getitem__, default=None)
@@ -124,12 +130,14 @@ def _regions_ending_at(y: ir.Value, seed: ir.Node, flow: Flow) -> list[Region]:
         frontier = frontier - set(node.outputs) | set(_content(node, flow))
         if len(frontier) == 1 and seed in nodes:
             is_scaled = any(operator(each) in ("Mul", *CONTRACTIONS, *ROTARY_OPERATORS) for each in nodes)
-            regions += [Region(next(iter(frontier)), y, tuple(nodes))] if is_scaled else []
+            if is_scaled:
+                regions.append(Region(next(iter(frontier)), y, tuple(nodes)))
     return regions
 
 
 def _is_linear(node: ir.Node, flow: Flow) -> bool:
-    name, content = operator(node), _content(node, flow)
+    name = operator(node)
+    content = _content(node, flow)
     if name in SUMS:
         return all(value in content or _is_zero(value) for value in node.inputs if value)
     if name in MOVES:

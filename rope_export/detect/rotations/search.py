@@ -40,7 +40,10 @@ class Rotation:
 
 class RotationFinder:
     def __init__(self, probes: Sequence[Evaluation], far: Evaluation, fingerprints: Fingerprints) -> None:
-        self._probes, self._far, self._fingerprints, self._flow = probes, far, fingerprints, far.flow
+        self._probes = probes
+        self._far = far
+        self._fingerprints = fingerprints
+        self._flow = far.flow
         # The layers of a model are alike, so each form is decoded once.
         self._answers: dict[Hashable, list[Reading] | str] = {}
         self.look_alikes: dict[ir.Node, str] = {}
@@ -60,7 +63,7 @@ class RotationFinder:
             yield rotation
 
     def _running(self, node: ir.Node) -> list[Evaluation]:
-        running = [each for each in self._probes if each.runs(node)]
+        running = [probe for probe in self._probes if probe.runs(node)]
         if not running and self._far.step.size.tokens <= MAX_TRACED_TOKENS and self._far.runs(node):
             return [self._far]
         if not running:
@@ -68,7 +71,8 @@ class RotationFinder:
         return running
 
     def _inside(self, node: ir.Node) -> Rotation:
-        evaluation, tables = self._running(node)[0], fused_tables(node)
+        evaluation = self._running(node)[0]
+        tables = fused_tables(node)
         if any(value in self._flow.content for table in tables for value in table.sources):
             raise NotRopeError("its positions depend on the tokens")
         rows: Rows = ("batch", "tokens")
@@ -113,7 +117,8 @@ def _possible_tables(region: Region) -> list[Table]:
     """In an order that is the same for regions of one form."""
     tables: list[Table] = []
     for node in region.nodes:
-        tables += fused_tables(node) if operator(node) in fused.ROTARY_OPERATORS else ()
+        if operator(node) in fused.ROTARY_OPERATORS:
+            tables += fused_tables(node)
         tables += [Table(unexpanded(value)) for value in node.inputs if value]
     return tables
 
@@ -138,7 +143,9 @@ def _best(regions: list[Region], probes: list[Evaluation]) -> list[Reading]:
 
     Then the best of those that can be replaced, if any can.
     """
-    tracer, reasons, decoded = Tracer(probes[0]), [], []
+    tracer = Tracer(probes[0])
+    reasons = []
+    decoded = []
     for index, region in enumerate(regions):
         try:
             decoded.append((index, *decode(tracer, region)))

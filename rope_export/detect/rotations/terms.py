@@ -53,7 +53,8 @@ class Terms(NamedTuple):
 
 class Tracer:
     def __init__(self, evaluation: Evaluation) -> None:
-        self.evaluation, self._content = evaluation, evaluation.flow.content
+        self.evaluation = evaluation
+        self._content = evaluation.flow.content
         # `Terms.table` counts in this.
         self.tables: list[Table] = []
         self._origins: dict[ir.Node, list[np.ndarray]] = {}
@@ -67,7 +68,8 @@ class Tracer:
         return Terms.joined(pending[region.x])
 
     def _through(self, node: ir.Node, output: ir.Value, terms: Terms) -> Iterator[tuple[ir.Value, Terms]]:
-        name, shape = operator(node), self.evaluation.shape
+        name = operator(node)
+        shape = self.evaluation.shape
         content = [value for value in value_inputs(node) if value in self._content]
         if name in (*VIEWS, "Neg"):
             yield content[0], terms._replace(factor=-terms.factor) if name == "Neg" else terms
@@ -142,7 +144,8 @@ class Tracer:
 
     def _labels(self, node: ir.Node, ranks: list[int]) -> list[str]:
         """A letter for each axis of each operand, and then of the result."""
-        name, leading = operator(node), string.ascii_uppercase[: max(ranks)]
+        name = operator(node)
+        leading = string.ascii_uppercase[: max(ranks)]
         if name == "ReduceSum":
             given = input_at(node, 1)
             axes = self.evaluation.value(given).ravel() if given else node.attributes.get_ints("axes")
@@ -186,11 +189,16 @@ class Tracer:
         return terms._replace(table=np.full(len(entry), self.tables.index(table)), entry=entry)
 
     def _rotated(self, node: ir.Node, terms: Terms) -> Terms:
-        layout, (cos, sin) = fused.layout_of(node, self.evaluation), fused_tables(node)
-        shape, channel = self.evaluation.shape(node.outputs[0]), terms.element % layout.head_dim
-        passed, terms = terms.where(channel >= layout.width), terms.where(channel < layout.width)
-        index, channel = np.unravel_index(terms.element, shape), terms.element % layout.head_dim
-        pair, signs = layout.column_pairs[channel], layout.column_signs[channel]
+        layout = fused.layout_of(node, self.evaluation)
+        (cos, sin) = fused_tables(node)
+        shape = self.evaluation.shape(node.outputs[0])
+        channel = terms.element % layout.head_dim
+        passed = terms.where(channel >= layout.width)
+        terms = terms.where(channel < layout.width)
+        index = np.unravel_index(terms.element, shape)
+        channel = terms.element % layout.head_dim
+        pair = layout.column_pairs[channel]
+        signs = layout.column_signs[channel]
         partner = terms.element + np.where(signs < 0, layout.read[1][pair], layout.read[0][pair]) - channel
         if cos.shape(self.evaluation)[-2:] != (shape[-2], layout.pairs):
             raise NotRopeError("its tables do not have a row for each token")

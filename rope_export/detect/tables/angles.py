@@ -29,7 +29,9 @@ KEEP_THEM_WIDE = (
 
 def angle_findings(found: Detection, fp16_device: bool) -> Iterator[Finding]:
     """Errors where the file or the device has them in half precision, and otherwise warnings."""
-    evaluator, flow, signature = found.evaluator, found.evaluator.flow, found.evaluator.feeder.signature
+    evaluator = found.evaluator
+    flow = found.evaluator.flow
+    signature = found.evaluator.feeder.signature
     nodes = {
         angles: node
         for node in flow.order
@@ -40,7 +42,7 @@ def angle_findings(found: Detection, fp16_device: bool) -> Iterator[Finding]:
     [larger] = ANGLE_PROBE.of(signature.two_dimensional)
     far = evaluator.at(probe_step(signature, larger, FAR_POSITION))
     for angles, node in nodes.items():
-        if (near := next((each for each in found.probes if each.runs(node)), None)) is None:
+        if (near := next((probe for probe in found.probes if probe.runs(node)), None)) is None:
             continue
         small = _largest(near, angles)
         where = (
@@ -51,7 +53,8 @@ def angle_findings(found: Detection, fp16_device: bool) -> Iterator[Finding]:
         except UnknownError:
             raise
         except (RunError, RequestError):  # The model ends before that size.
-            large, where = small, "a small size"
+            large = small
+            where = "a small size"
         narrow = narrow_angles([node], near)
         if narrow and narrow[0] == "quantized" and not signature.two_dimensional and angles in flow.varying:
             yield finding(codes.ROPE_POSITIONS, QUANTIZED, narrow[1])

@@ -82,7 +82,9 @@ def fit(
 
 def _along(positions: Floats, phasors: np.ndarray) -> tuple[Floats, float]:
     distinct, tokens = np.unique(positions, return_index=True)
-    distances, frequencies, at = distinct - distinct[0], np.zeros(phasors.shape[1]), 0
+    distances = distinct - distinct[0]
+    frequencies = np.zeros(phasors.shape[1])
+    at = 0
     while at < len(distinct) - 1:
         at = max(at + 1, int(np.searchsorted(distances, GROWTH * distances[at], "right")) - 1)
         turn = phasors[tokens[at]].astype(np.complex128) * np.conj(phasors[tokens[0]])

@@ -37,7 +37,8 @@ class InnerPositions:
 
     def coordinates(self, evaluation: Evaluation, rows: int) -> np.ndarray:
         """`[axes, batch or 1, tokens]`."""
-        positions, count = evaluation.value(self.value).astype(np.float64), self.rope.axis_count
+        positions = evaluation.value(self.value).astype(np.float64)
+        count = self.rope.axis_count
         by_axis = positions.reshape(-1, count).T if self.axes_last else positions
         return by_axis.reshape(count, -1, rows)
 
@@ -50,7 +51,8 @@ def find_inner_positions(found: Detection, site: RopeSite) -> InnerPositions | N
     probes = list(filter(site.runs_in, found.probes))
     if not probes or site.pattern.layout is None:
         return None
-    first, tables = probes[0], [value for table in site.tables for value in table.sources]
+    first = probes[0]
+    tables = [value for table in site.tables for value in table.sources]
     values = [
         *cone_inputs(site.tables),
         *(value for node in cone(site.tables) for value in node.outputs if value.name),
@@ -94,7 +96,8 @@ def _alone_decides(positions: ir.Value, tables: list[ir.Value]) -> bool:
     """Dynamic and longrope also read the length, and would pass for fixed on either side of a threshold."""
 
     def elements(node: ir.Node) -> list[ir.Value]:
-        inputs, name = value_inputs(node), operator(node)
+        inputs = value_inputs(node)
+        name = operator(node)
         if name == "ScatterND":
             return inputs[::2]
         return [] if name == "ConstantOfShape" else inputs[:1] if name in ARRANGING else inputs
@@ -109,8 +112,10 @@ def _alone_decides(positions: ir.Value, tables: list[ir.Value]) -> bool:
 def _fitted(
     found: Detection, site: RopeSite, probe: Evaluation, value: ir.Value, count: int, axes_last: bool
 ) -> InnerPositions | None:
-    example, layout = probe.value(value), site.pattern.layout
-    integer, tokens = example.dtype.kind == "i", example.size // count
+    example = probe.value(value)
+    layout = site.pattern.layout
+    integer = example.dtype.kind == "i"
+    tokens = example.size // count
     steps = FRACTIONAL_STEPS if not integer else IMAGE_STEPS if count == 2 else TEXT_STEPS
 
     def at(by_axis: np.ndarray) -> Evaluation:
@@ -126,14 +131,16 @@ def _fitted(
     rope = Rope(
         KINDS[count], schedule, tuple(measured.axes.tolist()), layout, float(np.abs(phasors[0]).mean())
     )
-    inner, random = InnerPositions(rope, value, axes_last, integer), np.random.default_rng(0)
+    inner = InnerPositions(rope, value, axes_last, integer)
+    random = np.random.default_rng(0)
     trials = (at(random.uniform(0, 2 * reach, (count, tokens))) for reach in (*steps[1:], *[steps[-1]] * 4))
     return inner if all(_reproduces(inner, site, trial) for trial in trials) else None
 
 
 def _reproduces(inner: InnerPositions, site: RopeSite, evaluation: Evaluation) -> bool:
     actual, second = site.phasors(evaluation)
-    rope, rows = inner.rope, actual.shape[1]
+    rope = inner.rope
+    rows = actual.shape[1]
     if evaluation.value(inner.value).size not in (
         rope.axis_count * rows,
         rope.axis_count * rows * len(actual),
@@ -142,7 +149,7 @@ def _reproduces(inner: InnerPositions, site: RopeSite, evaluation: Evaluation) -
     angles = inner.angles(evaluation, rows)
     budget = 2 * site.allowance(evaluation).budget(angles, rope.amplitude)
     return all(
-        (np.abs(each - phasors_of(rope, angles)) <= budget).all()
-        for each in (actual, second)
-        if each is not None
+        (np.abs(array - phasors_of(rope, angles)) <= budget).all()
+        for array in (actual, second)
+        if array is not None
     )

@@ -38,7 +38,8 @@ class Quantization:
 
     @property
     def ends(self) -> tuple[float, float]:
-        limits, zero = np.iinfo(type(self.zero_point)), int(self.zero_point)
+        limits = np.iinfo(type(self.zero_point))
+        zero = int(self.zero_point)
         return (limits.min - zero) * float(self.scale), (limits.max - zero) * float(self.scale)
 
     @property
@@ -78,7 +79,8 @@ def has_quantized_frequencies(tables: Iterable[Table]) -> bool:
 def joins_8_bit_lookups(tables: Iterable[Table]) -> bool:
     """Their roundings add up to more than one step of the finished table."""
     return any(
-        sum(each.dtype.itemsize <= 1 for each in _stored_whole_numbers(cone([table]))) > 1 for table in tables
+        sum(number.dtype.itemsize <= 1 for number in _stored_whole_numbers(cone([table]))) > 1
+        for table in tables
     )
 
 
@@ -89,7 +91,8 @@ def _stored_whole_numbers(nodes: Iterable[ir.Node]) -> Iterator[ir.TensorProtoco
 
 def amplitude_bound(tables: list[Table], evaluation: Evaluation) -> float:
     """No entry of cos or sin is larger, at any position: the largest number that goes into them, or 1."""
-    angles, flow = set(angle_nodes(tables)), evaluation.flow
+    angles = set(angle_nodes(tables))
+    flow = evaluation.flow
     nodes = [node for node in cone(tables) if node not in angles and node.outputs[0] in flow.dependent]
     operands = (
         value
@@ -98,7 +101,7 @@ def amplitude_bound(tables: list[Table], evaluation: Evaluation) -> float:
         for value in value_inputs(node)
     )
     arrays = (evaluation.value(value) for value in operands if value not in flow.dependent)
-    return max([1.0, *(float(np.abs(each).max(initial=0)) for each in arrays if each.dtype.kind == "f")])
+    return max([1.0, *(float(np.abs(array).max(initial=0)) for array in arrays if array.dtype.kind == "f")])
 
 
 def moved_from(node: ir.Node) -> list[ir.Value]:
@@ -109,15 +112,17 @@ def moved_from(node: ir.Node) -> list[ir.Value]:
 
 def too_narrow(tables: list[Table], evaluation: Evaluation) -> ir.Node | None:
     """A quantizer whose range is what some positions gave, and not what all can."""
-    angles, dependent = set(angle_nodes(tables)), evaluation.flow.dependent
+    angles = set(angle_nodes(tables))
+    dependent = evaluation.flow.dependent
     nodes = [
-        each
-        for each in activation_quantizers(cone(tables))
-        if each not in angles and each.outputs[0] in dependent
+        quantizer
+        for quantizer in activation_quantizers(cone(tables))
+        if quantizer not in angles and quantizer.outputs[0] in dependent
     ]
     bound = amplitude_bound(tables, evaluation) if nodes else 1.0
     for node in nodes:
-        own, producer = Quantization.of(node), node.inputs[0].producer() if node.inputs[0] else None
+        own = Quantization.of(node)
+        producer = node.inputs[0].producer() if node.inputs[0] else None
         before = {Quantization.of(value.producer()) for value in moved_from(producer)} if producer else set()
         if own and not own.holds(bound) and before != {own}:
             return node

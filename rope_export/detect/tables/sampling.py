@@ -20,7 +20,8 @@ from rope_export.system.memory import available_memory
 
 # Tables of one size that are held at a time, each of 4 bytes an entry.
 TABLES_IN_MEMORY = 12
-TRIAL_STEPS, TRIAL_POSITIONS = 3, 7
+TRIAL_STEPS = 3
+TRIAL_POSITIONS = 7
 # Where a step rotates the past again, the rows of a past up to this length are looked at too.
 PAST_ROWS_COMPARED = 2**15
 # These turn a NaN into a number.
@@ -39,7 +40,9 @@ class Sample:
 
 class Sampler:
     def __init__(self, evaluator: PartialEvaluator, site: RopeSite, probes: list[Evaluation]) -> None:
-        self.site, self.signature, self._evaluator = site, evaluator.feeder.signature, evaluator
+        self.site = site
+        self.signature = evaluator.feeder.signature
+        self._evaluator = evaluator
         self._probes = probes
         self.probe = next(filter(site.runs_in, probes), probes[0])
         names = {value.name for value in cone_inputs(site.tables)}
@@ -109,7 +112,8 @@ class Sampler:
     @cached_property
     def _widened(self) -> PartialEvaluator | None:
         """With any number of tokens, if the tables then come out as they do in the file's own steps."""
-        signature, each = self.signature, self.signature.fixed("tokens") or 1
+        signature = self.signature
+        each = self.signature.fixed("tokens") or 1
         # A fixed cache or length leaves few enough steps, unless the positions are free to go past it.
         if signature.capacity and self.roles != {Role.POSITIONS}:
             return None
@@ -122,7 +126,8 @@ class Sampler:
             for info in signature.inputs
         )
         feeder = replace(self._evaluator.feeder, signature=replace(signature, inputs=inputs, settled={}))
-        widened, size = self._evaluator.widened(feeder, each), signature.fitted(Size(each))
+        widened = self._evaluator.widened(feeder, each)
+        size = signature.fitted(Size(each))
         size = replace(size, tokens=TRIAL_STEPS * each)
         # They stay small, so that no threshold lies between the parts.
         positions = np.indices((3, size.batch, size.tokens)).sum(axis=0) % TRIAL_POSITIONS
@@ -158,7 +163,8 @@ class Sampler:
             )
 
     def _sample(self, evaluator: PartialEvaluator, step: Step) -> Iterator[Sample]:
-        size, pattern = step.size, self.site.pattern
+        size = step.size
+        pattern = self.site.pattern
         entries = size.batch * size.tokens * max(form.width for form in pattern.forms)
         if entries > 2**20 and 4 * TABLES_IN_MEMORY * entries > available_memory():
             raise NotRunError(f"the tables for {size} would not fit in memory")
@@ -189,7 +195,8 @@ class Sampler:
             yield Sample(Step(size.with_tokens(step.total)), phasors, second)
 
     def _by_token(self, phasors: np.ndarray, step: Step) -> np.ndarray:
-        (batch, rows, pairs), size = phasors.shape, step.size
+        (batch, rows, pairs) = phasors.shape
+        size = step.size
         if rows == size.tokens:
             return phasors
         # A runtime broadcasts a lone row, even the last of a table that was cut too short.

@@ -14,7 +14,8 @@ from rope_export.detect.tables.fitting import Fit, fit
 from rope_export.detect.tables.sampling import Sample, Sampler
 from rope_export.onnx_files.interface.signature import Role
 
-SHORT, WINDOW = 16, 4096
+SHORT = 16
+WINDOW = 4096
 # Where each token takes a run of its own.
 FEW_RUNS = 64
 LONGEST_PROMPT = 2**17
@@ -23,8 +24,8 @@ SAMPLES_PAST_THE_END = 12
 
 def flattened(samples: list[Sample], axes: int) -> tuple[Floats, np.ndarray]:
     """`[axes, tokens]` and `[tokens, pairs]`, of the first row of the batch."""
-    coordinates = np.concatenate([each.step.positions_on(axes)[:, 0] for each in samples], axis=1)
-    return coordinates.astype(np.float64), np.concatenate([each.phasors[0] for each in samples])
+    coordinates = np.concatenate([sample.step.positions_on(axes)[:, 0] for sample in samples], axis=1)
+    return coordinates.astype(np.float64), np.concatenate([sample.phasors[0] for sample in samples])
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,11 @@ class Survey:
 
     def step_to(self, length: int, tokens: int) -> Step:
         """One that ends at `length`, and has that many tokens if it need not have more."""
-        sampler, signature = self.sampler, self.sampler.signature
+        sampler = self.sampler
+        signature = self.sampler.signature
         tokens = min(tokens if sampler.runs_needed(tokens) <= FEW_RUNS else FEW_RUNS, length)
-        is_fixed, is_free = signature.fixed("tokens"), Role.POSITIONS in sampler.roles
+        is_fixed = signature.fixed("tokens")
+        is_free = Role.POSITIONS in sampler.roles
         has_room = length <= (signature.capacity or length)
         if sampler.continues and (self.cached or is_fixed) and has_room:
             return Step(signature.fitted(Size(1)).with_tokens(tokens), past=length - tokens)
@@ -76,7 +79,7 @@ class Survey:
 
         def has(length: int) -> bool:
             try:
-                return all(np.isfinite(each.phasors[:, -1]).all() for each in self.samples(length, 1))
+                return all(np.isfinite(sample.phasors[:, -1]).all() for sample in self.samples(length, 1))
             except RunError:
                 return False
 
@@ -105,9 +108,9 @@ class Survey:
                 return False
             return all(
                 found.explains(
-                    each.step.positions_on(1)[:, 0, -1:].astype(np.float64), each.phasors[0, -1:]
+                    sample.step.positions_on(1)[:, 0, -1:].astype(np.float64), sample.phasors[0, -1:]
                 ).all()
-                for each in samples
+                for sample in samples
             )
 
         return _longest(follows, count)
@@ -115,9 +118,11 @@ class Survey:
 
 def _longest(holds: Callable[[int], bool], count: int) -> int:
     """Short lengths go first, since they are cheap."""
-    low, high = 0, min(SHORT, count)
+    low = 0
+    high = min(SHORT, count)
     while holds(high):
         if high == count:
             return count
-        low, high = high, min(4 * high + 1, count)
+        low = high
+        high = min(4 * high + 1, count)
     return bisect.bisect_left(range(high), True, low + 1, key=lambda length: not holds(length)) - 1

@@ -76,15 +76,15 @@ def storage_error(table: Table, evaluation: Evaluation) -> tuple[float, float]:
 
     nodes = upstream([table.value], inputs_of=elements)
     rounded = {table.value, *(value for node in nodes for value in elements(node))}
-    units, steps = [], [0.0]
+    units = []
+    steps = [0.0]
     for value in rounded:
         node = value.producer()
         if node is None or operator(node) not in EXACT or operator(node) in ("Cast", "CastLike"):
             dtype = _dtype(value, evaluation)
             unit = roundoff(dtype.numpy()) if dtype in HALF_TYPE_NAMES else FP32.roundoff
-            units += (
-                [unit] * (2 if operator(node) in TRIGONOMETRY else 1) if dtype.is_floating_point() else []
-            )
+            if dtype.is_floating_point():
+                units += [unit] * (2 if operator(node) in TRIGONOMETRY else 1)
         elif node.op_type == "DequantizeLinear" and node.inputs[1]:
             steps.append(float(np.abs(evaluation.value(node.inputs[1])).max()) / 2)
     relative = min(sum(units), MAX_ROUNDINGS * max(units, default=0))
@@ -114,7 +114,8 @@ class Fingerprints:
     """Equal for tables that are computed alike from equal numbers, such as each layer's own copy."""
 
     def __init__(self, probes: Sequence[Evaluation]) -> None:
-        self._probes, self._numbers = probes, dict[Hashable, int]()
+        self._probes = probes
+        self._numbers = dict[Hashable, int]()
         self._of_value: dict[ir.Value, int] = {}
 
     def of(self, table: Table) -> Hashable:

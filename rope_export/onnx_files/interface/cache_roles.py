@@ -36,7 +36,7 @@ def is_past(value: ir.Value) -> bool:
     if _extended_by_graph(value) is not None:
         return True
     outputs = value.graph.outputs if value.graph else ()
-    is_returned = any(is_cache_name(each.name) and _words(each) == _words(value) for each in outputs)
+    is_returned = any(is_cache_name(output.name) and _words(output) == _words(value) for output in outputs)
     return is_cache_name(value.name) and (is_returned or len(value.shape or ()) > 2)
 
 
@@ -47,8 +47,10 @@ def is_written_in_place(past: ir.Value) -> bool:
 
 def past_info(value: ir.Value, info: TensorInfo) -> TensorInfo:
     """With its axes, and with a head size that the file leaves symbolic taken from the graph."""
-    rank, shape = len(info.shape), list(info.shape)
-    axes, tokens = [""] * rank, _token_axis(value, info)
+    rank = len(info.shape)
+    shape = list(info.shape)
+    axes = [""] * rank
+    tokens = _token_axis(value, info)
     if tokens is not None:
         axes[tokens] = "past"
     if window := _own_window(value):
@@ -81,7 +83,8 @@ def cache_entries(model: ir.Model, pasts: Mapping[ir.Value, TensorInfo]) -> tupl
     """Names go before the graph, since callers wire a present to its past by name."""
     outputs = list(model.graph.outputs)
     by_name = {_words(value): value for value in outputs if is_cache_name(value.name)}
-    entries, taken = [], set()
+    entries = []
+    taken = set()
     for order, (past, info) in enumerate(pasts.items()):
         present = by_name.get(_words(past)) or _extended_by_graph(past)
         axis = info.axes.index("past") if "past" in info.axes else None
@@ -114,15 +117,16 @@ def _place(value: ir.Value, order: int) -> tuple[int, str]:
 
 def _extended_by_graph(past: ir.Value) -> ir.Value | None:
     """The output that is this input with the new tokens added."""
-    for node, index in readers(past, UNCHANGED) if past.shape and len(past.shape) >= 4 else ():
-        first = ATTENTION_PAST.get(operator(node))
-        result = None
-        if first is not None and index in (first, first + 1) and len(node.outputs) > 2:
-            result = node.outputs[1 + index - first]
-        elif operator(node) in ("Concat", *CACHE_WRITERS) and not index and _is_attended(node.outputs[0]):
-            result = node.outputs[0]
-        if result is not None and result.is_graph_output():
-            return result
+    if past.shape and len(past.shape) >= 4:
+        for node, index in readers(past, UNCHANGED):
+            first = ATTENTION_PAST.get(operator(node))
+            result = None
+            if first is not None and index in (first, first + 1) and len(node.outputs) > 2:
+                result = node.outputs[1 + index - first]
+            elif operator(node) in ("Concat", *CACHE_WRITERS) and not index and _is_attended(node.outputs[0]):
+                result = node.outputs[0]
+            if result is not None and result.is_graph_output():
+                return result
     return None
 
 
@@ -155,7 +159,8 @@ def _token_axis(past: ir.Value, info: TensorInfo) -> int | None:
 def _only_new(model: ir.Model, past: ir.Value, present: ir.Value, axis: int) -> bool:
     """A present whose declared length counts the past is taken at its word, whatever the graph does."""
     if past.shape and present.shape and len(present.shape) == len(past.shape):
-        before, after = past.shape[axis], present.shape[axis]
+        before = past.shape[axis]
+        after = present.shape[axis]
         totals = {str(v.shape[-1]) for v in model.graph.inputs if "mask" in str(v.name) and v.shape}
         symbols = re.findall(r"\w+", str(after))
         if not isinstance(after, int) and (str(after) in totals or str(before) in symbols):

@@ -72,8 +72,10 @@ class Feeder:
         return step.random(list(self._by_name).index(info.name))
 
     def _shape(self, info: TensorInfo, step: Step) -> tuple[int, ...]:
-        signature, size = self.signature, step.size
-        layout, past = signature.cache_layout, signature.fixed("past")
+        signature = self.signature
+        size = step.size
+        layout = signature.cache_layout
+        past = signature.fixed("past")
         height, width = (
             side * signature.patch_size + remainder
             for side, remainder in zip(size.grid or (1, 1), size.remainder, strict=True)

@@ -90,9 +90,10 @@ def _ends_in_softmax(meeting: ir.Node) -> bool:
 
 
 def _reached(values: list[ir.Value], through: Callable[[ir.Node], bool]) -> Iterator[ir.Value]:
-    pending, seen = list(values), set(values)
+    pending = list(values)
+    seen = set(values)
     while pending:
         yield (value := pending.pop())
-        later = {each for node in value.consumers() if through(node) for each in node.outputs} - seen
+        later = {output for node in value.consumers() if through(node) for output in node.outputs} - seen
         seen |= later
         pending += later

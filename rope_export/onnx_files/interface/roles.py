@@ -70,7 +70,7 @@ def infer_signature(model: ir.Model, description: Description | None = None) -> 
     ]
     roles |= roles_from_graph(model, roles, unnamed)
     matches = _matches(roles, description) if description else {}
-    roles |= {value: each.role for value, each in matches.items() if roles[value] != Role.EMBEDDINGS}
+    roles |= {value: info.role for value, info in matches.items() if roles[value] != Role.EMBEDDINGS}
     unbatched = _unbatched(roles)
     infos = {
         value: _input_info(value, role, value in unbatched, matches.get(value))
@@ -110,7 +110,8 @@ def dimensions(value: ir.Value) -> tuple[int | None, ...]:
 
 
 def _role(value: ir.Value) -> Role:
-    name, rank = str(value.name), len(dimensions(value))
+    name = str(value.name)
+    rank = len(dimensions(value))
     floating = value.dtype is not None and value.dtype.is_floating_point()
     named = role_by_name(name)
     if named in (None, Role.POSITIONS) and is_past(value):
@@ -128,7 +129,7 @@ def _matches(roles: Mapping[ir.Value, Role], description: Description) -> dict[i
         value: description.inputs[str(value.name)] for value in roles if value.name in description.inputs
     }
     for by_role in (True, False):
-        for wanted in (each for each in description.inputs.values() if each not in matches.values()):
+        for wanted in (info for info in description.inputs.values() if info not in matches.values()):
             alike = (Role.IDS, Role.EMBEDDINGS) if wanted.role == Role.IDS else (wanted.role,)
             # A user's own input may be anything whose name did not give its role away.
             others = (
@@ -168,7 +169,7 @@ def _unbatched(roles: Mapping[ir.Value, Role]) -> set[ir.Value]:
         if not any(_has_two_tokens(other, dimensions(value)[0]) for other in roles if roles[other] in CONTENT)
     ]
     is_one_sequence = Role.SEQUENCE_ENDS in roles.values() or any(
-        "grid_thw" in str(each.name) for each in roles
+        "grid_thw" in str(role.name) for role in roles
     )
     if Role.IDS in roles.values() or not (tokens or is_one_sequence):
         return set()
@@ -195,7 +196,8 @@ def _input_info(value: ir.Value, role: Role, flat: bool, described: TensorInfo |
     assert value.dtype is not None
     shape = dimensions(value)
     if described and described.role == Role.DATA:
-        role, axes = Role.DATA, described.axes
+        role = Role.DATA
+        axes = described.axes
     else:
         axes = (*_axes(role, shape, flat), *[""] * len(shape))[: len(shape)]
     info = TensorInfo(str(value.name), role, value.dtype.numpy(), axes, shape)

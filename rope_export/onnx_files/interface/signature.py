@@ -120,10 +120,10 @@ class Signature:
     settled: Mapping[str, int] = field(default_factory=dict)
 
     def having(self, *roles: Role) -> list[TensorInfo]:
-        return [each for each in self.inputs if each.role in roles]
+        return [info for info in self.inputs if info.role in roles]
 
     def has_axis(self, role: str) -> bool:
-        return any(role in axis.split("_x_") for each in self.inputs for axis in each.axes)
+        return any(role in axis.split("_x_") for info in self.inputs for axis in info.axes)
 
     def fixed(self, axis: str) -> int | None:
         """The length at which the file fixes an axis."""
@@ -138,11 +138,11 @@ class Signature:
             return self.settled[axis]
         lengths = [
             length
-            for each in self.inputs
+            for info in self.inputs
             # A mask of one row of queries serves any number of tokens.
-            if (length := each.length(axis))
-            and not (each.role == Role.MASK and axis == "tokens" and length == 1)
-            if not each.is_described
+            if (length := info.length(axis))
+            and not (info.role == Role.MASK and axis == "tokens" and length == 1)
+            if not info.is_described
         ]
         if axis == "tokens" and not lengths and not self.decodes:
             return self._fixed("total")
@@ -156,8 +156,8 @@ class Signature:
     @property
     def has_other_axes(self) -> bool:
         """Whether an input has a dynamic axis whose role is not known."""
-        inputs = (each for each in self.inputs if not each.is_described)
-        return any(("", None) in zip(each.axes, each.shape, strict=False) for each in inputs)
+        inputs = (info for info in self.inputs if not info.is_described)
+        return any(("", None) in zip(info.axes, info.shape, strict=False) for info in inputs)
 
     @cached_property
     def takes_grid(self) -> bool:
@@ -169,11 +169,11 @@ class Signature:
 
     @property
     def static(self) -> bool:
-        return not self.takes_grid and all(None not in each.shape for each in self.inputs)
+        return not self.takes_grid and all(None not in info.shape for info in self.inputs)
 
     @cached_property
     def decodes(self) -> bool:
-        return any(each.shape for each in self.having(Role.PAST))
+        return any(info.shape for info in self.having(Role.PAST))
 
     @cached_property
     def cache_layout(self) -> CacheLayout:
@@ -249,11 +249,11 @@ class Signature:
         settled = {"batch": size.batch, "tokens": size.tokens}
         if size.grid:
             settled |= {"height": size.grid[0] * self.patch_size, "width": size.grid[1] * self.patch_size}
-        inputs = tuple(replace(each, shape=feeds[each.name].shape) for each in self.inputs)
+        inputs = tuple(replace(info, shape=feeds[info.name].shape) for info in self.inputs)
         return replace(self, inputs=inputs, settled=settled)
 
     def described(self) -> dict[str, dict[str, str]]:
         return {
-            "inputs": {each.name: str(each) for each in self.inputs},
-            "outputs": {each.name: str(each) for each in self.outputs},
+            "inputs": {info.name: str(info) for info in self.inputs},
+            "outputs": {info.name: str(info) for info in self.outputs},
         }

@@ -18,13 +18,14 @@ class FoldCausalMasks(Rewrite):
         count = 0
         for node in [each for each in model.graph if operator(each) == "Where"]:
             both = node.inputs[0].producer() if node.inputs[0] else None
-            for fixed, real in (both.inputs, both.inputs[::-1]) if both and operator(both) == "And" else ():
-                causal, kept, masked = map(_constant, (fixed, *node.inputs[1:]))
-                if real and causal is not None and kept is not None and masked is not None:
-                    fill = np.where(causal, kept, masked)
-                    substitute(node.outputs[0], Editor(node).op("Where", real, fill, masked))
-                    count += 1
-                    break
+            if both and operator(both) == "And":
+                for fixed, real in (both.inputs, both.inputs[::-1]):
+                    causal, kept, masked = map(_constant, (fixed, *node.inputs[1:]))
+                    if real and causal is not None and kept is not None and masked is not None:
+                        fill = np.where(causal, kept, masked)
+                        substitute(node.outputs[0], Editor(node).op("Where", real, fill, masked))
+                        count += 1
+                        break
         if count:
             self.observed.changed.append(
                 f"the causal part of {counted(count, 'mask')} became a constant fill"

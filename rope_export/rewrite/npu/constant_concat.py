@@ -24,7 +24,8 @@ class GroupConstants(Rewrite):
                 (key, list(run)) for key, run in groupby(filter(None, node.inputs), dependent.__contains__)
             ]
             if any(not is_dependent and len(run) > 1 for is_dependent, run in runs):
-                editor, parts = Editor(node), []
+                editor = Editor(node)
+                parts = []
                 for is_dependent, run in runs:
                     parts += (
                         run

@@ -43,7 +43,8 @@ class ScaleNorms(_InFp16):
     work = "Rescaling the norms"
 
     def rewrite(self, model: ir.Model) -> None:
-        types, count = self._narrow_values(model), 0
+        types = self._narrow_values(model)
+        count = 0
         for root in list(model.graph.all_nodes()):
             power = {"Sqrt": 0.5, "Pow": scalar_of(input_at(root, 1))}.get(operator(root))
             if power in (0.5, -0.5) and (found := _mean_square(root.inputs[0])) and found[0] in types:
@@ -55,7 +56,8 @@ class ScaleNorms(_InFp16):
     def _rescale(
         self, root: ir.Node, is_root: bool, x: ir.Value, mean: ir.Node, epsilon: float, dtype: np.dtype
     ) -> None:
-        editor, axes = Editor(root), list(filter(None, mean.inputs[1:]))
+        editor = Editor(root)
+        axes = list(filter(None, mean.inputs[1:]))
         size = (
             editor.op("Abs", x)
             if self._target.has("Abs")
@@ -66,16 +68,16 @@ class ScaleNorms(_InFp16):
             "Mul", editor.op("ReduceMax", size, *axes, **mean.attributes), np.array(SHARE, dtype)
         )
         largest = editor.op("Max", largest, floor)
-        scaled, rest = (
-            editor.op("Div", x, largest),
-            editor.op("Div", np.array(math.sqrt(epsilon), dtype), largest),
-        )
+        scaled = editor.op("Div", x, largest)
+        rest = editor.op("Div", np.array(math.sqrt(epsilon), dtype), largest)
         squares = editor.op("ReduceMean", editor.op("Mul", scaled, scaled), *axes, **mean.attributes)
         result = editor.op(
             "Mul", editor.op("Sqrt", editor.op("Add", squares, editor.op("Mul", rest, rest))), largest
         )
         # Qualcomm's compiler gets Reciprocal wrong once it is quantized.
-        for node in (each for each in root.outputs[0].consumers() if operator(each) == "Reciprocal"):
+        for node in (
+            consumer for consumer in root.outputs[0].consumers() if operator(consumer) == "Reciprocal"
+        ):
             substitute(node.outputs[0], Editor(node).op("Div", np.array(1, dtype), root.outputs[0]))
         substitute(root.outputs[0], result if is_root else editor.op("Div", np.array(1, dtype), result))
 
@@ -83,17 +85,20 @@ class ScaleNorms(_InFp16):
 def _mean_square(total: ir.Value | None) -> tuple[ir.Value, ir.Node, float] | None:
     """x, its ReduceMean and epsilon, if this is mean(x^2) + epsilon."""
     add = total.producer() if total else None
-    for value, other in (add.inputs, add.inputs[::-1]) if add and operator(add) == "Add" else ():
-        mean, epsilon = value.producer() if value else None, scalar_of(other)
-        if not (
-            mean and operator(mean) == "ReduceMean" and epsilon and mean.attributes.get_int("keepdims", 1)
-        ):
-            continue
-        square = mean.inputs[0].producer() if mean.inputs[0] else None
-        if square and epsilon > 0 and (x := square.inputs[0]):
-            name, second = operator(square), input_at(square, 1)
-            if (name == "Mul" and second is x) or (name == "Pow" and scalar_of(second) == 2):
-                return x, mean, epsilon
+    if add and operator(add) == "Add":
+        for value, other in (add.inputs, add.inputs[::-1]):
+            mean = value.producer() if value else None
+            epsilon = scalar_of(other)
+            if not (
+                mean and operator(mean) == "ReduceMean" and epsilon and mean.attributes.get_int("keepdims", 1)
+            ):
+                continue
+            square = mean.inputs[0].producer() if mean.inputs[0] else None
+            if square and epsilon > 0 and (x := square.inputs[0]):
+                name = operator(square)
+                second = input_at(square, 1)
+                if (name == "Mul" and second is x) or (name == "Pow" and scalar_of(second) == 2):
+                    return x, mean, epsilon
     return None
 
 
@@ -103,7 +108,8 @@ class BoundMasks(_InFp16):
     work = "Bounding the masks"
 
     def rewrite(self, model: ir.Model) -> None:
-        types, bounded = self._narrow_values(model), dict[ir.Value, ir.Value | None]()
+        types = self._narrow_values(model)
+        bounded = dict[ir.Value, ir.Value | None]()
         users = [node for node in model.graph.all_nodes() if _scores_or_mask(node) in types]
         sources = filter(None, map(_scores_or_mask, users))
         nodes = upstream(sources, inputs_of=lambda node: [] if _is_product(node) else value_inputs(node))
@@ -112,7 +118,8 @@ class BoundMasks(_InFp16):
             if operator(node) == "ConstantOfShape" and (
                 tensor := _bounded(node.attributes.get_tensor("value"))
             ):
-                node.attributes["value"], count = ir.AttrTensor("value", tensor), count + 1
+                node.attributes["value"] = ir.AttrTensor("value", tensor)
+                count = count + 1
             for at, value in enumerate(node.inputs):
                 if value is None or (node in users and value is not _scores_or_mask(node)):
                     continue

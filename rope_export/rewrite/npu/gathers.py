@@ -24,19 +24,21 @@ class SimplifyGathers(Rewrite):
             if operator(node) == "GatherND" and not node.attributes.get_int("batch_dims")
         ]
         found = []
-        for probe in self.workspace.probes()[:1] if nodes else ():
-            for node in nodes:
-                data, indices = node.inputs
-                if (
-                    data
-                    and indices
-                    and indices not in probe.flow.varying
-                    and data not in probe.flow.sized_by_data
-                ):
-                    with suppress(UnknownError):  # What is not known stays as it is.
-                        found.append((node, data, probe.shape(data), probe.value(indices)))
+        if nodes:
+            for probe in self.workspace.probes()[:1]:
+                for node in nodes:
+                    data, indices = node.inputs
+                    if (
+                        data
+                        and indices
+                        and indices not in probe.flow.varying
+                        and data not in probe.flow.sized_by_data
+                    ):
+                        with suppress(UnknownError):  # What is not known stays as it is.
+                            found.append((node, data, probe.shape(data), probe.value(indices)))
         for node, data, shape, places in found:
-            editor, depth = Editor(node), places.shape[-1]
+            editor = Editor(node)
+            depth = places.shape[-1]
             rows = np.ravel_multi_index(tuple(np.moveaxis(places, -1, 0)), shape[:depth], mode="wrap")
             if not np.array_equal(rows.ravel(), np.arange(np.prod(shape[:depth]))):
                 flat = editor.op("Reshape", data, [-1, *shape[depth:]])
@@ -54,13 +56,16 @@ class GatherLoneHeads(Rewrite):
     work = "Replacing Expand"
 
     def rewrite(self, model: ir.Model) -> None:
-        nodes, found = [node for node in model.graph if operator(node) == "Expand"], []
-        for probe in self.workspace.probes()[:1] if nodes else ():
-            for node in nodes:
-                x, y = node.inputs[0], node.outputs[0]
-                if x and x in probe.flow.content and y not in probe.flow.sized_by_data:
-                    with suppress(UnknownError):  # What is not known stays as it is.
-                        found.append((node, x, probe.shape(x), probe.shape(y)))
+        nodes = [node for node in model.graph if operator(node) == "Expand"]
+        found = []
+        if nodes:
+            for probe in self.workspace.probes()[:1]:
+                for node in nodes:
+                    x = node.inputs[0]
+                    y = node.outputs[0]
+                    if x and x in probe.flow.content and y not in probe.flow.sized_by_data:
+                        with suppress(UnknownError):  # What is not known stays as it is.
+                            found.append((node, x, probe.shape(x), probe.shape(y)))
         found = [each for each in found if _repeats_lone_head(*each[2:])]
         for node, x, (batch, *_, tokens, channels), shape in found:
             editor = Editor(node)

@@ -43,12 +43,13 @@ def _spelled_out(node: ir.Node) -> tuple[ir.Value, float] | None:
     sides = [_unscaled(value) for value in node.inputs if value]
     for (x, a), (total, b) in (sides, sides[::-1]):
         add = total.producer()
-        for value, one in (add.inputs, add.inputs[::-1]) if add and operator(add) == "Add" else ():
-            erf = value.producer() if value and scalar_of(one) == 1 else None
-            if erf and operator(erf) == "Erf" and erf.inputs[0]:
-                source, scale = _unscaled(erf.inputs[0])
-                if source is x and math.isclose(scale, 0.5**0.5, rel_tol=ROUNDING):
-                    return x, 2 * a * b
+        if add and operator(add) == "Add":
+            for value, one in (add.inputs, add.inputs[::-1]):
+                erf = value.producer() if value and scalar_of(one) == 1 else None
+                if erf and operator(erf) == "Erf" and erf.inputs[0]:
+                    source, scale = _unscaled(erf.inputs[0])
+                    if source is x and math.isclose(scale, 0.5**0.5, rel_tol=ROUNDING):
+                        return x, 2 * a * b
     return None
 
 

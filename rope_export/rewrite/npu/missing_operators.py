@@ -28,7 +28,8 @@ class LowerOperators(Rewrite):
         self._target = target
 
     def rewrite(self, model: ir.Model) -> None:
-        target, probe = self._target, self.workspace.probes()[0]
+        target = self._target
+        probe = self.workspace.probes()[0]
         lowerings: dict[str, tuple[Callable[[ir.Node, Evaluation], Replacement], str]] = {}
         if not target.has("Neg"):
             lowerings["Neg"] = _as_product, "became Mul"
@@ -63,7 +64,8 @@ def _as_gather(node: ir.Node, probe: Evaluation) -> Replacement:
     starts, ends, axes, steps = map(probe.value, bounds)
     if (steps == 1).all():
         return None
-    editor, shape = Editor(node), probe.shape(x)
+    editor = Editor(node)
+    shape = probe.shape(x)
     for start, end, axis, step in np.stack([starts, ends, axes % len(shape), steps], 1)[..., None]:
         [places] = probe.apply(node, [np.arange(shape[axis[0]]), start, end, 0 * axis, step])
         x = editor.op("Gather", x, places, axis=int(axis[0]))
@@ -72,18 +74,24 @@ def _as_gather(node: ir.Node, probe: Evaluation) -> Replacement:
 
 def _in_fewer_axes(max_rank: int, node: ir.Node, probe: Evaluation) -> Replacement:
     """Between two Reshapes, as where an image is cut into patches or windows."""
-    x, order, readers = node.inputs[0], list(node.attributes.get_ints("perm") or ()), node.successors()
+    x = node.inputs[0]
+    order = list(node.attributes.get_ints("perm") or ())
+    readers = node.successors()
     before = x.producer() if x else None
     if len(order) <= max_rank or [operator(each) for each in (before, *readers)] != ["Reshape"] * 2:
         return None
     assert x is not None and before is not None and before.inputs[0] is not None
-    shape, result = probe.shape(x), readers[0].outputs[0]
-    final, editor, x = list(probe.shape(result)), Editor(node), before.inputs[0]
+    shape = probe.shape(x)
+    result = readers[0].outputs[0]
+    final = list(probe.shape(result))
+    editor = Editor(node)
+    x = before.inputs[0]
     order = [axis for axis in order if shape[axis] > 1]
     axes = sorted(order)
     if len(axes) <= max_rank:
         x = editor.op("Reshape", x, [shape[axis] for axis in axes] or [1])
-        x, axes = editor.op("Transpose", x, perm=[axes.index(axis) for axis in order] or [0]), order
+        x = editor.op("Transpose", x, perm=[axes.index(axis) for axis in order] or [0])
+        axes = order
     for place, axis in enumerate(order):
         if (at := axes.index(axis)) > place:
             groups = axes[:place], axes[place:at], [axis], axes[at + 1 :]

@@ -132,7 +132,8 @@ class FloatTwin:
         load: Callable[[], Dequantized],
     ) -> ir.Value:
         """Add a float initializer, which has the type of the scale."""
-        dtype, name = ir.DataType.from_numpy(scale.dtype), f"rope_export.dequantized.{len(self.constants)}"
+        dtype = ir.DataType.from_numpy(scale.dtype)
+        name = f"rope_export.dequantized.{len(self.constants)}"
         tensor = ir.LazyTensor(lambda: ir.tensor(load().values.astype(scale.dtype)), dtype, ir.Shape(shape))
         placeholder = ir.val(name, dtype, list(shape), const_value=tensor)
         self.model.graph.register_initializer(placeholder)
@@ -162,7 +163,9 @@ class FloatTwin:
 
     def _skip_rounding(self, node: ir.Node) -> None:
         """Let the floats through a QuantizeLinear, and through each DequantizeLinear that undoes it."""
-        x, scale, zero_point = node.inputs[0], self._given(node, 1), self._array(node, 2)
+        x = node.inputs[0]
+        scale = self._given(node, 1)
+        zero_point = self._array(node, 2)
         assert x is not None
         if x not in self._flow.dependent and x not in self._on_content:
             # A constant that is quantized as the file loads is read like one that is stored so.
@@ -210,7 +213,8 @@ class FloatTwin:
 
     def _dequantize(self, node: ir.Node) -> None:
         """Replace the constant behind a DequantizeLinear. An embedding's rows may be gathered first."""
-        stored, moves = node.inputs[0], list[ir.Node]()
+        stored = node.inputs[0]
+        moves = list[ir.Node]()
         while (
             stored in self._flow.dependent
             and (move := stored and stored.producer())
@@ -222,9 +226,11 @@ class FloatTwin:
         if stored is None or stored in self._flow.dependent or (moves and scale.size > 1):
             raise _unknown_form(node)
         integers = self._probe.value(stored)
-        axis, block_size = node.attributes.get_int("axis", 1), node.attributes.get_int("block_size", 0)
+        axis = node.attributes.get_int("axis", 1)
+        block_size = node.attributes.get_int("block_size", 0)
         load = partial(dequantized, integers, scale, self._array(node, 2), axis, block_size)
-        editor, floats = Editor(node), self._constant(stored, integers.shape, scale, load)
+        editor = Editor(node)
+        floats = self._constant(stored, integers.shape, scale, load)
         for move in reversed(moves):
             floats = editor.insert(
                 ir.node(move.op_type, [floats, *move.inputs[1:]], move.attributes)
@@ -232,9 +238,12 @@ class FloatTwin:
         self._replace(node.outputs[0], editor.op("Identity", floats))
 
     def _blockwise_product(self, node: ir.Node) -> None:
-        attributes, scales = node.attributes, self._given(node, 2)
-        width, rows = attributes.get_int("K", 0), attributes.get_int("N", 0)
-        bits, block_size = attributes.get_int("bits", 4), attributes.get_int("block_size", 0)
+        attributes = node.attributes
+        scales = self._given(node, 2)
+        width = attributes.get_int("K", 0)
+        rows = attributes.get_int("N", 0)
+        bits = attributes.get_int("bits", 4)
+        block_size = attributes.get_int("block_size", 0)
         packed = self._given(node, 1)
         if input_at(node, 4) or attributes.get_int("weight_prepacked") or not packed.size:
             raise _unknown_form(node)
@@ -248,9 +257,13 @@ class FloatTwin:
         self._replace_by_product(node, node.inputs[0], weight, bias=input_at(node, 5))
 
     def _blockwise_lookup(self, node: ir.Node) -> None:
-        attributes, data, scales = node.attributes, self._given(node, 0), self._given(node, 2)
-        axis, block_size = attributes.get_int("quantize_axis", 1), attributes.get_int("block_size", 128)
-        shape, zero_points = data.shape, self._array(node, 3)
+        attributes = node.attributes
+        data = self._given(node, 0)
+        scales = self._given(node, 2)
+        axis = attributes.get_int("quantize_axis", 1)
+        block_size = attributes.get_int("block_size", 128)
+        shape = data.shape
+        zero_points = self._array(node, 3)
         if data.dtype != np.uint8:
             load = partial(dequantized, data, scales, zero_points, axis, block_size or shape[axis])
         elif data.ndim == 2 and axis % 2 == 1:
@@ -259,7 +272,8 @@ class FloatTwin:
             load = partial(dequantized_blocks, data, scales, zero_points, shape[1], bits, block_size)
         else:
             raise _unknown_form(node)
-        table, indices = self._constant(node.inputs[0], shape, scales, load), node.inputs[1]
+        table = self._constant(node.inputs[0], shape, scales, load)
+        indices = node.inputs[1]
         assert indices is not None
         rows = Editor(node).op("Gather", table, indices, axis=attributes.get_int("gather_axis", 0))
         self._replace(node.outputs[0], rows)
@@ -267,7 +281,7 @@ class FloatTwin:
     def _integer_product(self, node: ir.Node) -> None:
         """Dynamic quantization writes Mul(Cast(MatMulInteger(a, b)), Mul(a's scale, b's scale))."""
         scaling = _only_reader(_only_reader(node, "Cast"), "Mul")
-        both_scales = next((each.producer() for each in scaling.inputs[1:] if each), None)
+        both_scales = next((value.producer() for value in scaling.inputs[1:] if value), None)
         if both_scales is None or operator(both_scales) != "Mul":
             raise _unknown_form(node)
         x = self._unrounded(node, node.inputs[0], both_scales.inputs[0], input_at(node, 2))
@@ -279,15 +293,18 @@ class FloatTwin:
         self._replace(scaling.outputs[0], Editor(scaling).insert(product).outputs[0])
 
     def _fused_integer_product(self, node: ir.Node) -> None:
-        at, x = FUSED_PRODUCT_INPUTS[node.op_type].index, node.inputs[0]
+        at = FUSED_PRODUCT_INPUTS[node.op_type].index
+        x = node.inputs[0]
         if node.op_type == "MatMulIntegerToFloat":
             x = self._unrounded(node, x, node.inputs[at("a_scale")], input_at(node, at("a_zero_point")))
-        scale, zero_point = self._given(node, at("b_scale")), self._array(node, at("b_zero_point"))
+        scale = self._given(node, at("b_scale"))
+        zero_point = self._array(node, at("b_zero_point"))
         weight = self._integer_weight(node, scale, zero_point)
         self._replace_by_product(node, x, weight, input_at(node, at("bias")))
 
     def _integer_weight(self, node: ir.Node, scale: np.ndarray, zero_point: np.ndarray | None) -> ir.Value:
-        integers, axis = self._given(node, 1), 0 if "Conv" in node.op_type else -1
+        integers = self._given(node, 1)
+        axis = 0 if "Conv" in node.op_type else -1
         load = partial(dequantized, integers, scale, zero_point, axis)
         return self._constant(node.inputs[1], integers.shape, scale, load)
 
@@ -311,7 +328,9 @@ class FloatTwin:
 
 def _only_reader(node: ir.Node, op_type: str) -> ir.Node:
     consumers = node.outputs[0].consumers()
-    if [operator(each) for each in consumers] != [op_type] or consumers[0].inputs[0] is not node.outputs[0]:
+    if [operator(consumer) for consumer in consumers] != [op_type] or consumers[0].inputs[
+        0
+    ] is not node.outputs[0]:
         raise _unknown_form(node)
     return consumers[0]
 

@@ -24,7 +24,8 @@ class GuardOutputs(Rewrite):
     work = "Guarding the outputs"
 
     def rewrite(self, model: ir.Model) -> None:
-        graph, last = model.graph, recorded_last_position(model)
+        graph = model.graph
+        last = recorded_last_position(model)
         if last is None or not any(activation_quantizers(graph)):
             return
         if any(node.outputs[0].name == GUARD for node in graph):

@@ -39,18 +39,18 @@ class DequantizeRope(Rewrite):
     def rewrite(self, model: ir.Model) -> None:
         if not any(activation_quantizers(model.graph.all_nodes())):
             return
-        found, workspace = detect_rope(model, self.file.feeder), self.workspace
-        nodes, results = list[ir.Node](), dict[ir.Value, float]()
+        found = detect_rope(model, self.file.feeder)
+        workspace = self.workspace
+        nodes = list[ir.Node]()
+        results = dict[ir.Value, float]()
         for site in (each for each in found.sites if each.runs_in(found.probes[0])):
-            tables = [table for each in site.rotations for table in each.tables] or list(site.tables)
+            tables = [table for rotation in site.rotations for table in rotation.tables] or list(site.tables)
             has_angles = any(operator(node) in QUANTIZERS for node in angle_nodes(tables))
             if not (self._always or has_angles or too_narrow(tables, found.probes[0])):
                 continue
             workspace.quantized_angles |= has_angles
-            regions, amplitude = (
-                [each.region for each in site.rotations if each.region],
-                amplitude_bound(tables, found.probes[0]),
-            )
+            regions = [rotation.region for rotation in site.rotations if rotation.region]
+            amplitude = amplitude_bound(tables, found.probes[0])
             nodes += [*cone(tables), *(node for region in regions for node in region.nodes)]
             results |= {
                 region.y: math.sqrt(2) * amplitude * x.bound for region in regions if (x := _of_input(region))
@@ -61,7 +61,7 @@ class DequantizeRope(Rewrite):
         workspace.quantization = Quantization.of(quantizers[0])
         inside = set(nodes)
         for node in quantizers:
-            for reader in (each for each in node.outputs[0].consumers() if each in inside):
+            for reader in (consumer for consumer in node.outputs[0].consumers() if consumer in inside):
                 assert node.inputs[0] is not None
                 _bypass(reader.outputs[0], node.inputs[0])
         for y, bound in results.items():
@@ -82,14 +82,17 @@ class QuantizeRope(Rewrite):
         found = detect_rope(model, self.file.feeder)
         plan: dict[ir.Value, Quantization] = {}
         for site in (each for each in found.sites if each.runs_in(found.probes[0])):
-            tables = [table for each in site.rotations for table in each.tables] or list(site.tables)
-            amplitude, angles = amplitude_bound(tables, found.probes[0]), set(angle_nodes(tables))
+            tables = [table for rotation in site.rotations for table in rotation.tables] or list(site.tables)
+            amplitude = amplitude_bound(tables, found.probes[0])
+            angles = set(angle_nodes(tables))
             # What decides an index, such as longrope's choice, must stay exact too.
             results = (
                 node.outputs[0] for node in cone(tables) if operator(node) not in (*QUANTIZERS, "Constant")
             )
             angles.update(
-                upstream([each for each in results if not _is_float(found, each)], inputs_of=value_inputs)
+                upstream(
+                    [result for result in results if not _is_float(found, result)], inputs_of=value_inputs
+                )
             )
             nodes = [node for node in cone(tables) if node not in angles]
             if like.zero_point.itemsize == 1:
@@ -102,7 +105,7 @@ class QuantizeRope(Rewrite):
                 like.symmetric(amplitude),
                 angles,
             )
-            for region in (each.region for each in site.rotations if each.region):
+            for region in (rotation.region for rotation in site.rotations if rotation.region):
                 if x := _of_input(region):
                     _plan_rotation(plan, found, region, x.symmetric(amplitude * x.bound))
         for value, quantization in plan.items():
@@ -118,7 +121,8 @@ class DivideQuantized(Rewrite):
         count = 0
         for node in [each for each in model.graph if operator(each) == "Reciprocal"]:
             if (x := node.inputs[0]) and (own := Quantization.of(x.producer())):
-                editor, count = Editor(node), count + 1
+                editor = Editor(node)
+                count = count + 1
                 one = editor.constant(np.ones((), type(own.scale)))
                 substitute(node.outputs[0], editor.op("Div", one, x))
                 _quantize(one, own.symmetric(1))
@@ -131,12 +135,14 @@ def quantize_moved_values(model: ir.Model) -> None:
 
     onnxruntime would add them itself, and from opset 21 on then fails to load its own result.
     """
-    for node in list(model.graph) if model.opset_imports[""] >= 21 else ():
-        source = node.inputs[0].producer() if operator(node) in PROPAGATED and node.inputs[0] else None
-        own, moved = Quantization.of(source), node.outputs[0]
-        is_int8 = own and operator(source) == "DequantizeLinear" and isinstance(own.zero_point, np.int8)
-        if own and is_int8 and not any(activation_quantizers(moved.consumers())):
-            _quantize(moved, own)
+    if model.opset_imports[""] >= 21:
+        for node in list(model.graph):
+            source = node.inputs[0].producer() if operator(node) in PROPAGATED and node.inputs[0] else None
+            own = Quantization.of(source)
+            moved = node.outputs[0]
+            is_int8 = own and operator(source) == "DequantizeLinear" and isinstance(own.zero_point, np.int8)
+            if own and is_int8 and not any(activation_quantizers(moved.consumers())):
+                _quantize(moved, own)
 
 
 def _is_float(found: Detection, value: ir.Value) -> bool:
@@ -159,9 +165,11 @@ def _bypass(dequantized: ir.Value, source: ir.Value) -> None:
 def _widen_output(y: ir.Value, bound: float) -> None:
     """Inside a model, the range of rotated q and k is the calibration's affair, like any activation's."""
     for node in activation_quantizers(y.consumers()):
-        own, readers = Quantization.of(node), node.outputs[0].consumers()
-        if own and not own.holds(bound) and not any(each.outputs[0].uses() for each in readers):
-            wider, editor = own.symmetric(bound), Editor(node)
+        own = Quantization.of(node)
+        readers = node.outputs[0].consumers()
+        if own and not own.holds(bound) and not any(reader.outputs[0].uses() for reader in readers):
+            wider = own.symmetric(bound)
+            editor = Editor(node)
             constants = [editor.constant(np.array(each)) for each in (wider.scale, wider.zero_point)]
             for each in (node, *readers):
                 each.resize_inputs(3)
@@ -215,7 +223,8 @@ def _plan_rotation(
 
 
 def _quantize(value: ir.Value, quantization: Quantization) -> None:
-    uses, producer = value.uses(), value.producer()
+    uses = value.uses()
+    producer = value.producer()
     if not uses or value.graph is None:
         return
     editor = Editor(producer, after=True) if producer else Editor(value.graph[0])

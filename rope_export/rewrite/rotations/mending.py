@@ -79,12 +79,12 @@ class MendRope(ReplaceRotations):
     def rewrite(self, model: ir.Model) -> None:
         self._repairs = [self._with_room_to_rotate(each) for each in self._repairs]
         probes = self.workspace.probes()
-        cores = [each.core for repair in self._repairs for each in repair.rotations if each.core]
+        cores = [rotation.core for repair in self._repairs for rotation in repair.rotations if rotation.core]
         self._places = {core.node: Place.of(core, probes) for core in cores}
         nodes = [
             node
             for repair in self._repairs
-            for node in (*(each.node for each in repair.rotations), *repair.attentions)
+            for node in (*(rotation.node for rotation in repair.rotations), *repair.attentions)
         ]
         self._types = {
             node: ir.DataType(probe_that_runs(node, probes).type(node.inputs[0]).dtype)
@@ -107,9 +107,10 @@ class MendRope(ReplaceRotations):
     def _with_room_to_rotate(self, repair: Repair) -> Repair:
         if not repair.operands or repair.rope is None:
             return repair
-        layout, probes = repair.rope.layout, self.workspace.probes()
+        layout = repair.rope.layout
+        probes = self.workspace.probes()
         try:
-            places = dict(place_for_rotation(each, layout, probes) for each in repair.operands)
+            places = dict(place_for_rotation(operand, layout, probes) for operand in repair.operands)
         except CannotMendError as error:
             return replace(repair, obstacle=str(error))
         return replace(repair, rotations=[idle_rotation(*each, layout) for each in places.items()])
@@ -118,11 +119,11 @@ class MendRope(ReplaceRotations):
         rope = repair.rope
         if repair.obstacle:
             raise CannotMendError(repair.obstacle)
-        in_place = [each.node for each in repair.rotations if _is_mended_in_place(each, repair)]
-        others = [each for each in repair.rotations if each.node not in in_place]
-        if stuck := next((each for each in others if each.core is None), None):
+        in_place = [rotation.node for rotation in repair.rotations if _is_mended_in_place(rotation, repair)]
+        others = [rotation for rotation in repair.rotations if rotation.node not in in_place]
+        if stuck := next((rotation for rotation in others if rotation.core is None), None):
             raise CannotMendError(f"{node_name(stuck.node)} is laid out in a way that is not rebuilt")
-        places = [self._places[each.node] for each in others]
+        places = [self._places[rotation.node] for rotation in others]
         if rope is None:
             for node in in_place:
                 node.attributes["do_rotary"] = ir.AttrInt64("do_rotary", 0)
@@ -148,16 +149,15 @@ class MendRope(ReplaceRotations):
             self.replace_all(group, tables, own.layout, target, has_prefix=rope.kind == "grid")
 
     def _mend_operator(self, node: ir.Node, rope: Rope, repair: Repair) -> None:
-        slots, layout, is_attention = (
-            fused.SLOTS[operator(node)],
-            rope.layout,
-            operator(node) == GROUP_QUERY_ATTENTION,
-        )
+        slots = fused.SLOTS[operator(node)]
+        layout = rope.layout
+        is_attention = operator(node) == GROUP_QUERY_ATTENTION
         inputs: dict[int, ir.Value] = {}
         if not repair.keeps_positions and is_attention:
             inputs[fused.LAST_INDEX], inputs[fused.TOTAL_LENGTH] = self._positions.lengths
         if not repair.keeps_positions and input_at(node, slots.positions):
-            editor, x = Editor(node), node.inputs[0]
+            editor = Editor(node)
+            x = node.inputs[0]
             assert x is not None
             batch = editor.op("Concat", editor.length(x, 0), [1], axis=0)
             inputs[slots.positions] = editor.op("Expand", self._positions.for_rope(rope), batch)
@@ -189,15 +189,16 @@ class MendRope(ReplaceRotations):
 
     def _stored(self, node: ir.Node, rope: Rope, rows: int) -> Tables:
         """Made in float64, and rounded once."""
-        dtype, graph, slots = self._types[node], self.file.model.graph, fused.SLOTS[operator(node)]
+        dtype = self._types[node]
+        graph = self.file.model.graph
+        slots = fused.SLOTS[operator(node)]
 
         def make() -> list[ir.Value]:
-            angles, values = np.outer(np.arange(rows), rope.schedule.at(1)), []
+            angles = np.outer(np.arange(rows), rope.schedule.at(1))
+            values = []
             for function, slot in ((np.cos, slots.cos), (np.sin, slots.sin)):
-                name, tensor = (
-                    f"rope_export.{function.__name__}.{len(graph.initializers)}",
-                    ir.tensor((rope.amplitude * function(angles)).astype(dtype.numpy())),
-                )
+                name = f"rope_export.{function.__name__}.{len(graph.initializers)}"
+                tensor = ir.tensor((rope.amplitude * function(angles)).astype(dtype.numpy()))
                 values.append(value := ir.val(name, dtype, list(angles.shape), const_value=tensor))
                 graph.register_initializer(value)
                 self._former_names[value] = former.name if (former := input_at(node, slot)) else None
@@ -250,7 +251,8 @@ def _can_be_stored(rope: Rope, count: int) -> bool:
 
 def _is_mended_in_place(rotation: Rotation, repair: Repair) -> bool:
     """Whether new attributes and stored tables make a fused operator right."""
-    name, rope = operator(rotation.node), repair.rope
+    name = operator(rotation.node)
+    rope = repair.rope
     if name == GROUP_QUERY_ATTENTION:
         return True
     if rope is None or name not in fused.ROTARY_OPERATORS or rope.layout.pairing not in ("half", "adjacent"):

@@ -44,7 +44,8 @@ def place_for_rotation(
     while earlier := _before(x, probes[0]):
         x = earlier
     shapes = [(probe.shape(x), probe.step.size) for probe in probes]
-    rank, width = len(shapes[0][0]), shapes[0][0][-1]
+    rank = len(shapes[0][0])
+    width = shapes[0][0][-1]
     if all(shape[0] == size.batch for shape, size in shapes) and not width % layout.head_dim:
         if rank == 3:
             return x, Arrangement((0, 2, 1), packed=True)
@@ -69,7 +70,8 @@ def _before(value: ir.Value, probe: Evaluation) -> ir.Value | None:
 
 def idle_rotation(x: ir.Value, arrangement: Arrangement, layout: Layout) -> Rotation:
     """Put an Identity after `x`, and describe it as a rotation."""
-    producer, readers = x.producer(), list(x.uses())
+    producer = x.producer()
+    readers = list(x.uses())
     assert producer is not None
     y = Editor(producer, after=True).op("Identity", x)
     y.name = f"{x.name}.rotated"

@@ -32,7 +32,8 @@ class RotateBeforeTransposing(Rewrite):
             if length is None
         }
         pairs = [(node, before) for node in model.graph if (before := _transpose_before(node))]
-        probes, found = self.workspace.probes() if pairs and dynamic <= VARIED else [], []
+        probes = self.workspace.probes() if pairs and dynamic <= VARIED else []
+        found = []
         for node, transpose in pairs:
             with suppress(UnknownError):  # What is not known stays as it is.
                 if len(sizes := {probe.shape(transpose.outputs[0])[1::2] for probe in probes}) == 1:
@@ -53,17 +54,16 @@ def _transpose_before(node: ir.Node) -> ir.Node | None:
         or x.is_graph_output()
     ):
         return None
-    is_alone = all(each is node or operator(each) == "Shape" for each in x.consumers())
+    is_alone = all(consumer is node or operator(consumer) == "Shape" for consumer in x.consumers())
     return before if is_alone and list(before.attributes.get_ints("perm", ())) == HEADS_FIRST else None
 
 
 def _move(node: ir.Node, before: ir.Node, heads: int, head_dim: int) -> None:
-    [x], editor = filter(None, before.inputs), Editor(node)
-    for reader in [each for each in before.outputs[0].consumers() if each is not node]:
-        axes, own = (
-            HEADS_FIRST[reader.attributes.get_int("start") : reader.attributes.get_int("end")],
-            Editor(reader),
-        )
+    [x] = filter(None, before.inputs)
+    editor = Editor(node)
+    for reader in [consumer for consumer in before.outputs[0].consumers() if consumer is not node]:
+        axes = HEADS_FIRST[reader.attributes.get_int("start") : reader.attributes.get_int("end")]
+        own = Editor(reader)
         substitute(reader.outputs[0], own.op("Gather", own.op("Shape", x), np.array(axes, np.int64)))
     attributes: dict[str, Any] = {**node.attributes, "num_heads": heads}
     packed = editor.op("Reshape", x, [0, 0, heads * head_dim])

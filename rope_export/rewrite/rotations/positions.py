@@ -19,12 +19,14 @@ class Positions:
     """Its nodes go to the start of the graph, where every layer can read them. All values are int64."""
 
     def __init__(self, model: ir.Model, signature: Signature) -> None:
-        self.editor, self._signature = Editor(model.graph[0]), signature
+        self.editor = Editor(model.graph[0])
+        self._signature = signature
         self._values = {value.name: value for value in model.graph.inputs}
 
     def for_rope(self, rope: Rope) -> ir.Value:
         """In the shape of `export`'s position_ids."""
-        op, given = self.editor.op, self._first(Role.POSITIONS)
+        op = self.editor.op
+        given = self._first(Role.POSITIONS)
         if rope.axis_count > 1 and not (given and "axes" in given.axes):
             raise CannotMendError(f"the file has no input for positions on {rope.axis_count} axes")
         if given is None and self._counts_real_tokens:
@@ -34,7 +36,8 @@ class Positions:
             return op("Slice", counts, op("Neg", self._tokens), [np.iinfo(np.int64).max], [1])
         if given is None:
             return op("Add", self._offset, op("Unsqueeze", self.count_to(self._tokens), [0]))
-        ids, axes = self._integers(given), given.axes
+        ids = self._integers(given)
+        axes = given.axes
         if rope.kind == "axial":
             return op("Reshape", ids, [-1, 2])
         if "axes" in axes and rope.axis_count == 1:
@@ -69,7 +72,8 @@ class Positions:
     @cached_property
     def _offset(self) -> ir.Value:
         """`[batch or 1, 1]`: the tokens that came before."""
-        op, signature = self.editor.op, self._signature
+        op = self.editor.op
+        signature = self._signature
         if given := self._first(Role.CACHE_POSITIONS):
             return op("Gather", op("Reshape", self._integers(given), [1, -1]), [0], axis=1)
         for role, surplus in ((Role.PAST_LENGTH, None), (Role.TOTAL_LENGTH, 0), (Role.LAST_INDEX, -1)):
@@ -100,7 +104,8 @@ class Positions:
     @cached_property
     def _tokens(self) -> ir.Value:
         signature = self._signature
-        tokens, stretch = self._length("tokens"), signature.positions_per_token
+        tokens = self._length("tokens")
+        stretch = signature.positions_per_token
         if (hop := signature.samples_per_token) > 1 or signature.first_samples > 1:
             tokens = self.editor.op(
                 "Div", self.editor.op("Add", tokens, 2 * hop - 1 - signature.first_samples), hop

@@ -57,7 +57,8 @@ class RebuildRotations(ReplaceRotations):
     work = DescribeRope.work
 
     def rewrite(self, model: ir.Model) -> None:
-        opset, groups = self._target.opset if self._target.fused else OLDEST_OPSET, self._groups()
+        opset = self._target.opset if self._target.fused else OLDEST_OPSET
+        groups = self._groups()
         if groups and model.opset_imports[""] < opset:
             self.workspace.raise_opset(opset)
             groups = self._groups()
@@ -65,9 +66,12 @@ class RebuildRotations(ReplaceRotations):
         names = [[place.region.y.name for place in (each.places[0], each.places[-1])] for each in groups]
         for group in groups:
             self._rebuild(group)
-        for name in self._broken(groups, names) if groups else ():
-            message = f"The rebuilt rotation {name} gives other numbers."
-            self.observed.outcomes.append(Failed(BUILT, finding(codes.MISMATCH, message, remedy=OUR_FAULT)))
+        if groups:
+            for name in self._broken(groups, names):
+                message = f"The rebuilt rotation {name} gives other numbers."
+                self.observed.outcomes.append(
+                    Failed(BUILT, finding(codes.MISMATCH, message, remedy=OUR_FAULT))
+                )
 
     def _groups(self) -> list[_Group]:
         found = _detect_and_describe(self.workspace)
@@ -79,9 +83,8 @@ class RebuildRotations(ReplaceRotations):
         sites: dict[Hashable, RopeSite] = {}
         for rotation in (each for site in found.sites for each in site.rotations if not _is_final(each)):
             if reason := _obstacle(rotation, self.file.model):
-                self._left_alone += (
-                    [f"{node_name(rotation.node)}: {reason}"] if self._is_wanted(rotation) else []
-                )
+                if self._is_wanted(rotation):
+                    self._left_alone.append(f"{node_name(rotation.node)}: {reason}")
             elif core := rotation.core:
                 key = replace(core.pattern, arrangement=None), core.tables
                 sites.setdefault(key, RopeSite(core.pattern, core.tables)).rotations.append(core)
@@ -100,19 +103,19 @@ class RebuildRotations(ReplaceRotations):
         )
 
     def _planned(self, found: Detection, site: RopeSite) -> _Group | None:
-        target, first, probes = self._target, site.rotations[0], found.probes
+        target = self._target
+        first = site.rotations[0]
+        probes = found.probes
         if not any(map(self._is_wanted, site.rotations)):
             return None
         if site.is_skewed(probes):
             self._left_alone.append(f"{first.name}: the two channels of a pair rotate by different angles")
             return None
-        phasors, inner = (
-            [site.phasors(probe)[0] for probe in probes],
-            find_inner_positions(found, site) if self._needs_lookups(first) else None,
-        )
+        phasors = [site.phasors(probe)[0] for probe in probes]
+        inner = find_inner_positions(found, site) if self._needs_lookups(first) else None
         positions = None
         if inner and inner.integer:
-            rows = [each.shape[1] for each in phasors]
+            rows = [phasor.shape[1] for phasor in phasors]
             phasors = [phasors_of(inner.rope, inner.angles(*each)) for each in zip(probes, rows, strict=True)]
             positions = inner, inner.coordinates(probes[0], rows[0]).shape, probes[0].value(inner.value).dtype
         elif self._needs_lookups(first) and not (inner and target.computes_angles):
@@ -137,7 +140,9 @@ class RebuildRotations(ReplaceRotations):
         )
 
     def _rebuild(self, group: _Group) -> None:
-        pattern, target, editor = group.site.pattern, group.target, group.places[0].editor()
+        pattern = group.site.pattern
+        target = group.target
+        editor = group.places[0].editor()
         assert pattern.layout is not None
         tables = self._lookups(editor, group) if group.positions else _own_tables(editor, group)
         self.replace_all(group.places, tables, pattern.layout, target, pattern.has_prefix)
@@ -148,7 +153,8 @@ class RebuildRotations(ReplaceRotations):
     def _lookups(self, editor: Editor, group: _Group) -> Tables:
         assert group.positions is not None
         inner, (count, batch, rows), index_type = group.positions
-        rope, positions = inner.rope, inner.value
+        rope = inner.rope
+        positions = inner.value
         is_static = self.file.signature.static
 
         def reshaped(value: ir.Value, before: list[int], after: list[int]) -> ir.Value:
@@ -165,12 +171,11 @@ class RebuildRotations(ReplaceRotations):
             positions = editor.op("Transpose", flat)
         shape: Dims = (batch, rows) if is_static else ("batch", "tokens")
         if rope.kind == "axial":
-            shape, positions = (
-                (batch * rows if is_static else "tokens", 2),
-                editor.op("Reshape", positions, [-1, 2]),
-            )
+            shape = (batch * rows if is_static else "tokens", 2)
+            positions = editor.op("Reshape", positions, [-1, 2])
         elif rope.kind == "mrope":
-            shape, positions = (3, *shape), reshaped(positions, [3, -1], [])
+            shape = (3, *shape)
+            positions = reshaped(positions, [3, -1], [])
         else:
             positions = reshaped(positions, [-1], [])
         tables = self.look_up(
@@ -182,16 +187,14 @@ class RebuildRotations(ReplaceRotations):
 
     def _broken(self, groups: list[_Group], names: list[list[str | None]]) -> list[str]:
         """Outputs may hardly depend on RoPE, so each group's first and last rotation is read again."""
-        found, values = (
-            detect_rope(self.file.model, self.file.feeder),
-            ir.convenience.create_value_mapping(self.file.model.graph),
-        )
+        found = detect_rope(self.file.model, self.file.feeder)
+        values = ir.convenience.create_value_mapping(self.file.model.graph)
         holding = {
-            node: each
+            node: rotation
             for site in found.sites
-            for each in site.rotations
-            if each.region
-            for node in each.region.nodes
+            for rotation in site.rotations
+            if rotation.region
+            for node in rotation.region.nodes
         }
         broken = []
         for group, name in (
@@ -202,7 +205,8 @@ class RebuildRotations(ReplaceRotations):
                 node = node.inputs[0].producer()
             core = holding[node].core if node in holding else None
             try:
-                broken += [] if core and _gives(core, group, found) else [name]
+                if not (core and _gives(core, group, found)):
+                    broken.append(name)
             except RunError:
                 broken.append(name)
         return list(dict.fromkeys(broken))
@@ -227,7 +231,8 @@ def _obstacle(rotation: Rotation, model: ir.Model) -> str | None:
 
 
 def _gives(core: Rotation, group: _Group, found: Detection) -> bool:
-    before, site = group.site.pattern, RopeSite(core.pattern, core.tables)
+    before = group.site.pattern
+    site = RopeSite(core.pattern, core.tables)
     if (core.pattern.read, core.pattern.write) != (before.read, before.write):
         return False
     for probe, wanted in zip(found.probes, group.phasors, strict=True):
@@ -235,7 +240,7 @@ def _gives(core: Rotation, group: _Group, found: Detection) -> bool:
         wanted = np.pad(wanted, ((0, 0), (max(prefix, 0), 0), (0, 0)), constant_values=1)
         tolerance = 2 * site.allowance(probe).floor(float(np.abs(wanted).max()))
         if prefix < 0 or not all(
-            each is None or np.allclose(each, wanted, 0, tolerance) for each in site.phasors(probe)
+            phasor is None or np.allclose(phasor, wanted, 0, tolerance) for phasor in site.phasors(probe)
         ):
             return False
     return True
@@ -243,13 +248,16 @@ def _gives(core: Rotation, group: _Group, found: Detection) -> bool:
 
 def _own_tables(editor: Editor, group: _Group) -> Tables:
     """The file's own cos and sin. They keep whatever logic they have."""
-    pattern, place, fused = group.site.pattern, group.places[0], group.target.fused
+    pattern = group.site.pattern
+    place = group.places[0]
+    fused = group.target.fused
     assert pattern.layout is not None
     pairs = np.arange(pattern.layout.pairs) if fused else pattern.layout.column_pairs
     starts = np.cumsum([0, *(form.width for form in pattern.forms)])
 
     def as_rows(index: int) -> ir.Value:
-        table, width = group.site.tables[index].value, pattern.forms[index].width
+        table = group.site.tables[index].value
+        width = pattern.forms[index].width
         if "batch" not in pattern.rows:
             return editor.op("Reshape", table, [1, -1, width])
         return editor.op(
@@ -259,9 +267,11 @@ def _own_tables(editor: Editor, group: _Group) -> Tables:
         )
 
     def laid_out(entries: Entries, signs: np.ndarray | int) -> ir.Value:
-        columns, factors = np.array(entries.columns)[pairs], np.array(entries.factors)[pairs] * signs
+        columns = np.array(entries.columns)[pairs]
+        factors = np.array(entries.factors)[pairs] * signs
         first, last = np.searchsorted(starts, [columns.min(), columns.max()], "right") - 1
-        parts, columns = [as_rows(index) for index in range(first, last + 1)], columns - starts[first]
+        parts = [as_rows(index) for index in range(first, last + 1)]
+        columns = columns - starts[first]
         table = parts[0] if len(parts) == 1 else editor.op("Concat", *parts, axis=2)
         if np.array_equal(columns, np.arange(len(columns))):
             # Gather would copy one element at a time.

@@ -80,7 +80,8 @@ class Place:
 
     def canonical_x(self, editor: Editor) -> ir.Value:
         """`[batch, heads, tokens, head_dim]`."""
-        x, (order, missing) = self.region.x, self._reordering
+        x = self.region.x
+        (order, missing) = self._reordering
         x = x if self.x_type == self.dtype else editor.op("Cast", x, to=self.dtype)
         if self._packed:
             x = editor.op("Reshape", x, [*[0] * (len(order) - 2), -1, self.core.pattern.head_dim])
@@ -88,7 +89,8 @@ class Place:
         return editor.op("Unsqueeze", x, missing) if missing else x
 
     def replace(self, piece: bytes, tables: Tables) -> None:
-        editor, (order, missing) = self.editor(), self._reordering
+        editor = self.editor()
+        (order, missing) = self._reordering
         [y] = editor.splice(piece, [self.canonical_x(editor), *tables])
         y = editor.op("Squeeze", y, missing) if missing else y
         y = y if order == sorted(order) else editor.op("Transpose", y, perm=np.argsort(order).tolist())

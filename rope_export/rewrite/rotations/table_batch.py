@@ -18,7 +18,8 @@ class BroadcastTables(Rewrite):
         nodes = [node for node in model.graph if operator(node) in (ONNX_ROTARY, RUNTIME_ROTARY)]
         if not nodes:
             return
-        probe, narrow = self.workspace.probes()[0], {}
+        probe = self.workspace.probes()[0]
+        narrow = {}
         for node in nodes:
             assert node.inputs[0] is not None
             # A lone position is the offset of every row.
@@ -29,7 +30,8 @@ class BroadcastTables(Rewrite):
                 }
         expanded: dict[ir.Value, ir.Value] = {}
         for node, ranks in narrow.items():
-            editor, x = Editor(node), node.inputs[0]
+            editor = Editor(node)
+            x = node.inputs[0]
             assert x is not None
             for value in (value for value in ranks if value not in expanded):
                 shape = editor.op("Concat", editor.length(x, 0), [1] * (ranks[value] - 1), axis=0)

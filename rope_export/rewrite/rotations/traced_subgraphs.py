@@ -32,7 +32,8 @@ class _Rotating(nn.Module):
 class _LookingUp(nn.Module):
     def __init__(self, tables: PositionTables, dtype: torch.dtype) -> None:
         super().__init__()
-        self.tables, self.dtype = tables, dtype
+        self.tables = tables
+        self.dtype = dtype
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         return self.tables(*inputs, self.dtype)
@@ -41,7 +42,8 @@ class _LookingUp(nn.Module):
 class _OnGrid(nn.Module):
     def __init__(self, tables: GridTables, dtype: torch.dtype) -> None:
         super().__init__()
-        self.tables, self.dtype = tables, dtype
+        self.tables = tables
+        self.dtype = dtype
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         return self.tables.of_grid(inputs[0], None, self.dtype)

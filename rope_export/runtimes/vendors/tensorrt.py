@@ -25,9 +25,11 @@ class TensorRtSession(Session):
         chips = {
             name.lower(): chip for name, chip in trt.ComputeCapability.__members__.items() if "SM" in name
         }
-        chip, log = chips[choose("chip", setup.chip, chips)], Log()
+        chip = chips[choose("chip", setup.chip, chips)]
+        log = Log()
         builder = trt.Builder(log)
-        network, config = builder.create_network(0), builder.create_builder_config()
+        network = builder.create_network(0)
+        config = builder.create_builder_config()
         config.num_compute_capabilities = 1
         config.set_compute_capability(chip, 0)
         parser = trt.OnnxParser(network, log)
@@ -42,9 +44,9 @@ class TensorRtSession(Session):
 def _add_profile(builder: Any, network: Any, config: Any, examples: Sequence[Arrays]) -> None:
     profile = builder.create_optimization_profile()
     for tensor in map(network.get_input, range(network.num_inputs)):
-        small, large = (each[tensor.name] for each in examples)
+        small, large = (example[tensor.name] for example in examples)
         if tensor.is_shape_tensor:
-            profile.set_shape_input(tensor.name, *(each.ravel().tolist() for each in (small, large, large)))
+            profile.set_shape_input(tensor.name, *(array.ravel().tolist() for array in (small, large, large)))
         elif -1 in tuple(tensor.shape):
             profile.set_shape(tensor.name, small.shape, large.shape, large.shape)
     config.add_optimization_profile(profile)

@@ -25,7 +25,8 @@ from rope_export.runtimes.weightless.operators import Operators, StretchingOpera
 from rope_export.runtimes.weightless.shapes import ShapeInference, TensorType
 
 # Larger values are kept only while they are among the latest few.
-LARGE_ELEMENTS, LARGE_KEPT = 2**18, 3
+LARGE_ELEMENTS = 2**18
+LARGE_KEPT = 3
 # An input that decides a shape is a list of lengths or axes. Anything longer is data.
 MAX_SIZING_ELEMENTS = 64
 Demand = tuple[Literal["value", "type"], ir.Value]
@@ -38,8 +39,11 @@ class UnknownError(RunError):
 
 class PartialEvaluator:
     def __init__(self, model: ir.Model, feeder: Feeder) -> None:
-        self.model, self.feeder, self.flow = model, feeder, Flow(model, feeder.signature)
-        self.operators, self.inference = Operators(model.opset_imports), ShapeInference(model.opset_imports)
+        self.model = model
+        self.feeder = feeder
+        self.flow = Flow(model, feeder.signature)
+        self.operators = Operators(model.opset_imports)
+        self.inference = ShapeInference(model.opset_imports)
         # What no input decides is computed once.
         self.constants: dict[ir.Value, np.ndarray] = {}
         self.stored = cache(_stored)
@@ -51,7 +55,8 @@ class PartialEvaluator:
     def widened(self, feeder: Feeder, tokens: int) -> "PartialEvaluator":
         """For more tokens than the file is fixed at. The caller must try whether that gives the same."""
         other = copy.copy(self)
-        other.feeder, other.operators = feeder, StretchingOperators(self.model.opset_imports, tokens)
+        other.feeder = feeder
+        other.operators = StretchingOperators(self.model.opset_imports, tokens)
         return other
 
 
@@ -59,7 +64,9 @@ class Evaluation:
     """Its methods raise RunError: UnknownError, ShapeError, or a plain one where an operator fails."""
 
     def __init__(self, evaluator: PartialEvaluator, step: Step, given: Mapping[ir.Value, np.ndarray]) -> None:
-        self.step, self.flow, self._shared = step, evaluator.flow, evaluator
+        self.step = step
+        self.flow = evaluator.flow
+        self._shared = evaluator
         self._constants = {} if given else evaluator.constants
         self._types: dict[ir.Value, TensorType] = {}
         self._values = dict(given)
@@ -101,11 +108,14 @@ class Evaluation:
                     raise error
                 return answer
             try:
-                demand, error = stack[-1][1].throw(error) if error else stack[-1][1].send(answer), None
+                demand = stack[-1][1].throw(error) if error else stack[-1][1].send(answer)
+                error = None
             except StopIteration:
-                demand, error = stack.pop()[0], None
+                demand = stack.pop()[0]
+                error = None
             except UnknownError as raised:
-                demand, error = stack.pop()[0], raised
+                demand = stack.pop()[0]
+                error = raised
 
     def _known(self, demand: Demand) -> Any:
         kind, value = demand
@@ -175,11 +185,13 @@ class Evaluation:
             branch = _branch(node, (yield "value", node.inputs[0]))
             self._types[value] = yield "type", branch.outputs[value.index() or 0]
         else:
-            types, data = [], {}
+            types = []
+            data = {}
             for each in node.inputs:
                 types.append(None if each is None else (yield "type", each))
             for index in range(len(types))[SIZING_INPUTS.get(operator(node), slice(0))]:
-                each, kind = node.inputs[index], types[index]
+                each = node.inputs[index]
+                kind = types[index]
                 if each and kind and kind.is_known and kind.size <= MAX_SIZING_ELEMENTS:
                     with suppress(UnknownError):  # The result's shape then stays unknown too.
                         data[index] = yield "value", each
@@ -207,7 +219,7 @@ class Evaluation:
         """The residual stream keeps its shape past a block whose own is not known, such as experts."""
         if operator(node) != "Add" or not self.flow.content.issuperset(node.inputs):
             return None
-        known = [self._types[each] for each in node.inputs if each and self._types[each].is_known]
+        known = [self._types[value] for value in node.inputs if value and self._types[value].is_known]
         return known[0] if known else None
 
     def _with_declared(self, value: ir.Value, inferred: TensorType) -> TensorType:

@@ -11,13 +11,14 @@ from rope_export.core.errors import RunError, summary
 from rope_export.onnx_files.nodes import operator
 
 # onnx has no code for their first versions. This one has the 16-bit integers of onnxruntime's own, too.
-QUANTIZERS, QUANTIZERS_OPSET = ("QuantizeLinear", "DequantizeLinear"), 21
+QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
+QUANTIZERS_OPSET = 21
 INDEXING = ("GatherElements", "GatherND", "ScatterElements", "ScatterND")
 
 
 def form_of(node: ir.Node) -> Hashable:
     """The same for nodes that compute the same from the same inputs."""
-    attributes = tuple(sorted((name, _plain(each.value)) for name, each in node.attributes.items()))
+    attributes = tuple(sorted((name, _plain(attribute.value)) for name, attribute in node.attributes.items()))
     return operator(node), attributes, tuple(value is None for value in node.inputs), len(node.outputs)
 
 
@@ -40,7 +41,8 @@ def bare_proto(node: ir.Node) -> onnx.NodeProto:
 
 def _indexed(node: ir.Node, inputs: Sequence[np.ndarray | None]) -> np.ndarray | None:
     """onnx has these as Python loops over the elements, which take minutes on a long table."""
-    name, attributes = operator(node), node.attributes
+    name = operator(node)
+    attributes = node.attributes
     if (
         name not in INDEXING
         or attributes.get_int("batch_dims")
@@ -84,9 +86,11 @@ class Operators:
             ) from error
 
     def _evaluator(self, node: ir.Node) -> ReferenceEvaluator:
-        proto, opsets = bare_proto(node), self._opsets
+        proto = bare_proto(node)
+        opsets = self._opsets
         if node.op_type in QUANTIZERS:
-            proto.domain, opsets = "", {"": max(QUANTIZERS_OPSET, opsets[""])}
+            proto.domain = ""
+            opsets = {"": max(QUANTIZERS_OPSET, opsets[""])}
         # Given a lone node, onnx takes its newest opset, in which some attributes have become inputs.
         inputs = [onnx.ValueInfoProto(name=name) for name in proto.input if name]
         outputs = [onnx.ValueInfoProto(name=name) for name in proto.output]
@@ -102,7 +106,8 @@ class StretchingOperators(Operators):
 
     def run(self, node: ir.Node, inputs: Sequence[np.ndarray | None]) -> list[np.ndarray]:
         if operator(node) in ("Reshape", "Expand") and inputs[0] is not None and inputs[1] is not None:
-            x, shape = inputs[0], inputs[1].copy()
+            x = inputs[0]
+            shape = inputs[1].copy()
             axes = np.flatnonzero(shape == self._tokens)
             if operator(node) == "Expand":
                 lengths = np.array(

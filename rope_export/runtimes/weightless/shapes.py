@@ -60,23 +60,23 @@ class ShapeInference:
     def _inferred(
         self, node: ir.Node, types: Sequence[TensorType | None], data: Mapping[int, np.ndarray]
     ) -> list[TensorType]:
-        given = [each or TensorType() for each in types]
+        given = [kind or TensorType() for kind in types]
         if node.domain or not onnx.defs.has(node.op_type, self._opsets[""]):
             rule = RULES.get(node.op_type, _like_first if LIKE_FIRST.search(node.op_type) else None)
             is_shaped = given and (given[0].shape or (rule is _quantized and given[0].shape == ()))
             return rule(node, given) if rule and is_shaped else []
-        if any(each and not each.dtype for each in types):
+        if any(kind and not kind.dtype for kind in types):
             return []
         if node.op_type == "Range":
             # onnxruntime takes a list of one number for a bound.
-            types = [each._replace(shape=()) if each and each.shape == (1,) else each for each in types]
+            types = [kind._replace(shape=()) if kind and kind.shape == (1,) else kind for kind in types]
             data = {at: array.reshape(()) if array.size == 1 else array for at, array in data.items()}
         opset = max(self._opsets[""], FIRST_INFERRED.get(node.op_type, 0))
         try:
             results = onnx.shape_inference.infer_node_outputs(
                 onnx.defs.get_schema(node.op_type, opset),
                 bare_proto(node),
-                {f"i{at}": helper.make_tensor_type_proto(*each) for at, each in enumerate(types) if each},
+                {f"i{at}": helper.make_tensor_type_proto(*kind) for at, kind in enumerate(types) if kind},
                 {f"i{at}": numpy_helper.from_array(array) for at, array in data.items()},
                 opset_imports=[helper.make_opsetid("", opset)],
             )
@@ -105,7 +105,8 @@ def _quantized(node: ir.Node, types: list[TensorType]) -> list[TensorType]:
 
 
 def _product(node: ir.Node, types: list[TensorType]) -> list[TensorType]:
-    rows, weights = types[0].shape or (), types[1].shape or (None, None)
+    rows = types[0].shape or ()
+    weights = types[1].shape or (None, None)
     columns = node.attributes.get_int("N") or weights[-2 if node.attributes.get_int("transB") else -1]
     dtype = types[2].dtype if node.op_type == "MatMulIntegerToFloat" else types[0].dtype
     return [] if node.attributes.get_int("transA") else [TensorType(dtype, (*rows[:-1], columns))]

@@ -59,7 +59,8 @@ def model_layers(upstream: Upstream) -> list[list["ModelLayer"]]:
     Raises:
         NotRunError: The model's code cannot be run in this way.
     """
-    config, stacks = copy.deepcopy(upstream.config), []
+    config = copy.deepcopy(upstream.config)
+    stacks = []
     with _model_code():
         has_halves = getattr(config, "is_encoder_decoder", False)
         for model_class in list(model_classes(type(config)))[:2] if has_halves else [None]:
@@ -73,7 +74,7 @@ def model_layers(upstream: Upstream) -> list[list["ModelLayer"]]:
             run.project = lambda name, x, prober=prober: noise((*x.shape[:-1], prober.width_of(name))).clone()  # type: ignore[misc]
             with torch.no_grad():
                 prober.run(run)
-            calls = [each for each in run.calls if not CROSS_ATTENTION.search(each.name)]
+            calls = [call for call in run.calls if not CROSS_ATTENTION.search(call.name)]
             stacks.append([ModelLayer(upstream, prober, call) for call in calls])
     return stacks
 
@@ -101,7 +102,7 @@ class _Trace:
         found = torch.autograd.grad(
             weighted, list(self.leaves.values()), retain_graph=True, allow_unused=True
         )
-        return {name: each for name, each in zip(self.leaves, found, strict=True) if each is not None}
+        return {name: tensor for name, tensor in zip(self.leaves, found, strict=True) if tensor is not None}
 
 
 class ModelLayer:
@@ -121,7 +122,7 @@ class ModelLayer:
         call = self._call
         own = {name: each for name, each in vars(self._module).items() if "layer_idx" not in name}
         settings = [(name, each) for name, each in (own | call.settings).items() if isinstance(each, PLAIN)]
-        tensors = (each.detach().numpy().tobytes() for each in (call.query, call.key, call.value))
+        tensors = (tensor.detach().numpy().tobytes() for tensor in (call.query, call.key, call.value))
         weights = tuple((name, each.shape) for name, each in self._module.named_parameters())
         return type(self._module), call.mask_creator, tuple(settings), weights, *tensors
 
@@ -149,9 +150,11 @@ class ModelLayer:
     def _run_rows(
         self, step: Step, positions: np.ndarray, probes: Probes, state: State, batch: slice
     ) -> tuple[Answer, State]:
-        shape, prober = self.shape, self._prober
+        shape = self.shape
+        prober = self._prober
         columns = {
-            each.name: torch.from_numpy(probes.columns[batch, :, each.span]) for each in shape.projections
+            projection.name: torch.from_numpy(probes.columns[batch, :, projection.span])
+            for projection in shape.projections
         }
 
         def project(name: str, x: Tensor) -> Tensor | None:
@@ -159,9 +162,12 @@ class ModelLayer:
 
         real_tokens = np.ones(positions.shape[1:], bool) if step.size.grid else step.real_tokens
         run = Run(self.name, positions[:, batch].copy(), real_tokens[batch], step.size.grid, project)
-        run.expansions, run.output_projection = shape.expansions, shape.output_projection
-        run.state, run.rows, run.settings = dict(state), probes.rows, probes.settings
-        prober.cached = self._owners(each.name for each in shape.projections)
+        run.expansions = shape.expansions
+        run.output_projection = shape.output_projection
+        run.state = dict(state)
+        run.rows = probes.rows
+        run.settings = probes.settings
+        prober.cached = self._owners(projection.name for projection in shape.projections)
         with _model_code(), torch.no_grad():
             for weight in shape.weights:
                 self._set(weight.name, torch.from_numpy(probes.weights[weight.name] - weight.offset))
@@ -190,23 +196,27 @@ class ModelLayer:
         for name, tensor in self._small_weights():
             trace.leaves[name] = torch.ones(tensor.shape, requires_grad=True)
             self._set(name, trace.leaves[name])
-        trace.run.project, trace.run.expansions, prober.cached = project, expansions, ()
+        trace.run.project = project
+        trace.run.expansions = expansions
+        prober.cached = ()
         prober.run(trace.run)
         return trace
 
     def _shape_from(self, trace: _Trace, expansions: Sequence[str]) -> LayerShape:
-        call, config = trace.run.calls[-1], self._prober.driver.config
+        call = trace.run.calls[-1]
+        config = self._prober.driver.config
         used = trace.reached_from(trace.run.result)
         operands = {Q: call.query, K: call.key, V: call.value}
-        reached = {role: trace.reached_from(each) for role, each in operands.items()}
-        projections, start = [], 0
-        for name in (each for each in trace.operands if each in used):
+        reached = {role: trace.reached_from(tensor) for role, tensor in operands.items()}
+        projections = []
+        start = 0
+        for name in (operand for operand in trace.operands if operand in used):
             columns = {role: _columns(found[name]) for role, found in reached.items() if name in found}
             columns[OTHER] = _columns(used[name]) & ~np.any(
                 [False * _columns(used[name]), *columns.values()], axis=0
             )
             width = used[name].shape[-1]
-            roles = {role: start + np.flatnonzero(each) for role, each in columns.items() if each.any()}
+            roles = {role: start + np.flatnonzero(array) for role, array in columns.items() if array.any()}
             is_own = self.name in self._owners([name]) or not self._owners([name])
             has_bias = getattr(self._prober.modules[name], "bias", None) is not None
             projections.append(ModelProjection(name, slice(start, start + width), roles, is_own, has_bias))
@@ -221,7 +231,8 @@ class ModelLayer:
             own = call.settings.get("sliding_window") or getattr(self._module, "sliding_window", None)
             window = getattr(config, "sliding_window", None) or own
         lengths = [each for name, each in vars(self._module).items() if LENGTH_SETTING.search(name)]
-        lengths += [config.attention_chunk_size] if "chunked" in call.mask_creator else []
+        if "chunked" in call.mask_creator:
+            lengths.append(config.attention_chunk_size)
         return LayerShape(
             tuple(projections),
             tuple(weights),
@@ -249,7 +260,8 @@ class ModelLayer:
     def _small_weight(self, name: str, roles: frozenset[str]) -> SmallWeight:
         owner, _, own = name.rpartition(".")
         module = self._prober.modules[owner]
-        shape, offset = tuple(getattr(module, own).shape), 0.0
+        shape = tuple(getattr(module, own).shape)
+        offset = 0.0
         is_norm = type(module).__name__.endswith("Norm")
         if is_norm and own == "weight":
             # Some norms multiply by 1 + weight, and a file holds that sum.
@@ -264,7 +276,7 @@ class ModelLayer:
         """Return the attention modules that hold these members."""
         members = list(names)
         return {
-            each for each in self._prober.attention_names if any(m.startswith(f"{each}.") for m in members)
+            name for name in self._prober.attention_names if any(m.startswith(f"{name}.") for m in members)
         }
 
     def _set(self, name: str, tensor: Tensor) -> None:

@@ -69,7 +69,8 @@ def observe(
 
 
 def _bypass(helper: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    result, given = helper(*args, **kwargs), [*args, *kwargs.values()]
+    result = helper(*args, **kwargs)
+    given = [*args, *kwargs.values()]
     return tuple(given[: len(result)]) if isinstance(result, tuple) else given[0]
 
 
@@ -95,7 +96,7 @@ def _capture(
     for namespace in skeleton.code.namespaces.values():
         namespace["ALL_ATTENTION_FUNCTIONS"] = SimpleNamespace(get_interface=lambda *_, **__: attend)
     # Older layers have the product in a method of their own.
-    for module in (each for each in names if hasattr(each, "_attn")):
+    for module in (name for name in names if hasattr(name, "_attn")):
         vars(module)["_attn"] = partial(_heads_first, attend, module)
     with torch.no_grad(), suppress(_EnoughError):
         run()

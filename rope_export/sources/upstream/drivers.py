@@ -29,7 +29,8 @@ class Driver:
     runs_whole = True
 
     def __init__(self, config: Any, model_class: type[nn.Module] | None = None) -> None:
-        self.config, self.skeleton = config, Skeleton(config, model_class)
+        self.config = config
+        self.skeleton = Skeleton(config, model_class)
         self.model = self.skeleton.model
 
     def reaches(self, positions: np.ndarray) -> np.ndarray:

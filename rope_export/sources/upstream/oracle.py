@@ -34,7 +34,8 @@ class Layer:
 
 class Oracle:
     def __init__(self, config: Any, family: Family) -> None:
-        self._config, self._family = copy.deepcopy(config), family
+        self._config = copy.deepcopy(config)
+        self._family = family
         with quiet_transformers():
             self.driver = DRIVERS[family.driver](self._config)
 
@@ -50,7 +51,8 @@ class Oracle:
         return [self._layer(name, seen) for name, seen in self.observe(positions, SURVEY_GRID).items()]
 
     def _layer(self, name: str, observation: Observation) -> Layer:
-        index, layer_types = layer_index(name), layer_types_of(self._config)
+        index = layer_index(name)
+        layer_types = layer_types_of(self._config)
         layer_type = layer_types[index] if index is not None and index < len(layer_types) else None
         return Layer(name, index, layer_type, observation)
 
@@ -59,7 +61,8 @@ class Oracle:
         if not self._family.latent:
             return observation
         width = self._config.qk_rope_head_dim
-        before, after = observation.before, observation.after
+        before = observation.before
+        after = observation.after
         if any(not np.array_equal(before[name][..., :-width], after[name][..., :-width]) for name in "qk"):
             raise ValueError("it rotates channels outside qk_rope_head_dim")
         before, after = ({name: x[..., -width:] for name, x in each.items()} for each in (before, after))

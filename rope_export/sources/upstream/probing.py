@@ -89,7 +89,8 @@ class _Cache:
         state = self._run.state
         if self._name in state:
             keys, values = map(torch.from_numpy, state[self._name])
-            key, value = torch.cat([keys, key], -2), torch.cat([values, value], -2)
+            key = torch.cat([keys, key], -2)
+            value = torch.cat([values, value], -2)
         state[self._name] = key.numpy(), value.numpy()
         return key, value
 
@@ -198,7 +199,8 @@ class Prober:
         attention_mask: Tensor | None = None,
         **settings: Any,
     ) -> tuple[Tensor, None]:
-        run, name = self._run, self._names[module]
+        run = self._run
+        name = self._names[module]
         creator, _ = run.masks.get(id(attention_mask), ("", None))
         if not run.masks:
             creator, attention_mask = self._mask_from_settings(module, query, settings)

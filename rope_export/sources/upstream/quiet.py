@@ -13,7 +13,8 @@ def quiet_transformers(need: str = "This source") -> Iterator[None]:
         from transformers.utils import logging
     except ImportError as error:
         raise missing_extra(need, "transformers", "hf") from error
-    level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    level = logging.get_verbosity()
+    had_bars = logging.is_progress_bar_enabled()
     logging.set_verbosity(logging.CRITICAL)
     logging.disable_progress_bar()
     try:

@@ -65,8 +65,8 @@ def bindings(cut: Cut, shape: LayerShape, probe: Evaluation, slots: Sequence[Slo
     Raises:
         NotRunError: There is none.
     """
-    widths = [probe.shape(each.result)[each.channel_axis] for each in cut.sources]
-    roles = [cut.roles_of(each) for each in cut.sources]
+    widths = [probe.shape(projection.result)[projection.channel_axis] for projection in cut.sources]
+    roles = [cut.roles_of(projection) for projection in cut.sources]
     biases = late_biases(cut, probe, slots)
     others = {slot: cut.roles_at(slot) for slot in slots if slot not in biases}
     layouts = [_as_the_model_packs(widths, roles, shape), _by_role(widths, roles, shape)]
@@ -83,7 +83,7 @@ def bindings(cut: Cut, shape: LayerShape, probe: Evaluation, slots: Sequence[Slo
             found[key] = Binding(columns, weights, biases)
     if not found or len(cut.expansions) != len(shape.expansions):
         own = _listed(zip(roles, widths, strict=True))
-        wanted = _listed((each.roles, each.width) for each in shape.projections)
+        wanted = _listed((projection.roles, projection.width) for projection in shape.projections)
         raise NotRunError(f"its projections ({own}) could not be matched with the model's ({wanted})")
     return list(found.values())
 
@@ -103,7 +103,7 @@ def late_biases(cut: Cut, probe: Evaluation, slots: Sequence[Slot]) -> list[Slot
         operand = node.inputs[1 - index if operator(node) == "Add" else 0]
         way = cut.behind([operand] if operand else [])
         steps = (each for each in way if each.outputs[0] in cut.flow.content)
-        is_projected = operand in cut.flow.content and all(operator(each) in SPLITS for each in steps)
+        is_projected = operand in cut.flow.content and all(operator(step) in SPLITS for step in steps)
         return is_projected and math.prod(shape) == shape[-1]
 
     return list(filter(is_bias, slots))
@@ -116,9 +116,12 @@ def _listed(projections: Iterable[tuple[Roles, int]]) -> str:
 
 def _as_the_model_packs(widths: list[int], roles: list[Roles], shape: LayerShape) -> list[np.ndarray]:
     """Each source is one of the model's projections, whole. A split may blur its roles, but not lose one."""
-    free, layout = list(shape.projections), []
+    free = list(shape.projections)
+    layout = []
     for width, own in zip(widths, roles, strict=True):
-        match = next((each for each in free if each.width == width and each.roles <= own), None)
+        match = next(
+            (projection for projection in free if projection.width == width and projection.roles <= own), None
+        )
         if match is None:
             return []
         free.remove(match)
@@ -128,7 +131,8 @@ def _as_the_model_packs(widths: list[int], roles: list[Roles], shape: LayerShape
 
 def _by_role(widths: list[int], roles: list[Roles], shape: LayerShape) -> list[np.ndarray]:
     """Each source takes the next columns of its role. A packed one has q, then k, then v."""
-    free, layout = {role: shape.columns(role) for role in ORDER}, []
+    free = {role: shape.columns(role) for role in ORDER}
+    layout = []
     for width, own in zip(widths, roles, strict=True):
         parts = [np.empty(0, int)]
         for role in (each for each in ORDER if each in own or each == OTHER):
@@ -136,7 +140,7 @@ def _by_role(widths: list[int], roles: list[Roles], shape: LayerShape) -> list[n
             free = {name: columns[~np.isin(columns, taken)] for name, columns in free.items()}
             parts.append(taken)
         layout.append(np.concatenate(parts))
-    is_complete = [len(each) for each in layout] == widths and not any(map(len, free.values()))
+    is_complete = [len(array) for array in layout] == widths and not any(map(len, free.values()))
     return layout if is_complete else []
 
 
@@ -150,7 +154,7 @@ def _weight_choices(
             groups.setdefault((role, math.prod(weight.shape)), []).append(weight)
     options = []
     for (role, size), weights in groups.items():
-        sized = [each for each in slots if probe.type(cut.constants[each]).size == size]
+        sized = [slot for slot in slots if probe.type(cut.constants[slot]).size == size]
         own = [each for each in sized if role in slots[each]]
         # A constant that serves q and k alike is more likely a table than a weight of either.
         own = [each for each in own if slots[each] <= weights[0].roles] or own
@@ -179,4 +183,4 @@ def paired_otherwise(binding: Binding, shape: LayerShape, layout: Layout) -> Bin
     moved = np.arange(shape.width)
     for role in (Q, K):
         moved[shape.columns(role)] = shape.columns(role).reshape(-1, layout.head_dim)[:, channels].ravel()
-    return replace(binding, columns=[moved[each] for each in binding.columns])
+    return replace(binding, columns=[moved[column] for column in binding.columns])

@@ -61,7 +61,8 @@ class Diagnosis:
 
     def other_range(self) -> Difference | None:
         """With equal scores the result is the mean of the values that the query sees, which shows a range."""
-        found, shape = self.mismatch, self.comparison.reference.shape
+        found = self.mismatch
+        shape = self.comparison.reference.shape
         values = found.answer.values[found.row, 0].astype(np.float64)
         result = found.actual[found.row, found.token, : values.shape[-1]]
         sums = np.pad(values.cumsum(axis=0), ((1, 0), (0, 0)))
@@ -71,14 +72,16 @@ class Diagnosis:
             seen = seen[rows[found.row, found.token]]
         if not len(seen) or len(seen) != seen[-1] - seen[0] + 1:
             return None
-        first, last = int(seen[0]), int(seen[-1])
+        first = int(seen[0])
+        last = int(seen[-1])
         ranges = [(np.arange(end + 1), np.full(end + 1, end)) for end in {last, len(values) - 1}]
         ranges += [
             (np.full(len(values) - start, start), np.arange(start, len(values))) for start in {first, 0}
         ]
         starts, ends = (np.concatenate(each) for each in zip(*ranges, strict=True))
         cosines = _cosines(sums[ends + 1] - sums[starts], result)
-        start, end = int(starts[cosines.argmax()]), int(ends[cosines.argmax()])
+        start = int(starts[cosines.argmax()])
+        end = int(ends[cosines.argmax()])
         if cosines.max() < PARALLEL or (start, end) == (first, last):
             return None
         if end == last == self._index and found.step.mask is None:
@@ -101,7 +104,7 @@ class Diagnosis:
         found = self._replayed(scenario, Style(only_mask=True, same_values=True))
         if found is None:
             return None
-        actual, expected = (each[found.row, found.token] for each in (found.actual, found.answer.result))
+        actual, expected = (array[found.row, found.token] for array in (found.actual, found.answer.result))
         has_empty_slots = self.comparison.file.inputs.feeder.signature.cache_layout != "growing"
         if has_empty_slots and _cosines(actual[None], expected)[0] > PARALLEL:
             return Difference(
@@ -125,13 +128,16 @@ class Diagnosis:
         )
 
     def _other_settings(self) -> Cause | None:
-        comparison, step = self.comparison, self.mismatch.step
+        comparison = self.comparison
+        step = self.mismatch.step
         shape = comparison.reference.shape
         if comparison.settings or step.size.tokens * step.total > MOST_FITTED_SCORES:
             return None
-        differences, settings = [], dict[str, Any]()
+        differences = []
+        settings = dict[str, Any]()
         if not np.isclose(self.own_cap or 0, shape.softcap or 0, rtol=comparison.score_unit):
-            own, wanted = _cap_in_words(self.own_cap), _cap_in_words(shape.softcap)
+            own = _cap_in_words(self.own_cap)
+            wanted = _cap_in_words(shape.softcap)
             text = f"the file has {own} on its scores, and the model {wanted}"
             setting = Setting("softcap", self.own_cap, shape.softcap)
             differences.append(
@@ -181,7 +187,7 @@ class Diagnosis:
     def _is_right_with_plain_norms(self) -> bool:
         """Only its weights keep a norm from commuting with a rotation."""
         weights = self.comparison.reference.shape.weights
-        plain = {each.name: np.full(each.shape, each.neutral, np.float32) for each in weights}
+        plain = {weight.name: np.full(weight.shape, weight.neutral, np.float32) for weight in weights}
         diagnosis = replace(self, comparison=replace(self.comparison, weights=plain))
         return bool(plain) and diagnosis._replayed(self.mismatch.scenario, Style(), self.mismatch) is None
 

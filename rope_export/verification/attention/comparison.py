@@ -20,9 +20,11 @@ from rope_export.verification.attention.references import LayerReference
 # The largest of many errors is this many times their typical size.
 TAIL = 8
 # One key more or less among n moves the result by about 1 / sqrt(n). The budget must be this share of that.
-SHOWS_ONE_KEY, LONG_PAST = 0.1, 256
+SHOWS_ONE_KEY = 0.1
+LONG_PAST = 256
 # With more scores than this in a step, the model computes only some of the queries.
-ALL_ROWS_UP_TO, SAMPLED_ROWS = 2**20, 48
+ALL_ROWS_UP_TO = 2**20
+SAMPLED_ROWS = 48
 # A made-up past is mixed from the keys of this many real tokens.
 MIXED_TOKENS = 8
 
@@ -78,7 +80,9 @@ class Comparison:
     margin: Margin | None = None
 
     def play(self, scenario: Scenario, style: Style) -> Mismatch | None:
-        past, state, self.margin = Arrays(), State(), None
+        past = Arrays()
+        state = State()
+        self.margin = None
         for step in scenario.steps:
             if step.skipped:
                 past, state = self._made_up(step, scenario, style, past, state)
@@ -96,14 +100,16 @@ class Comparison:
             if mismatch:
                 return replace(mismatch, without_scores=True) if style.only_mask else mismatch
             self.steps_compared.append(attended)
-            past, state = next_past, next_state
+            past = next_past
+            state = next_state
         return None
 
     def _mask_mismatch(
         self, scenario: Scenario, style: Style, step: Step, probes: Probes, past: Arrays, state: State
     ) -> Mismatch | None:
         """Run the step again with q at zero."""
-        attended, probes = self.file.attended(step), self._silenced(probes)
+        attended = self.file.attended(step)
+        probes = self._silenced(probes)
         actual, _ = self.file.run(step, probes, past)
         # A norm with no epsilon makes NaN of a q of zeros, which no real input is.
         if not np.isfinite(actual).all():
@@ -114,13 +120,15 @@ class Comparison:
 
     def error_with(self, mismatch: Mismatch, settings: Mapping[str, Any]) -> tuple[float, bool]:
         """Try other settings in the reference. Return the squared error, and whether it is in budget."""
-        step, probes = mismatch.step, replace(mismatch.probes, settings={**self.settings, **settings})
+        step = mismatch.step
+        probes = replace(mismatch.probes, settings={**self.settings, **settings})
         answer, _ = self.reference.answer(step, self.file.inputs, probes, mismatch.state, mismatch.actual)
         errors, budgets = self._errors(step, probes, mismatch.actual, answer)
         return float(np.square(errors).sum()), bool((errors <= budgets).all())
 
     def _probes(self, step: Step, scenario: Scenario, style: Style) -> Probes:
-        shape, size = self.reference.shape, step.size
+        shape = self.reference.shape
+        size = step.size
         columns = step.random().standard_normal((size.batch, size.tokens, shape.width), np.float32)
         # Scores with a spread near 1 let every key count.
         gain = style.gain / max(shape.scale * math.sqrt(shape.head_dim), 1.0) ** 0.5
@@ -130,15 +138,19 @@ class Comparison:
         if style.same_values:
             columns[..., shape.columns(V)] = np.random.default_rng(0).standard_normal(len(shape.columns(V)))
         weights = dict(self.weights)
-        for each in shape.weights if self.reference.is_model else ():
-            weights[each.name] = weights[each.name] * np.float32(gain if each.roles & {Q, K} else 1)
+        if self.reference.is_model:
+            for weight in shape.weights:
+                weights[weight.name] = weights[weight.name] * np.float32(gain if weight.roles & {Q, K} else 1)
         probes = Probes(columns, weights, None if style.every_row else self._rows(step), self.settings)
         return self._silenced(probes) if style.only_mask else probes
 
     def _silenced(self, probes: Probes) -> Probes:
-        shape, columns = self.reference.shape, probes.columns.copy()
+        shape = self.reference.shape
+        columns = probes.columns.copy()
         columns[..., shape.columns(Q)] = 0
-        biases = {each.name: 0 * probes.weights[each.name] for each in shape.weights if each.roles == {Q}}
+        biases = {
+            weight.name: 0 * probes.weights[weight.name] for weight in shape.weights if weight.roles == {Q}
+        }
         return replace(probes, columns=columns, weights={**probes.weights, **biases})
 
     def _rows(self, step: Step) -> np.ndarray | None:
@@ -151,7 +163,8 @@ class Comparison:
 
     def _relative_budget(self, step: Step, answer: Answer) -> float:
         """An error in a score moves the result by about that share of its length."""
-        unit, rope = self.score_unit, self.reference.rope
+        unit = self.score_unit
+        rope = self.reference.rope
         if rope is not None:
             frequencies = np.sqrt(np.square(rope.schedule.at(step.length)).sum() / rope.layout.head_dim * 2)
             unit += ANGLE_NOISE * frequencies * (step.length if rope.integer_positions else 1)
@@ -167,7 +180,8 @@ class Comparison:
                 f"its result has {actual.shape[-1]} channels, and the model's {expected.shape[-1]}"
             )
         rows = slice(None) if probes.rows is None else probes.rows
-        errors, lengths = np.zeros(actual.shape[:2]), np.zeros(actual.shape[:2])
+        errors = np.zeros(actual.shape[:2])
+        lengths = np.zeros(actual.shape[:2])
         errors[:, rows] = np.abs(actual[:, rows] - expected[:, rows]).max(axis=-1)
         lengths[:, rows] = np.sqrt(np.square(expected[:, rows]).mean(axis=-1))
         if step.mask is not None:
@@ -194,7 +208,7 @@ class Comparison:
         is_wrong = bool((used > 1).any())
         token, row = np.unravel_index((used.T > 1).argmax() if is_wrong else used.T.argmax(), used.T.shape)
         against = "the model's layer" if self.reference.is_model else "the rotation alone"
-        numbers = (float(each[row, token]) for each in (errors, budgets, used))
+        numbers = (float(array[row, token]) for array in (errors, budgets, used))
         margin = Margin(against, *numbers, where=f"token {step.past + token:,}")  # type: ignore[arg-type,misc]
         self.margin = self.margin.worse(margin) if self.margin else margin
         if not is_wrong:
@@ -213,7 +227,7 @@ class Comparison:
             past, state = self._seeds(step, scenario, style)
         axes = {str(entry.past): entry.axis for entry in self.file.cache_entries if entry.axis is not None}
         lengths = [past[name].shape[axis] for name, axis in axes.items()]
-        lengths += [each.shape[-2] for pair in state.values() for each in pair]
+        lengths += [array.shape[-2] for pair in state.values() for array in pair]
         count = min([MIXED_TOKENS, *lengths])
         if not axes or not state or not count:
             raise NotRunError("its cache has no axis for the tokens")
@@ -228,13 +242,14 @@ class Comparison:
 
         # A counter in the cache is left out, and the feeder then gives it the length of the past.
         next_past = {name: extended(past[name], axis) for name, axis in axes.items()}
-        return next_past, {name: tuple(extended(each, -2) for each in pair) for name, pair in state.items()}
+        return next_past, {name: tuple(extended(array, -2) for array in pair) for name, pair in state.items()}
 
     def _seeds(self, skipped: Step, scenario: Scenario, style: Style) -> tuple[Arrays, State]:
         """Return real entries for a file whose cache can never be empty. Nothing is compared here."""
         following = next(each for each in scenario.steps if not each.skipped)
         axes = {str(entry.past): entry.axis for entry in self.file.cache_entries if entry.axis is not None}
-        pasts, states = [], []
+        pasts = []
+        states = []
         for seed in range(1, MIXED_TOKENS + 1):
             step = replace(following, seed=seed)
             probes = self._probes(step, replace(scenario, steps=(replace(step, skipped=True),)), style)

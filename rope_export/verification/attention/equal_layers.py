@@ -40,7 +40,7 @@ class Likeness:
                 return self._number("past", pasts[value.name], self._probes[0].type(value))
             return self._number(value if value in cut.flow.dependent else self.content_of(value))
 
-        expansions = {each.result.producer(): each for each in cut.expansions}
+        expansions = {projection.result.producer(): projection for projection in cut.expansions}
         for node in cut.nodes:
             key: Hashable
             if expansion := expansions.get(node):

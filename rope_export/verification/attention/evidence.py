@@ -43,8 +43,8 @@ class AttentionEvidence:
     @property
     def unproven_boundaries(self) -> list[int]:
         """The lengths that only the outputs can still vouch for."""
-        unproven = (each for each in self.results if not (self.has_model and each.is_clean))
-        return sorted({length for each in unproven for length in each.boundaries})
+        unproven = (result for result in self.results if not (self.has_model and result.is_clean))
+        return sorted({length for result in unproven for length in result.boundaries})
 
 
 def prove_attention(rope: RopeEvidence, variants: Sequence[Variant]) -> AttentionEvidence:
@@ -75,8 +75,8 @@ class _Prover:
         if self._found.outputs:
             evidence.bare = self._bare()
         by_layer: dict[int, list[Attention]] = {}
-        for each in self._found.attentions:
-            by_layer.setdefault(each.layer, []).append(each)
+        for attention in self._found.attentions:
+            by_layer.setdefault(attention.layer, []).append(attention)
         cutter = Cutter(self._found)
         for place, (number, attentions) in enumerate(sorted(by_layer.items())):
             layer = self._rope.layers.get(number)
@@ -120,7 +120,7 @@ class _Prover:
         borrows = any(source in others for cut in cuts for source in cut.sources)
         key = (
             tuple(self._likeness.of(cut, judge.slots[cut]) for cut in cuts),
-            tuple(each.kind for each in models) or tuple(each.rope for each in layer.variants),
+            tuple(model.kind for model in models) or tuple(variant.rope for variant in layer.variants),
             borrows,
         )
         slots = [(cut, slot) for cut in cuts for slot in judge.slots[cut]]
@@ -133,7 +133,9 @@ class _Prover:
             if all(content(number) == kept for number, kept in proven.kept.items()):
                 return proven.result
         try:
-            if borrows and not any(not each.is_own for model in models for each in model.shape.projections):
+            if borrows and not any(
+                not projection.is_own for model in models for projection in model.shape.projections
+            ):
                 raise NotRunError("it reads a projection of an earlier layer, and the model's does not")
             result = judge.prove(self._references(judge, models, layer))
         except (RunError, NotRunError) as error:
@@ -149,9 +151,13 @@ class _Prover:
     ) -> list[LayerReference]:
         upstream = self._variants[0].upstream
         if upstream is None:
-            return [each for variant in layer.variants for each in judge.rotation_references(variant.rope)]
+            return [
+                layer_reference
+                for variant in layer.variants
+                for layer_reference in judge.rotation_references(variant.rope)
+            ]
         rope = layer.variants[0].rope if layer.variants else None
-        return [ModelReference(each, rope, upstream.family.axis_count) for each in models]
+        return [ModelReference(model, rope, upstream.family.axis_count) for model in models]
 
     def _model_layers(self, place: int, layer: Layer) -> list["ModelLayer"]:
         """Return the model's layer in this place, or one of each kind where the place is not known."""
@@ -189,16 +195,17 @@ class _Prover:
 
     @cached_property
     def _setup(self) -> Setup:
-        rope, found = self._rope, self._found
+        rope = self._rope
+        found = self._found
         swept = [rotation for use in rope.uses if use.is_judged for rotation in use.rotations]
-        regions = (each.region for site in found.sites for each in site.rotations if each.region)
+        regions = (rotation.region for site in found.sites for rotation in site.rotations if rotation.region)
         return Setup(
             found,
             self._feeder(),
             rope.count,
             rope.fixed_grid,
-            {table.value for each in swept for table in each.tables},
-            {each.node for each in swept},
+            {table.value for rotation in swept for table in rotation.tables},
+            {rotation.node for rotation in swept},
             {node for region in regions for node in region.nodes},
         )
 
@@ -209,10 +216,10 @@ class _Prover:
         if not has_queries or self._variants[0].upstream is None or isinstance(self._stacks, NotRunError):
             return feeder
         shapes = [layer.shape for layer in {each.kind: each for each in self._stacks[-1]}.values()]
-        windows = [each.window for each in shapes if each.window]
+        windows = [layer_shape.window for layer_shape in shapes if layer_shape.window]
         return replace(
             feeder,
-            causal=self._signature.decodes or all(each.is_causal for each in shapes),
+            causal=self._signature.decodes or all(layer_shape.is_causal for layer_shape in shapes),
             window=min(windows, default=None),
             every_layer_slides=len(windows) == len(shapes),
         )

@@ -31,7 +31,8 @@ FLOAT = ir.DataType.FLOAT
 BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
 TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "softmax_precision", "stash_type")
 # GroupQueryAttention can quantize its own cache, with these attributes and with scales at these inputs.
-CACHE_QUANTIZATION, CACHE_SCALES = ("k_quant_type", "v_quant_type", "kv_cache_bit_width"), (12, 13)
+CACHE_QUANTIZATION = ("k_quant_type", "v_quant_type", "kv_cache_bit_width")
+CACHE_SCALES = (12, 13)
 # Larger constants, such as tables, are fed without a copy.
 LARGEST_EMBEDDED = 1024
 FIRST_IR_WITHOUT_LISTED_CONSTANTS = 4
@@ -91,21 +92,24 @@ class Excerpt:
         return [results[name] for name in self._outputs]
 
     def _graph(self, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> onnx.GraphProto:
-        outer, self._emitted = self._emitted, []
+        outer = self._emitted
+        self._emitted = []
         for node in nodes:
             self._emit(node)
-        results = [onnx.ValueInfoProto(name=self._op("Identity", self._name(each))) for each in outputs]
+        results = [onnx.ValueInfoProto(name=self._op("Identity", self._name(output))) for output in outputs]
         graph = helper.make_graph(self._emitted, self._fresh_name(), [], results)
         self._emitted = outer
         return graph
 
     def _emit(self, node: ir.Node) -> None:
-        cut, name, result = self._cut, operator(node), node.outputs[0]
+        cut = self._cut
+        name = operator(node)
+        result = node.outputs[0]
         is_content = result in cut.flow.content
-        expansion = next((each for each in cut.expansions if each.result is result), None)
+        expansion = next((projection for projection in cut.expansions if projection.result is result), None)
         if expansion:
             axis = expansion.channel_axis
-            widths = (self._probe.shape(each)[axis] for each in (expansion.operand, result))
+            widths = (self._probe.shape(value)[axis] for value in (expansion.operand, result))
             columns = self._constant(expansion_columns(*widths))
             self._names[result] = self._op("Gather", self._name(expansion.operand), columns, axis=axis)
         elif cut.reads_shape_from_outside(node):
@@ -135,7 +139,7 @@ class Excerpt:
         if to not in HALF_TYPES or keeps_rounding:
             result = self._op("Cast", result, to=int(to))
         elif to == ir.DataType.FLOAT16 and any(
-            node in score_nodes(self._cut, each) for each in self._cut.attentions
+            node in score_nodes(self._cut, attention) for attention in self._cut.attentions
         ):
             result = self._overflowing(self._op("Cast", result, to=int(FLOAT)))
         self._names[node.outputs[0]] = self._op("Cast", result, to=int(FLOAT)) if to in HALF_TYPES else result
@@ -147,11 +151,13 @@ class Excerpt:
 
     def _unrounded(self, node: ir.Node) -> str:
         """Keep a quantizer's scale and drop its rounding, so that a scale which is not undone still shows."""
-        x, stored = node.inputs[0], input_at(node, 1)
+        x = node.inputs[0]
+        stored = input_at(node, 1)
         assert x is not None and stored is not None
         if node.attributes.get_int("block_size"):
             raise RunError(f"{node_name(node)} quantizes an activation in blocks.")
-        result, scale = self._input(node, 0), self._input(node, 1)
+        result = self._input(node, 0)
+        scale = self._input(node, 1)
         if self._probe.type(stored).size > 1:
             rank = len(self._probe.type(x).shape or ())
             shape = [
@@ -180,7 +186,7 @@ class Excerpt:
         inputs = ["" if at in left_out else self._input(node, at) for at in range(len(node.inputs))]
         attributes = list(self._attributes(node))
         # onnxruntime computes an optional output only if it has a name.
-        outputs = [self._fresh_name() if each.name else "" for each in node.outputs]
+        outputs = [self._fresh_name() if output.name else "" for output in node.outputs]
         self._names.update(zip(node.outputs, outputs, strict=True))
         proto = helper.make_node(node.op_type, inputs, outputs, domain=node.domain)
         proto.attribute.extend(attributes)

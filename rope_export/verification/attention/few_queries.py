@@ -14,9 +14,11 @@ from rope_export.verification.attention.excerpt import Excerpt
 
 # Each row of their result comes from the same row of their inputs.
 BY_ELEMENT = ("Add", "Sub", "Mul", "Div", "Max", "Min", "Clip", "Tanh", "Where", "IsNaN", "Cast", "Identity")
-ATTENTION_MASK, QUERY_AXIS = 3, -2
+ATTENTION_MASK = 3
+QUERY_AXIS = -2
 # The keys of the two further inputs: the queries that are kept, and for each token its place among those.
-ROWS, PLACES = "rows", "places"
+ROWS = "rows"
+PLACES = "places"
 
 
 def row_slots(cut: Cut, probe: Evaluation) -> tuple[list[Slot], ir.Node] | None:
@@ -30,8 +32,8 @@ def row_slots(cut: Cut, probe: Evaluation) -> tuple[list[Slot], ir.Node] | None:
     node = attention.node
     if operator(node) == "Attention":
         counts_rows = any(
-            each.value not in (0, -1)
-            for name, each in node.attributes.items()
+            attribute.value not in (0, -1)
+            for name, attribute in node.attributes.items()
             if "causal" in name or "window" in name
         )
         slots = [(node, at) for at in (0, ATTENTION_MASK) if input_at(node, at)]
@@ -42,7 +44,9 @@ def row_slots(cut: Cut, probe: Evaluation) -> tuple[list[Slot], ir.Node] | None:
         for each in cut.nodes
         if not set(attention.values).isdisjoint(each.inputs) and operator(each) == "MatMul"
     ]
-    is_plain = operator(node) == "Softmax" and [operator(each) for each in attention.products] == ["MatMul"]
+    is_plain = operator(node) == "Softmax" and [operator(product) for product in attention.products] == [
+        "MatMul"
+    ]
     if (
         not is_plain
         or len(mixing) != 1

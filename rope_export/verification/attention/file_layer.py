@@ -58,7 +58,7 @@ class FileLayer:
 
     @property
     def takes_few_queries(self) -> bool:
-        return all(each.few_queries for each in self._branches)
+        return all(branch.few_queries for branch in self._branches)
 
     def attended(self, step: Step) -> Step:
         """Return the step with as many tokens as reach attention, such as patches and prefix tokens."""
@@ -73,9 +73,11 @@ class FileLayer:
 
     def run(self, step: Step, probes: Probes, past: Arrays) -> tuple[np.ndarray, Arrays]:
         """Return `[batch, tokens, width]`, and the cache for the next step."""
-        branch, carried = self._branch_for(step), Cache(self._signature)
+        branch = self._branch_for(step)
+        carried = Cache(self._signature)
         carried.tensors = dict(past)
-        cut, binding = branch.cut, branch.binding
+        cut = branch.cut
+        binding = branch.binding
         excerpt = branch.few_queries() if branch.few_queries and probes.rows is not None else branch.excerpt
         given = self.inputs.given(excerpt, self._at(step), carried)
         if probes.rows is not None:
@@ -91,7 +93,7 @@ class FileLayer:
             given[slot] = np.zeros(self._at(step).shape(cut.constants[slot]), np.float32)
         result, *presents = excerpt.run(given)
         carried.update(
-            step, {str(entry.present): each for entry, each in zip(cut.cache, presents, strict=True)}
+            step, {str(entry.present): array for entry, array in zip(cut.cache, presents, strict=True)}
         )
         self._at.cache_clear()
         return _by_token(result, probes.columns.shape[:2], branch), carried.tensors
@@ -118,16 +120,22 @@ class FileLayer:
 
 
 def _branch(found: Detection, cut: Cut, binding: Binding) -> _Branch:
-    model, probe = found.evaluator.model, probe_for(found, cut)
-    for node in (each.node for each in cut.attentions if each.node.domain and not has_cpu_kernel(each.node)):
+    model = found.evaluator.model
+    probe = probe_for(found, cut)
+    for node in (
+        attention.node
+        for attention in cut.attentions
+        if attention.node.domain and not has_cpu_kernel(attention.node)
+    ):
         raise NotRunError(f"{node.op_type} has no kernel for the CPU, and is not read in this form")
     arguments = cut, probe, model.opset_imports, model.ir_version, {*binding.weights, *binding.biases}
     excerpt = Excerpt(*arguments)
     signature = found.evaluator.feeder.signature
-    unknown = {each.name for each in signature.having(*CONTENT) if not each.says_where}
-    if strange := [each.name for each in excerpt.graph_inputs if each.name in unknown]:
+    unknown = {info.name for info in signature.having(*CONTENT) if not info.says_where}
+    if strange := [value.name for value in excerpt.graph_inputs if value.name in unknown]:
         raise NotRunError(f"it reads the input {strange[0]}, whose meaning is not known")
-    shape, batch = probe.shape(cut.sources[0].result), probe.step.size.batch
+    shape = probe.shape(cut.sources[0].result)
+    batch = probe.step.size.batch
     thinning = row_slots(cut, probe)
     few_queries = cache(partial(FewQueries, *thinning, *arguments)) if thinning else None
     return _Branch(cut, binding, excerpt, few_queries, len(shape) == 3 and shape[1] == batch != shape[0] > 1)

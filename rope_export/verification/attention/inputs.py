@@ -44,7 +44,8 @@ class LayerInputs:
 
     def given(self, excerpt: Excerpt, evaluation: Evaluation, cache: Cache | None = None) -> Given:
         """Raises NotRunError if the inputs would be too large."""
-        step, given = evaluation.step, Given()
+        step = evaluation.step
+        given = Given()
         try:
             for value in excerpt.graph_inputs:
                 given[value] = self._input(str(value.name), step, cache)
@@ -62,7 +63,8 @@ class LayerInputs:
 
     def positions(self, step: Step, axes: int) -> np.ndarray:
         """Return `[axes, batch, tokens]` as the file was given them. Prefix tokens on a grid are at -1."""
-        size, signature = step.size, self.feeder.signature
+        size = step.size
+        signature = self.feeder.signature
         if size.grid and step.positions is None:
             indices = np.pad(
                 np.indices(size.grid).reshape(2, -1), ((0, 0), (size.prefix, 0)), constant_values=-1
@@ -90,7 +92,8 @@ class LayerInputs:
     def _table(self, info: TensorInfo, step: Step) -> np.ndarray:
         if self.rope is None:
             raise NotRunError(f"it reads {info.name}, and the model's layer has no RoPE")
-        layout, phasors = self.rope.layout, self.phasors(step)
+        layout = self.rope.layout
+        phasors = self.phasors(step)
         table = phasors.real if info.role == Role.COS else phasors.imag
         if info.shape[-1] not in (layout.pairs, layout.width, None):
             raise NotRunError(

@@ -61,7 +61,8 @@ class LayerJudge:
 
     def prove(self, references: Sequence[LayerReference]) -> LayerResult:
         """Any one of the references will do."""
-        results, errors = [], []
+        results = []
+        errors = []
         for reference in references:
             try:
                 results.append(self._against(reference))
@@ -77,10 +78,13 @@ class LayerJudge:
         """With a spec, the file itself says how many heads it has, and which norms."""
         cut = self._cuts[0]
         probe = self._probes[cut]
-        widths = {each: probe.shape(each.result)[each.channel_axis] for each in cut.sources}
+        widths = {
+            projection: probe.shape(projection.result)[projection.channel_axis] for projection in cut.sources
+        }
         # The scores may be computed transposed, and q is never narrower than k.
         sides = (
-            sum(width for each, width in widths.items() if cut.roles_of(each) == {side}) for side in (Q, K)
+            sum(width for projection, width in widths.items() if cut.roles_of(projection) == {side})
+            for side in (Q, K)
         )
         q_width = max(sides) or probe.shape(cut.outputs[0])[cut.output_channel_axis]
         weights = list(self._norm_weights(cut, widths.values()))
@@ -91,7 +95,8 @@ class LayerJudge:
         has_sinks = shapes[0].heads in sizes
         is_packed = len(widths) == 1
         return [
-            RotationReference(rope, each, soft_cap(cut, probe), has_sinks) for each in shapes[: 1 + is_packed]
+            RotationReference(rope, layer_shape, soft_cap(cut, probe), has_sinks)
+            for layer_shape in shapes[: 1 + is_packed]
         ]
 
     def _norm_weights(self, cut: Cut, widths: Collection[int]) -> Iterator[SmallWeight]:
@@ -99,7 +104,8 @@ class LayerJudge:
         biases = late_biases(cut, probe, self.slots[cut])
         for number, slot in enumerate(each for each in self.slots[cut] if each not in biases):
             node, index = slot
-            roles, shape = cut.roles_at(slot), probe.shape(cut.constants[slot])
+            roles = cut.roles_at(slot)
+            shape = probe.shape(cut.constants[slot])
             is_vector = sum(length > 1 for length in shape) == 1 or np.prod(shape) in widths
             if roles <= {Q, K} and is_vector and not self._holds_signs(cut.constants[slot], cut):
                 is_bias = node.op_type == "Add" or ("Normalization" in node.op_type and index == 2)
@@ -113,7 +119,9 @@ class LayerJudge:
             return False
 
     def _against(self, reference: LayerReference) -> LayerResult:
-        setup, shape, rope = self._setup, reference.shape, reference.rope
+        setup = self._setup
+        shape = reference.shape
+        rope = reference.rope
         if any(node.op_type == "TopK" for cut in self._cuts for node in cut.nodes):
             raise NotRunError("it chooses its keys by their content")
         if reference.is_model and not all(cut.has_output_projection for cut in self._cuts):
@@ -129,26 +137,26 @@ class LayerJudge:
         )
         candidate = self._best(reference, planner)
         comparison = candidate.comparison
-        if candidate.mismatch and (folded := [each for each in shape.weights if not each.is_known]):
+        if candidate.mismatch and (folded := [weight for weight in shape.weights if not weight.is_known]):
             raise NotRunError(f"the model's {_short(folded[0])} was not found among the file's constants")
 
         planner = replace(planner, has_few_queries=comparison.file.takes_few_queries)
         finder = setup.boundary_finder
         own = {
-            replace(each, slot=None)
+            replace(boundary, slot=None)
             for cut in self._cuts
-            for each in finder.boundaries(cut, setup.swept_tables)
+            for boundary in finder.boundaries(cut, setup.swept_tables)
         }
         models = set(map(Boundary.of_sequence, shape.boundaries))
-        lengths = {length for each in own | models for _, length in each.lengths}
-        comparison.marks = sorted(each for each in lengths if 1 < each < setup.count)
+        lengths = {length for boundary in own | models for _, length in boundary.lengths}
+        comparison.marks = sorted(length for length in lengths if 1 < length < setup.count)
         cap = soft_cap(self._cuts[0], self._probes[self._cuts[0]])
         result = LayerProof(comparison, planner, cap).run(
             self._needs(planner, own, models), self._table_routes(rope)
         )
 
         result.boundaries = list(comparison.marks)
-        has_biases = any(each.has_bias for each in shape.projections)
+        has_biases = any(projection.has_bias for projection in shape.projections)
         for binding in comparison.file.bound.values():
             result.stand_ins.update(binding.weights, binding.biases if has_biases else ())
         result.differences = self._with_missing_weights(result.differences, comparison)
@@ -163,8 +171,8 @@ class LayerJudge:
         """The model's boundaries need a prompt too, unless one kernel masks prompts and steps alike."""
         has_branches = len(self._cuts) > 1
         is_one_kernel = not has_branches and all(
-            operator(each.node) == GROUP_QUERY_ATTENTION and not input_at(each.node, ATTENTION_BIAS)
-            for each in self._cuts[0].attentions
+            operator(attention.node) == GROUP_QUERY_ATTENTION and not input_at(attention.node, ATTENTION_BIAS)
+            for attention in self._cuts[0].attentions
         )
         needs = (
             need
@@ -174,11 +182,12 @@ class LayerJudge:
         return sorted(needs, key=lambda need: (need.scenarios[0].length, need.scenarios[0].label))
 
     def _table_routes(self, rope: Rope | None) -> set[Route]:
-        setup, finder = self._setup, self._setup.boundary_finder
+        setup = self._setup
+        finder = self._setup.boundary_finder
         routes = {
-            each
+            route
             for cut in self._cuts
-            for each in finder.table_routes(cut, setup.swept_tables, setup.swept_nodes)
+            for route in finder.table_routes(cut, setup.swept_tables, setup.swept_nodes)
         }
         is_swept = any(node in setup.swept_nodes for cut in self._cuts for node in cut.nodes)
         if rope and not routes and not is_swept:
@@ -192,29 +201,41 @@ class LayerJudge:
         """A weight that the file lacks is a fault even if its stand-in agrees, and explains a vague one."""
         # Zeros are the one weight that an exporter may rightly leave out.
         missing = [
-            each for each in self._unbound(comparison) if each.is_known and not each.name.endswith("bias")
+            weight
+            for weight in self._unbound(comparison)
+            if weight.is_known and not weight.name.endswith("bias")
         ]
         if not missing:
             return differences
         text = f"the model has {' and '.join(map(_short, missing))}, and the file has no such weight there"
-        others = [each for each in differences if each.setting or not each.excusable]
+        others = [difference for difference in differences if difference.setting or not difference.excusable]
         return [*others, Difference(codes.ATTENTION_SCORES, text, excusable=True)]
 
     def _best(self, reference: LayerReference, planner: Planner) -> _Candidate:
         """Return the first way to bind the layer that is right in a short scenario, or else the nearest."""
-        tried, first = [], planner.usual()[0]
+        tried = []
+        first = planner.usual()[0]
         for bound, inputs, differences in self._ways(reference):
             comparison = self._comparison(reference, bound, inputs)
             tried.append(_Candidate(comparison, comparison.play(first, Style()), differences))
             if tried[-1].mismatch is None:
                 return tried[-1]
-        plain = [each for each in tried if not each.differences]
-        return next((each for each in plain if each.mismatch and not each.mismatch.without_scores), plain[0])
+        plain = [candidate for candidate in tried if not candidate.differences]
+        return next(
+            (
+                candidate
+                for candidate in plain
+                if candidate.mismatch and not candidate.mismatch.without_scores
+            ),
+            plain[0],
+        )
 
     def _ways(
         self, reference: LayerReference
     ) -> Iterator[tuple[dict[Cut, Binding], LayerInputs, list[Difference]]]:
-        shape, rope, feeder = reference.shape, reference.rope, self._setup.feeder
+        shape = reference.shape
+        rope = reference.rope
+        feeder = self._setup.feeder
         inputs = LayerInputs(feeder, rope)
         options = (bindings(cut, shape, self._probes[cut], self.slots[cut]) for cut in self._cuts)
         ways = [dict(zip(self._cuts, each, strict=True)) for each in zip(*options, strict=False)]
@@ -226,7 +247,7 @@ class LayerJudge:
         )
         if others and all(others.values()):
             difference = Difference(codes.ROPE_PAIRING, OTHER_PAIRING, excusable=True)
-            yield {cut: each for cut, each in others.items() if each}, inputs, [difference]
+            yield {cut: binding for cut, binding in others.items() if binding}, inputs, [difference]
 
     def _comparison(
         self, reference: LayerReference, bound: dict[Cut, Binding], inputs: LayerInputs
@@ -235,11 +256,12 @@ class LayerJudge:
             each.name: np.full(each.shape, each.neutral, np.float32) for each in reference.shape.weights
         }
         random = np.random.default_rng(0)
-        for cut, binding in bound.items() if reference.is_model else ():
-            for slot, weight in binding.weights.items():
-                own = uniform_value(cut.constants[slot], self._probes[cut])
-                values = weight.neutral + random.uniform(-0.5, 0.5, weight.shape) if own is None else own
-                weights[weight.name] = np.full(weight.shape, values, np.float32)
+        if reference.is_model:
+            for cut, binding in bound.items():
+                for slot, weight in binding.weights.items():
+                    own = uniform_value(cut.constants[slot], self._probes[cut])
+                    values = weight.neutral + random.uniform(-0.5, 0.5, weight.shape) if own is None else own
+                    weights[weight.name] = np.full(weight.shape, values, np.float32)
         if not reference.is_model:
             # It may have fitted its scale to another binding.
             reference = replace(reference)  # type: ignore[type-var]
@@ -251,21 +273,23 @@ class LayerJudge:
 
     def _unbound(self, comparison: Comparison) -> list[SmallWeight]:
         names = [
-            {each.name for each in binding.weights.values()} for binding in comparison.file.bound.values()
+            {weight.name for weight in binding.weights.values()} for binding in comparison.file.bound.values()
         ]
         return [
-            each for each in comparison.reference.shape.weights if not all(each.name in own for own in names)
+            weight
+            for weight in comparison.reference.shape.weights
+            if not all(weight.name in own for own in names)
         ]
 
     def _stray_biases(self, comparison: Comparison) -> Iterator[Difference]:
         """The probes stand in for the projections with their biases, so no run would show one too many."""
-        if any(each.has_bias for each in comparison.reference.shape.projections):
+        if any(projection.has_bias for projection in comparison.reference.shape.projections):
             return
         for cut in self._cuts:
             biases = [bias for source in cut.sources for bias in source.biases]
             biases += [cut.constants[slot] for slot in comparison.file.bound[cut].biases]
             # A bias whose data is absent shows nothing, like any other weight.
-            if any(_is_known_nonzero(each, self._probes[cut]) for each in biases):
+            if any(_is_known_nonzero(bias, self._probes[cut]) for bias in biases):
                 text = "the file adds a bias to q, k or v, and the model's projections have none"
                 yield Difference(codes.ATTENTION_SCORES, text, excusable=True)
                 return
@@ -279,7 +303,7 @@ class LayerJudge:
 
 def _distance(result: LayerResult) -> tuple[bool, bool, int]:
     """A reference with another mask is most likely another layer, such as the decoder's for an encoder."""
-    has_other_mask = any(each.is_beside_scores for each in result.differences)
+    has_other_mask = any(difference.is_beside_scores for difference in result.differences)
     return has_other_mask, not result.has_scores, len(result.differences)
 
 

@@ -32,16 +32,18 @@ class LayerProof:
         self._can_skip: bool | None = None
 
     def run(self, needs: Sequence[Need], table_routes: Collection[Route]) -> LayerResult:
-        planner, result = self._planner, self._result
+        planner = self._planner
+        result = self._result
         usual = planner.usual()
         padded = [each for each in usual if each.steps[0].mask is not None]
         gains = dict.fromkeys(padded[:1], GAINS[:1]) | {usual[0]: GAINS}
         for scenario in usual:
             self._attempt(scenario, is_required=planner.requires(scenario, usual))
-            for gain in gains.get(scenario, ()) if self._comparison.reference.is_model else ():
-                self._attempt(
-                    replace(scenario, label=f"{scenario.label}, probes times {gain:g}"), Style(gain)
-                )
+            if self._comparison.reference.is_model:
+                for gain in gains.get(scenario, ()):
+                    self._attempt(
+                        replace(scenario, label=f"{scenario.label}, probes times {gain:g}"), Style(gain)
+                    )
         if len(needs) > MOST_BOUNDARIES:
             text = f"it has {len(needs)} boundaries, and at most {MOST_BOUNDARIES} are tried"
             result.add_gap(text, codes.UNTESTED_RANGE)
@@ -59,9 +61,9 @@ class LayerProof:
 
     def _meet(self, need: Need) -> None:
         """Every cheap scenario is run. A costly one is run only where no other reaches the boundary."""
-        cheap = [each for each in need.scenarios if self._planner.is_cheap(each)]
-        has_run = [self._attempt(each) for each in cheap]
-        costly = (each for each in need.scenarios if each not in cheap)
+        cheap = [scenario for scenario in need.scenarios if self._planner.is_cheap(scenario)]
+        has_run = [self._attempt(scenario) for scenario in cheap]
+        costly = (scenario for scenario in need.scenarios if scenario not in cheap)
         if not (need.is_optional or any(has_run)) and not any(map(self._attempt, costly)):
             reason = self._result.cases[-1].reason.rstrip(".")
             self._result.add_gap(f"{need.what} could not be tried: {reason}", codes.UNTESTED_RANGE)
@@ -69,7 +71,7 @@ class LayerProof:
     def _sweep(self, scenarios: Sequence[Scenario]) -> bool:
         cases = self._result.cases
         start = len(cases)
-        has_run = all(self._attempt(each, Style(every_row=True), once=False) for each in scenarios)
+        has_run = all(self._attempt(scenario, Style(every_row=True), once=False) for scenario in scenarios)
         # One case stands for them all.
         worst = max(
             cases[start:],
@@ -110,7 +112,8 @@ class LayerProof:
     def _takes_made_up_past(self) -> bool:
         """A file that keeps its keys unrotated does not, nor one whose cache has no plain form."""
         if self._can_skip is None:
-            scenario, style = self._planner.short_skip(), Style(only_mask=not self._result.has_scores)
+            scenario = self._planner.short_skip()
+            style = Style(only_mask=not self._result.has_scores)
             try:
                 self._can_skip = (
                     scenario is None
@@ -124,7 +127,8 @@ class LayerProof:
         return self._can_skip
 
     def _judge(self, scenario: Scenario, style: Style, case: Case) -> None:
-        comparison, result = self._comparison, self._result
+        comparison = self._comparison
+        result = self._result
         mismatch = comparison.play(scenario, replace(style, only_mask=not result.has_scores))
         if comparison.margin:
             case.add_margin(comparison.margin)
@@ -137,14 +141,15 @@ class LayerProof:
 
     def _explain(self, mismatch: Mismatch) -> bool:
         """Record the cause. Tell whether the reference now follows the file, so that the run can go on."""
-        comparison, result = self._comparison, self._result
+        comparison = self._comparison
+        result = self._result
         diagnosis = Diagnosis(comparison, mismatch, self._own_cap, self._was_right)
         if mismatch.without_scores and any(each.is_beside_scores for each in result.differences):
             self._refine_window(diagnosis)
             return False
         cause = diagnosis.cause()
-        for each in cause.differences:
-            result.add_difference(replace(each, is_beside_scores=mismatch.without_scores))
+        for difference in cause.differences:
+            result.add_difference(replace(difference, is_beside_scores=mismatch.without_scores))
         comparison.settings = {**comparison.settings, **cause.settings}
         if not mismatch.without_scores and not cause.settings:
             result.has_scores = False
@@ -153,8 +158,8 @@ class LayerProof:
     def _refine_window(self, diagnosis: Diagnosis) -> None:
         """A window that is too long looks like none, until a sequence goes past it too."""
         differences = self._result.differences
-        for place, each in enumerate(differences):
-            if each.setting and each.setting.name == "window" and each.setting.own is None:
+        for place, difference in enumerate(differences):
+            if difference.setting and difference.setting.name == "window" and difference.setting.own is None:
                 last = replace(diagnosis.mismatch, token=diagnosis.mismatch.step.size.tokens - 1)
                 later = replace(diagnosis, mismatch=last).other_range()
                 if later and later.setting and later.setting.own:

@@ -104,7 +104,8 @@ class RotationReference:
     def answer(
         self, step: Step, inputs: LayerInputs, probes: Probes, state: State, actual: np.ndarray
     ) -> tuple[Answer, State]:
-        phasors, width = inputs.phasors(step), self.shape.head_dim
+        phasors = inputs.phasors(step)
+        width = self.shape.head_dim
         q, k = (rotate(self.rope.layout, self._heads(probes.columns, role), phasors) for role in (Q, K))
         v = self._heads(probes.columns, V)
         if "" in state:

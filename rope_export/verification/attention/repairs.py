@@ -12,9 +12,11 @@ def setting_repairs(evidence: AttentionEvidence) -> list[SettingRepair]:
     """Return one repair for all the layers that differ in the same way."""
     layers: dict[Setting, tuple[str, list[int]]] = {}
     for index, result in evidence.layers.items():
-        for each in result.differences:
-            if each.setting:
-                layers.setdefault(each.setting, (each.text.partition("; they")[0], []))[1].append(index)
+        for difference in result.differences:
+            if difference.setting:
+                layers.setdefault(difference.setting, (difference.text.partition("; they")[0], []))[1].append(
+                    index
+                )
     return [
         SettingRepair(
             named_layers(own), fault, [cut for index in own for cut in evidence.cuts[index]], setting

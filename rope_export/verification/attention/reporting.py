@@ -41,7 +41,7 @@ def attention_observations(
     claim = ATTENTION if attention.has_model and not attention.bare else ROPE
     observed = Observations(cases=list(_cases(attention, subject)))
     coverages = (
-        Coverage.of(subject.title, "attention", each.steps) for each in dict.fromkeys(attention.results)
+        Coverage.of(subject.title, "attention", fromkey.steps) for fromkey in dict.fromkeys(attention.results)
     )
     coverage = (
         min(coverages, key=lambda each: each.last_position, default=None) if claim == ATTENTION else None
@@ -49,10 +49,10 @@ def attention_observations(
     merged: dict[tuple[str, str], tuple[Difference, list[int]]] = {}
     for index, result in attention.layers.items() or [(None, each) for each in attention.results]:
         faults = rope.faults_in(index)
-        own = [each for each in result.differences if not explained_by_rope(each, faults)]
+        own = [difference for difference in result.differences if not explained_by_rope(difference, faults)]
         if len(own) < len(result.differences) and claim == ATTENTION:
             observed.outcomes.append(Unknown(claim, "its RoPE differs", gap=Gap.ROPE_DIFFERS))
-        elif own and not result.has_scores and all(each.excusable for each in own):
+        elif own and not result.has_scores and all(difference.excusable for difference in own):
             observed.outcomes.append(
                 Unknown(claim, "the scores were not compared past their first difference")
             )
@@ -61,10 +61,13 @@ def attention_observations(
             text = "" if each.code is codes.ATTENTION_UNREADABLE else each.text
             node = attention.cuts[index][0].attentions[0].node if index in attention.cuts else None
             _, layers = merged.setdefault((each.code.name, text), (replace(each, node=each.node or node), []))
-            layers += [] if index is None else [index]
+            if index is not None:
+                layers.append(index)
     observed.outcomes += [_outcome(claim, *each, coverage) for each in merged.values()]
     observed.outcomes += _unproven(attention, rope, claim)
-    has_gap = any(isinstance(each, Unknown) and each.claim == ATTENTION for each in observed.outcomes)
+    has_gap = any(
+        isinstance(outcome, Unknown) and outcome.claim == ATTENTION for outcome in observed.outcomes
+    )
     if claim == ATTENTION and attention.layers and not has_gap:
         observed.outcomes.append(Passed(ATTENTION, coverage))
     return observed
@@ -78,7 +81,9 @@ def _outcome(claim: Claim, difference: Difference, layers: list[int], coverage: 
 
 
 def _finding(claim: Claim, difference: Difference, layers: list[int]) -> Finding:
-    text, code, remedy = difference.text, difference.code, None
+    text = difference.text
+    code = difference.code
+    remedy = None
     text = f"{named_layers(layers)}: {text}." if layers else f"{text[0].upper()}{text[1:]}."
     if code is codes.UNTESTED_RANGE:
         remedy = SAY_WHERE
@@ -97,14 +102,14 @@ def _unproven(attention: AttentionEvidence, rope: RopeEvidence, claim: Claim) ->
     if (
         attention.has_model
         and not found.attentions
-        and (found.outputs or any(not each.rotations for each in found.sites))
+        and (found.outputs or any(not site.rotations for site in found.sites))
     ):
         yield Unknown(ATTENTION, "the file is a RoPE alone", gap=Gap.ROPE_ALONE)
     elif attention.has_model and not attention.layers:
         yield Unknown(ATTENTION, "its layers were not found")
-    if any(each.takes_tables for each in attention.results):
+    if any(result.takes_tables for result in attention.results):
         yield Unknown(claim, "its tables are inputs of an unknown form", gap=Gap.TABLES_ARE_INPUTS)
-    others = len(found.cross_attentions) + sum(each.is_extra for each in rope.layers.values())
+    others = len(found.cross_attentions) + sum(layer.is_extra for layer in rope.layers.values())
     if others and attention.has_model:
         reason = f"{counted(others, 'layer')} of cross-attention or pooling"
         yield Unknown(OTHER_ATTENTION, reason, gap=Gap.NO_SELF_ATTENTION)

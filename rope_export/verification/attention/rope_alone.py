@@ -28,7 +28,9 @@ from rope_export.verification.running.cases import Case
 from rope_export.verification.scenarios.layers import Planner
 
 # One head could not be mixed up with another.
-HEADS, KV_HEADS, PREFIX_TOKENS = 6, 3, 5
+HEADS = 6
+KV_HEADS = 3
+PREFIX_TOKENS = 5
 # Beside the tables' own: those of two products and their sum.
 ROUNDINGS = 4
 
@@ -37,11 +39,13 @@ class BareProof:
     """Its methods raise RunError or NotRunError if the graph cannot be run."""
 
     def __init__(self, setup: Setup, rope: Rope) -> None:
-        evaluator, probe = setup.found.evaluator, setup.found.probes[0]
-        model, signature = evaluator.model, setup.feeder.signature
+        evaluator = setup.found.evaluator
+        probe = setup.found.probes[0]
+        model = evaluator.model
+        signature = setup.feeder.signature
         self._setup = setup
         self._rope = rope
-        self._outputs = [each for each in model.graph.outputs if each.name in setup.found.outputs]
+        self._outputs = [output for output in model.graph.outputs if output.name in setup.found.outputs]
         self._cut = Cut(evaluator.flow, (), {}, outputs=self._outputs)
         self._excerpt = Excerpt(self._cut, probe, model.opset_imports, model.ir_version, ())
         self._inputs = LayerInputs(setup.feeder, rope)
@@ -64,7 +68,7 @@ class BareProof:
             self._attempt(scenario, result)
 
         boundaries = dict.fromkeys(finder.boundaries(self._cut, setup.swept_tables))
-        needs = [need for each in boundaries for need in planner.around(each) if not need.is_optional]
+        needs = [need for boundary in boundaries for need in planner.around(boundary) if not need.is_optional]
         for need in needs:
             has_run = [self._attempt(each, result) for each in need.scenarios]
             if not any(has_run):
@@ -82,10 +86,13 @@ class BareProof:
     def _varied(self, scenarios: list[Scenario]) -> Iterator[Scenario]:
         yield from scenarios
         # Nothing rotates at position 0, so a lone token must be tried elsewhere too.
-        for scenario in scenarios if self._setup.feeder.signature.takes_positions else ():
-            if scenario.plain and scenario.length < self._setup.count and not scenario.steps[0].size.grid:
-                steps = tuple(replace(step, positions=step.positions_on(3) + 1) for step in scenario.steps)
-                yield Scenario(f"{scenario.label}, from position 1", steps)
+        if self._setup.feeder.signature.takes_positions:
+            for scenario in scenarios:
+                if scenario.plain and scenario.length < self._setup.count and not scenario.steps[0].size.grid:
+                    steps = tuple(
+                        replace(step, positions=step.positions_on(3) + 1) for step in scenario.steps
+                    )
+                    yield Scenario(f"{scenario.label}, from position 1", steps)
         size = scenarios[0].steps[0].size
         if self._rope.kind == "grid" and size.grid and not self._setup.fixed_grid:
             yield Scenario.of(size.with_tokens(size.tokens + PREFIX_TOKENS))
@@ -107,7 +114,8 @@ class BareProof:
         given = self._inputs.given(self._excerpt, self._setup.found.evaluator.at(step))
         fed = {value.name: array for value, array in given.items() if isinstance(value, ir.Value)}
         for place, (output, actual) in enumerate(zip(self._outputs, self._excerpt.run(given), strict=True)):
-            name, source = str(output.name), self._source_of(str(output.name), place)
+            name = str(output.name)
+            source = self._source_of(str(output.name), place)
             margin = (
                 self._margin(name, actual, fed[source.name], source, step) if source.name in fed else None
             )
@@ -127,9 +135,9 @@ class BareProof:
     def _source_of(self, output: str, place: int) -> TensorInfo:
         """An output belongs to the input that it is named after, or else to the one in its place."""
         namesakes = [
-            each
-            for each in self._content
-            if each.name in re.split(r"[\W_]+", output) or output.startswith(f"{each.name}_")
+            info
+            for info in self._content
+            if info.name in re.split(r"[\W_]+", output) or output.startswith(f"{info.name}_")
         ]
         return namesakes[0] if namesakes else self._content[min(place, len(self._content) - 1)]
 

@@ -21,8 +21,9 @@ ROUNDING = ("Cast", "CastLike", "DequantizeLinear", "If")
 
 def units_of(cut: Cut, probe: Evaluation, weights: Collection[Slot]) -> tuple[float, float]:
     """Return the unit of the scores, and that of the values. `weights` get stand-ins, which are exact."""
-    scores, values = [LEAST_UNIT, *_computed_units(cut, probe)], [LEAST_UNIT]
-    softmaxes = [each.node for each in cut.attentions]
+    scores = [LEAST_UNIT, *_computed_units(cut, probe)]
+    values = [LEAST_UNIT]
+    softmaxes = [attention.node for attention in cut.attentions]
     before = {*softmaxes, *cut.behind(value for node in softmaxes for value in node.inputs if value)}
     for slot, value in cut.constants.items():
         if slot in weights:
@@ -37,7 +38,10 @@ def _computed_units(cut: Cut, probe: Evaluation) -> Iterator[float]:
     for node in cut.nodes:
         if node.outputs[0] not in cut.flow.content and node.op_type in ROUNDING:
             stored = (
-                each for body in subgraphs(node) for each in body.outputs if each not in cut.flow.dependent
+                output
+                for body in subgraphs(node)
+                for output in body.outputs
+                if output not in cut.flow.dependent
             )
             for value in (node.outputs[0], *stored):
                 yield from _stored_units(value, probe)
@@ -46,7 +50,8 @@ def _computed_units(cut: Cut, probe: Evaluation) -> Iterator[float]:
 def _stored_units(value: ir.Value, probe: Evaluation) -> Iterator[float]:
     """A value acts on q and on k, so each rounding counts twice."""
     while True:
-        dtype, node = ir.DataType(probe.type(value).dtype), value.producer()
+        dtype = ir.DataType(probe.type(value).dtype)
+        node = value.producer()
         if dtype in HALF_TYPES:
             yield 2 * roundoff(dtype.numpy())
         if node is None or not node.inputs or node.inputs[0] is None:

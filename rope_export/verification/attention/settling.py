@@ -29,20 +29,20 @@ def settled(rope: RopeEvidence, attention: AttentionEvidence) -> RopeEvidence:
 
     uses = [_settled_use(use, results_of(use.sides)) for use in rope.uses]
     results = attention.results
-    has_run = bool(results) and all(each.has_scores and each.has_all_positions for each in results)
+    has_run = bool(results) and all(result.has_scores and result.has_all_positions for result in results)
     differences = [each for each in rope.layer_differences if stands(*each)]
     return replace(
-        rope, uses=[each for each in uses if each], layer_differences=differences, is_shown_by_running=has_run
+        rope, uses=[use for use in uses if use], layer_differences=differences, is_shown_by_running=has_run
     )
 
 
 def _is_cleared(difference: Difference, results: list[LayerResult]) -> bool:
-    has_scores = bool(results) and all(each.has_scores for each in results)
+    has_scores = bool(results) and all(result.has_scores for result in results)
     if difference.is_gap:
-        return has_scores and all(each.has_all_positions for each in results)
+        return has_scores and all(result.has_all_positions for result in results)
     # Scores that agree only once the channels are reordered or scaled do not clear the file.
     needed_help = any(each.excusable for own in results for each in own.differences)
-    if difference.code is codes.ROPE_AMPLITUDE and not all(each.has_scale for each in results):
+    if difference.code is codes.ROPE_AMPLITUDE and not all(result.has_scale for result in results):
         return False
     return has_scores and not (difference.excusable and needed_help)
 
@@ -51,13 +51,15 @@ def _settled_use(use: Use, results: list[LayerResult]) -> Use | None:
     """Return None for a use that was misread, and whose layers were then run at every position."""
     if use.is_judged:
         use.differences = [
-            each for each in use.differences if not (each.excusable and _is_cleared(each, results))
+            difference
+            for difference in use.differences
+            if not (difference.excusable and _is_cleared(difference, results))
         ]
         return use
-    is_right = all(_is_cleared(each, results) for each in use.differences)
-    if is_right and all(each.has_all_positions for each in results):
+    is_right = all(_is_cleared(difference, results) for difference in use.differences)
+    if is_right and all(result.has_all_positions for result in results):
         return None
-    if is_right and not any(each.is_gap for each in use.differences):
+    if is_right and not any(difference.is_gap for difference in use.differences):
         text = "its rotation was not recognised, and could not be run at every position"
         return replace(use, comparison=None, differences=[Difference(codes.ROPE_UNREADABLE, text)])
     return use
@@ -65,7 +67,7 @@ def _settled_use(use: Use, results: list[LayerResult]) -> Use | None:
 
 def explained_by_rope(difference: Difference, faults: list[Difference]) -> bool:
     """Tell whether a difference in a layer's result says no more than these faults in its RoPE do."""
-    found = {each.code for each in faults}
+    found = {fault.code for fault in faults}
     if difference.code is codes.RUN_FAILED:
         return codes.ROPE_RANGE in found
     # No RoPE can change a result that does not depend on the scores.
@@ -73,7 +75,7 @@ def explained_by_rope(difference: Difference, faults: list[Difference]) -> bool:
         return False
     if difference.setting:
         return difference.setting.name == "scale" and codes.ROPE_AMPLITUDE in found
-    if any(not each.excusable for each in faults):
+    if any(not fault.excusable for fault in faults):
         return True
     # The weights may yet excuse these faults, so they must not hide a difference that weights cannot excuse.
     return bool(faults) and difference.excusable

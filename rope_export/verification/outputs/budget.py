@@ -16,7 +16,9 @@ FINAL_ROUNDINGS = 4
 # From here on a value is taken for a mask's fill, which must not widen the budget of the others.
 SENTINEL = 1e4
 # Boxes in pixels must not hide the scores beside them. One channel's noise is a rougher estimate.
-CHANNEL_SLACK, MIN_ROWS, MAX_CHANNEL_RATIO = 4, 8, 1024
+CHANNEL_SLACK = 4
+MIN_ROWS = 8
+MAX_CHANNEL_RATIO = 1024
 
 
 @dataclass(frozen=True)
@@ -34,17 +36,16 @@ class Expected:
 
     def margin(self, actual: np.ndarray, noise: Iterable[np.ndarray]) -> Margin:
         """`noise` gives what each draw changes in the output. It is read only until the margin passes."""
-        errors, spread = self._counted(self._difference(actual)), np.zeros((), np.float32)
+        errors = self._counted(self._difference(actual))
+        spread = np.zeros((), np.float32)
         margin = Margin(self.against, share=0.0, where=self.name)
         if not errors.size:
             return margin
         if actual.dtype.kind in "iub":
             return self._worst(errors, np.zeros((), np.float32))
         sizes = np.nan_to_num(np.abs(self.values.astype(np.float32)), posinf=0)
-        rounding, rows = (
-            FINAL_ROUNDINGS * max(self.unit, roundoff(actual.dtype)),
-            tuple(range(errors.ndim - 1)),
-        )
+        rounding = FINAL_ROUNDINGS * max(self.unit, roundoff(actual.dtype))
+        rows = tuple(range(errors.ndim - 1))
         largest = sizes.max(rows, initial=0, where=sizes < SENTINEL)
         # A channel that is cut off at 0 can show no noise where the file has some.
         has_own_budget = (
@@ -63,10 +64,11 @@ class Expected:
     def powers(self, actual: np.ndarray) -> np.ndarray:
         """Of the signal and of the noise."""
         parts = (
-            self._counted(each) for each in (np.abs(self.values.astype(np.float32)), self._difference(actual))
+            self._counted(array)
+            for array in (np.abs(self.values.astype(np.float32)), self._difference(actual))
         )
         is_signal = np.abs(self.values) < SENTINEL
-        return np.array([np.square(each, dtype=np.float64).sum(where=is_signal) for each in parts])
+        return np.array([np.square(part, dtype=np.float64).sum(where=is_signal) for part in parts])
 
     def _worst(self, errors: np.ndarray, budgets: np.ndarray) -> Margin:
         errors, budgets = np.atleast_1d(errors, np.broadcast_to(budgets, errors.shape))

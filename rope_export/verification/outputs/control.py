@@ -16,7 +16,8 @@ from rope_export.verification.running.runner import Runner
 
 # How far the tables are moved towards no rotation at all, mildest first.
 SHARES = (0.001, 0.01, 0.1, 1.0)
-SMALL, LARGE = 40, 700
+SMALL = 40
+LARGE = 700
 SUSPICIOUSLY_WIDER = 16
 INSENSITIVE = "the outputs hardly depend on the RoPE"
 NO_ROTATION = "Check that this is the right model, and that its angles are not all zero."

@@ -46,8 +46,12 @@ class EagerReference(Reference):
         """`units` has the roundoff behind each output. Those that are `quantized` are measured, and not
         judged.
         """
-        self._backbone, self._inputs, self._units, self._quantized = backbone, inputs, units, quantized
-        self._signature, self._footprint = inputs.feeder.signature, Footprint(backbone)
+        self._backbone = backbone
+        self._inputs = inputs
+        self._units = units
+        self._quantized = quantized
+        self._signature = inputs.feeder.signature
+        self._footprint = Footprint(backbone)
         self._unread = unread_presents(self._signature)
         self._outputs = [
             i for i in self._signature.outputs if i.role == Role.OUTPUT or i.name in self._unread
@@ -68,7 +72,8 @@ class EagerReference(Reference):
         self.change: Change | None = None
 
     def begin(self, scenario: Scenario) -> Sequence[Step]:
-        last, recorded = scenario.steps[-1], self._signature.last_position
+        last = scenario.steps[-1]
+        recorded = self._signature.last_position
         if recorded is not None and scenario.length > recorded + 1 and scenario.asked:
             raise NotRunError(f"the file takes positions up to {recorded}")
         if not all(map(self._footprint.fits_in_memory, scenario.steps)):
@@ -117,7 +122,9 @@ class EagerReference(Reference):
         return [*(self._routing_margins() if not self._quantized else ()), *filter(None, margins.values())]
 
     def _margin(self, name: str, actual: np.ndarray, step: Step) -> Margin | None:
-        match, runs, unit = self._matches.get(name), self._runs, self._units[name]
+        match = self._matches.get(name)
+        runs = self._runs
+        unit = self._units[name]
         if match is None and name not in self._unread:
             return None
 
@@ -138,7 +145,8 @@ class EagerReference(Reference):
         if real is not None and match and match.last_token:
             real = real[:, -1:]
         if name in self._quantized:
-            cases, powers = self.powers.setdefault(name, {}), Expected(EAGER, name, clean, unit, real).powers
+            cases = self.powers.setdefault(name, {})
+            powers = Expected(EAGER, name, clean, unit, real).powers
             cases[self._case] = cases.get(self._case, 0) + powers(actual)
             return None
         noise = (values(runs.noisy(unit, draw)) - clean for draw in range(DRAWS))
@@ -149,16 +157,17 @@ class EagerReference(Reference):
         unit = max(self._units.values())
         for index, route in enumerate(self._runs.clean.routes):
             margin = Margin(EAGER, route.shortfall, where=f"the score of router {index}'s choice")
-            for draw in range(DRAWS) if route.shortfall > 0 else ():
-                noise = (
-                    (self._runs.noisy(unit, draw).routes[index].scores - route.scores)
-                    .nan_to_num()
-                    .abs()
-                    .max()
-                )
-                budget = max(margin.budget, NOISE_MULTIPLE * float(noise), 1e-30)
-                if (margin := replace(margin, budget=budget, share=route.shortfall / budget)).passed:
-                    break
+            if route.shortfall > 0:
+                for draw in range(DRAWS):
+                    noise = (
+                        (self._runs.noisy(unit, draw).routes[index].scores - route.scores)
+                        .nan_to_num()
+                        .abs()
+                        .max()
+                    )
+                    budget = max(margin.budget, NOISE_MULTIPLE * float(noise), 1e-30)
+                    if (margin := replace(margin, budget=budget, share=route.shortfall / budget)).passed:
+                        break
             if route.shortfall > 0:
                 yield margin
 

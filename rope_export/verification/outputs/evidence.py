@@ -100,9 +100,9 @@ class ModelComparison:
     def compare_in_place_of_the_file(self) -> Observations:
         """Compare a copy that we made. If that does not run, it shows nothing about the file."""
         observed = self.compare()
-        of_runs = [each for each in observed.outcomes if each.claim == RUNS]
-        observed.outcomes = [each for each in observed.outcomes if each.claim != RUNS]
-        for fault in (each.finding for each in of_runs if isinstance(each, Failed)):
+        of_runs = [outcome for outcome in observed.outcomes if outcome.claim == RUNS]
+        observed.outcomes = [outcome for outcome in observed.outcomes if outcome.claim != RUNS]
+        for fault in (outcome.finding for outcome in of_runs if isinstance(outcome, Failed)):
             found = finding(
                 codes.NOT_CHECKED, f"The file could not be run without its rounding. {fault.message}"
             )
@@ -114,7 +114,8 @@ class ModelComparison:
         reference = self._reference(unjudged={info.name for info in self.file.signature.outputs})
         with self._running() as runner:
             runner.run(self._scenarios(self._reach), [reference])
-        quantized, lowest = quantized_outputs(self.file.model), {}
+        quantized = quantized_outputs(self.file.model)
+        lowest = {}
         for name, cases in reference.powers.items():
             # A case that has only padding or infinities has no ratio.
             ratios = [Ratio(decibels(*powers), case) for case, powers in cases.items() if powers.any()]
@@ -166,7 +167,8 @@ class ModelComparison:
 
     @property
     def _reach(self) -> Reach:
-        backbone, limits = self.backbone, self.limits
+        backbone = self.backbone
+        limits = self.limits
         return Reach(
             last_position=limits.last_position,
             must_reach_last=not limits.rope_is_compared,
@@ -207,10 +209,18 @@ class ModelComparison:
         exact = {
             dtype.roundoff
             for dtype, narrow in ((FP16, torch.float16), (BF16, torch.bfloat16))
-            if any(each.weights == dtype.roundoff > each.arithmetic for each in precisions.values())
+            if any(
+                precision.weights == dtype.roundoff > precision.arithmetic
+                for precision in precisions.values()
+            )
             and all(torch.equal(p, p.to(narrow).to(p.dtype)) for p in self.backbone.module.parameters())
         }
         return {
-            name: max(least, each.arithmetic, each.tables, 0 if each.weights in exact else each.weights)
-            for name, each in precisions.items()
+            name: max(
+                least,
+                precision.arithmetic,
+                precision.tables,
+                0 if precision.weights in exact else precision.weights,
+            )
+            for name, precision in precisions.items()
         }

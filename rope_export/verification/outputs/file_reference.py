@@ -29,7 +29,8 @@ from rope_export.verification.outputs.budget import DRAWS, Expected
 from rope_export.verification.remedies import DEVICE
 from rope_export.verification.running.reference import Reference, WrongOutputError
 
-ORIGINAL, ON_THE_CPU = "the original file", "the file on the CPU"
+ORIGINAL = "the original file"
+ON_THE_CPU = "the file on the CPU"
 # In either domain.
 PRODUCTS = ("MatMul", "Gemm", "Conv", "Attention", "RotaryEmbedding", "GroupQueryAttention", "MatMulNBits")
 # A last bit decides which way these go, so their input is moved by this much of itself.
@@ -51,7 +52,8 @@ FIXED_PAST = (
 class OriginalFile(Reference):
     """It decodes in its own way, so a file whose past was fixed is held to one whose past grows."""
 
-    name, by_channel = ORIGINAL, True
+    name = ORIGINAL
+    by_channel = True
 
     @classmethod
     def for_run(
@@ -65,7 +67,9 @@ class OriginalFile(Reference):
         """For a run of that same file, or of its repair, whose tables may be quantized in these steps."""
         least = max(FP16.roundoff if provider.fp16_only else 0.0, table_step)
         precisions = output_precisions(original.model, original.signature)
-        units = {name: max(least, each.arithmetic, each.tables) for name, each in precisions.items()}
+        units = {
+            name: max(least, precision.arithmetic, precision.tables) for name, precision in precisions.items()
+        }
         same_angles = provider.name == "cpu" and sin_cos_count(original.model) == sin_cos_count(run.model)
         reference = cls(original, units, same_angles, model_sets_limits)
         reference.name = ON_THE_CPU if run is original else ORIGINAL
@@ -83,7 +87,10 @@ class OriginalFile(Reference):
         at which sizes the file must run.
         """
         self._model_sets_limits = model_sets_limits
-        self._file, self._feeder, self._units, self._same_angles = file, file.feeder, units, same_angles
+        self._file = file
+        self._feeder = file.feeder
+        self._units = units
+        self._same_angles = same_angles
         self._expected: dict[Scenario, list[Arrays] | str] = {}
 
     def prepare(self, scenarios: Sequence[Scenario], fixes_past: bool) -> None:
@@ -97,7 +104,8 @@ class OriginalFile(Reference):
                 self._expected[scenario] = str(error)
 
     def _play(self, session: Session, scenario: Scenario, more: Arrays) -> Iterator[Arrays]:
-        signature, cache = self._feeder.signature, Cache(self._feeder.signature)
+        signature = self._feeder.signature
+        cache = Cache(self._feeder.signature)
         for step in scenario.steps:
             if step.skipped:
                 cache.tensors.clear()
@@ -130,7 +138,8 @@ class OriginalFile(Reference):
         }
 
     def begin(self, scenario: Scenario) -> Sequence[Step]:
-        self._scenario, self._draws = scenario, dict[int, list[Arrays]]()
+        self._scenario = scenario
+        self._draws = dict[int, list[Arrays]]()
         # The result must still run wherever `check` would run it.
         if isinstance(self._expected[scenario], str) and not scenario.plain:
             raise self._limit()
@@ -146,7 +155,8 @@ class OriginalFile(Reference):
             raise self._limit()
 
     def margins(self, step: Step, feeds: Arrays, outputs: Arrays) -> list[Margin]:
-        expected, index = self._expected[self._scenario], self._scenario.steps.index(step)
+        expected = self._expected[self._scenario]
+        index = self._scenario.steps.index(step)
         if isinstance(expected, str):
             raise self._limit()
         margins = []
@@ -178,7 +188,8 @@ class OriginalFile(Reference):
     @cached_property
     def _noisy(self) -> Session:
         """Each product gets the error of its rounding, and each angle that of fp32."""
-        model, unit = self._file.model.clone(), max(self._units.values()) + SUM_ROUNDINGS * FP32.roundoff
+        model = self._file.model.clone()
+        unit = max(self._units.values()) + SUM_ROUNDINGS * FP32.roundoff
         if model.opset_imports[""] < CAST_LIKE_OPSET:
             raise_opset(model, CAST_LIKE_OPSET)
         content = Flow(model, self._feeder.signature).content

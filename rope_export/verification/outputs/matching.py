@@ -29,13 +29,14 @@ def match_outputs(infos: list[TensorInfo], actual: Arrays, model: Arrays) -> dic
     names |= {name: name for name in names if name in model}
     unnamed = [info.name for info in infos if names[info.name] is None and info.role == Role.OUTPUT]
     in_order = dict(zip((info.name for info in infos), model, strict=False))
-    for name in unnamed if len(unnamed) > 1 else ():
-        if (
-            name in in_order
-            and in_order[name] not in names.values()
-            and _fits(actual[name], model, in_order[name])
-        ):
-            names[name] = in_order[name]
+    if len(unnamed) > 1:
+        for name in unnamed:
+            if (
+                name in in_order
+                and in_order[name] not in names.values()
+                and _fits(actual[name], model, in_order[name])
+            ):
+                names[name] = in_order[name]
     for name in (name for name in unnamed if names[name] is None):
         # An inner layer's states never stand in for a result, or a file that lacks a layer would pass.
         free = [

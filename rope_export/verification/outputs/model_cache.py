@@ -31,7 +31,8 @@ def expected_present(
     if entry.axis is None:
         return kept
     # A sliding layer may keep its window alone, less the token that comes next.
-    axis, least = entry.axis, step.total if decoder.window is None else int(decoder.window) - 1
+    axis = entry.axis
+    least = step.total if decoder.window is None else int(decoder.window) - 1
     if actual.shape[axis] > step.total and not step.past:
         # A buffer of fixed size, whose unused end is the file's own affair.
         return np.concatenate([kept, along(actual, axis, slice(step.total, None)).astype(np.float32)], axis)

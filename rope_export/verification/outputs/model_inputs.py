@@ -29,7 +29,8 @@ class ModelInputs:
         self, backbone: Backbone, model: ir.Model, asked: list[Size], confirmed: Signature | None = None
     ) -> None:
         """`confirmed` is the file's signature, where its limits have been tested already."""
-        self._backbone, self._description = backbone, describe(backbone.inputs)
+        self._backbone = backbone
+        self._description = describe(backbone.inputs)
         if not asked and (grid := recorded_grid(model)):
             asked = [Size(grid[0] * grid[1], grid)]
         signature = with_own_sizes(infer_signature(model, self._description), backbone.inputs, asked)
@@ -60,7 +61,8 @@ class ModelInputs:
     @property
     def dropped(self) -> list[str]:
         """The model's inputs that the file lacks. It may do without a mask, if it is never padded."""
-        taken, inputs = {info.model_name for info in self._signature.inputs}, self._backbone.inputs
+        taken = {info.model_name for info in self._signature.inputs}
+        inputs = self._backbone.inputs
         return [
             name
             for name, info in self._description.inputs.items()
@@ -83,7 +85,8 @@ class ModelInputs:
         )
 
     def _given(self, step: Step) -> Arrays:
-        made, given = self._made(step), {}
+        made = self._made(step)
+        given = {}
         for info in self._signature.inputs:
             if info.role in (Role.COS, Role.SIN):
                 given[info.name] = self._table(info, step)
@@ -102,7 +105,8 @@ class ModelInputs:
     def _table(self, info: TensorInfo, step: Step) -> np.ndarray:
         """One column for each pair, or the columns of the model's own rotary module."""
         variant = self._variant_for(info)
-        rope, width = variant.rope, info.shape[-1]
+        rope = variant.rope
+        width = info.shape[-1]
         positions = step.positions_on(rope.axis_count)
         if width == rope.layout.pairs:
             phasors = phasors_of(rope, angles_of(rope, positions.astype(np.float64), step.length))
@@ -117,10 +121,12 @@ class ModelInputs:
         return as_table(tables[info.role == Role.SIN].numpy(), info)
 
     def _variant_for(self, info: TensorInfo) -> Variant:
-        variants = [each for each in self._backbone.variants if not each.rope.two_dimensional]
+        variants = [variant for variant in self._backbone.variants if not variant.rope.two_dimensional]
         if len(variants) > 1 and len({info.name for info in self._signature.having(info.role)}) > 1:
             slides = any(word in info.name.lower() for word in WINDOWED_MASK)
-            variants = [each for each in variants if (each.layer_type == "sliding_attention") == slides]
+            variants = [
+                variant for variant in variants if (variant.layer_type == "sliding_attention") == slides
+            ]
         if len(variants) != 1:
             raise RequestError(
                 f"The file takes {info.name}, and which RoPE that is for is not known.", DESCRIBE_THEM
@@ -129,10 +135,14 @@ class ModelInputs:
 
     def model_step(self, step: Step, feeds: Arrays) -> ModelStep:
         """Content comes from the file's own feeds, so that both sides get it rounded alike."""
-        signature, made, inputs, more = self._signature, self._made(step), {}, dict[str, Any]()
+        signature = self._signature
+        made = self._made(step)
+        inputs = {}
+        more = dict[str, Any]()
         by_name = {info.model_name: info for info in signature.inputs}
         for name, described in self._description.inputs.items():
-            info, example = by_name.get(name), made[name]
+            info = by_name.get(name)
+            example = made[name]
             if described.role == Role.MASK:
                 inputs[name] = step.real_tokens.astype(example.dtype)
             elif described.role == Role.POSITIONS:
@@ -170,7 +180,8 @@ class ModelInputs:
 
     def without_mask(self, given: ModelStep) -> ModelStep | None:
         """Given no mask, transformers takes a gap in the positions for the start of another sequence."""
-        inputs, signature = self._backbone.inputs, self._signature
+        inputs = self._backbone.inputs
+        signature = self._signature
         if (
             not isinstance(inputs, Tokens)
             or signature.having(Role.MASK)

@@ -34,7 +34,8 @@ def with_routes_shown(file: OnnxFile, path: Path) -> Path | None:
             shown = editor.insert(ir.node("TopK", [node.inputs[1], count], num_outputs=2)).outputs[1]
         else:
             continue
-        shown.name, shown.dtype = f"{PREFIX}{index}", ir.DataType.INT64
+        shown.name = f"{PREFIX}{index}"
+        shown.dtype = ir.DataType.INT64
         model.graph.outputs.append(shown)
     return write_draft(file.with_model(model), path).path
 

@@ -35,8 +35,8 @@ def quantizer_ratios(
         return {}
     model = twin.model.clone()
     values = {output.name: output for node in model.graph for output in node.outputs}
-    found = [each for each in roundings if each.floats.name in values]
-    samples = [_add_sample(values[each.floats.name], number) for number, each in enumerate(found)]
+    found = [rounding for rounding in roundings if rounding.floats.name in values]
+    samples = [_add_sample(values[rounding.floats.name], number) for number, rounding in enumerate(found)]
     session = open_session(twin.with_model(model))
     runs = [session.run(feeds) for feeds in _two_inputs(feeder, step)]
     return {
@@ -55,14 +55,16 @@ def _add_sample(value: ir.Value, number: int) -> str:
     # The zero gives an empty value something to draw.
     elements = editor.op("Concat", floats, np.zeros(1, np.float32), axis=0)
     sample = editor.op("Gather", elements, editor.op("Mod", draws, editor.op("Size", elements)))
-    sample.name, sample.dtype = f"rope_export.sample{number}", ir.DataType.FLOAT
+    sample.name = f"rope_export.sample{number}"
+    sample.dtype = ir.DataType.FLOAT
     node.graph.outputs.append(sample)
     return sample.name
 
 
 def _two_inputs(feeder: Feeder, step: Step) -> tuple[Arrays, Arrays]:
     """They have the same masks and positions, and other content."""
-    first, later = feeder.feeds(step), feeder.given(replace(step, past=step.past + 1))
+    first = feeder.feeds(step)
+    later = feeder.given(replace(step, past=step.past + 1))
     content = (info.name for info in feeder.signature.having(*CONTENT))
     # A user's function may give the same content every time, which the roll still changes.
     others = {name: np.roll(later.get(name, first[name]), 1).astype(first[name].dtype) for name in content}

@@ -49,11 +49,11 @@ NAME_THE_ROPE = "Compare it with a config.json or a spec file, or compare its fl
 def examine_quantized(comparison: ModelComparison, min_snr: float | None) -> Observations:
     """Run the file as it is, and compare its float twin with the model."""
     observed, ratios = comparison.measure()
-    if any(isinstance(each, Failed) for each in observed.outcomes):
+    if any(isinstance(outcome, Failed) for outcome in observed.outcomes):
         return observed
     if min_snr is None:
         # The comparison of the twin reports the cases that did not run.
-        observed.outcomes = [each for each in observed.outcomes if each.claim != MIN_SNR]
+        observed.outcomes = [outcome for outcome in observed.outcomes if outcome.claim != MIN_SNR]
     stage("Matching the quantized weights")
     try:
         twin = FloatTwin(comparison.file.model, comparison.feeder)
@@ -70,7 +70,9 @@ def examine_quantized(comparison: ModelComparison, min_snr: float | None) -> Obs
         observed.outcomes.append(Unknown(OUTPUTS, "its tables are quantized", found))
     blocked = _blocked_signals(twin, source, comparison)
     if min_snr is not None:
-        observed.warnings += [replace(each.finding, severity="warning") for each in blocked if each.finding]
+        observed.warnings += [
+            replace(outcome.finding, severity="warning") for outcome in blocked if outcome.finding
+        ]
         observed.outcomes += _held_to(min_snr, ratios)
         return observed
     if twin.has_calibrated_ranges:
@@ -120,7 +122,7 @@ def _blocked_signals(twin: FloatTwin, source: OnnxFile, comparison: ModelCompari
 
 def _weights_of(backbone: Backbone) -> ModelWeights:
     tensors = (*backbone.module.parameters(), *backbone.module.buffers())
-    return ModelWeights([each.detach().float().numpy() for each in tensors if each.is_floating_point()])
+    return ModelWeights([tensor.detach().float().numpy() for tensor in tensors if tensor.is_floating_point()])
 
 
 @dataclass
@@ -174,7 +176,8 @@ def _only_moves_channels(matrix: np.ndarray) -> bool:
 
 
 def _relative_error(quantized: Dequantized) -> float:
-    largest, step = float(np.abs(quantized.values).max(initial=0)), float(quantized.steps.max(initial=0))
+    largest = float(np.abs(quantized.values).max(initial=0))
+    step = float(quantized.steps.max(initial=0))
     # A lone number is the end of its own range, where the quantizer holds it exactly.
     if not largest or quantized.values.size == 1:
         return 0.0

@@ -22,7 +22,8 @@ MAX_CLIPPED_STEPS = 3.0
 # Of the weights' own size. A quantizer that loses more has kept too little to know them by.
 MAX_RELATIVE_ERROR = 0.7
 # Rows are looked for by this many of their first columns, and that many candidates are compared in full.
-SKETCH_COLUMNS, CANDIDATES = 64, 16
+SKETCH_COLUMNS = 64
+CANDIDATES = 16
 # The cosine from which a row is taken to have been made from another.
 RELATED = 0.7
 ROWS_AT_A_TIME = 512
@@ -87,7 +88,7 @@ class _RowIndex:
     def __init__(self, matrices: Sequence[np.ndarray]) -> None:
         self._matrices = matrices
         self._starts = np.cumsum([0, *map(len, matrices)])
-        self._sketch = np.concatenate([each[:, :SKETCH_COLUMNS] for each in matrices])
+        self._sketch = np.concatenate([matrix[:, :SKETCH_COLUMNS] for matrix in matrices])
         self._squares = np.square(self._sketch).sum(axis=1)
 
     def nearest(self, row: np.ndarray) -> list[_Place]:
@@ -104,7 +105,7 @@ class _RowIndex:
 
 class ModelWeights:
     def __init__(self, tensors: Sequence[np.ndarray]) -> None:
-        self._tensors = [each for each in tensors if each.ndim and each.size]
+        self._tensors = [tensor for tensor in tensors if tensor.ndim and tensor.size]
         self._indexes: dict[int, _RowIndex | None] = {}
 
     def match(self, quantized: Dequantized) -> WeightMatch:
@@ -138,10 +139,8 @@ def _match_rows(rows: Dequantized, index: _RowIndex) -> WeightMatch:
 
     def take(numbers: np.ndarray, matrix: np.ndarray, theirs: np.ndarray) -> None:
         for start in range(0, len(numbers), ROWS_AT_A_TIME):
-            own, candidates = (
-                numbers[start : start + ROWS_AT_A_TIME],
-                matrix[theirs[start : start + ROWS_AT_A_TIME]],
-            )
+            own = numbers[start : start + ROWS_AT_A_TIME]
+            candidates = matrix[theirs[start : start + ROWS_AT_A_TIME]]
             fits = _is_within_quantizer(rows.rearranged(itemgetter(own)), candidates)
             exact[own[fits]] = candidates[fits]
             pending[own[fits]] = False
@@ -157,7 +156,7 @@ def _match_rows(rows: Dequantized, index: _RowIndex) -> WeightMatch:
         place = _likeliest(list(compress(nearest, fits)), rows, anchor, np.flatnonzero(pending))
         take(np.array([anchor]), place.matrix, np.array([place.number]))
         numbers = np.flatnonzero(pending)
-        if not any(each is place.matrix for each in searched):
+        if not any(array is place.matrix for array in searched):
             # Usually the rows around it are that matrix's too, in the same order.
             searched.append(place.matrix)
             own, theirs = place.lined_up(anchor, numbers)
@@ -173,7 +172,7 @@ def _likeliest(places: list[_Place], rows: Dequantized, anchor: int, pending: np
     """Where a layer began as a copy of another, one row fits both, and only many rows tell them apart."""
 
     def share_rounded_wrongly(place: _Place) -> float:
-        own, theirs = (each[:ROWS_AT_A_TIME] for each in place.lined_up(anchor, pending))
+        own, theirs = (array[:ROWS_AT_A_TIME] for array in place.lined_up(anchor, pending))
         return float((np.abs(rows.values[own] - place.matrix[theirs]) > rows.steps[own] / 2).mean())
 
     return min(places, key=share_rounded_wrongly) if len(places) > 1 else places[0]

@@ -43,8 +43,13 @@ class Diagnosis:
     def __init__(
         self, sampler: Sampler, variant: Variant, expected: Expectation, failure: Failure, count: int
     ) -> None:
-        self._sampler, self._variant, self._expected, self._count = sampler, variant, expected, count
-        self._failure, self._sample, self._step = failure, failure.sample, failure.sample.step
+        self._sampler = sampler
+        self._variant = variant
+        self._expected = expected
+        self._count = count
+        self._failure = failure
+        self._sample = failure.sample
+        self._step = failure.sample.step
         self._coordinates = expected.coordinates(self._step)
         self._wanted = expected.frequencies(self._step.length)
         row = min(failure.row, self._coordinates.shape[1] - 1)
@@ -83,7 +88,7 @@ class Diagnosis:
             or (self._expected.rope.schedule.threshold or step.length) < step.length
         ):
             where += f", in a sequence of {step.length:,}"
-        return Cause([Difference(code, f"{text}; they part {where}", excusable)], then)
+        return Cause([Difference(code, f"{text}; they first differ {where}", excusable)], then)
 
     def _skew(self) -> Cause | None:
         sample = self._sample
@@ -121,8 +126,10 @@ class Diagnosis:
         return None
 
     def _amplitude(self) -> Cause | None:
-        expected, sizes = self._expected, np.abs(self._sample.phasors)
-        typical, wanted = float(np.median(sizes)), expected.rope.amplitude
+        expected = self._expected
+        sizes = np.abs(self._sample.phasors)
+        typical = float(np.median(sizes))
+        wanted = expected.rope.amplitude
         floor = expected.allowance.floor(max(typical, wanted))
         # Sizes that differ among themselves are no amplitude, but a symptom of something else.
         if (
@@ -155,7 +162,8 @@ class Diagnosis:
 
     def _stored_narrow_angles(self) -> Cause | None:
         """Ahead of the frequencies, since on a few tokens such angles also fit a theta near the model's."""
-        expected, at = self._expected, np.moveaxis(self._coordinates, 0, -1)[..., self._expected.axes]
+        expected = self._expected
+        at = np.moveaxis(self._coordinates, 0, -1)[..., self._expected.axes]
         exact = at * self._wanted
         for dtype in (FP16, BF16):
             narrow = dtype.numpy
@@ -184,7 +192,8 @@ class Diagnosis:
 
     def _fit(self) -> Fit | None:
         """Fixed frequencies that give the sample, measured as finely as the file lets them be."""
-        sample, expected = self._sample, self._expected
+        sample = self._sample
+        expected = self._expected
         shape = np.broadcast_shapes(self._coordinates.shape[1:], sample.phasors.shape[:2])
         real = (
             np.broadcast_to(self._step.real_tokens[: shape[0], -shape[1] :], shape)
@@ -200,18 +209,26 @@ class Diagnosis:
             longer = Survey(self._sampler, cached=False).first_fit(self._count)
             along_one_axis = (longer, self._survey.fit_at(self._step.length))
             candidates[:0] = [replace(each, axes=expected.axes) for each in along_one_axis if each]
-        explaining = (each for each in candidates if each and each.explains(coordinates, phasors).all())
+        explaining = (
+            candidate
+            for candidate in candidates
+            if candidate and candidate.explains(coordinates, phasors).all()
+        )
         return max(explaining, key=lambda each: each.spans.min(), default=None)
 
     def _frequencies(self) -> Cause | None:
-        found, expected, wanted = self._fit(), self._expected, self._wanted
+        found = self._fit()
+        expected = self._expected
+        wanted = self._wanted
         if found is None:
             return None
-        slack, count = SLACK * np.abs(wanted), expected.rope.axis_count
+        slack = SLACK * np.abs(wanted)
+        count = expected.rope.axis_count
         if found.agrees_with(wanted, slack) and not np.array_equal(found.axes, expected.axes):
             return self._told(codes.ROPE_POSITIONS, positions.axes_fault(found.axes, expected.axes, count))
         # A few noisy tokens fit any frequencies near the right ones. A long sequence does not.
-        threshold, length = expected.rope.schedule.threshold, min(self._count, max(WINDOW, self._step.length))
+        threshold = expected.rope.schedule.threshold
+        length = min(self._count, max(WINDOW, self._step.length))
         length = min(length, threshold) if threshold and self._step.length <= threshold else length
         if found.agrees_with(wanted) and not (self._is_sequence and self._survey.fit_at(length)):
             return None
@@ -225,7 +242,8 @@ class Diagnosis:
 
     def _reordered(self, found: Fit) -> Cause | None:
         """The model's frequencies, but the other way round or on other channels."""
-        expected, wanted = self._expected, self._wanted
+        expected = self._expected
+        wanted = self._wanted
         order = np.empty(len(wanted), int)
         order[np.lexsort((np.abs(found.frequencies), found.axes))] = np.lexsort(
             (np.abs(wanted), expected.axes)
@@ -245,7 +263,9 @@ class Diagnosis:
         return self._told(codes.ROPE_PAIRING, text, expected.reordered(order, signs), excusable=True)
 
     def _threshold(self, found: Fit) -> Cause | None:
-        expected, schedule, length = self._expected, self._expected.rope.schedule, self._step.length
+        expected = self._expected
+        schedule = self._expected.rope.schedule
+        length = self._step.length
         if (short := Survey(self._sampler, cached=False).first_fit(self._count)) is None:
             return None
         wanted = schedule.threshold if (schedule.threshold or self._count) < self._count else None
@@ -274,13 +294,14 @@ class Diagnosis:
             codes.ROPE_THRESHOLD, f"{context}the file's frequencies {ours}, and the model's {theirs}"
         )
         usual = (expected.frequencies(each) for each in (1, self._count))
-        if not any(short.agrees_with(each, SLACK * np.abs(each)) for each in usual):
+        if not any(short.agrees_with(array, SLACK * np.abs(array)) for array in usual):
             text = told_apart(short, expected, self._variant, 1)
             cause.differences.extend(self._told(codes.ROPE_FREQUENCIES, text).differences)
         return cause
 
     def _positions(self) -> Cause | None:
-        sample, expected = self._sample, self._expected
+        sample = self._sample
+        expected = self._expected
         if text := positions.named_fault(sample, expected, self._first):
             return self._told(codes.ROPE_POSITIONS, text)
         if (given := positions.decoded(sample, expected)) is None:

@@ -38,7 +38,8 @@ OWN_ORDERS = {
     "windows": "the model orders its patches by windows",
 }
 ONE_AXIS = "the file takes positions on one axis, and the model on three: time, height and width"
-FIRST_POSITIONS, GROSS_ERROR = 5, 0.1
+FIRST_POSITIONS = 5
+GROSS_ERROR = 0.1
 
 
 @dataclass(eq=False)
@@ -66,12 +67,12 @@ class Use:
         A gross error at the start of the first step cannot escape the probes. Where they find none, the
         rotation was misread, as when it is spelt in two steps.
         """
-        if self.comparison is None or any(each.is_gap for each in self.differences):
-            return self.tables_are_inputs and all(each.excusable for each in self.differences)
+        if self.comparison is None or any(difference.is_gap for difference in self.differences):
+            return self.tables_are_inputs and all(difference.excusable for difference in self.differences)
         if self.is_finished or sum(len(case.steps) for case in self.comparison.cases) > 1:
             return True
-        first = (each for each in self.comparison.profile if each.position < FIRST_POSITIONS)
-        return not any(each.error > GROSS_ERROR for each in first)
+        first = (point for point in self.comparison.profile if point.position < FIRST_POSITIONS)
+        return not any(point.error > GROSS_ERROR for point in first)
 
 
 @dataclass
@@ -98,18 +99,23 @@ class RopeEvidence:
         return self.swept if last is None else min(self.swept, last + 1)
 
     def faults_in(self, layer: int | None) -> list[Difference]:
-        own = [each for index, each in self.layer_differences if index == layer]
-        own += [each for use in self.uses if layer is None or layer in use.sides for each in use.differences]
-        return [each for each in own if not each.is_gap]
+        own = [difference for index, difference in self.layer_differences if index == layer]
+        own += [
+            difference
+            for use in self.uses
+            if layer is None or layer in use.sides
+            for difference in use.differences
+        ]
+        return [difference for difference in own if not difference.is_gap]
 
     def differences(self) -> Iterator[Difference]:
-        yield from (each for _, each in self.layer_differences)
-        yield from (each for use in self.uses for each in use.differences)
+        yield from (difference for _, difference in self.layer_differences)
+        yield from (difference for use in self.uses for difference in use.differences)
 
     @property
     def is_complete(self) -> bool:
         """Whether every rotation was read, and compared as far as the range or a fault."""
-        has_gap = any(each.is_gap for each in self.differences())
+        has_gap = any(difference.is_gap for difference in self.differences())
         return not has_gap and not any(use.tables_are_inputs for use in self.uses)
 
     @property
@@ -123,7 +129,8 @@ def compare_rope(
     found: Detection, variants: Sequence[Variant], max_position: int | None, asked: Sequence[Size] = ()
 ) -> RopeEvidence:
     """Raises RequestError if the file takes sequences and the model grids, or the other way round."""
-    grid, signature = _fixed_grid(found, variants[0], asked), found.evaluator.feeder.signature
+    grid = _fixed_grid(found, variants[0], asked)
+    signature = found.evaluator.feeder.signature
     evidence = RopeEvidence(
         found, min(SweepRange.of(each, signature, max_position).swept for each in variants), grid
     )
@@ -134,14 +141,17 @@ def compare_rope(
         evidence.layer_differences.append((None, Difference(codes.ROPE_UNREADABLE, str(error))))
         return evidence
     layers = evidence.layers = match.layers
-    evidence.part, evidence.miscount = match.part, match.miscount
+    evidence.part = match.part
+    evidence.miscount = match.miscount
     if match.miscount and not layers:
         text = "it is not known which of the model's layers the file has"
         evidence.layer_differences.append((None, Difference(codes.ROPE_UNREADABLE, text)))
         return evidence
     for attention in found.attentions:
         layer = layers[attention.layer]
-        evidence.layer_differences += [(layer.index, each) for each in layer_differences(attention, layer)]
+        evidence.layer_differences += [
+            (layer.index, difference) for difference in layer_differences(attention, layer)
+        ]
     if (
         any(each.q.rotations or each.k.rotations for each in found.cross_attentions)
         and not variants[0].rope.two_dimensional
@@ -177,7 +187,8 @@ def _require_readable(found: Detection) -> None:
 
 def _fixed_grid(found: Detection, variant: Variant, asked: Sequence[Size]) -> Size | None:
     """That of a file which does not show its own."""
-    signature, rope = found.evaluator.feeder.signature, variant.rope
+    signature = found.evaluator.feeder.signature
+    rope = variant.rope
     if signature.two_dimensional and not rope.two_dimensional:
         raise RequestError(
             f"The file takes images, and {variant.label} is for sequences.",
@@ -224,7 +235,9 @@ def _uses(
 def _compare(
     found: Detection, use: Use, max_position: int | None, grid: Size | None, notes: list[str]
 ) -> None:
-    site, variant, sampler = use.site, use.variant, Sampler(found.evaluator, use.site, found.probes)
+    site = use.site
+    variant = use.variant
+    sampler = Sampler(found.evaluator, use.site, found.probes)
     family = families().get(variant.spec.get("model_type", ""))
     latent = bool(family and family.latent) or (
         variant.upstream is not None and variant.upstream.family.latent
@@ -232,7 +245,8 @@ def _compare(
     pairs, difference = match_pairs(
         site.pattern, variant.rope, latent, not found.attentions, not site.rotations
     )
-    use.differences += [difference] if difference else []
+    if difference:
+        use.differences.append(difference)
     if sampler.tables_are_inputs:
         use.tables_are_inputs = True
         return
@@ -262,7 +276,8 @@ def _compare(
         use.differences += use.comparison.differences
     except RunError as error:
         # A fault that was found before the comparison gave up still stands.
-        use.differences += use.comparison.differences if use.comparison else []
+        if use.comparison:
+            use.differences += use.comparison.differences
         use.differences.append(
             Difference(codes.ROPE_UNREADABLE, f"its tables could not be computed. {str(error).rstrip('.')}")
         )

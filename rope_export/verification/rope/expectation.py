@@ -16,7 +16,8 @@ STILL = -1
 # An entry is a stray if it is this many times further from an honest one than its storage explains.
 STRAY = 8
 # That can be told from so many rows, if this share of them is honest in the same way.
-FEWEST_ROWS, HONEST_SHARE = 64, 0.9
+FEWEST_ROWS = 64
+HONEST_SHARE = 0.9
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +58,8 @@ class Expectation:
         angles = Angles(by_axis[..., self.axes] if len(coordinates) > 1 else by_axis, frequencies)
         amplitudes = np.abs(phasors) if self.own_amplitude else self.amplitudes
         radians = angles.radians
-        cos, sin = np.cos(radians), np.sin(radians)
+        cos = np.cos(radians)
+        sin = np.sin(radians)
         errors = np.hypot(phasors.real - amplitudes * cos, phasors.imag - amplitudes * sin)
         errors = np.nan_to_num(errors, nan=np.inf, copy=False)
         budgets = np.nan_to_num(self.allowance.budget(angles, amplitudes, self.rope), nan=1.0)

@@ -18,13 +18,15 @@ from rope_export.sources.variant import Variant
 def own_longrope(found: Detection) -> list[Variant]:
     """A fit only. Whoever uses it must first compare the file with it, over the whole range."""
     for site in found.sites:
-        seen, sampler = describe(found, site), Sampler(found.evaluator, site, found.probes)
+        seen = describe(found, site)
+        sampler = Sampler(found.evaluator, site, found.probes)
         if not (seen.threshold and seen.frequencies and seen.axes and seen.amplitude and site.pattern.layout):
             continue
         count = LONGEST_PROMPT if seen.max_position is None else seen.max_position + 1
         # Without a fit the file keeps its Sin and Cos, which the rules of such a target then find.
         with suppress(RunError, NotRunError):
-            short, long = Survey(sampler, cached=False).fit_at(seen.threshold), Survey(sampler).fit_at(count)
+            short = Survey(sampler, cached=False).fit_at(seen.threshold)
+            long = Survey(sampler).fit_at(count)
             if short and long:
                 schedule = Switched(
                     frozen(short.frequencies), frozen(_refined(Survey(sampler), long, count)), seen.threshold

@@ -42,7 +42,7 @@ def match_layers(
     attentions: Sequence[Attention], variants: Sequence[Variant], signature: Signature
 ) -> LayerMatch:
     """Raises UnreadableError if the model's layers differ, and nothing says which of them the file has."""
-    own = sorted({each.layer for each in attentions})
+    own = sorted({attention.layer for attention in attentions})
     rotating = {index: variant for variant in variants for index in variant.layers}
     indices = sorted({*rotating, *variants[0].plain_layers})
 
@@ -56,7 +56,9 @@ def match_layers(
         return LayerMatch(alike)
     if len(own) == len(indices):
         return LayerMatch(paired(own, indices))
-    own_rotating = sorted({each.layer for each in attentions if each.q.rotations or each.k.rotations})
+    own_rotating = sorted(
+        {attention.layer for attention in attentions if attention.q.rotations or attention.k.rotations}
+    )
     if len(own_rotating) == len(rotating) and len(own) > len(indices):
         extra = {at: Layer(at, (), is_extra=True) for at in own}
         return LayerMatch(extra | paired(own_rotating, sorted(rotating)))
@@ -80,22 +82,24 @@ def layer_differences(attention: Attention, layer: Layer) -> Iterator[Difference
     """Yield what the layer's nodes suggest. That is reported only if running the layer does not clear it."""
     sides = {"q": attention.q, "k": attention.k}
     if not layer.variants:
-        if any(each.rotations for each in sides.values()):
+        if any(history.rotations for history in sides.values()):
             yield _difference("the file rotates, and the model has no RoPE there", attention)
         return
-    if doubt := next((each.doubt for each in sides.values() if each.unrotated and each.doubt), None):
+    if doubt := next(
+        (history.doubt for history in sides.values() if history.unrotated and history.doubt), None
+    ):
         yield Difference(codes.ROPE_UNREADABLE, doubt)
-    elif bare := [name for name, each in sides.items() if each.unrotated]:
+    elif bare := [name for name, history in sides.items() if history.unrotated]:
         rotated = "neither q nor k" if len(bare) == 2 else f"only {'k' if bare == ['q'] else 'q'}"
         yield _difference(f"the file rotates {rotated}, and the model both", attention)
-    if twice := [name for name, each in sides.items() if each.twice]:
+    if twice := [name for name, history in sides.items() if history.twice]:
         yield _difference(f"the file rotates {' and '.join(twice)} twice", attention)
     if attention.v.rotations:
         yield _difference("the file rotates v too", attention)
     elif (
         attention.q.rotations
         and attention.k.rotations
-        and len({each.pattern.order for side in sides.values() for each in side.rotations}) > 1
+        and len({rotation.pattern.order for side in sides.values() for rotation in side.rotations}) > 1
     ):
         yield Difference(
             codes.ROPE_PAIRING,

@@ -25,7 +25,8 @@ def match_pairs(
     In attention, only the channels that are read matter. Where the rotation `is_result`, those that are
     written do too.
     """
-    layout, (read, write) = rope.layout, pairs_of(rope.layout)
+    layout = rope.layout
+    (read, write) = pairs_of(rope.layout)
     read = write if returns_tables else read
     # A latent head's rotated part is its last. And a region may hold the rotated part of a head alone.
     start = pattern.read[0][0] if latent and pattern.read[-1][1] == pattern.head_dim - 1 else 0
@@ -59,7 +60,9 @@ def match_pairs(
             for each in (pattern.pairing, layout.pairing)
         )
         text = "the file {}, and the model {}".format(*words)
-    return np.arange(layout.pairs), _difference(f"{text}; they part at position 1", excusable=not is_result)
+    return np.arange(layout.pairs), _difference(
+        f"{text}; they first differ at position 1", excusable=not is_result
+    )
 
 
 def _extent(pairs: Pairs) -> str:

@@ -14,7 +14,8 @@ AXIS_NAMES = {2: ("height", "width"), 3: ("time", "height", "width")}
 
 def named_fault(sample: Sample, expected: Expectation, first: int) -> str | None:
     """One of the usual ones, if it gives the whole sample. `first` is the lowest position that is wrong."""
-    wanted, frequencies = expected.coordinates(sample.step), expected.frequencies(sample.step.length)
+    wanted = expected.coordinates(sample.step)
+    frequencies = expected.frequencies(sample.step.length)
     for text, given in _usual_faults(sample, wanted, first):
         if not np.array_equal(given, wanted) and expected.holds(sample.phasors, given, frequencies):
             return text
@@ -48,7 +49,8 @@ def _usual_faults(sample: Sample, wanted: Floats, first: int) -> Iterator[tuple[
 
 def decoded(sample: Sample, expected: Expectation) -> Floats | None:
     """`[axes, batch, tokens]`: positions at which the model has the file's tables, if there are any."""
-    wanted, frequencies = expected.coordinates(sample.step), expected.frequencies(sample.step.length)
+    wanted = expected.coordinates(sample.step)
+    frequencies = expected.frequencies(sample.step.length)
     wanted = np.broadcast_to(wanted, np.broadcast_shapes(wanted.shape, (1, *sample.phasors.shape[:2])))
     for start in (wanted, 0 * wanted):
         positions = start.copy()
@@ -72,14 +74,17 @@ def _roughly_holds(sample: Sample, expected: Expectation, positions: Floats, fre
 
 def token_fault(sample: Sample, expected: Expectation, given: Floats, row: int, token: int) -> str:
     wanted = expected.coordinates(sample.step)
-    ours, theirs = given[:, row, token], wanted[:, min(row, wanted.shape[1] - 1), token]
-    axis, size = int(np.argmax(np.abs(ours - theirs))), sample.step.size
+    ours = given[:, row, token]
+    theirs = wanted[:, min(row, wanted.shape[1] - 1), token]
+    axis = int(np.argmax(np.abs(ours - theirs)))
+    size = sample.step.size
     if size.grid is None or sample.step.positions is not None:
         name = f"{AXIS_NAMES[len(ours)][axis]} " if len(ours) > 1 else ""
         return f"the file gives {name}position {ours[axis]:,.6g} where the model gives {theirs[axis]:,.0f}"
     if token < size.prefix:
         return "the file rotates a prefix token"
-    line, index = ("row", "column")[axis], divmod(token - size.prefix, size.grid[1])[axis]
+    line = ("row", "column")[axis]
+    index = divmod(token - size.prefix, size.grid[1])[axis]
     return f"the file puts {line} {index} at {ours[axis]:.4g}, and the model at {theirs[axis]:.4g}"
 
 

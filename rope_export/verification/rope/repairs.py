@@ -22,23 +22,27 @@ from rope_export.verification.rope.reporting import place_of
 
 def repairs_for(evidence: RopeEvidence, max_position: int | None, kept: Collection[Code]) -> Iterator[Repair]:
     """`kept` are differences that the file's weights make up for."""
-    found, signature = evidence.found, evidence.found.evaluator.feeder.signature
+    found = evidence.found
+    signature = evidence.found.evaluator.feeder.signature
     for use in evidence.uses:
         faults = [
-            each for each in use.differences if not each.is_gap and not (each.excusable and each.code in kept)
+            difference
+            for difference in use.differences
+            if not difference.is_gap and not (difference.excusable and difference.code in kept)
         ]
         if not use.differences and joins_8_bit_lookups(use.site.tables):
             faults = [Difference(codes.ROPE_FREQUENCIES, "its lookup tables were rounded to 8 bits")]
         if not faults or not use.rotations:
             continue
-        wrong, rope = {each.code for each in faults}, _as_it_should_be(use, kept)
+        wrong = {difference.code for difference in faults}
+        rope = _as_it_should_be(use, kept)
         is_only_paired_otherwise = (
             wrong == {codes.ROPE_PAIRING} and use.comparison is not None and use.comparison.is_plain
         )
         yield Repair(
             place_of(use.sides) or "the file",
-            faults[0].text.partition("; they part")[0],
-            [each for each in use.site.rotations if each in use.rotations],
+            faults[0].text.partition("; they first differ")[0],
+            [rotation for rotation in use.site.rotations if rotation in use.rotations],
             rope,
             SweepRange.of(use.variant, signature, max_position).swept,
             obstacle=_obstacle(Sampler(found.evaluator, use.site, found.probes)),
@@ -46,27 +50,29 @@ def repairs_for(evidence: RopeEvidence, max_position: int | None, kept: Collecti
             keeps_positions=codes.ROPE_POSITIONS not in wrong
             and not (use.comparison and use.comparison.expected.shift),
         )
-    for attention in found.attentions if evidence.layers else ():
-        layer, rotations = evidence.layers[attention.layer], attention.q.rotations | attention.k.rotations
-        where = named_layers([layer.index])
-        if not evidence.faults_in(layer.index):
-            continue
-        if rotations and not layer.variants:
-            yield Repair(where, "it rotated where the model does not", list(rotations), None)
-        elif len(layer.variants) == 1 and not (attention.q.doubt or attention.k.doubt):
-            [variant] = layer.variants
-            repair = Repair(
-                where,
-                "it did not rotate",
-                [],
-                variant.rope,
-                SweepRange.of(variant, signature, max_position).swept,
-            )
-            sides = ((attention.q, attention.queries), (attention.k, attention.keys))
-            if not rotations and operator(attention.node) == GROUP_QUERY_ATTENTION:
-                yield replace(repair, attentions=[attention.node])
-            elif operands := [each for history, own in sides if not history.rotations for each in own]:
-                yield replace(repair, operands=operands)
+    if evidence.layers:
+        for attention in found.attentions:
+            layer = evidence.layers[attention.layer]
+            rotations = attention.q.rotations | attention.k.rotations
+            where = named_layers([layer.index])
+            if not evidence.faults_in(layer.index):
+                continue
+            if rotations and not layer.variants:
+                yield Repair(where, "it rotated where the model does not", list(rotations), None)
+            elif len(layer.variants) == 1 and not (attention.q.doubt or attention.k.doubt):
+                [variant] = layer.variants
+                repair = Repair(
+                    where,
+                    "it did not rotate",
+                    [],
+                    variant.rope,
+                    SweepRange.of(variant, signature, max_position).swept,
+                )
+                sides = ((attention.q, attention.queries), (attention.k, attention.keys))
+                if not rotations and operator(attention.node) == GROUP_QUERY_ATTENTION:
+                    yield replace(repair, attentions=[attention.node])
+                elif operands := [value for history, own in sides if not history.rotations for value in own]:
+                    yield replace(repair, operands=operands)
 
 
 def lookups_for(evidence: RopeEvidence, max_position: int | None) -> Iterator[Repair]:
@@ -75,7 +81,7 @@ def lookups_for(evidence: RopeEvidence, max_position: int | None) -> Iterator[Re
     for use in evidence.uses:
         is_right = use.comparison is not None and use.comparison.is_plain and not use.differences
         if is_right and isinstance(use.variant.rope.schedule, Switched) and angle_nodes(use.site.tables):
-            rotations = [each for each in use.site.rotations if each in use.rotations]
+            rotations = [rotation for rotation in use.site.rotations if rotation in use.rotations]
             count = SweepRange.of(use.variant, signature, max_position).swept
             yield Repair(place_of(use.sides) or "the file", "", rotations, _as_it_should_be(use, ()), count)
 
@@ -84,8 +90,8 @@ def weights_may_explain(evidence: RopeEvidence) -> set[Code]:
     """A file that drops the model's scaling altogether has not moved the amplitude elsewhere."""
     found = set[Code]()
     for use in evidence.uses:
-        own = {each.code for each in use.differences if each.excusable}
-        wrong = {each.code for each in use.differences}
+        own = {difference.code for difference in use.differences if difference.excusable}
+        wrong = {difference.code for difference in use.differences}
         if codes.ROPE_AMPLITUDE in own and codes.ROPE_FREQUENCIES in wrong:
             own -= {codes.ROPE_AMPLITUDE} if describe(evidence.found, use.site).theta else set()
         found |= own
@@ -100,11 +106,12 @@ def _obstacle(sampler: Sampler) -> str:
 
 def _as_it_should_be(use: Use, kept: Collection[Code]) -> Rope:
     """The file's own order of channels stays where it is right, since q and k must agree on it."""
-    rope, core = use.variant.rope, next((each.core for each in use.rotations if each.core), None)
+    rope = use.variant.rope
+    core = next((rotation.core for rotation in use.rotations if rotation.core), None)
     own = (core or use.site).pattern.layout
     mispaired = any(
-        each.code is codes.ROPE_PAIRING and not (each.excusable and each.code in kept)
-        for each in use.differences
+        difference.code is codes.ROPE_PAIRING and not (difference.excusable and difference.code in kept)
+        for difference in use.differences
     )
     if own and own.pairs == rope.layout.pairs and not mispaired:
         rope = replace(rope, layout=replace(rope.layout, pairing=own.pairing))

@@ -64,7 +64,9 @@ def rope_observations(
 def _cases(evidence: RopeEvidence, subject: Subject) -> Iterator[CaseResult]:
     for use in evidence.uses:
         name = f"RoPE of {place_of(use.sides)}" if use.sides else "RoPE"
-        faults = [each for each in use.differences if not each.excusable and not each.is_gap]
+        faults = [
+            difference for difference in use.differences if not difference.excusable and not difference.is_gap
+        ]
         if use.comparison:
             for case in use.comparison.cases:
                 yield case.result(subject, name)
@@ -95,7 +97,7 @@ def _merged(evidence: RopeEvidence) -> list[tuple[Difference, Sides]]:
         (each, {} if layer is None else {layer: {"q", "k"}}) for layer, each in evidence.layer_differences
     ]
     for use in evidence.uses:
-        node = next((each.node for each in use.site.rotations if each in use.rotations), None)
+        node = next((rotation.node for rotation in use.site.rotations if rotation in use.rotations), None)
         located += [(replace(each, node=each.node or node), use.sides) for each in use.differences]
     for difference, sides in located:
         # The reasons that a layer cannot be read differ only in the names of its nodes.

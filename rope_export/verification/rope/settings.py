@@ -36,10 +36,11 @@ def told_apart(found: Fit, expected: Expectation, variant: Variant, length: int)
         if found.agrees_with(wanted.astype(dtype.numpy).astype(np.float64), SLACK * np.abs(wanted)):
             return f"the file's frequencies were rounded to {dtype.name}, and the model's were not"
     excess = np.abs(found.frequencies - wanted) - found.uncertainty - SLACK * np.abs(wanted)
-    worst, count = int(np.argmax(excess / np.abs(wanted).clip(1e-30))), max(int((excess > 0).sum()), 1)
+    worst = int(np.argmax(excess / np.abs(wanted).clip(1e-30)))
+    count = max(int((excess > 0).sum()), 1)
     ours, theirs = (
-        f"{abs(each[worst]):.6g}" if abs(each[worst]) > found.uncertainty[worst] or each is wanted else "0"
-        for each in (found.frequencies, wanted)
+        f"{abs(array[worst]):.6g}" if abs(array[worst]) > found.uncertainty[worst] or array is wanted else "0"
+        for array in (found.frequencies, wanted)
     )
     return (
         f"{count} of {len(wanted)} frequencies differ: pair {worst} has {ours} in the file, "
@@ -49,7 +50,8 @@ def told_apart(found: Fit, expected: Expectation, variant: Variant, length: int)
 
 def _other_specs(found: Fit, expected: Expectation, variant: Variant) -> Iterator[dict[str, Any]]:
     """The model's own, with the settings changed that exporters get wrong. The simplest come first."""
-    spec, count = variant.spec, variant.rope.layout.pairs
+    spec = variant.spec
+    count = variant.rope.layout.pairs
     if len(found.frequencies) != count or not found.frequencies.all():
         return
     frequencies = np.abs(found.frequencies)[np.argsort(expected.pairs)]
@@ -76,13 +78,15 @@ def _other_specs(found: Fit, expected: Expectation, variant: Variant) -> Iterato
     for theta in dict.fromkeys([own["rope_theta"], *thetas]):
         factors = _roundings(ladder(theta, len(rungs))[-1] / rungs[-1])
         changes: list[dict[str, Any]] = [{}, *({"factor": factor} for factor in factors if "factor" in own)]
-        changes += [{"truncate": not own["truncate"]}] if "truncate" in own else []
-        changes += [{ORIGINAL: spec.get("max_position_embeddings")}] if ORIGINAL in own else []
+        if "truncate" in own:
+            changes.append({"truncate": not own["truncate"]})
+        if ORIGINAL in own:
+            changes.append({ORIGINAL: spec.get("max_position_embeddings")})
         plain: list[dict[str, Any]] = [{"rope_type": "axial" if variant.rope.two_dimensional else "default"}]
         plain += [{"rope_type": "linear", "factor": factor} for factor in factors]
         for parameters in (
             *(shared | each for each in plain[:1]),
-            *(own | each for each in changes),
+            *(own | change for change in changes),
             *(shared | each for each in plain[1:]),
         ):
             yield spec | {"rope_parameters": parameters | {"rope_theta": theta}}

@@ -42,8 +42,13 @@ class SiteComparison:
     def __init__(
         self, sampler: Sampler, variant: Variant, expected: Expectation, asked: SweepRange, grid: Size | None
     ) -> None:
-        self._sampler, self._variant, self._grid, self.range = sampler, variant, grid, asked
-        self.expected, self.differences, self.cases = expected, list[Difference](), list[Case]()
+        self._sampler = sampler
+        self._variant = variant
+        self._grid = grid
+        self.range = asked
+        self.expected = expected
+        self.differences = list[Difference]()
+        self.cases = list[Case]()
         # How many positions the tables have, if they end inside the range.
         self.end: int | None = None
         # Whether the sweep went to its end, as it does past a difference that can be allowed for.
@@ -96,7 +101,8 @@ class SiteComparison:
 
     def _find_end(self) -> bool:
         """Tell whether the tables end inside the range. Raises RunError if that cannot be told."""
-        survey, count = Survey(self._sampler), self.range.sampled
+        survey = Survey(self._sampler)
+        count = self.range.sampled
         if not (self._sampler.continues or Role.POSITIONS in self._sampler.roles):
             count = self.range.swept
         try:
@@ -192,8 +198,10 @@ class SiteComparison:
             self.differences.append(Difference(codes.ROPE_RANGE, text))
 
     def _compare(self, sample: Sample, case: Case) -> Failure | None:
-        step, expected = sample.step, self.expected
-        coordinates, frequencies = expected.coordinates(step), expected.frequencies(step.length)
+        step = sample.step
+        expected = self.expected
+        coordinates = expected.coordinates(step)
+        frequencies = expected.frequencies(step.length)
         lowest: tuple[float, int, int] | None = None
         for start in range(0, step.size.tokens, BLOCK):
             block = slice(start, start + BLOCK)
@@ -230,13 +238,12 @@ class SiteComparison:
             case.add_margin(
                 Margin(MODELS_ROPE, float(errors[at]), float(budgets[at]), float(shares[at]), place)
             )
-        bins, largest, widest = (
-            (POINTS_PER_OCTAVE * np.log2(where + 1)).astype(int),
-            errors.max(axis=-1),
-            budgets.max(axis=-1),
-        )
+        bins = (POINTS_PER_OCTAVE * np.log2(where + 1)).astype(int)
+        largest = errors.max(axis=-1)
+        widest = budgets.max(axis=-1)
         for number in np.unique(bins).tolist():
-            own, before = bins == number, self._profile.get(number, ProfilePoint(0, 0, 0))
+            own = bins == number
+            before = self._profile.get(number, ProfilePoint(0, 0, 0))
             self._profile[number] = ProfilePoint(
                 max(before.position, int(where[own].max())),
                 max(before.error, float(largest[own].max())),

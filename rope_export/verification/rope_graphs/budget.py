@@ -71,7 +71,8 @@ class Arithmetic:
 
 def per_channel(rope: Rope, x: np.ndarray, rotated: Floats, passed: float, floor: float) -> Floats:
     """Spread relative errors, `rotated` for each pair and `passed` for the rest, over `x`'s elements."""
-    layout, x = rope.layout, x.astype(np.float64)
+    layout = rope.layout
+    x = x.astype(np.float64)
     budget = passed * np.abs(x) + (floor if passed else 0.0)
     pair_length = rope.amplitude * np.sqrt(x[..., layout.read[0]] ** 2 + x[..., layout.read[1]] ** 2)
     budget[..., layout.write[0]] = budget[..., layout.write[1]] = pair_length * rotated[:, None] + floor

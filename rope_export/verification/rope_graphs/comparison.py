@@ -20,7 +20,8 @@ from rope_export.verification.rope_graphs.expected import as_table, coordinates,
 
 CHUNK_ELEMENTS = 2**17
 EMULATED_TOKENS = 4096
-FLOAT64, EAGER = "float64", "eager"
+FLOAT64 = "float64"
+EAGER = "eager"
 
 
 @dataclass
@@ -71,11 +72,13 @@ class StepComparer:
 
     def compare(self, runs: Mapping[str, Run]) -> dict[str, Comparison]:
         """Every run against float64, and the one named FLOAT64 against eager PyTorch too."""
-        rope, size = self.plan.rope, self.step.size
+        rope = self.plan.rope
+        size = self.step.size
         results = {
             name: Comparison(Margin(name), *np.zeros((3, size.batch, size.tokens))) for name in (*runs, EAGER)
         }
-        places, length = coordinates(rope, self.step), self.step.length
+        places = coordinates(rope, self.step)
+        length = self.step.length
         eager_arithmetic = Arithmetic.of(self.plan, length)
         for tokens in self._chunks():
             angles = angles_of(rope, places[..., tokens], length)
@@ -84,7 +87,8 @@ class StepComparer:
                 kinds = {eager_arithmetic, *(run.arithmetic for run in runs.values())}
                 budgets = {kind: self._budget(kind, output, angles, tokens) for kind in kinds}
                 for name, run in runs.items():
-                    actual, budget = run.outputs[output][..., tokens, :], budgets[run.arithmetic]
+                    actual = run.outputs[output][..., tokens, :]
+                    budget = budgets[run.arithmetic]
                     results[name].add(output, tokens, actual, expected, budget)
                     if name == FLOAT64:
                         results[EAGER].add(

@@ -51,7 +51,8 @@ def write_test_data(folder: Path, plan: Plan) -> None:
             exact = expected_outputs(plan, feeds, angles, slice(None))
             outputs = {name: values.astype(plan.dtype.numpy) for name, values in exact.items()}
             if plan.packing:
-                feeds, outputs = plan.packing.packed(feeds), plan.packing.packed(outputs)
+                feeds = plan.packing.packed(feeds)
+                outputs = plan.packing.packed(outputs)
             data_set = scratch / f"test_data_set_{number}"
             data_set.mkdir()
             for role, arrays in (("input", feeds), ("output", outputs)):

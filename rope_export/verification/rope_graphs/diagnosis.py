@@ -41,7 +41,8 @@ def _neighbours(rope: Rope, length: int) -> Iterator[tuple[str, Rope]]:
         replace(rope, schedule=Fixed(frozen(rope.schedule.at(1)))),
     )
     if rope.axis_count > 1:
-        height, width = rope.axis_count - 2, rope.axis_count - 1
+        height = rope.axis_count - 2
+        width = rope.axis_count - 1
         swapped = tuple({height: width, width: height}.get(axis, axis) for axis in rope.axes)
         yield "the height and width axes swapped", replace(rope, axes=swapped)
     if rope.kind == "mrope":

@@ -35,7 +35,8 @@ def examine_graph(
     model = ir.from_proto(onnx.load_from_string(content))
     file = OnnxFile(model, content=content).fed_by(feeder_of(plan))
     graph = GraphResult(subject, hashlib.sha256(content).hexdigest(), len(content))
-    graph.inputs, graph.outputs = describe(plan.inputs), describe(plan.outputs)
+    graph.inputs = describe(plan.inputs)
+    graph.outputs = describe(plan.outputs)
     graph.max_position = plan.max_position if plan.has_range else None
     observed = Observations(
         graphs=[graph], notes=[f"{plan.variant.label}: {note}" for note in plan.variant.notes]

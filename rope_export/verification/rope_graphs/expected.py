@@ -16,7 +16,8 @@ def coordinates(rope: Rope, step: Step) -> Floats:
     if step.positions is not None:
         return step.positions.astype(np.float64)
     assert step.size.grid is not None
-    indices, sides = grid_indices(step.size.grid), np.reshape(step.size.grid, (2, 1, 1))
+    indices = grid_indices(step.size.grid)
+    sides = np.reshape(step.size.grid, (2, 1, 1))
     match rope.grid_scale.mode:
         case "index":
             values = indices * 1.0

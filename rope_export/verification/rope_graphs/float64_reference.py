@@ -19,7 +19,8 @@ from rope_export.verification.rope_graphs.expected import coordinates
 from rope_export.verification.rope_graphs.profiles import PositionProfile, heatmap
 from rope_export.verification.running.reference import Reference, WrongOutputError
 
-EXACT, DEVICE = "float64, in true precision", "float64, as an fp16 device"
+EXACT = "float64, in true precision"
+DEVICE = "float64, as an fp16 device"
 # Where the fp16 device only informs, it is spared the large cases.
 SMALL_CASE_ELEMENTS = 2**19
 DIAGNOSED_TOKENS = 64
@@ -37,7 +38,9 @@ class Float64Reference(Reference):
         emulates: bool = True,
     ) -> None:
         self._emulates = emulates
-        self._plan, self._fp16_provider, self._graph = plan.heads_first, fp16_provider, graph
+        self._plan = plan.heads_first
+        self._fp16_provider = fp16_provider
+        self._graph = graph
         self._module = RopeModule(self._plan)
         self._content = content
         self._packing = plan.packing
@@ -53,11 +56,13 @@ class Float64Reference(Reference):
         self._graph.fp16_safe_position = self._device_profile.safe_position()
 
     def begin(self, scenario: Scenario) -> Sequence[Step]:
-        self._label, self._hint = scenario.label, ""
+        self._label = scenario.label
+        self._hint = ""
         return scenario.steps
 
     def margins(self, step: Step, feeds: Arrays, outputs: Arrays) -> list[Margin]:
-        plan, comparer = self._plan, StepComparer(self._plan, self._module, step, feeds)
+        plan = self._plan
+        comparer = StepComparer(self._plan, self._module, step, feeds)
         if problem := comparer.shape_problem(outputs):
             raise WrongOutputError(finding(codes.MISMATCH, f"At {self._label}, {problem}."))
         runs = {FLOAT64: Run(outputs, Arithmetic.of(plan, step.length, self._fp16_provider))}
@@ -78,7 +83,8 @@ class Float64Reference(Reference):
         self._record(step, [comparisons[name] for name in runs if name in comparisons])
         if not comparisons[FLOAT64].margin.passed and plan.kind == "apply":
             last = slice(-DIAGNOSED_TOKENS, None)
-            q, rotated = feeds["q"][:, :, last], outputs["q_rot"][:, :, last]
+            q = feeds["q"][:, :, last]
+            rotated = outputs["q_rot"][:, :, last]
             self._hint = what_would_match(
                 plan.rope, coordinates(plan.rope, step)[..., last], step.length, q, rotated
             )
@@ -89,7 +95,8 @@ class Float64Reference(Reference):
             self._profile.add(step, comparison)
         if step.size.grid and min(step.size.grid) > self._heatmap_side:
             self._heatmap_side = min(step.size.grid)
-            self._graph.heatmap_size, self._graph.heatmap = self._label, heatmap(step, comparisons[0])
+            self._graph.heatmap_size = self._label
+            self._graph.heatmap = heatmap(step, comparisons[0])
 
     def mismatch(self, scenario: Scenario, step: Step, margin: Margin) -> Finding:
         return finding(codes.MISMATCH, f"At {scenario.label}, {margin}.{self._hint}")

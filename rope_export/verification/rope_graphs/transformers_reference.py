@@ -56,13 +56,16 @@ class Trial:
         relative = arithmetic.rotation_error(rope, angles) + Arithmetic().rotation_error(rope, angles)
         worst = Margin(UPSTREAM)
         for name in "qk":
-            before, after = self.observation.before[name], self.observation.after[name]
+            before = self.observation.before[name]
+            after = self.observation.after[name]
             if self.plan.kind == "tables":
-                fed, actual = before, rotate(rope.layout, before, self._table_phasors(outputs))
+                fed = before
+                actual = rotate(rope.layout, before, self._table_phasors(outputs))
                 relative = np.maximum(relative, 2 * arithmetic.table_error(rope, angles))
             else:
                 place = self._place(feeds[name])
-                fed, actual = feeds[name][place].astype(np.float64), outputs[f"{name}_rot"][place]
+                fed = feeds[name][place].astype(np.float64)
+                actual = outputs[f"{name}_rot"][place]
             heads = slice(fed.shape[1])
             # Feeding rounded the layer's values to the graph's dtype.
             expected = after[:, heads] + rotate(rope.layout, fed - before[:, heads], phasors_of(rope, angles))
@@ -73,7 +76,8 @@ class Trial:
         return worst
 
     def hint(self) -> str:
-        before, after = self.observation.before["q"], self.observation.after["q"]
+        before = self.observation.before["q"]
+        after = self.observation.after["q"]
         matching = what_would_match(self.plan.rope, self._coordinates(), self.step.length, before, after)
         return f" The layer is {self.layer}.{matching}"
 
@@ -91,7 +95,8 @@ class Trial:
 
 
 def trials(plan: Plan, step: Step, upstream: Upstream) -> Iterator[Trial]:
-    oracle, positions = oracle_of(upstream), step.positions
+    oracle = oracle_of(upstream)
+    positions = step.positions
     if positions is None:
         assert step.size.grid is not None
         positions = np.pad(
@@ -115,7 +120,9 @@ class UpstreamReference(Reference):
     name = UPSTREAM
 
     def __init__(self, plan: Plan, upstream: Upstream, fp16_device: bool) -> None:
-        self._plan, self._upstream, self._fp16_device = plan, upstream, fp16_device
+        self._plan = plan
+        self._upstream = upstream
+        self._fp16_device = fp16_device
         self._trials: dict[Step, Trial] = {}
 
     def begin(self, scenario: Scenario) -> Sequence[Step]:

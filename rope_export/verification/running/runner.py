@@ -58,7 +58,8 @@ class Runner:
     """One graph on one provider. Open it with `running`, and take what it saw from `observed`."""
 
     def __init__(self, model: ir.Model, feeder: Feeder, subject: Subject) -> None:
-        self.feeder, self.subject = feeder, subject
+        self.feeder = feeder
+        self.subject = subject
         self.session: Session | None = None
         self.cases: list[CaseResult] = []
         self.tools: list[ToolRun] = []
@@ -92,7 +93,8 @@ class Runner:
             self.session = PackedSession(self.session, packing) if packing else self.session
         except RunError as error:
             self._report(self._run_faults, self.located(error, "The runtime cannot load it"))
-        self.tools += [run] if provider.tool else []
+        if provider.tool:
+            self.tools.append(run)
 
     def run(self, scenarios: Sequence[Scenario], references: Sequence[Reference]) -> list[Scenario]:
         """Return those that passed. The first finding of each kind tells the story; every case is listed."""
@@ -100,15 +102,17 @@ class Runner:
             return []
         if self.subject.graph == "model":
             stage(f"Running {counted(len(scenarios), 'case')} on {self.subject.provider}")
-        cases = [self._case(each, references) for each in scenarios]
+        cases = [self._case(scenario, references) for scenario in scenarios]
         self.cases += cases
         compared = {margin.against for case in cases for margin in case.comparisons}
-        for name in (each.name for each in references if each.name and each.name not in compared):
+        for name in (
+            reference.name for reference in references if reference.name and reference.name not in compared
+        ):
             if not self.has_failed:
                 self._report(
                     self._gaps, finding(codes.NOTHING_COMPARED, f"Nothing was compared with {name}.")
                 )
-        return [each for each, case in zip(scenarios, cases, strict=True) if case.status == "passed"]
+        return [scenario for scenario, case in zip(scenarios, cases, strict=True) if case.status == "passed"]
 
     @property
     def has_failed(self) -> bool:
@@ -122,16 +126,17 @@ class Runner:
         """Say what the cases show: of the claim that the graph runs, and of those about its numbers."""
         observed = Observations(cases=self.cases, tools=self.tools)
         first = compared[0] if compared else runs
-        ran, reached = self._coverage(runs, self._steps_run), self._coverage(first, self._steps_compared)
+        ran = self._coverage(runs, self._steps_run)
+        reached = self._coverage(first, self._steps_compared)
         observed.outcomes += [Failed(runs, found, ran) for found in self._run_faults]
         observed.outcomes += [Failed(first, found, reached) for found in self._mismatches]
         observed.outcomes += [Unknown(first, SIZE_NOT_RUN, found) for found in self._gaps]
-        has_compiled = self.is_idle and any(each.status == "compiled" for each in self.tools)
+        has_compiled = self.is_idle and any(run.status == "compiled" for run in self.tools)
         if (self._steps_run or has_compiled) and not self._run_faults and (compared or not self._mismatches):
             observed.outcomes.append(Passed(runs, ran))
         if self._steps_compared and not self.has_failed:
             observed.outcomes += [
-                Passed(each, self._coverage(each, self._steps_compared)) for each in compared
+                Passed(claim, self._coverage(claim, self._steps_compared)) for claim in compared
             ]
         return observed
 
@@ -195,7 +200,8 @@ class Runner:
                 outputs = self._outputs(step, feeds, reference)
                 margins = reference.margins(step, feeds, outputs)
                 ran.append(step)
-                compared += [step] if margins else []
+                if margins:
+                    compared.append(step)
                 for margin in margins:
                     case.add_margin(margin)
                 failure = failure or self._failure(scenario, step, reference, outputs, margins)

@@ -18,18 +18,23 @@ from rope_export.verification.scenarios.sequences import TokenSequence
 from rope_export.verification.scenarios.whole_models import Reach, model_scenarios
 
 # Scores in one step: of a scenario that is run because it is cheap, and of one that a boundary needs.
-CHEAP_SCORES, MOST_SCORES = 2**22, 2**30
+CHEAP_SCORES = 2**22
+MOST_SCORES = 2**30
 # The elements of a cheap past, with its keys repeated for each head. It has this many tokens at least.
-CHEAP_PAST, LEAST_FAR_PAST = 2**20, 2048
+CHEAP_PAST = 2**20
+LEAST_FAR_PAST = 2048
 # Bytes that a step holds at once for each score, and for each element of such a past.
-BYTES_PER_SCORE, BYTES_PER_PAST_ELEMENT = 16, 32
+BYTES_PER_SCORE = 16
+BYTES_PER_PAST_ELEMENT = 32
 # Past this position, the rounding of fp32 angles would hide what a probe can show.
 FARTHEST = 2**17
 # The usual scenarios have both sides of any boundary up to here.
 SHORT = 8
 # A long past is made from the keys of this many first tokens, and then these steps are run.
-FIRST_TOKENS, LAST_STEPS = 8, (3, 1, 1, 1, 1, 1)
-CHUNK, MOST_STEPS = 128, 2048
+FIRST_TOKENS = 8
+LAST_STEPS = (3, 1, 1, 1, 1, 1)
+CHUNK = 128
+MOST_STEPS = 2048
 MANY_ROWS = 9
 # An element of a mask costs as much as this many scores, with the indices that it is made from.
 MASK_COST = 4
@@ -83,12 +88,12 @@ class Planner:
         reach = Reach(last - 1, long_inputs=False, takes_positions=not signature.is_resampled)
         scenarios = model_scenarios(signature, signature.two_dimensional, [], reach)
         scenarios = [
-            each for each in scenarios if self.is_cheap(each) or signature.fixed("tokens")
+            scenario for scenario in scenarios if self.is_cheap(scenario) or signature.fixed("tokens")
         ] or scenarios[:1]
         if not scenarios:
             raise NotRunError("the file takes no size within the range")
-        first = next((each for each in scenarios if each.steps[-1].total > 2), scenarios[0])
-        others = [each for each in scenarios if each is not first]
+        first = next((scenario for scenario in scenarios if scenario.steps[-1].total > 2), scenarios[0])
+        others = [scenario for scenario in scenarios if scenario is not first]
         return [first, *others, *self._wide_batch(), *self._steps_after_right_padding()]
 
     def requires(self, scenario: Scenario, usual: Sequence[Scenario]) -> bool:
@@ -136,7 +141,7 @@ class Planner:
         if self.fixed_grid or not routes:
             return []
         if self._is_grid and set(routes) != {Route.POSITIONS}:
-            return [each for side in range(1, self.count + 1) for each in self._prompts(side)]
+            return [scenario for side in range(1, self.count + 1) for scenario in self._prompts(side)]
         scenarios = list(self._given_chunks()) if Route.POSITIONS in routes else []
         if set(routes) - {Route.POSITIONS}:
             if self._takes_past and Route.PROMPT not in routes:
@@ -201,7 +206,9 @@ class Planner:
 
     def _steps_after_right_padding(self) -> Iterator[Scenario]:
         """An operator that is told each row's length puts the next token where that row's padding began."""
-        signature, prompt, total = self.signature, 4, 6
+        signature = self.signature
+        prompt = 4
+        total = 6
         is_free = not (signature.fixed("batch") or signature.fixed("tokens") or signature.having(*COUNTERS))
         # The model's window would count the padding, which such a cache no longer holds.
         is_short = total <= min(self._room, self.window or total)
@@ -232,7 +239,8 @@ class Planner:
                 yield from self._prompts(each)
             if "left" in self.signature.pads and length + SHORT < self._room and not self._is_grid:
                 padded = self._sequence(TokenSequence([length + SHORT, 1], 2, "left"))
-                yield from [padded] if self.is_cheap(padded) and not self.signature.fixed("tokens") else ()
+                if self.is_cheap(padded) and not self.signature.fixed("tokens"):
+                    yield padded
 
     def _prompts(self, length: int, is_square: bool = False) -> Iterator[Scenario]:
         signature = self.signature
@@ -246,7 +254,8 @@ class Planner:
         elif not signature.fixed("tokens") and not signature.needs_full_past:
             # A ring takes no step that would write over its own first tokens.
             fits = length <= (signature.fixed("past") or length) or not signature.recycles_cache
-            yield from [Scenario.of(signature.fitted(Size(length)))] if fits else ()
+            if fits:
+                yield Scenario.of(signature.fitted(Size(length)))
 
     def _sequence(self, sequence: TokenSequence) -> Scenario:
         steps = sequence.steps(self.signature, self._room)
@@ -266,7 +275,8 @@ class Planner:
         """Each chunk starts with the last position of the one before, so that no shift goes unseen."""
         signature = self.signature
         size = signature.fitted(Size(CHUNK, (2, CHUNK // 2) if self._is_grid else None))
-        each, steps = size.tokens, 1 if size.tokens > 1 or not self._takes_past else min(CHUNK, self._room)
+        each = size.tokens
+        steps = 1 if size.tokens > 1 or not self._takes_past else min(CHUNK, self._room)
         span = each * steps
         for start in range(0, max(self.count - 1, 1), max(span - 1, 1)):
             positions = np.tile(np.arange(start, start + span).clip(max=self.count - 1), (3, size.batch, 1))
@@ -275,19 +285,20 @@ class Planner:
 
     def _stepwise(self, length: int, each: int) -> Iterator[Scenario]:
         counts = [each] * (length // each)
-        counts += [length % each] if length % each and not self.signature.fixed("tokens") else []
-        yield from self._steps(counts, None) if counts else ()
+        if length % each and not self.signature.fixed("tokens"):
+            counts.append(length % each)
+        if counts:
+            yield from self._steps(counts, None)
 
     def _cached(self, length: int) -> Iterator[Scenario]:
         each = self.signature.fixed("tokens") or (1 if self.signature.recycles_cache else None)
         if each is None:
-            first, last = [FIRST_TOKENS], list(LAST_STEPS)
+            first = [FIRST_TOKENS]
+            last = list(LAST_STEPS)
         else:
             length = min(math.ceil(length / each), self._room // each) * each
-            first, last = (
-                [each] * math.ceil(FIRST_TOKENS / each),
-                [each] * (len(LAST_STEPS) if each == 1 else 2),
-            )
+            first = [each] * math.ceil(FIRST_TOKENS / each)
+            last = [each] * (len(LAST_STEPS) if each == 1 else 2)
         middle = length - sum(first) - sum(last)
         if middle > 0:
             yield from self._steps([*first, middle, *last], skipped=len(first))

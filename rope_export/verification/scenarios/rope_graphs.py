@@ -30,8 +30,10 @@ def sweep(plan: Plan, sizes: Sequence[Size] = ()) -> list[Scenario]:
     if (packing := plan.packing) is None:
         return list(scenarios)
     return [
-        replace(each, steps=tuple(replace(step, size=packing.fitted(step.size)) for step in each.steps))
-        for each in scenarios
+        replace(
+            scenario, steps=tuple(replace(step, size=packing.fitted(step.size)) for step in scenario.steps)
+        )
+        for scenario in scenarios
     ]
 
 
@@ -50,8 +52,9 @@ def _grid_scenarios(plan: Plan, sizes: Sequence[Size]) -> Iterator[Scenario]:
     if plan.fixed:
         return
     if isinstance(side, int) and side <= 2**16:
-        for grid in () if sizes else ((side, 1), (1, side)):
-            yield _scenario([Step(Size(side, grid))], "every lookup row")
+        if not sizes:
+            for grid in ((side, 1), (1, side)):
+                yield _scenario([Step(Size(side, grid))], "every lookup row")
         yield _scenario([Step(Size(side + 1, (1, side + 1)))], "past the range", invalid=True)
     if plan.kind == "apply":
         yield _scenario([Step(Size(5, (2, 3)))], "too few tokens", invalid=True)
@@ -63,7 +66,9 @@ def grid_indices(grid: Grid) -> Positions:
 
 class _PositionScenarios:
     def __init__(self, plan: Plan) -> None:
-        self.plan, self.rope, self.last = plan, plan.rope, plan.max_position
+        self.plan = plan
+        self.rope = plan.rope
+        self.last = plan.max_position
         self.random = np.random.default_rng(0)
 
     def all(self, sizes: Sequence[Size]) -> Iterator[Scenario]:
@@ -134,7 +139,7 @@ class _PositionScenarios:
             radices = lookup_radices(count)
             starts = [np.arange(radix) * math.prod(radices[:level]) for level, radix in enumerate(radices)]
             # Just under a digit's boundary, a runtime that divides through floats takes the next row.
-            wanted += [*starts, *(each[1:] - 1 for each in starts[1:])]
+            wanted += [*starts, *(array[1:] - 1 for array in starts[1:])]
         values = np.unique(np.minimum(np.concatenate(wanted), last))
         size = replace(self.plan.fixed, grid=None) if self.plan.fixed else Size(len(values))
         shape = self._zeros(size).shape

@@ -15,7 +15,9 @@ from rope_export.onnx_files.interface.signature import Role, Signature
 # A decoder takes a longer prompt in chunks, to bound the memory.
 MAX_CHUNK = 2048
 # A decoder that takes few tokens a step gets the middle of a longer sequence as the reference's cache.
-MAX_STEPS, FIRST_STEPS, LAST_STEPS = 16, 2, 6
+MAX_STEPS = 16
+FIRST_STEPS = 2
+LAST_STEPS = 6
 MAX_UNSKIPPED_STEPS = 512
 MAX_GAP = 3
 
@@ -35,7 +37,8 @@ class TokenSequence:
         counts, skipped = _allowed(list(self.counts), signature, room)
         # GroupQueryAttention takes several tokens after a past only at a batch of 1.
         alone = signature.attends_by_length and max(counts[1:], default=1) > 1
-        size, total = signature.fitted(Size(counts[0], batch=1 if alone else self.batch)), sum(counts)
+        size = signature.fitted(Size(counts[0], batch=1 if alone else self.batch))
+        total = sum(counts)
         positions = self._positions(size.batch, total)
         mask = self._mask(size.batch, counts[0] if counts[0] > 1 else total - 1, total)
         return tuple(
@@ -69,7 +72,7 @@ class TokenSequence:
             self.spacing,
             self.end and f"up to position {self.end - 1}",
         ]
-        return ", ".join(str(each) for each in details if each)
+        return ", ".join(str(detail) for detail in details if detail)
 
     def _positions(self, batch: int, tokens: int) -> Positions | None:
         if self.end is None:

@@ -20,7 +20,8 @@ CHUNK = 2**14
 SPARSE_TOKENS = 24
 FAR_SAMPLES = 12
 SPARSE = "near and far positions"
-BY_INDEX, BY_COUNT = "padded on the left", "padded on the left, counting real tokens"
+BY_INDEX = "padded on the left"
+BY_COUNT = "padded on the left, counting real tokens"
 
 
 def grid_scenarios(signature: Signature, count: int, fixed: Size | None) -> list[Scenario]:
@@ -28,7 +29,8 @@ def grid_scenarios(signature: Signature, count: int, fixed: Size | None) -> list
     sides = sorted(
         {*range(1, min(count, IMAGE_SIDE) + 1), *np.geomspace(1, count, 32).round().astype(int).tolist()}
     )
-    other, patch = min(count, 2), signature.patch_size
+    other = min(count, 2)
+    patch = signature.patch_size
     groups = {
         "square grids": [
             Size(n * n, (n, n), 2 if n == 7 else 1)
@@ -55,8 +57,10 @@ def grid_scenarios(signature: Signature, count: int, fixed: Size | None) -> list
 
 def sequence_scenarios(sampler: Sampler, variant: Variant, count: int) -> Iterator[Scenario]:
     """Lengths ascend, so that the first step to fail holds the first position that is wrong."""
-    signature, rope = sampler.signature, variant.rope
-    threshold, each = rope.schedule.threshold, signature.fixed("tokens")
+    signature = sampler.signature
+    rope = variant.rope
+    threshold = rope.schedule.threshold
+    each = signature.fixed("tokens")
     one, two = (signature.fitted(Size(1, batch=batch)) for batch in (1, 2))
     near = [threshold - 1, threshold, threshold + 1, 2 * threshold] if threshold else []
     marks = [SHORT, SHORT**2, WINDOW, *near]
@@ -101,7 +105,9 @@ def _given_positions(
     sampler: Sampler, variant: Variant, marks: list[int], covered: int, count: int
 ) -> Iterator[Scenario]:
     """Shuffled on each row and axis. They keep a step's largest, which some files take from its length."""
-    signature, rope, random = sampler.signature, variant.rope, np.random.default_rng(0)
+    signature = sampler.signature
+    rope = variant.rope
+    random = np.random.default_rng(0)
     size = signature.fitted(Size(1, batch=1 if rope.two_dimensional else 2))
 
     def shuffled(start: int, end: int) -> Step:
@@ -125,7 +131,9 @@ def _given_positions(
     if not (rope.schedule.threshold and sampler.continues) and count > SPARSE_TOKENS:
         ends = [end for end in _ends(marks, count) if end > SPARSE_TOKENS]
         sparse = (np.geomspace(1, end, SPARSE_TOKENS).round().astype(np.int64) - 1 for end in ends)
-        steps = [Step(size.with_tokens(SPARSE_TOKENS), np.tile(each, (3, size.batch, 1))) for each in sparse]
+        steps = [
+            Step(size.with_tokens(SPARSE_TOKENS), np.tile(array, (3, size.batch, 1))) for array in sparse
+        ]
         yield Scenario(SPARSE, tuple(steps))
 
 

@@ -47,7 +47,8 @@ def example_scenario(
     by_role = {
         info.role: array for info, array in given.items() if info.axes[:1] == ("batch",) and array.ndim == 2
     }
-    mask, positions = by_role.get(Role.MASK), by_role.get(Role.POSITIONS)
+    mask = by_role.get(Role.MASK)
+    positions = by_role.get(Role.POSITIONS)
     if mask is not None and mask.shape[1] != size.tokens:
         raise examples.refusal("Its mask is not as long as its tokens.", "Give a prompt, with no past.")
     if has_model and (other := [info for info in given if info.role not in (*CONTENT, *by_role)]):

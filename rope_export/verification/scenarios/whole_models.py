@@ -52,13 +52,13 @@ def model_scenarios(signature: Signature, grid: bool, asked: Sequence[Size], rea
     """Plain sizes come first and ascend, so that the first scenario to fail points to the cause."""
     maker = _Grids(signature, reach) if grid else _Sequences(signature, reach)
     scenarios: dict[str, Scenario] = {}
-    for each in filter(None, [*maker.scenarios(asked), reach.example, _past_the_range(signature, reach)]):
-        first = scenarios.setdefault(each.label, each)
-        scenarios[each.label] = replace(
+    for scenario in filter(None, [*maker.scenarios(asked), reach.example, _past_the_range(signature, reach)]):
+        first = scenarios.setdefault(scenario.label, scenario)
+        scenarios[scenario.label] = replace(
             first,
-            asked=first.asked or each.asked,
-            covers=first.covers or each.covers,
-            is_branch=first.is_branch or (each.is_branch and not first.covers),
+            asked=first.asked or scenario.asked,
+            covers=first.covers or scenario.covers,
+            is_branch=first.is_branch or (scenario.is_branch and not first.covers),
         )
     return list(scenarios.values())
 
@@ -81,7 +81,8 @@ def _past_the_range(signature: Signature, reach: Reach) -> Scenario | None:
 
 class _Maker:
     def __init__(self, signature: Signature, reach: Reach) -> None:
-        self.signature, self.reach = signature, reach
+        self.signature = signature
+        self.reach = reach
         lasts = [each for each in (reach.last_position, signature.last_position) if each is not None]
         # The positions in range, and the most tokens that a sequence can have.
         self.count = min(lasts) + 1 if lasts else math.inf
@@ -138,7 +139,8 @@ class _Sequences(_Maker):
         yield from self._decoding()
         yield from self._past_windows()
         yield from self._past_boundaries()
-        yield from self._irregular() if self.reach.compared else ()
+        if self.reach.compared:
+            yield from self._irregular()
 
     def _prompt(self, size: Size, suspect: str, covers: str = "", asked: bool = False) -> Scenario | None:
         """For a decoder one more step follows, which reads the present."""
@@ -202,7 +204,7 @@ class _Sequences(_Maker):
 
     def _past_boundaries(self) -> Iterator[Scenario | None]:
         """One sequence goes past them all."""
-        last = max((each for each in self.reach.boundaries if each < self.room), default=0)
+        last = max((boundary for boundary in self.reach.boundaries if boundary < self.room), default=0)
         if last > WHOLE_MODEL_LARGE.lengths[0].tokens and self.long:
             tokens = int(min(last + FEW_TOKENS, self.room))
             counts = [*chunks(tokens - 1), 1] if self.signature.decodes else [tokens]
@@ -235,10 +237,8 @@ class _Sequences(_Maker):
             return None
         sequence = sequence if self.reach.batched else replace(sequence, batch=1)
         steps = sequence.steps(signature, math.inf if asked else self.room)
-        scenario, total = (
-            Scenario(sequence.label(steps), steps, False, asked, covers, suspect, covers == A_BRANCH),
-            steps[-1].total,
-        )
+        scenario = Scenario(sequence.label(steps), steps, False, asked, covers, suspect, covers == A_BRANCH)
+        total = steps[-1].total
         if asked or (scenario.plain and not signature.decodes and signature.capacity):
             # A file of one fixed length runs at that length, which then covers nothing in particular.
             return None if covers else scenario

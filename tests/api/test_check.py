@@ -48,7 +48,8 @@ def test_a_fixed_length_is_not_run_at_a_threshold(tmp_path):
         ids = torch.arange(size.batch * size.tokens).reshape(size.batch, -1) % 50
         return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
-    model, example = model_of("dynamic", tmp_path), inputs(Size(9, batch=2))
+    model = model_of("dynamic", tmp_path)
+    example = inputs(Size(9, batch=2))
     file = stock_export(model, tmp_path / "m.onnx", example, dict.fromkeys(example, (0,)), dynamo=False)
     report = check(file, against=(model, Custom(inputs)), length=9)
     assert {(case.size[:8], case.status) for case in report.cases} == {("9 tokens", "passed")}
@@ -200,7 +201,8 @@ def test_a_report_never_replaces_weights(tmp_path):
 
 def test_a_masks_fill_does_not_widen_the_budget():
     values = np.array([1, np.finfo(np.float32).min], np.float32)
-    expected, no_noise = Expected("", "y", values, 2**-24), [np.zeros(2)]
+    expected = Expected("", "y", values, 2**-24)
+    no_noise = [np.zeros(2)]
     assert expected.margin(values, no_noise).passed
     assert not expected.margin(values + np.float32([1e-3, 0]), no_noise).passed
 
@@ -208,7 +210,10 @@ def test_a_masks_fill_does_not_widen_the_budget():
 class Altered(torch.nn.Module):
     def __init__(self, model, name, change):
         super().__init__()
-        self.model, self.name, self.change, self.config = model, name, change, model.config
+        self.model = model
+        self.name = name
+        self.change = change
+        self.config = model.config
 
     def forward(self, **inputs):
         return self.model(**inputs | {self.name: self.change(inputs[self.name])})
@@ -238,7 +243,8 @@ def test_wrong_mrope_sections(tmp_path):
 
 def test_unnamed_inputs_and_logits_and_a_patched_reference(tmp_path):
     model = model_of("llama", tmp_path, logits=True, max_position_embeddings=32768)
-    names, ids = ["input_ids", "attention_mask"], torch.ones(2, 9, dtype=torch.int64)
+    names = ["input_ids", "attention_mask"]
+    ids = torch.ones(2, 9, dtype=torch.int64)
     torch.onnx.export(
         Outputs(model, names, "logits"), (ids, ids.clone()), tmp_path / "bare.onnx", dynamo=False
     )

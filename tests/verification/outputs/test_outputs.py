@@ -110,7 +110,9 @@ def test_an_output_that_the_model_lacks_is_a_finding(tmp_path):
 class Prefill(torch.nn.Module):
     def __init__(self, model, layer):
         super().__init__()
-        self.model, self.layer, self.config = model, layer, model.config
+        self.model = model
+        self.layer = layer
+        self.config = model.config
 
     def forward(self, input_ids, attention_mask):
         result = self.model(input_ids, attention_mask, use_cache=True, output_hidden_states=True)
@@ -121,7 +123,8 @@ class Prefill(torch.nn.Module):
 @pytest.mark.parametrize(("layer", "passes"), [(1, True), (0, False)])
 def test_logits_the_hidden_state_and_a_present_that_nothing_reads(layer, passes, llama, tmp_path):
     llama.save_pretrained(tmp_path / "saved")
-    ids, names = torch.ones(2, 9, dtype=torch.int64), ["input_ids", "attention_mask"]
+    ids = torch.ones(2, 9, dtype=torch.int64)
+    names = ["input_ids", "attention_mask"]
     torch.onnx.export(
         Prefill(llama, layer).eval(),
         (ids, ids.clone()),

@@ -14,7 +14,8 @@ from rope_export import check
 
 pytestmark = pytest.mark.quick
 
-HEADS, HEAD_DIM = 2, 16
+HEADS = 2
+HEAD_DIM = 16
 FREQUENCIES = 1e4 ** (-torch.arange(8) / 8)
 
 
@@ -25,7 +26,8 @@ def rope(x, start):
 
 
 def assigned(x, start):
-    angles, out = (torch.arange(x.shape[2]) + start)[:, None] * FREQUENCIES, torch.empty_like(x)
+    angles = (torch.arange(x.shape[2]) + start)[:, None] * FREQUENCIES
+    out = torch.empty_like(x)
     out[..., :8] = x[..., :8] * angles.cos() - x[..., 8:] * angles.sin()
     out[..., 8:] = x[..., 8:] * angles.cos() + x[..., :8] * angles.sin()
     return out
@@ -88,7 +90,8 @@ class Decoder(torch.nn.Module):
     def __init__(self, name):
         super().__init__()
         torch.manual_seed(0)
-        self.embed, self.qkv = torch.nn.Embedding(11, 32), torch.nn.Linear(32, 96)
+        self.embed = torch.nn.Embedding(11, 32)
+        self.qkv = torch.nn.Linear(32, 96)
         _, self.before, self.after = LAYERS[name]
 
     def forward(self, ids, past_keys, past_values):
@@ -100,7 +103,8 @@ class Decoder(torch.nn.Module):
 
 
 def exported(name, path):
-    pasts, cache = ["past_key_values.0.key", "past_key_values.0.value"], torch.zeros(2, HEADS, 5, HEAD_DIM)
+    pasts = ["past_key_values.0.key", "past_key_values.0.value"]
+    cache = torch.zeros(2, HEADS, 5, HEAD_DIM)
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             Decoder(name),
@@ -125,7 +129,9 @@ def last_of_three_steps(path):
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_file_passes_if_it_computes_the_same(name, tmp_path):
-    file, spec, is_right = exported(name, tmp_path / "m.onnx"), tmp_path / "spec.toml", LAYERS[name][0]
+    file = exported(name, tmp_path / "m.onnx")
+    spec = tmp_path / "spec.toml"
+    is_right = LAYERS[name][0]
     usual = last_of_three_steps(exported("usual", tmp_path / "usual.onnx"))
     assert np.allclose(last_of_three_steps(file), usual, atol=1e-5) == is_right
     quantize_dynamic(file, tmp_path / "int8.onnx")

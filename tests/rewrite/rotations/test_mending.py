@@ -35,11 +35,10 @@ CASES = {
 @pytest.mark.sampled(every=4)
 @pytest.mark.parametrize("name", CASES)
 def test_a_fault_is_mended(name, tmp_path):
-    net, out = Net(**CASES[name][0]), tmp_path / "out.onnx"
-    file, spec = (
-        net_file(net, tmp_path / "m.onnx", 1, **CASES[name][1]),
-        spec_file(net, tmp_path / "spec.toml"),
-    )
+    net = Net(**CASES[name][0])
+    out = tmp_path / "out.onnx"
+    file = net_file(net, tmp_path / "m.onnx", 1, **CASES[name][1])
+    spec = spec_file(net, tmp_path / "spec.toml")
     assert not check(file, against=spec, target="onnxruntime", rope_only=True)
     fix(file, out, against=spec, target="onnxruntime", same_weights=True).raise_for_failure()
     ids = np.random.default_rng(0).integers(0, 11, 500)
@@ -53,7 +52,8 @@ def test_a_fault_is_mended(name, tmp_path):
 
 
 def test_what_cannot_be_mended_is_not_written(tmp_path):
-    model, config = model_of("llama", tmp_path, logits=True), tmp_path / "llama"
+    model = model_of("llama", tmp_path, logits=True)
+    config = tmp_path / "llama"
     file = decoder_export(model, tmp_path / "m.onnx", fault="holes are filled")
     report = fix(file, tmp_path / "out.onnx", against=config)
     assert codes_of(report) == {"attention-mask"}
@@ -66,7 +66,8 @@ def test_what_cannot_be_mended_is_not_written(tmp_path):
 )
 def test_what_the_weights_may_make_up_for_is_not_guessed(fault, code, tmp_path):
     net = Net(**LONG)
-    file, spec = net_file(net, tmp_path / "m.onnx", **fault), spec_file(net, tmp_path / "spec.toml")
+    file = net_file(net, tmp_path / "m.onnx", **fault)
+    spec = spec_file(net, tmp_path / "spec.toml")
     report = fix(file, tmp_path / "out.onnx", against=spec, target="onnxruntime")
     assert (codes_of(report), report.written) == ({code}, [])
     assert "--same-weights" in finding_of(report, code).remedy
@@ -74,7 +75,8 @@ def test_what_the_weights_may_make_up_for_is_not_guessed(fault, code, tmp_path):
 
 @pytest.mark.slow
 def test_a_frozen_dynamic_threshold_is_restored(tmp_path):
-    model, out = model_of("dynamic", tmp_path), tmp_path / "out.onnx"
+    model = model_of("dynamic", tmp_path)
+    out = tmp_path / "out.onnx"
     fix(text_export(model, tmp_path / "m.onnx", dynamo=False), out, against=model).raise_for_failure()
     ids = torch.randint(0, 100, (1, 150), generator=torch.Generator().manual_seed(0))
     [hidden] = run(out, input_ids=ids.numpy(), attention_mask=np.ones((1, 150), np.int64))
@@ -82,9 +84,11 @@ def test_a_frozen_dynamic_threshold_is_restored(tmp_path):
 
 
 def test_int4_is_mended_and_then_passes(tmp_path):
-    model, out = model_of("llama", tmp_path, logits=True), tmp_path / "out.onnx"
+    model = model_of("llama", tmp_path, logits=True)
+    out = tmp_path / "out.onnx"
     file = grouped_query_export(model, tmp_path / "m.onnx", theta=100, int4=True)
-    before, after = check(file, against=model), fix(file, out, against=model)
+    before = check(file, against=model)
+    after = fix(file, out, against=model)
     assert (codes_of(before), before.checked) == ({"rope-frequencies", "mismatch"}, ["rules", "runs", "rope"])
     assert after.passed
     assert after.signal_to_noise["logits"] > before.signal_to_noise["logits"] + 3
@@ -122,7 +126,8 @@ def test_an_images_rope(tmp_path):
     file = image_export(model_of("dinov3", tmp_path, rope_theta=50), tmp_path / "m.onnx", dynamo=False)
     found = check(file, against=folder_of("dinov3", tmp_path), rope_only=True).findings[-1]
     assert "the file has base 50, and the model has base 100" in found.message
-    model, image = model_of("dinov3", tmp_path), torch.randn(2, 3, 36, 20)
+    model = model_of("dinov3", tmp_path)
+    image = torch.randn(2, 3, 36, 20)
     fix(file, tmp_path / "out.onnx", against=model).raise_for_failure()
     [hidden] = run(tmp_path / "out.onnx", pixel_values=image.numpy())
     np.testing.assert_allclose(hidden, model(image)[0].detach(), atol=5e-5)

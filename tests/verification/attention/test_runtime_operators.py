@@ -12,14 +12,21 @@ from rope_export import check
 
 pytestmark = pytest.mark.quick
 
-HEADS, HEAD_DIM, WIDTH, CONTEXT, BLOCK = 4, 16, 64, 128, 16
+HEADS = 4
+HEAD_DIM = 16
+WIDTH = 64
+CONTEXT = 128
+BLOCK = 16
 FREQUENCIES = 1e4 ** (-np.arange(8) / 8)
 ANGLES = np.outer(np.arange(CONTEXT), FREQUENCIES)
 TABLES = np.cos(ANGLES), np.sin(ANGLES)
 RUNTIME = {"domain": "com.microsoft"}
 GROUPED = {"num_heads": HEADS, "kv_num_heads": HEADS, "do_rotary": 1, **RUNTIME}
 PASTS, PRESENTS = ([f"{name}.0.{kind}" for kind in ("key", "value")] for name in ("past", "present"))
-INT32, INT64, FLOAT, HALF = onnx.TensorProto.INT32, onnx.TensorProto.INT64, 1, 10
+INT32 = onnx.TensorProto.INT32
+INT64 = onnx.TensorProto.INT64
+FLOAT = 1
+HALF = 10
 
 
 def matrix(columns=WIDTH):
@@ -52,7 +59,8 @@ def sparse(g, x, wrong):
     blocks = np.tri(CONTEXT // BLOCK, dtype=bool)
     blocks[5, 2] = not wrong
     starts = np.pad(blocks.sum(axis=1).cumsum(), (1, 0))[None].astype(np.int32)
-    columns, (totals, total) = np.nonzero(blocks)[1][None].astype(np.int32), lengths(g)
+    columns = np.nonzero(blocks)[1][None].astype(np.int32)
+    (totals, total) = lengths(g)
     inputs = g.MatMul(x, matrix(3 * WIDTH)), "", "", *PASTS, starts, columns, total, totals, *TABLES
     return g.SparseAttention(*inputs, outputs=["mixed", *PRESENTS], sparse_block_size=BLOCK, **GROUPED)
 
@@ -64,7 +72,8 @@ def paged(g, x, wrong):
 
 
 def projecting(g, x, wrong):
-    mask, scale = g.Cast("attention_mask", to=INT32), 0.3 if wrong else 0.25
+    mask = g.Cast("attention_mask", to=INT32)
+    scale = 0.3 if wrong else 0.25
     settings = {"num_heads": HEADS, "do_rotary": 1, "unidirectional": 1, "scale": scale, **RUNTIME}
     return g.Attention(x, matrix(3 * WIDTH), np.zeros(3 * WIDTH), mask, **settings)
 
@@ -86,7 +95,8 @@ def gemma(g, x, wrong):
     def heads():
         split = g.Reshape(g.Cast(g.MatMul(x, matrix()), to=HALF), [0, 0, HEADS, HEAD_DIM])
         whole = g.Transpose(split, perm=[0, 2, 1, 3])
-        first, second = g.Slice(whole, [0], [8], [3]), g.Slice(whole, [8], [16], [3])
+        first = g.Slice(whole, [0], [8], [3])
+        second = g.Slice(whole, [8], [16], [3])
         return whole, g.Concat(second if wrong else g.Neg(second), first, axis=3)
 
     angles = g.Mul(g.Unsqueeze(g.Cast("position_ids", to=FLOAT), [2]), np.tile(FREQUENCIES, 2))
@@ -109,7 +119,8 @@ LAYERS = {
 
 
 def one_layer(layer, wrong, path):
-    g, tokens = Nodes(stored=[]), ["tokens"] if layer is paged else ["batch", "tokens"]
+    g = Nodes(stored=[])
+    tokens = ["tokens"] if layer is paged else ["batch", "tokens"]
     g.MatMul(layer(g, g.Gather(matrix(), "input_ids"), wrong), matrix(), outputs=["logits"])
     past, present = (["batch", HEADS, axis, HEAD_DIM] for axis in ("past", "total"))
     if layer in (sparse, paged):

@@ -23,9 +23,11 @@ def w8a16(file, samples, **options):
 
 @pytest.mark.parametrize("provider", ["cpu", pytest.param("qnn", marks=needs("qnn"))])
 def test_lookups_get_their_true_ranges(provider, tmp_path):
-    random, out = np.random.default_rng(0), tmp_path / "out.onnx"
+    random = np.random.default_rng(0)
+    out = tmp_path / "out.onnx"
     (tmp_path / "m.onnx").write_bytes(graph_of("llama-3.1", "qnn", fixed=Size(16, heads=2, kv_heads=2)))
-    x, positions = random.normal(size=(1, 2, 16, 128)).astype(np.float32), np.arange(16, dtype=np.int32)[None]
+    x = random.normal(size=(1, 2, 16, 128)).astype(np.float32)
+    positions = np.arange(16, dtype=np.int32)[None]
     file = w8a16(tmp_path / "m.onnx", [{"q": x, "k": x, "position_ids": positions}])
     assert codes_of(check(file, against="llama-3.1", rope_only=True)) == {"rope-range"}
     fix(file, out, target="qnn", provider=provider).raise_for_failure()
@@ -88,11 +90,15 @@ def test_longropes_choice_stays_exact(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("bits", [8, 16])
 def test_quantized_angles_become_lookups(bits, tmp_path):
-    net, out, home = Net(), tmp_path / "out.onnx", {"target": "onnxruntime"}
-    ids, spec = np.arange(16) % 11, spec_file(net, tmp_path / "spec.toml")
+    net = Net()
+    out = tmp_path / "out.onnx"
+    home = {"target": "onnxruntime"}
+    ids = np.arange(16) % 11
+    spec = spec_file(net, tmp_path / "spec.toml")
     _, *past = run(source := net_file(net, tmp_path / "m.onnx"), **feeds_for(net, ids[:2]))
     kind = quantization.QuantType.QUInt16 if bits == 16 else quantization.QuantType.QUInt8
-    file, samples = tmp_path / "q.onnx", Samples([feeds_for(net, ids[2:], past)])
+    file = tmp_path / "q.onnx"
+    samples = Samples([feeds_for(net, ids[2:], past)])
     quantization.quantize_static(
         source, file, samples, activation_type=kind, op_types_to_quantize=["Mul", "MatMul"]
     )
@@ -110,7 +116,8 @@ def test_quantized_angles_become_lookups(bits, tmp_path):
 
 
 def test_the_range_guard_outlasts_quantization(tmp_path):
-    file, out = tmp_path / "m.onnx", tmp_path / "out.onnx"
+    file = tmp_path / "m.onnx"
+    out = tmp_path / "out.onnx"
     file.write_bytes(graph_of("llama-2", "qnn", fixed=Size(4), max_position=999))
     x = np.random.default_rng(0).normal(size=(1, 1, 4, 128)).astype(np.float32)
     feeds = {"q": x, "k": x, "position_ids": np.int32([[0, 1, 2, 3]])}

@@ -48,8 +48,10 @@ FAULTS = {
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_is_named_and_mended(name, tmp_path):
     settings, fault, code, words = FAULTS[name]
-    model, config = model_of("llama", tmp_path, logits=True, **settings), tmp_path / "llama"
-    file, out = decoder_export(model, tmp_path / "m.onnx", fault=fault, opset=17), tmp_path / "out.onnx"
+    model = model_of("llama", tmp_path, logits=True, **settings)
+    config = tmp_path / "llama"
+    file = decoder_export(model, tmp_path / "m.onnx", fault=fault, opset=17)
+    out = tmp_path / "out.onnx"
     report = verdict(file, config)
     assert codes_of(report) == {code}
     assert "layers 0 and 1" in finding_of(report, code).message
@@ -118,7 +120,8 @@ def test_a_norm_after_the_rotation(tmp_path):
 @pytest.mark.parametrize("opset", [11, 13])
 def test_an_old_opset_is_read_and_mended(opset, tmp_path):
     model = model_of("llama", tmp_path, logits=True)
-    file, other = decoder_export(model, tmp_path / "m.onnx", opset=opset), tmp_path / "other"
+    file = decoder_export(model, tmp_path / "m.onnx", opset=opset)
+    other = tmp_path / "other"
     assert verdict(file, tmp_path / "llama").checked == ["rules", "rope", "attention"]
     changed = model_of("llama", other, logits=True, rope_theta=500)
     fix(file, tmp_path / "out.onnx", against=other / "llama").raise_for_failure()
@@ -136,7 +139,8 @@ def test_positions_of_a_decoder_of_fixed_size_are_mended(tmp_path):
 class Listener(torch.nn.Module):
     def __init__(self, model):
         super().__init__()
-        self.model, self.stem = model, torch.nn.Conv1d(1, 64, 127, 48)
+        self.model = model
+        self.stem = torch.nn.Conv1d(1, 64, 127, 48)
 
     def forward(self, waveform):
         frames = self.stem(waveform[:, None]).transpose(1, 2)
@@ -145,7 +149,8 @@ class Listener(torch.nn.Module):
 
 
 def test_a_waveform_is_not_taken_for_tokens(tmp_path):
-    model, inputs = Listener(model_of("llama", tmp_path)).eval(), {"waveform": torch.ones(2, 999)}
+    model = Listener(model_of("llama", tmp_path)).eval()
+    inputs = {"waveform": torch.ones(2, 999)}
     file = stock_export(model, tmp_path / "m.onnx", inputs, {"waveform": (0, 1)}, dynamo=False)
     report = check(file, against=tmp_path / "llama")
     assert (report.passed, report.checked) == (True, ["rules", "runs", "rope", "attention"])
@@ -187,7 +192,8 @@ def inserted(file, after, nodes, place=-1):
     """Put `nodes`, which make y from x, behind one node of the type `after`."""
     model = onnx.load(file)
     at = [at for at, node in enumerate(model.graph.node) if node.op_type == after][place]
-    name, model.graph.node[at].output[0] = model.graph.node[at].output[0], "x"
+    name = model.graph.node[at].output[0]
+    model.graph.node[at].output[0] = "x"
     added = parse_graph(f"g () => () {{ {nodes} }}").graph.node
     added[-1].output[0] = name
     for node in reversed(added):
@@ -213,7 +219,8 @@ def test_a_quantizer_on_the_weights_of_the_last_layer(nodes, is_right, tmp_path)
 
 def test_a_window_that_only_long_prompts_lack(tmp_path):
     settings = MISTRAL | {"sliding_window": 3000, "max_position_embeddings": 4096}
-    model, config = model_of("llama", tmp_path, logits=True, **settings), tmp_path / "llama"
+    model = model_of("llama", tmp_path, logits=True, **settings)
+    config = tmp_path / "llama"
     assert verdict(decoder_export(model, tmp_path / "m.onnx"), config)
     report = verdict(decoder_export(model, tmp_path / "m.onnx", fault="no window in a prompt"), config)
     assert "position 3,000" in finding_of(report, "attention-mask").message

@@ -35,7 +35,8 @@ LAYOUTS = {
 )
 def test_each_layout_on_an_npus_tool(target, providers):
     for name, size in LAYOUTS.items():
-        plan, content = plan_of(name, target, fixed=size), graph_of(name, target, fixed=size)
+        plan = plan_of(name, target, fixed=size)
+        content = graph_of(name, target, fixed=size)
         report = verified(plan, content, vendors=providers)
         report.raise_for_failure()
         assert {case.subject.provider for case in report.cases if case.worst} == {"cpu", *providers}
@@ -53,7 +54,8 @@ def test_each_layout_with_dynamic_sizes(provider, dtype):
     target = "tensorrt" if provider == "tensorrt" else "portable"
     # The second type adds only casts, which one sequence and one grid show.
     for name, size in list(LAYOUTS.items())[:: 6 if dtype == "fp16" else 1]:
-        plan, content = plan_of(name, target, dtype=dtype), graph_of(name, target, dtype=dtype)
+        plan = plan_of(name, target, dtype=dtype)
+        content = graph_of(name, target, dtype=dtype)
         verified(plan, content, provider, [size]).raise_for_failure()
 
 
@@ -99,7 +101,8 @@ def test_rknn_tells_what_it_leaves_on_the_cpu_and_knows_its_chips(tmp_path):
 def test_a_graph_that_rknn_miscomputes_fails():
     """A product with a permutation, which is right on the CPU."""
     size = LAYOUTS["tarflow"]
-    plan, content = plan_of("tarflow", "openvino", fixed=size), graph_of("tarflow", "openvino", fixed=size)
+    plan = plan_of("tarflow", "openvino", fixed=size)
+    content = graph_of("tarflow", "openvino", fixed=size)
     report = verified(plan, content, vendors=["rknn"])
     assert {case.status for case in report.cases if case.subject.provider == "cpu"} == {"passed"}
     assert not report.passed

@@ -39,7 +39,8 @@ def warning_of(report):
 def test_yarn_reaches_its_factor_times_the_original_length(tmp_path):
     config = folder_of("llama", tmp_path, **YARN)
     net = Net(tables="stored", spelling="microsoft")
-    short, out = net_file(net, tmp_path / "m.onnx"), tmp_path / "out.onnx"
+    short = net_file(net, tmp_path / "m.onnx")
+    out = tmp_path / "out.onnx"
     report = fix(short, out, against=config, same_weights=True, **ROPE_ALONE)
     assert report.passed
     assert next(each for each in report.coverage if each.evidence == "rope").max_position == 2047
@@ -71,7 +72,8 @@ def test_a_recorded_range_counts_only_where_the_file_stops(positions, rope_only,
 
 
 def test_fix_looks_past_a_recorded_range(tmp_path):
-    net, ids = Net(layers=1), np.arange(300) % 11
+    net = Net(layers=1)
+    ids = np.arange(300) % 11
     file = claiming(net_file(net, tmp_path / "m.onnx", wrap=256), 255)
     fix(file, tmp_path / "out.onnx", against=spec_file(net, tmp_path / "rope.toml")).raise_for_failure()
     hidden = run(tmp_path / "out.onnx", **feeds_for(net, ids))[0]
@@ -102,15 +104,20 @@ class Ring(torch.nn.Module):
 
     def __init__(self, model, fault):
         super().__init__()
-        self.model, self.fault, self.slots = model, fault, 8
+        self.model = model
+        self.fault = fault
+        self.slots = 8
 
     def forward(self, input_ids, position_ids, *pasts):
-        base, slot = self.model.model, position_ids if self.fault == "no ring" else position_ids % self.slots
-        x, presents = base.embed_tokens(input_ids), []
+        base = self.model.model
+        slot = position_ids if self.fault == "no ring" else position_ids % self.slots
+        x = base.embed_tokens(input_ids)
+        presents = []
         cos, sin = base.rotary_emb(x, slot if self.fault == "rotates by slot" else position_ids)
         seen = torch.arange(self.slots) <= (slot if self.fault == "hides slots" else position_ids)
         for index, layer in enumerate(base.layers):
-            attention, h = layer.self_attn, layer.input_layernorm(x)
+            attention = layer.self_attn
+            h = layer.input_layernorm(x)
             projections = attention.q_proj, attention.k_proj, attention.v_proj
             q, k, v = (each(h).view(1, -1, 1, 16) for each in projections)
             q, k = (each * cos + torch.cat([-each[..., 8:], each[..., :8]], -1) * sin for each in (q, k))
@@ -143,7 +150,8 @@ def ring_export(model, path, fault=None):
 
 def test_a_ring_cache_is_judged_past_its_slots(tmp_path):
     model = model_of("llama", tmp_path, logits=True, model_type="mistral", sliding_window=8)
-    file, config = tmp_path / "m.onnx", tmp_path / "llama"
+    file = tmp_path / "m.onnx"
+    config = tmp_path / "llama"
     right = check(ring_export(model, file), against=model, **HOME)
     assert right.passed
     assert "rope-range" not in {found.code for found in right.findings}
@@ -243,10 +251,8 @@ def test_the_axis_of_the_tokens_is_found_from_attention(tmp_path):
         def forward(self, codes):
             return super().forward(codes[:, :, 0, 0])
 
-    model, inputs = (
-        Stacked(model_of("llama", tmp_path)),
-        {"codes": torch.ones(1, 3, 1, 1, 5, dtype=torch.int64)},
-    )
+    model = Stacked(model_of("llama", tmp_path))
+    inputs = {"codes": torch.ones(1, 3, 1, 1, 5, dtype=torch.int64)}
     file = stock_export(model, tmp_path / "m.onnx", inputs, {"codes": (4,)}, dynamo=False)
     [swept] = (each for each in check(file, against=tmp_path / "llama").coverage if each.evidence == "rope")
     assert swept.max_position == 511

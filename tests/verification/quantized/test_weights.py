@@ -165,8 +165,10 @@ def decoder_feeds(ids, positions):
 
 
 def test_scores_whose_range_the_mask_has_set_are_blind_to_positions(model, tmp_path):
-    source, file = decoder_export(model, tmp_path / "m.onnx"), tmp_path / "q.onnx"
-    ids, positions = np.random.default_rng(0).integers(0, 101, (1, 64)), np.arange(64)[None]
+    source = decoder_export(model, tmp_path / "m.onnx")
+    file = tmp_path / "q.onnx"
+    ids = np.random.default_rng(0).integers(0, 101, (1, 64))
+    positions = np.arange(64)[None]
     samples = Samples([decoder_feeds(ids, positions)])
     quantization.quantize_static(source, file, samples, op_types_to_quantize=["MatMul", "Softmax"])
     near, far = (run(file, **decoder_feeds(ids, positions * stretch))[0] for stretch in (1, 7))
@@ -175,7 +177,8 @@ def test_scores_whose_range_the_mask_has_set_are_blind_to_positions(model, tmp_p
 
 
 def test_attention_whose_own_products_are_quantized(model, tmp_path):
-    source, file = decoder_export(model, tmp_path / "m.onnx"), tmp_path / "q.onnx"
+    source = decoder_export(model, tmp_path / "m.onnx")
+    file = tmp_path / "q.onnx"
     quantization.quantize_dynamic(source, file, extra_options={"MatMulConstBOnly": False})
     check(file, against=model, require="rope", **OPTIONS).raise_for_failure()
 
@@ -202,7 +205,8 @@ def test_a_layer_is_told_from_the_one_that_it_began_as_a_copy_of(seed, differenc
 
 @given(st.sampled_from([2, 4, 8]), st.sampled_from([16, 32]), st.integers(1, 70), st.booleans())
 def test_packed_weights_are_read_as_onnxruntime_reads_them(bits, block_size, width, has_zero_points):
-    random, blocks = np.random.default_rng(width), -(-width // block_size)
+    random = np.random.default_rng(width)
+    blocks = -(-width // block_size)
     arrays = {
         "b": random.integers(0, 256, (3, blocks, block_size * bits // 8), np.uint8),
         "scales": random.normal(size=(3, blocks)).astype(np.float32),

@@ -17,7 +17,8 @@ HOME = {"target": "onnxruntime"}
 
 
 def test_absent_weights_and_a_spec_file_need_no_torch(tmp_path):
-    net, file = Net(), tmp_path / "m.onnx"
+    net = Net()
+    file = tmp_path / "m.onnx"
     onnx.save(onnx.load(net_file(net, file)), file, save_as_external_data=True, location="weights")
     (tmp_path / "weights").unlink()
     options = "check", file, "--against", spec_file(net, tmp_path / "spec.toml"), "--target", "onnxruntime"
@@ -40,11 +41,13 @@ def test_rope_only_needs_something_to_compare_with(tmp_path):
 
 
 def test_a_rope_that_cannot_be_read_passes_only_on_its_outputs(tmp_path):
-    model, file = model_of("llama", tmp_path, max_position_embeddings=200), tmp_path / "m.onnx"
+    model = model_of("llama", tmp_path, max_position_embeddings=200)
+    file = tmp_path / "m.onnx"
     proto = onnx.load(text_export(model, file, dynamo=False))
     # The cosines now depend on the tokens, by a term that is always zero.
     index, cos = next((at, node) for at, node in enumerate(proto.graph.node) if node.op_type == "Cos")
-    name, cos.output[0] = cos.output[0], "cos"
+    name = cos.output[0]
+    cos.output[0] = "cos"
     text = "t = Cast<to=1>(input_ids) s = ReduceSum<keepdims=0>(t) z = Sub(s, s) c = Add(cos, z)"
     nodes = parse_graph(f"g () => () {{ {text} }}").graph.node
     nodes[-1].output[0] = name
@@ -58,7 +61,8 @@ def test_a_rope_that_cannot_be_read_passes_only_on_its_outputs(tmp_path):
 
 
 def test_tables_that_are_inputs_leave_the_pairing_to_judge(tmp_path):
-    model, file = model_of("llama", tmp_path, logits=True), tmp_path / "m.onnx"
+    model = model_of("llama", tmp_path, logits=True)
+    file = tmp_path / "m.onnx"
     options = {"against": tmp_path / "llama", "rope_only": True, **HOME}
     report = check(decoder_export(model, file, positions="tables"), **options)
     assert (report.passed, report.checked) == (True, ["rules", "attention"])
@@ -86,7 +90,8 @@ def test_show_gives_the_settings_of_a_file(tmp_path):
 
 def test_the_page_plots_both_sets_of_frequencies(tmp_path):
     net = Net(factor=4.0)
-    file, spec = net_file(net, tmp_path / "m.onnx", factor=1.0), spec_file(net, tmp_path / "spec.toml")
+    file = net_file(net, tmp_path / "m.onnx", factor=1.0)
+    spec = spec_file(net, tmp_path / "spec.toml")
     reports = [f"--{kind}={tmp_path / kind}" for kind in ("html", "json")]
     assert cli("check", file, "--against", spec, "--rope-only", *reports).returncode == 1
     [rope] = json.loads((tmp_path / "json").read_text())["ropes"]
@@ -97,11 +102,14 @@ def test_the_page_plots_both_sets_of_frequencies(tmp_path):
 
 
 def test_a_body_for_onnxruntimes_own_operator_is_not_what_runs(tmp_path):
-    net, file = Net(spelling="microsoft", tables="stored", positions="past"), tmp_path / "m.onnx"
+    net = Net(spelling="microsoft", tables="stored", positions="past")
+    file = tmp_path / "m.onnx"
     feeds = feeds_for(net, np.arange(9))
-    before, proto = run(net_file(net, file), **feeds)[0], onnx.load(file)
+    before = run(net_file(net, file), **feeds)[0]
+    proto = onnx.load(file)
     body = [helper.make_node("Identity", ["x"], ["y"])]
-    names, opsets = ["x", "ids", "cos", "sin"], [helper.make_opsetid("", 23)]
+    names = ["x", "ids", "cos", "sin"]
+    opsets = [helper.make_opsetid("", 23)]
     proto.functions.append(
         helper.make_function("com.microsoft", "RotaryEmbedding", names, ["y"], body, opsets)
     )

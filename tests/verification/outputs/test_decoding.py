@@ -133,7 +133,8 @@ def test_a_model_without_a_cache_of_its_own(llama, tmp_path):
 
 
 def test_fix_never_fixes_a_past_at_0(llama, tmp_path):
-    file, out = decoder_export(llama, tmp_path / "m.onnx"), tmp_path / "out.onnx"
+    file = decoder_export(llama, tmp_path / "m.onnx")
+    out = tmp_path / "out.onnx"
     with pytest.raises(RequestError, match="Add --past N"):
         fix(file, out, length=1)
     fix(file, out, length=1, past=7, against=llama).raise_for_failure()
@@ -142,7 +143,8 @@ def test_fix_never_fixes_a_past_at_0(llama, tmp_path):
         for each in onnx.load(out).graph.input
     }
     assert (shapes["attention_mask"], shapes["past_key_values.1.value"]) == ([1, 8], [1, 2, 7, 16])
-    ids, cache = torch.arange(3, 9)[None], [np.zeros((1, 2, 7, 16), np.float32)] * 4
+    ids = torch.arange(3, 9)[None]
+    cache = [np.zeros((1, 2, 7, 16), np.float32)] * 4
     for index in range(6):
         feeds = {"input_ids": ids[:, index, None].numpy(), "position_ids": np.array([[index]])}
         feeds["attention_mask"] = (np.arange(8)[None] >= 7 - index).astype(np.int64)

@@ -40,7 +40,8 @@ def test_no_file_of_a_checkpoint_is_replaced(source, checkpoint):
 
 @pytest.mark.slow
 def test_a_report_does_not_replace_the_index_and_an_empty_file_is_replaced(checkpoint):
-    index, report = checkpoint / "model.safetensors.index.json", checkpoint / "report.json"
+    index = checkpoint / "model.safetensors.index.json"
+    report = checkpoint / "report.json"
     assert cli("backbone", checkpoint / "config.json", "--json", index, "--force").returncode == 2
     for path in (report, checkpoint / "model.onnx"):
         path.touch()
@@ -88,7 +89,8 @@ TABLES = {"max_position": 9, "graph": "tables"}
 
 
 def test_export_leaves_a_whole_model_and_its_weights_alone(tmp_path):
-    source, out = net_file(Net(layers=1), tmp_path / "theirs.onnx"), tmp_path / "ours.onnx"
+    source = net_file(Net(layers=1), tmp_path / "theirs.onnx")
+    out = tmp_path / "ours.onnx"
     onnx.save(onnx.load(source), source, save_as_external_data=True, location="weights")
     assert len(rope_export.fix(source, out).written) == 2
     before = contents(tmp_path)
@@ -113,7 +115,8 @@ def test_a_command_can_run_twice_unless_its_output_was_made_read_only(tmp_path):
 @pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("option", ["--json", "--junit", "--markdown", "--html"])
 def test_a_report_replaces_only_a_report_of_its_kind(option, tmp_path):
-    file, tokenizer = net_file(Net(layers=1), tmp_path / "m.onnx"), tmp_path / "tokenizer.json"
+    file = net_file(Net(layers=1), tmp_path / "m.onnx")
+    tokenizer = tmp_path / "tokenizer.json"
     tokenizer.write_text('{"version": "1.0"}')
     assert "--force" in cli("check", file, option, tokenizer).stderr
     assert tokenizer.read_text() == '{"version": "1.0"}'
@@ -133,7 +136,8 @@ def test_show_replaces_only_a_spec_file_that_it_wrote(tmp_path):
 
 
 def test_a_file_that_another_tool_made_from_an_output_is_no_earlier_output(tmp_path):
-    source, out = net_file(Net(layers=1), tmp_path / "m.onnx"), tmp_path / "out.onnx"
+    source = net_file(Net(layers=1), tmp_path / "m.onnx")
+    out = tmp_path / "out.onnx"
     rope_export.fix(source, out).raise_for_failure()
     quantize_dynamic(out, quantized := tmp_path / "int8.onnx")
     assert onnx.load(quantized).graph.metadata_props == onnx.load(out).graph.metadata_props
@@ -142,7 +146,8 @@ def test_a_file_that_another_tool_made_from_an_output_is_no_earlier_output(tmp_p
 
 
 def test_a_model_is_on_the_disk_before_it_is_renamed(tmp_path, monkeypatch):
-    source, synced = net_file(Net(layers=1), tmp_path / "m.onnx"), set()
+    source = net_file(Net(layers=1), tmp_path / "m.onnx")
+    synced = set()
     onnx.save(onnx.load(source), source, save_as_external_data=True, location="weights")
     monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino))
     written = rope_export.fix(source, tmp_path / "out.onnx").written
@@ -171,7 +176,8 @@ def test_a_hugging_face_cache_with_shared_blobs(tmp_path):
 
 
 def test_a_config_under_another_name_gets_the_weights_beside_it(tmp_path):
-    model, config = model_of("llama", tmp_path), tmp_path / "ckpt" / "config_long.json"
+    model = model_of("llama", tmp_path)
+    config = tmp_path / "ckpt" / "config_long.json"
     model.embed_tokens.weight.data *= -2
     model.save_pretrained(config.parent)
     config.write_text((config.parent / "config.json").read_text().replace("512", "1024"))
@@ -186,7 +192,8 @@ def test_a_config_under_another_name_gets_the_weights_beside_it(tmp_path):
 
 
 def test_random_weights_are_written_only_on_request_and_the_file_says_so(tmp_path):
-    folder, out = folder_of("llama", tmp_path, num_hidden_layers=1), tmp_path / "m.onnx"
+    folder = folder_of("llama", tmp_path, num_hidden_layers=1)
+    out = tmp_path / "m.onnx"
     with pytest.raises(RequestError, match="--random-weights"):
         rope_export.backbone(folder, out, length=4)
     rope_export.backbone(folder, out, length=4, random_weights=True).raise_for_failure()

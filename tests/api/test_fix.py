@@ -14,7 +14,8 @@ from rope_export.runtimes.providers import PROVIDERS
 def test_dinov3_loses_its_tile_and_if(dynamo, tmp_path):
     model = model_of("dinov3", tmp_path)
     file = image_export(model, tmp_path / "m.onnx", dynamo=dynamo)
-    original, image = file.read_bytes(), torch.randn(3, 3, 36, 8)
+    original = file.read_bytes()
+    image = torch.randn(3, 3, 36, 8)
     for target in ("portable", "fused"):
         fix(file, tmp_path / "out.onnx", target=target).raise_for_failure()
         kinds = operators(tmp_path / "out.onnx")
@@ -43,7 +44,8 @@ def test_dinov3_loses_its_tile_and_if(dynamo, tmp_path):
 )
 def test_every_rotation_becomes_one_fused_node(name, options, tmp_path):
     model = model_of(name, tmp_path)
-    file, out = text_export(model, tmp_path / "m.onnx", **options), tmp_path / "out.onnx"
+    file = text_export(model, tmp_path / "m.onnx", **options)
+    out = tmp_path / "out.onnx"
     fix(file, out, target="fused").raise_for_failure()
     assert operators(out).count("RotaryEmbedding") == 4
     assert "Neg" not in operators(out)
@@ -68,7 +70,8 @@ def test_on_the_emulator_position_8000_is_as_good_as_position_0(tmp_path):
         "attention_mask": torch.full((1, 1, 16, 16), -1e4).triu(1),
         "position_ids": torch.arange(16)[None],
     }
-    file, out = stock_export(model, tmp_path / "m.onnx", inputs, {}, opset=23), tmp_path / "out.onnx"
+    file = stock_export(model, tmp_path / "m.onnx", inputs, {}, opset=23)
+    out = tmp_path / "out.onnx"
     assert codes_of(check(file, target="qnn")) >= {"fp16-angles"}
     fix(file, out, target="qnn", provider="qnn").raise_for_failure()
     assert not {"Sin", "Cos"} & set(operators(out))
@@ -80,7 +83,8 @@ def test_on_the_emulator_position_8000_is_as_good_as_position_0(tmp_path):
                 [actual] = session.run({name: value.numpy() for name, value in moved.items()}).values()
                 yield np.abs(actual - model(**moved)[0].detach().numpy()).max()
 
-    (near, far), (fixed_near, fixed_far) = errors(file), errors(out)
+    (near, far) = errors(file)
+    (fixed_near, fixed_far) = errors(out)
     print(near, far, fixed_near, fixed_far)
     assert far > 20 * near
     assert max(fixed_near, fixed_far) < 2 * near
@@ -88,7 +92,8 @@ def test_on_the_emulator_position_8000_is_as_good_as_position_0(tmp_path):
 
 @pytest.mark.slow
 def test_fixed_sizes_turn_a_grids_tables_into_constants(tmp_path):
-    file, out = image_export(model_of("dinov3", tmp_path), tmp_path / "m.onnx"), tmp_path / "out.onnx"
+    file = image_export(model_of("dinov3", tmp_path), tmp_path / "m.onnx")
+    out = tmp_path / "out.onnx"
     with pytest.raises(RequestError, match="Add --grid"):
         fix(file, out, target="rknn")
     fix(file, out, target="rknn", grid="5x3", against=model_of("dinov3", tmp_path)).raise_for_failure()
@@ -124,7 +129,8 @@ def test_a_wrong_rebuild_is_not_written_even_where_the_outputs_hide_it(tmp_path,
     model = model_of("llama", tmp_path)
     for layer in model.layers:
         torch.nn.init.zeros_(layer.self_attn.o_proj.weight)
-    file, real = text_export(model, tmp_path / "m.onnx", dynamo=False), rebuilding._own_tables
+    file = text_export(model, tmp_path / "m.onnx", dynamo=False)
+    real = rebuilding._own_tables
     monkeypatch.setattr(rebuilding, "_own_tables", lambda *arguments: real(*arguments)[::-1])
     assert codes_of(fix(file, tmp_path / "out.onnx", target="fused")) == {"mismatch"}
     assert not (tmp_path / "out.onnx").exists()

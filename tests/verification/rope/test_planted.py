@@ -16,8 +16,10 @@ pytestmark = pytest.mark.quick
 
 @st.composite
 def nets(draw):
-    spelling, head_dim = draw(st.sampled_from(PLAIN + FUSED)), draw(st.sampled_from([16, 32, 48]))
-    is_grouped, context = spelling == "grouped query", draw(st.integers(300, 5000))
+    spelling = draw(st.sampled_from(PLAIN + FUSED))
+    head_dim = draw(st.sampled_from([16, 32, 48]))
+    is_grouped = spelling == "grouped query"
+    context = draw(st.integers(300, 5000))
     threshold = draw(st.none() | st.integers(20, context - 40))
     looks_up = spelling in ("onnx ids", "microsoft", "microsoft 3-D") or is_grouped
     return Net(
@@ -67,7 +69,8 @@ def faults(net, size, position):
 
 
 def verdict(net, folder, layer=None, **fault):
-    file, spec = net_file(net, folder / "m.onnx", layer, **fault), spec_file(net, folder / "spec.toml")
+    file = net_file(net, folder / "m.onnx", layer, **fault)
+    spec = spec_file(net, folder / "spec.toml")
     return check(file, against=spec, rope_only=True, target="onnxruntime")
 
 
@@ -79,7 +82,8 @@ def test_a_fault_gets_its_code_and_its_twin_passes(tmp_path_factory, net, data):
     right = verdict(net, folder)
     right.raise_for_failure()
     assert right.coverage[-1].max_position == net.context - 1
-    size, position = data.draw(st.floats(0.03, 3)), data.draw(st.integers(20, net.context - 2))
+    size = data.draw(st.floats(0.03, 3))
+    position = data.draw(st.integers(20, net.context - 2))
     code, fault, words = data.draw(st.sampled_from(list(faults(net, size, position))))
     layer = data.draw(st.integers(0, net.layers - 1))
     wrong = verdict(net, folder, layer, **fault)
@@ -110,7 +114,8 @@ def test_each_spelling_is_the_rope_that_it_is_read_as(spelling, adjacent, tmp_pa
 
 
 def test_a_shift_of_all_positions_changes_nothing(tmp_path):
-    net, ids = Net(), np.arange(9)
+    net = Net()
+    ids = np.arange(9)
     report = verdict(net, tmp_path, shift=2)
     np.testing.assert_allclose(
         run(tmp_path / "m.onnx", **feeds_for(net, ids))[0][0], in_float64(net, ids), atol=1e-4
@@ -128,5 +133,5 @@ def test_faults_in_one_layer_are_all_told(tmp_path):
     ).message
     assert message == (
         "layers 0 and 1: the file has no scaling, and the model has linear, factor 4; "
-        "they part at position 1."
+        "they first differ at position 1."
     )

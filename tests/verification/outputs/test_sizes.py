@@ -28,7 +28,9 @@ def test_a_fault_that_one_kind_of_grid_shows(size, tmp_path):
 class Shifted(torch.nn.Module):
     def __init__(self, model, change):
         super().__init__()
-        self.model, self.change, self.config = model, change, model.config
+        self.model = model
+        self.change = change
+        self.config = model.config
 
     def forward(self, position_ids, **inputs):
         return self.model(position_ids=self.change(position_ids), **inputs)

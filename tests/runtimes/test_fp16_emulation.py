@@ -35,7 +35,8 @@ CANCELLING = "c = Constant<value_float = 3000.0>() big = CastLike(c, x) a = Add(
 
 
 def test_each_operator_is_rounded_as_numpy_does():
-    half, big = X.astype(np.float16), np.float16(3000)
+    half = X.astype(np.float16)
+    big = np.float16(3000)
     np.testing.assert_array_equal(on(FP16_DEVICE, graph(CANCELLING), X), (half + big) - big)
     np.testing.assert_array_equal(on(TRUE_FP16, graph(CANCELLING, "float16"), half), (half + big) - big)
     np.testing.assert_array_equal(
@@ -49,11 +50,13 @@ def test_the_emulation_is_right_and_wrong_where_a_real_runtime_is(name):
     x = X.astype(np.float16 if name == "tract" else np.float32)
     # Not in the form that the runtimes fuse into a norm of their own.
     content = graph("s = Mul(x, x) t = Add(s, x) u = Mul(t, s) m = Mul(u, x) y = Sub(m, t)", dtype)
-    real, exact = on(PROVIDERS[name], content, x), x.astype(np.float64)
+    real = on(PROVIDERS[name], content, x)
+    exact = x.astype(np.float64)
     exact = (exact**2 + exact) * (exact**3 - 1)
     errors = [np.sqrt(np.mean((each - exact) ** 2)) for each in (real, on(FP16_DEVICE, content, x))]
     assert errors[0] / 4 < errors[1] < errors[0] * 4
-    content, x[..., 0] = graph("s = Mul(x, x) e = Add(s, x) y = Div(s, e)", dtype), 600
+    content = graph("s = Mul(x, x) e = Add(s, x) y = Div(s, e)", dtype)
+    x[..., 0] = 600
     assert not np.allclose(on(PROVIDERS[name], content, x)[..., 0], 600 / 601, atol=1e-3)
     with pytest.raises(Fp16OverflowError, match=r"3\.6e\+05"):
         on(FP16_DEVICE, content, x)
@@ -61,7 +64,8 @@ def test_the_emulation_is_right_and_wrong_where_a_real_runtime_is(name):
 
 @needs("qnn")
 def test_a_large_divisor_gives_zero_as_on_qualcomms_npu():
-    content, x = graph("a = Abs(x) y = Div(x, a)"), X.copy()
+    content = graph("a = Abs(x) y = Div(x, a)")
+    x = X.copy()
     x[0, 0, :2] = 16000, 17000
     real = on(PROVIDERS["qnn"], content, x)
     np.testing.assert_allclose(on(FP16_DEVICE, content, x), real, atol=2e-3)
@@ -84,7 +88,8 @@ def with_outlier(tmp_path):
 
 
 def test_a_norm_that_overflows_is_named_and_mended(tmp_path):
-    model, out = with_outlier(tmp_path), tmp_path / "out.onnx"
+    model = with_outlier(tmp_path)
+    out = tmp_path / "out.onnx"
     inputs = {
         "input_ids": torch.ones(2, 12, dtype=torch.int32),
         "attention_mask": torch.ones(2, 12, dtype=torch.int32),
@@ -147,7 +152,8 @@ def test_an_fp16_file_is_judged_in_fp16_for_any_target(tmp_path):
 
 @pytest.mark.slow
 def test_a_mask_that_is_infinite_in_fp16_is_bounded(tmp_path):
-    model, out = model_of("llama", tmp_path), tmp_path / "out.onnx"
+    model = model_of("llama", tmp_path)
+    out = tmp_path / "out.onnx"
     model.config._attn_implementation = "eager"
     file = text_export(model, tmp_path / "m.onnx")
     options = {"target": "rknn", "provider": "cpu", "against": model}
@@ -195,8 +201,10 @@ def test_erf_becomes_gelu(form, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("named", [False, True])
 def test_longrope_gets_lookups_on_both_sides_of_its_threshold(named, tmp_path):
-    net, out = Net(threshold=30, amplitude=1.2), tmp_path / "out.onnx"
-    file, spec = net_file(net, tmp_path / "m.onnx"), spec_file(net, tmp_path / "spec.toml")
+    net = Net(threshold=30, amplitude=1.2)
+    out = tmp_path / "out.onnx"
+    file = net_file(net, tmp_path / "m.onnx")
+    spec = spec_file(net, tmp_path / "spec.toml")
     fix(file, out, target="openvino", provider="cpu", against=spec if named else None).raise_for_failure()
     assert not {"Sin", "Cos"} & set(operators(out))
     for tokens in (30, 31, 400):
