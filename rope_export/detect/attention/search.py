@@ -162,7 +162,7 @@ class AttentionFinder:
         is_table = (name.endswith("Mul") or PRODUCTS.search(name)) and any(map(self._may_be_table, others))
         is_unknown = subgraphs(node) or re.search("rotary|rope", name, re.IGNORECASE)
         return (
-            f"{node_name(node)}: this {node.op_type} node is no rotation that is known here"
+            f"could not recognise the rotation at {node_name(node)}"
             if is_table or is_unknown
             else ""
         )
