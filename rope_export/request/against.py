@@ -1,4 +1,4 @@
-"""What --against names: a model with weights, or only a description of its RoPE."""
+"""Loads what --against names: a model with weights, or only a description of its RoPE."""
 
 import math
 import os
@@ -34,11 +34,18 @@ def load_against(
 ) -> tuple[Against, OnnxFile]:
     """Load what --against names. Return it, and the file with the feeder that suits it.
 
+    Args:
+        options: The command's options.
+        file: The file that is to be compared.
+        sizes: The sizes that the user asked for.
+        examples: The user's own inputs, if there are any.
+        rope_only: Whether only the RoPE is compared, so that a folder's weights are not loaded.
+
     Raises:
         RequestError: The source cannot be loaded, or an option needs more than it holds.
     """
     if options.min_snr is not None:
-        _require_ratio(options.min_snr, rope_only)
+        _require_usable_min_snr(options.min_snr, rope_only)
     if options.against is None:
         _refuse_model_options(options, rope_only)
         return Against(), file
@@ -49,6 +56,7 @@ def load_against(
         and not is_function(source)
         and (rope_only or not has_weights(source))
     ):
+        # Only a description of the RoPE is loaded, and no model.
         variants = _of_one_part(load(source, part=options.part), options.layer_type)
         file = _with_patch_size(file, variants[0])
         if options.min_snr is not None:
@@ -71,6 +79,7 @@ def load_against(
 
 
 def _refuse_model_options(options: AgainstOptions, rope_only: bool) -> None:
+    """Raise RequestError if an option was given that means nothing without --against."""
     given = {
         "--part": options.part,
         "--layer-type": options.layer_type,
@@ -106,7 +115,7 @@ def _output_widths(model: ir.Model) -> dict[str, int | None]:
     return widths
 
 
-def _require_ratio(min_snr: object, rope_only: bool) -> None:
+def _require_usable_min_snr(min_snr: object, rope_only: bool) -> None:
     if not isinstance(min_snr, int | float) or not math.isfinite(min_snr):
         raise RequestError(f"--min-snr {brief(min_snr)} is not a number.", "Give decibels, such as 15.")
     if rope_only:
@@ -114,25 +123,24 @@ def _require_ratio(min_snr: object, rope_only: bool) -> None:
 
 
 def against_backbone(backbone: "Backbone", layer_type: str | None = None) -> Against:
+    """Return a loaded model as what to compare with, together with its RoPEs if they are known."""
     try:
         variants = [replace(variant, source=backbone.name) for variant in backbone.declared_variants()]
     except RequestError as error:
-        return Against(
-            (), backbone, [f"The model's RoPE is not known, so only outputs were compared. {error.cause}"]
-        )
+        note = f"The model's RoPE is not known, so only outputs were compared. {error.cause}"
+        return Against((), backbone, [note])
     return Against(_of_one_part(variants, layer_type) if variants else (), backbone)
 
 
 def _of_one_part(variants: list[Variant], layer_type: str | None) -> list[Variant]:
+    """Return the variants, or those of `layer_type`. Raise RequestError if they are of several parts."""
     parts = list(dict.fromkeys(variant.part for variant in variants))
     if len(parts) > 1:
         raise RequestError(
             f"{variants[0].source} has {len(parts)} parts with RoPE.",
             f"Choose with --part {' or '.join(parts)}.",
         )
-    # The user then speaks for every layer of the file.
-    return (
-        variants
-        if layer_type is None
-        else [replace(variant, layers=(), plain_layers=()) for variant in select(variants, None, layer_type)]
-    )
+    if layer_type is None:
+        return variants
+    # A user who names a layer type speaks for every layer of the file.
+    return [replace(variant, layers=(), plain_layers=()) for variant in select(variants, None, layer_type)]

@@ -1,4 +1,4 @@
-"""What a graph is held to and where it runs, from the options that every verdict shares."""
+"""Turns the options that every verdict shares into a gate: what a graph is held to, and where it runs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -40,18 +40,28 @@ class Gate:
     max_position: int | None
     ignored: list[str]
     required: tuple[str, ...] = ()
-    # The target's own tools that run as well. If none does, the one that cannot, and why in a few words.
+    # The target's own tools that run as well.
     vendors: tuple[Provider, ...] = ()
+    # If none does: the one that cannot, and why in a few words.
     not_run: tuple[ToolRun, ...] = ()
     lacks_tool: str = ""
 
     @classmethod
     def of(cls, options: GateOptions, target_name: str | None = None) -> Self:
+        """Check the options, and return their gate. `target_name` picks one of several targets.
+
+        Raises:
+            RequestError: An option has a value that cannot be used.
+        """
         target = parse_target(target_name or options.target)
         asked = available_provider(options.provider or "cpu")
-        provider, *own = on_chip([asked, *(PROVIDERS[name] for name in target.providers)], options.chip)
-        # The CPU's run has given the numbers that a compiler's stand-in would.
-        vendors = [replace(each, stand_in=None) for each in own if each.is_installed and not options.provider]
+        target_tools = [PROVIDERS[name] for name in target.providers]
+        provider, *target_tools = on_chip([asked, *target_tools], options.chip)
+        vendors = []
+        if not options.provider:
+            # The CPU's run has given the numbers that a compiler's stand-in would.
+            vendors = [replace(tool, stand_in=None) for tool in target_tools if tool.is_installed]
+
         gate = cls(
             target,
             provider,
@@ -62,12 +72,19 @@ class Gate:
         )
         if target.operators is None or vendors or provider.name in target.providers:
             return gate
-        if not own:
+
+        # The target restricts its operators, and none of its own tools will run.
+        if not target_tools:
             return replace(gate, lacks_tool=f"{target.name} has none that runs here")
-        tool = own[0]
-        remark = "--provider names another" if tool.is_installed else f"run `rope-export install {tool.name}`"
+        tool = target_tools[0]
+        if tool.is_installed:
+            remark = "--provider names another"
+            lacks_tool = remark
+        else:
+            remark = f"run `rope-export install {tool.name}`"
+            lacks_tool = "not installed"
         not_run = ToolRun(tool.name, tool.tool, "not_run", remark=remark)
-        return replace(gate, not_run=(not_run,), lacks_tool=remark if tool.is_installed else "not installed")
+        return replace(gate, not_run=(not_run,), lacks_tool=lacks_tool)
 
     def judge(
         self,
@@ -78,7 +95,17 @@ class Gate:
         against: "Against | None" = None,
         rope_only: bool = False,
     ) -> Report:
-        """Give the verdict on one graph. Without `against`, it is one of the RoPE alone, held to float64."""
+        """Give the verdict on one graph.
+
+        Args:
+            command: The command that is being run.
+            observed: All the evidence that was gathered.
+            subject: How the report names the graph.
+            further: The providers that it had to run on, beside the first.
+            against: What a whole file was compared with. None means a graph of the RoPE alone, which is
+                held to float64.
+            rope_only: Whether --rope-only was given.
+        """
         has_tool = self.target.operators is not None
         request = Request(
             command,
@@ -99,20 +126,22 @@ class Gate:
 
     @property
     def static(self) -> bool:
+        """Whether the graph must have fixed sizes."""
         return self.target.static or self.provider.static
 
     @property
     def fp16_device(self) -> bool:
+        """Whether the graph will run on a device that computes in fp16."""
         return self.target.runs_in_fp16 or self.provider.fp16_only
 
     def devices_for(self, model: ir.Model, scratch: Path) -> Devices:
         """Return where a whole model runs: on the provider, in emulated fp16, and on vendors' tools."""
-        numbers = self.provider.stand_in or self.provider
+        computing_provider = self.provider.stand_in or self.provider
         emulations = []
         if self.fp16_device:
-            if numbers is not FP16_DEVICE:
+            if computing_provider is not FP16_DEVICE:
                 emulations.append(FP16_DEVICE)
-        elif numbers.name == "cpu" and computes_in_fp16(model):
+        elif computing_provider.name == "cpu" and computes_in_fp16(model):
             emulations.append(TRUE_FP16)
         return Devices(self.provider, [*emulations, *self.vendors], scratch)
 

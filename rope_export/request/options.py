@@ -33,7 +33,7 @@ REPORTS = "Reports"
 
 @dataclass(frozen=True)
 class Option:
-    """How the command line takes it."""
+    """How the command line takes an option."""
 
     metavar: str
     help: str
@@ -46,7 +46,7 @@ class Option:
 def taking(
     options: Callable[Keywords, Options],
 ) -> Callable[[Callable[[Options], Result]], Callable[Keywords, Result]]:
-    """Makes a function of one options object into a function of that object's fields."""
+    """Return a decorator that makes a function of one options object take that object's fields."""
 
     def decorate(function: Callable[[Options], Result]) -> Callable[Keywords, Result]:
         @exclusive
@@ -184,7 +184,7 @@ class VerifyOptions(SweepOptions, LayerOptions, GateOptions):
     ] = None
     graph: GraphOption = "apply"
     layout: LayoutOption = "heads"
-    # Gets the graphs done, and their total.
+    # It is called with the number of graphs that are done, and their total.
     progress: Progress | None = None
 
 
@@ -291,7 +291,9 @@ class BenchOptions(OneSizeOptions, LayerOptions, RunOptions):
 
 
 def several(value: object) -> list:
-    """An option that takes one value or many."""
+    """Return the values of an option that takes one value or many, as a list."""
     if value is None:
         return []
-    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return list(value)
+    return [value]

@@ -14,6 +14,12 @@ from rope_export.request.options import OneSizeOptions, SweepOptions, several
 from rope_export.runtimes.providers import Provider
 from rope_export.sources.variant import Variant
 
+MAX_PREFIX_TOKENS = 4096
+# The lowest and highest values of the fields that do not have the usual range of a size.
+LIMITS = {"heads": (1, MAX_HEADS), "kv_heads": (1, MAX_HEADS), "prefix_tokens": (0, MAX_PREFIX_TOKENS)}
+# A size with no more tokens than this is cheap enough to try at a batch of 2.
+MAX_BATCHED_TOKENS = 1024
+
 
 @dataclass(frozen=True)
 class FixedSizes:
@@ -26,35 +32,44 @@ class FixedSizes:
     kv_heads: int | None = None
     prefix_tokens: int | None = None
     past: int | None = None
-    # Then the heads are fixed, even where nothing else is.
+    # In the packed layout the heads are fixed, even where nothing else is.
     packed: bool = False
 
     def __post_init__(self) -> None:
-        limits = {"heads": (1, MAX_HEADS), "kv_heads": (1, MAX_HEADS), "prefix_tokens": (0, 4096)}
+        has_fixed_size = self.grid is not None or self.length is not None
         for name, value in vars(self).items():
+            if name in ("grid", "packed") or value is None:
+                continue
             option = f"--{name.replace('_', '-')}"
-            if name not in ("grid", "packed") and value is not None:
-                in_range(option, value, *limits.get(name, ()))
-                if self.grid is None and self.length is None and not (self.packed and "heads" in name):
-                    raise RequestError(
-                        f"{option} {value} sets a fixed size.", "Add --grid HxW or --length N."
-                    )
+            in_range(option, value, *LIMITS.get(name, ()))
+            is_fixed_by_packing = self.packed and name in ("heads", "kv_heads")
+            if not has_fixed_size and not is_fixed_by_packing:
+                raise RequestError(f"{option} {value} sets a fixed size.", "Add --grid HxW or --length N.")
+
         if self.grid and self.length:
             raise RequestError("--grid and --length both set the size.", "Give one of them.")
 
     @classmethod
     def of(cls, options: OneSizeOptions) -> Self:
+        """Read the sizes from a command's options. One that the command lacks stays unset."""
         given: dict[str, Any] = {
             field.name: getattr(options, field.name, None) for field in fields(cls) if field.name != "grid"
         }
         given["packed"] = is_packed(getattr(options, "layout", "heads"))
-        return cls(None if options.grid is None else parse_grid(options.grid), **given)
+        grid = None if options.grid is None else parse_grid(options.grid)
+        return cls(grid, **given)
 
     def model_size(self) -> Size | None:
+        """Return the size to fix a whole model at, or None if it stays dynamic."""
         tokens = self.grid[0] * self.grid[1] if self.grid else self.length
         return None if tokens is None else Size(tokens, self.grid, self.batch or 1)
 
     def fixed_size(self, variant: Variant, kind: GraphKind) -> Size | None:
+        """Return the size to fix a graph of the RoPE alone at, or None if it stays dynamic.
+
+        Raises:
+            RequestError: A size does not suit this RoPE, or this kind of graph.
+        """
         rope = variant.rope
         if self.grid and not rope.two_dimensional:
             raise RequestError(f"{variant.label} has no grid.", "Use --length N.")
@@ -63,18 +78,26 @@ class FixedSizes:
         has_prefix = rope.kind == "grid" and kind == "apply"
         if self.prefix_tokens and not has_prefix:
             raise RequestError("--prefix-tokens is for DINOv3 and TarFlow apply graphs.", "Leave it out.")
-        prefix = variant.prefix_tokens if self.prefix_tokens is None else self.prefix_tokens
-        tokens = self.grid[0] * self.grid[1] + (prefix if has_prefix else 0) if self.grid else self.length
-        if tokens is None:
+
+        if self.grid:
+            tokens = self.grid[0] * self.grid[1]
+            if has_prefix:
+                tokens += variant.prefix_tokens if self.prefix_tokens is None else self.prefix_tokens
+        elif self.length is not None:
+            tokens = self.length
+        else:
             return None
+
+        batch = self.batch or 1
         if kind == "tables":
-            return Size(tokens, self.grid, 1 if rope.two_dimensional else self.batch or 1)
-        return Size(tokens, self.grid, self.batch or 1, *self._heads(variant))
+            return Size(tokens, self.grid, 1 if rope.two_dimensional else batch)
+        return Size(tokens, self.grid, batch, *self._heads(variant))
 
     def packing(self, variant: Variant) -> Packing | None:
         return Packing(*self._heads(variant)) if self.packed else None
 
     def _heads(self, variant: Variant) -> tuple[int, int]:
+        """Return the numbers of query heads and of key heads."""
         heads = self.heads or variant.heads
         return heads, self.kv_heads or min(variant.kv_heads, heads)
 
@@ -84,19 +107,26 @@ def is_packed(layout: str) -> bool:
 
 
 def asked_sizes(options: SweepOptions) -> list[Size]:
-    """Ascending. Each is tried at a batch above 1 where that is cheap."""
-    grid = options.grid
-    length = options.length
-    one_pair = isinstance(grid, tuple) and all(isinstance(side, int) for side in grid)
-    extents: set[tuple[int, Grid | None]] = {(in_range("--length", each), None) for each in several(length)}
-    extents |= {(h * w, (h, w)) for h, w in map(parse_grid, several([grid] if one_pair else grid))}
-    return [
-        Size(tokens, each, 2 if tokens <= 1024 else 1)
-        for tokens, each in sorted(extents, key=lambda e: (e[0], e[1] or ()))
-    ]
+    """Return the sizes of --length and --grid, ascending. Each has a batch above 1 where that is cheap."""
+    # Each extent is a number of tokens, and their grid if they have one.
+    extents = set[tuple[int, Grid | None]]()
+    for length in several(options.length):
+        extents.add((in_range("--length", length), None))
+
+    is_one_pair = isinstance(options.grid, tuple) and all(isinstance(side, int) for side in options.grid)
+    asked_grids = several([options.grid] if is_one_pair else options.grid)
+    for height, width in map(parse_grid, asked_grids):
+        extents.add((height * width, (height, width)))
+
+    sizes = []
+    for tokens, grid in sorted(extents, key=lambda extent: (extent[0], extent[1] or ())):
+        batch = 2 if tokens <= MAX_BATCHED_TOKENS else 1
+        sizes.append(Size(tokens, grid, batch))
+    return sizes
 
 
 def require_whole_blocks(size: Size, merge: int) -> None:
+    """Raise RequestError unless blocks of `merge` by `merge` patches fill the size's grid."""
     if size.grid and any(side % merge for side in size.grid):
         raise RequestError(
             f"The model merges patches in blocks of {merge}x{merge}, which do not fill {size}.",
@@ -107,15 +137,29 @@ def require_whole_blocks(size: Size, merge: int) -> None:
 def require_sizes_suit(
     sizes: list[Size], two_dimensional: bool, signature: Signature | None = None, in_one_step: bool = False
 ) -> None:
-    """A decoder with a fixed number of tokens takes any multiple of that, in as many steps."""
+    """Check that a model, or its file, takes each of the sizes.
+
+    Args:
+        sizes: The sizes that were asked for.
+        two_dimensional: Whether the model takes grids.
+        signature: The file's inputs and outputs, if there is a file.
+        in_one_step: Whether a size must fit one step. Otherwise a decoder with a fixed number of tokens
+            takes any multiple of that, in as many steps.
+
+    Raises:
+        RequestError: It does not take one of them.
+    """
     for size in sizes:
         if bool(size.grid) != two_dimensional:
             wanted = "--grid HxW" if two_dimensional else "--length N"
             raise RequestError(f"The model does not take {size}.", f"Use {wanted}.")
-        fitted = signature.fitted(size) if signature else size
-        in_steps = signature and signature.decodes and not in_one_step and not size.tokens % fitted.tokens
-        require_whole_blocks(size, signature.merge if signature else 1)
-        if (fitted.tokens, fitted.grid) != (size.tokens, size.grid) and not in_steps:
+        if signature is None:
+            continue
+
+        fitted = signature.fitted(size)
+        fits_in_steps = signature.decodes and not in_one_step and size.tokens % fitted.tokens == 0
+        require_whole_blocks(size, signature.merge)
+        if (fitted.tokens, fitted.grid) != (size.tokens, size.grid) and not fits_in_steps:
             raise RequestError(
                 f"The file is fixed at {fitted}, so it cannot take {size}.", "Leave the size out."
             )
@@ -130,32 +174,46 @@ def require_runnable(signature: Signature, provider: Provider) -> None:
 
 
 def fixed_step(sizes: FixedSizes, signature: Signature, target: Target) -> Step | None:
-    """The sizes to fix the file at."""
+    """Return the size and the past to fix the file at, or None if its sizes stay as they are.
+
+    Raises:
+        RequestError: The file cannot take these sizes, or the target needs sizes that were not given.
+    """
     size = sizes.model_size()
     if size is None:
         if target.static and not signature.static:
             option = "--grid HxW" if signature.two_dimensional else "--length N"
-            option = f"{option} and --past N" if signature.decodes else option
+            if signature.decodes:
+                option += " and --past N"
             raise RequestError(f"Target {target.name} takes fixed sizes only.", f"Add {option}.")
         return None
+
     if signature.takes_grid:
         raise RequestError(
             "The file takes its grid as an input, so its sizes cannot be fixed.",
             "Export it again with --grid.",
         )
     require_sizes_suit([size], signature.two_dimensional, signature, in_one_step=True)
-    if sizes.batch and (fitted := signature.fitted(size)).batch != sizes.batch:
+    fitted = signature.fitted(size)
+    if sizes.batch and fitted.batch != sizes.batch:
         raise RequestError(f"The file's batch is fixed at {fitted.batch}.", "Leave out --batch.")
-    own = signature.fixed("past")
-    if sizes.past and not signature.decodes:
+    return Step(fitted, past=_fixed_past(sizes.past, signature))
+
+
+def _fixed_past(asked_past: int | None, signature: Signature) -> int:
+    """Return the length to fix the cache at: that of --past, or else the file's own."""
+    file_past = signature.fixed("past")
+    if asked_past and not signature.decodes:
         raise RequestError(
             "--past is the length of a decoder's cache, and the file takes none.", "Leave it out."
         )
-    if sizes.past and own not in (None, sizes.past):
-        raise RequestError(f"The file's past is fixed at {own}.", "Leave out --past.")
-    if signature.decodes and not (sizes.past or own):
+    if asked_past and file_past not in (None, asked_past):
+        raise RequestError(f"The file's past is fixed at {file_past}.", "Leave out --past.")
+
+    past = asked_past or file_past or 0
+    if signature.decodes and not past:
         raise RequestError(
             "The file is a decoder, and with its past fixed at 0 it could not generate.",
             "Add --past N: the most tokens that come before a step.",
         )
-    return Step(signature.fitted(size), past=sizes.past or own or 0)
+    return past

@@ -17,16 +17,19 @@ UNDECLARED_ROPE = "the model does not say what its RoPE is"
 
 @dataclass(frozen=True)
 class Against:
+    # The model's RoPEs, one for each type of layer.
     variants: Sequence[Variant] = ()
+    # The model itself in PyTorch, if its weights are at hand.
     backbone: "Backbone | None" = None
     notes: Sequence[str] = ()
 
     def position_range(self, max_position: int | None) -> PositionRange | None:
         """Return the range to judge, or None if neither a model nor --max-position gives one."""
         ranges = [variant.position_range(max_position) for variant in self.variants]
-        if stated := [own for own in ranges if own.is_stated]:
+        stated_ranges = [candidate for candidate in ranges if candidate.is_stated]
+        if stated_ranges:
             # A model may stretch the context of only some of its layer types.
-            return max(stated, key=lambda own: own.count)
+            return max(stated_ranges, key=lambda candidate: candidate.count)
         if self.backbone:
             side = IMAGE_SIDE if self.backbone.inputs.grid else None
             return PositionRange.to_judge(max_position, self.backbone.context, side)

@@ -11,7 +11,7 @@ from rope_export.verdict.codes import ATTENTION_UNREADABLE, ROPE_UNREADABLE, UNT
 @dataclass(frozen=True)
 class Difference:
     code: Code
-    # It follows "layers 0 to 31: ".
+    # A report puts this after the place, as in "layers 0 to 31: ".
     text: str
     # Whether weights that were reordered or scaled to suit would make it right.
     excusable: bool = False

@@ -1,6 +1,7 @@
 """Tests what a file says of its own range. A shorter range counts only where the file is shown to stop."""
 
 from dataclasses import dataclass, replace
+from itertools import product
 
 import onnx_ir as ir
 
@@ -26,6 +27,8 @@ from rope_export.verification.scenarios.whole_models import step_at_given_positi
 
 # A file that takes no positions is run past its end only if that needs no more tokens than this.
 MAX_TOKENS_RUN = 4097
+# The first round finds the axis of the tokens, and the second how convolutions shorten it.
+TOKEN_AXIS_ROUNDS = 2
 
 
 @dataclass(frozen=True)
@@ -55,27 +58,27 @@ def read_within_limits(file: OnnxFile, wanted: PositionRange | None, runnable: O
         longest_pasts=_longest_pasts(model, feeder),
     )
 
-    # The first round finds the axis of the tokens, and the second how convolutions shorten it.
-    for _ in range(2):
+    for _ in range(TOKEN_AXIS_ROUNDS):
         if reading.found and not reading.feeder.signature.is_resampled:
             changes = token_axis_changes(reading.found)
-            reading = _read(model, reading.feeder, **changes) if changes else reading
+            if changes:
+                reading = _read(model, reading.feeder, **changes)
 
-    claimed = feeder.signature.last_position
-    if (
-        wanted
-        and claimed is not None
-        and claimed < wanted.last
-        and not _stops(reading, claimed + 1, wanted.count, runnable)
-    ):
-        reading = _read(model, reading.feeder, last_position=None)
+    claimed_last = feeder.signature.last_position
+    if wanted and claimed_last is not None and claimed_last < wanted.last:
+        is_confirmed = _stops(reading, claimed_last + 1, wanted.count, runnable)
+        if not is_confirmed:
+            reading = _read(model, reading.feeder, last_position=None)
 
-    if reading.found and (stretch := _positions_per_token(reading.found)) > 1:
-        reading = _read(model, reading.feeder, positions_per_token=stretch)
+    if reading.found:
+        positions_per_token = _positions_per_token(reading.found)
+        if positions_per_token > 1:
+            reading = _read(model, reading.feeder, positions_per_token=positions_per_token)
     return reading
 
 
 def _read(model: ir.Model, feeder: Feeder, **changes: object) -> Reading:
+    """Search the model for its RoPE, with these changes to the fields of its signature."""
     feeder = replace(feeder, signature=replace(feeder.signature, **changes))  # type: ignore[arg-type]
     try:
         return Reading(feeder, detect_rope(model, feeder))
@@ -83,19 +86,21 @@ def _read(model: ir.Model, feeder: Feeder, **changes: object) -> Reading:
         return Reading(feeder, error=error)
 
 
-def _stops(reading: Reading, first: int, count: int, source: OnnxFile | None) -> bool:
+def _stops(reading: Reading, first: int, count: int, runnable: OnnxFile | None) -> bool:
     """Tell whether positions from `first` on give an error or NaN: in the tables, and in a run."""
     signature = reading.feeder.signature
     if _has_no_such_input(signature, first):
         return True
+
     answers = [_tables_stop(reading.found, first, count) if reading.found else None]
-    if source:
-        answers += [_run_stops(source, reading.feeder, position) for position in (first, count - 1)]
+    if runnable:
+        answers += [_run_stops(runnable, reading.feeder, position) for position in (first, count - 1)]
     # An answer of None cannot tell. One of them must see the file stop, and none may see it go on.
     return True in answers and False not in answers
 
 
 def _has_no_such_input(signature: Signature, position: int) -> bool:
+    """Tell whether the file's fixed sizes leave no way to give it this position."""
     if signature.takes_positions:
         return False
     if signature.two_dimensional:
@@ -103,29 +108,32 @@ def _has_no_such_input(signature: Signature, position: int) -> bool:
     return signature.capacity is not None and signature.capacity <= position
 
 
-def _tables_stop(found: Detection, first: int, count: int) -> bool | None:
-    samplers = [Sampler(found.evaluator, site, found.probes) for site in found.sites]
+def _tables_stop(detection: Detection, first: int, count: int) -> bool | None:
+    """Tell whether every table stops from position `first` on. Return None if that cannot be told."""
+    samplers = [Sampler(detection.evaluator, site, detection.probes) for site in detection.sites]
     if not samplers or any(sampler.tables_are_inputs for sampler in samplers):
         return None
     signature = samplers[0].signature
     try:
         if signature.two_dimensional and not signature.takes_positions:
-            steps = [step for position in (first, count - 1) for step in _steps_at(signature, position)]
-            return all(sampler.refuses(step) for sampler in samplers for step in steps)
+            steps = _steps_at(signature, first) + _steps_at(signature, count - 1)
+            return all(sampler.refuses(step) for sampler, step in product(samplers, steps))
         return all(Survey(sampler).stops_from(first, count) for sampler in samplers)
     except (UnknownError, NotRunError):
         return None
 
 
-def _run_stops(source: OnnxFile, feeder: Feeder, position: int) -> bool | None:
+def _run_stops(runnable: OnnxFile, feeder: Feeder, position: int) -> bool | None:
+    """Tell whether a run with the weights refuses this position. Return None if that cannot be told."""
     steps = _steps_at(feeder.signature, position)
     if any(step.total > MAX_TOKENS_RUN for step in steps):
         return None
     try:
         feeds = [feeder.feeds(step) for step in steps]
-        session = open_session(source)
+        session = open_session(runnable)
     except (RunError, RequestError):
         return None
+
     for feed in feeds:
         try:
             if not feeder.signature.is_refusal(session.run(feed)):
@@ -157,20 +165,23 @@ def _recycles_cache(model: ir.Model, feeder: Feeder) -> bool:
         return False
     if any(entry.only_new or not entry.present for entry in entries):
         return False
+
     is_in_place = signature.cache_layout == "written in place"
     has_counter = any("length" in entry.kind for entry in signature.cache)
     if is_in_place and not (has_counter or signature.having(Role.POSITIONS, *COUNTERS)):
         # Its mask alone says where to write, and that has no entry for a further token.
         return False
+
     model = as_it_runs(model)
     outputs = {value.name: value for value in model.graph.outputs}
     presents = {str(entry.past): outputs[entry.present] for entry in entries}
-    full = PartialEvaluator(model, feeder).at(Step(signature.fitted(Size(1)), past=signature.slots))
+    when_full = PartialEvaluator(model, feeder).at(Step(signature.fitted(Size(1)), past=signature.slots))
     try:
-        if any(full.shape(present) != feeder.shape(past, full.step) for past, present in presents.items()):
-            return False
+        for past, present in presents.items():
+            if when_full.shape(present) != feeder.shape(past, when_full.step):
+                return False
         scatters = (node for node in upstream(presents.values()) if operator(node) in CACHE_WRITERS)
-        return not any(_writes_out_of_bounds(node, full) for node in scatters)
+        return not any(_writes_out_of_bounds(node, when_full) for node in scatters)
     except UnknownError:
         # It is not shown to stop, so it is judged as far as the range goes.
         return True
@@ -181,27 +192,29 @@ def _recycles_cache(model: ir.Model, feeder: Feeder) -> bool:
 def _longest_pasts(model: ir.Model, feeder: Feeder) -> dict[str, int]:
     """Return the most tokens of each growing past that the file cuts short, as to a window."""
     signature = feeder.signature
-    if signature.cache_layout != "growing" or not any(
-        operator(output.producer()) == "Slice" for output in model.graph.outputs
-    ):
+    if signature.cache_layout != "growing":
         return {}
+    if not any(operator(output.producer()) == "Slice" for output in model.graph.outputs):
+        return {}
+
     model = as_it_runs(model)
     evaluator = PartialEvaluator(model, feeder)
     outputs = {value.name: value for value in model.graph.outputs}
-    far = evaluator.at(Step(signature.fitted(Size(1)), past=MAX_TOKENS))
+    after_long_past = evaluator.at(Step(signature.fitted(Size(1)), past=MAX_TOKENS))
     longest = dict[str, int]()
     for entry in signature.cache:
         if entry.past and entry.present and entry.axis is not None and not entry.only_new:
             try:
-                length = far.shape(outputs[entry.present])[entry.axis]
+                length = after_long_past.shape(outputs[entry.present])[entry.axis]
             except RunError:  # It is then fed all the tokens, and a file that cannot take them fails.
                 continue
             if length < MAX_TOKENS:
-                longest |= {entry.past: length}
+                longest[entry.past] = length
     return longest
 
 
 def _writes_out_of_bounds(scatter: ir.Node, evaluation: Evaluation) -> bool:
+    """Tell whether a node that writes into the cache is shown to have an index past its end."""
     is_tensor_scatter = operator(scatter) == "TensorScatter"
     data = scatter.inputs[0]
     indices = input_at(scatter, 2 if is_tensor_scatter else 1)
@@ -209,6 +222,7 @@ def _writes_out_of_bounds(scatter: ir.Node, evaluation: Evaluation) -> bool:
         return False
     if is_tensor_scatter and scatter.attributes.get_string("mode") == "circular":
         return False
+
     shape = evaluation.shape(data)
     places = evaluation.value(indices)
     if operator(scatter) == "ScatterND":
@@ -217,25 +231,32 @@ def _writes_out_of_bounds(scatter: ir.Node, evaluation: Evaluation) -> bool:
     return bool((places >= shape[axis]).any())
 
 
-def _positions_per_token(found: Detection) -> int:
+def _positions_per_token(detection: Detection) -> int:
     """Return how many rows the tables have for each token of the input, if that is a whole number."""
-    signature = found.evaluator.feeder.signature
+    signature = detection.evaluator.feeder.signature
     if (
         signature.two_dimensional
         or signature.decodes
         or signature.having(Role.POSITIONS, Role.COS, Role.MASK)
     ):
         return 1
-    sites = [site for site in found.sites if site.rotations and "tokens" in site.pattern.rows]
+    sites = [site for site in detection.sites if site.rotations and "tokens" in site.pattern.rows]
+    if not sites:
+        return 1
+
+    site = sites[0]
+    ratios = set[float]()
     try:
-        ratios = {
-            site.phasors(probe)[0].shape[1] / probe.step.size.tokens
-            for site in sites[:1]
-            for probe in found.probes
-            if site.runs_in(probe)
-        }
+        for probe in detection.probes:
+            if site.runs_in(probe):
+                phasors, _ = site.phasors(probe)
+                ratios.add(phasors.shape[1] / probe.step.size.tokens)
     except RunError:  # The comparison of the tables meets the same error, and reports it.
         return 1
+
     # Two probes that agree show a ratio. A single one could be an offset, such as prefix tokens.
-    is_ratio = len(ratios) == 1 and len({probe.step.size.tokens for probe in found.probes}) > 1
-    return int(min(ratios)) if is_ratio and min(ratios).is_integer() else 1
+    probe_lengths = {probe.step.size.tokens for probe in detection.probes}
+    if len(ratios) != 1 or len(probe_lengths) < 2:
+        return 1
+    [ratio] = ratios
+    return int(ratio) if ratio.is_integer() else 1

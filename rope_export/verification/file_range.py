@@ -32,13 +32,13 @@ class SweepRange:
     def of(cls, variant: Variant, signature: Signature, max_position: int | None) -> Self:
         """Cut the variant's range to the signature's limits, which `read_within_limits` has confirmed."""
         wanted = variant.position_range(max_position)
-        files_count = None if signature.last_position is None else signature.last_position + 1
+        file_count = None if signature.last_position is None else signature.last_position + 1
         if wanted.origin is RangeOrigin.ASKED:
             needed = swept = sampled = wanted.count
         elif wanted.origin is RangeOrigin.IMAGE:
-            needed = swept = sampled = min(wanted.count, files_count or IMAGE_SIDE)
-        elif files_count or wanted.is_stated:
-            swept = sampled = files_count or wanted.count
+            needed = swept = sampled = min(wanted.count, file_count or IMAGE_SIDE)
+        elif file_count or wanted.is_stated:
+            swept = sampled = file_count or wanted.count
             needed = min(swept, signature.capacity or swept)
         else:
             needed = 1
@@ -75,30 +75,38 @@ class OutputRange:
 
 
 def reach_outcomes(max_position: int | None, outcomes: Sequence[Outcome]) -> list[Outcome]:
-    """Whatever kept the checks short of the position that was asked for, the run does not pass."""
+    """Return the outcome of the claim that the checks reached --max-position, if that was given.
+
+    Whatever kept them short of it, the run does not pass.
+    """
     if max_position is None:
         return []
-    reached = {
-        outcome.claim: outcome.coverage.last_position
-        for outcome in outcomes
-        if isinstance(outcome, Passed) and outcome.coverage
-    }
-    has_gap = {outcome.claim for outcome in outcomes if isinstance(outcome, Unknown)}
-    # That the file runs so far is enough only where no numbers were compared.
-    compared = [
-        reached[claim]
-        for claim in (ROPE, OUTPUTS)
-        if claim in reached and (claim != ROPE or ROPE not in has_gap)
-    ]
-    last = max(compared, default=reached.get(RUNS))
+    last = _last_position_checked(outcomes)
     if last is None:
         return [Unknown(REACH, "no check went to its end")]
     if last >= max_position:
         return [Passed(REACH)]
     message = f"Position {max_position:,} was asked for, and the file was checked up to {last:,}."
-    return [
-        Unknown(REACH, f"only up to {last:,}", finding(codes.UNTESTED_RANGE, message, remedy=RAISE_THE_RANGE))
-    ]
+    gap = finding(codes.UNTESTED_RANGE, message, remedy=RAISE_THE_RANGE)
+    return [Unknown(REACH, f"only up to {last:,}", gap)]
+
+
+def _last_position_checked(outcomes: Sequence[Outcome]) -> int | None:
+    """Return the furthest position of a check that passed, or None if none did."""
+    reached = {
+        outcome.claim: outcome.coverage.last_position
+        for outcome in outcomes
+        if isinstance(outcome, Passed) and outcome.coverage
+    }
+    rope_has_gap = any(isinstance(outcome, Unknown) and outcome.claim == ROPE for outcome in outcomes)
+
+    compared = []
+    if ROPE in reached and not rope_has_gap:
+        compared.append(reached[ROPE])
+    if OUTPUTS in reached:
+        compared.append(reached[OUTPUTS])
+    # That the file runs so far is enough only where no numbers were compared.
+    return max(compared, default=reached.get(RUNS))
 
 
 def short_range_warnings(signature: Signature, against: Against, last_in_tables: int | None) -> list[Finding]:
@@ -106,6 +114,7 @@ def short_range_warnings(signature: Signature, against: Against, last_in_tables:
     wanted = against.position_range(max_position=None)
     if wanted is None:
         return []
+
     ends = [signature.last_position]
     is_grid = signature.two_dimensional or wanted.origin is RangeOrigin.IMAGE
     # Given positions can go past a fixed number of tokens, but not past the end of a cache.
@@ -114,13 +123,16 @@ def short_range_warnings(signature: Signature, against: Against, last_in_tables:
     # Tables that end short of a stated length, with nothing in the file to say so, are an error already.
     if not wanted.is_stated:
         ends.append(last_in_tables)
+
     last = min((end for end in ends if end is not None), default=wanted.last)
     return [stops_early(last, wanted)] if last < wanted.last else []
 
 
 def stops_early(last: int, wanted: PositionRange) -> Finding:
-    models = (
-        f"the model's range goes to {wanted.last:,}" if wanted.is_stated else "the source states no length"
-    )
-    found = finding(codes.ROPE_RANGE, f"The file stops after position {last:,}, and {models}.", remedy=SAY_SO)
-    return replace(found, severity="warning")
+    """Return the warning for a file whose last position comes before the end of the range."""
+    if wanted.is_stated:
+        model_range = f"the model's range goes to {wanted.last:,}"
+    else:
+        model_range = "the source states no length"
+    message = f"The file stops after position {last:,}, and {model_range}."
+    return replace(finding(codes.ROPE_RANGE, message, remedy=SAY_SO), severity="warning")

@@ -1,4 +1,4 @@
-"""What is learnt from a whole file without a reference: the rules, and its signature."""
+"""Checks a whole file without a reference: against the target's rules, and by its inputs and outputs."""
 
 import re
 
@@ -17,19 +17,21 @@ from rope_export.verdict.observations import Observations
 from rope_export.verdict.outcomes import RULES, Failed, Passed
 from rope_export.verdict.results import FileSignature, Subject
 
-# Its keys and values are made once, by another file.
+# The keys and values of cross-attention are made once, by another file.
 CROSS_ATTENTION = re.compile("encoder|cross")
 
 
 def file_subject(name: str, model: ir.Model, provider: str, target: Target) -> Subject:
     """Label a quantized file by the type of its weights, and any other by that of its first output."""
-    dtype = quantized_weight_type(model) or HALF_TYPE_NAMES.get(
-        model.graph.outputs[0].dtype or ir.DataType.FLOAT, "fp32"
-    )
+    dtype = quantized_weight_type(model)
+    if not dtype:
+        output_type = model.graph.outputs[0].dtype or ir.DataType.FLOAT
+        dtype = HALF_TYPE_NAMES.get(output_type, "fp32")
     return Subject(source=name, label=name, dtype=dtype, provider=provider, target=target.name, graph="model")
 
 
 def apply_rules(file: OnnxFile, target: Target, subject: Subject) -> Observations:
+    """Check a file that has been written against the target's rules."""
     assert file.content is not None
     observed = Observations()
     observed.add_findings(RULES, rule_findings(file.content, file.model, target))
@@ -38,17 +40,26 @@ def apply_rules(file: OnnxFile, target: Target, subject: Subject) -> Observation
 
 
 def inspect_signature(signature: Signature, subject: Subject) -> Observations:
-    cache: str | None = signature.cache_layout if signature.decodes else None
-    if cache and any(entry.only_new for entry in signature.cache):
-        cache = f"{cache}, only new keys returned"
-    if cache and signature.recycles_cache:
-        cache = f"{cache}, over its oldest entries once it is full"
+    """Describe the file's inputs and outputs, and report a past that no output continues."""
+    cache = _describe_cache(signature)
     observed = Observations(signatures=[FileSignature(subject.title, **signature.described(), cache=cache)])
+
     pasts = {info.name for info in signature.inputs if info.shape and not CROSS_ATTENTION.search(info.name)}
-    if lost := [entry.past for entry in signature.cache if entry.past in pasts and not entry.present]:
-        message = f"No output continues {lost[0]}, so the file cannot generate."
-        found = finding(codes.INTERFACE, message, remedy="Return a present for each past.")
-        observed.outcomes.append(Failed(RULES, found))
+    lost_pasts = [entry.past for entry in signature.cache if entry.past in pasts and not entry.present]
+    if lost_pasts:
+        message = f"No output continues {lost_pasts[0]}, so the file cannot generate."
+        fault = finding(codes.INTERFACE, message, remedy="Return a present for each past.")
+        observed.outcomes.append(Failed(RULES, fault))
+
     if signature.last_position is not None:
         observed.notes.append(f"The file takes positions up to {signature.last_position}.")
     return observed
+
+
+def _describe_cache(signature: Signature) -> str | None:
+    description: str | None = signature.cache_layout if signature.decodes else None
+    if description and any(entry.only_new for entry in signature.cache):
+        description += ", only new keys returned"
+    if description and signature.recycles_cache:
+        description += ", over its oldest entries once it is full"
+    return description

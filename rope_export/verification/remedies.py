@@ -1,4 +1,4 @@
-"""What a mismatch points to, given the first scenario that shows it."""
+"""Chooses the remedy for a mismatch in a file's outputs, from the first scenario that shows it."""
 
 from enum import Enum, auto
 
@@ -40,8 +40,7 @@ OUTSIDE_ROPE = (
 )
 DEVICE = (
     "The file is right on the CPU, so the cause is this arithmetic or this compiler. "
-    "`rope-export fix` with the "
-    "target gives it the forms that are known to hold there."
+    "`rope-export fix` with the target gives it the forms that are known to hold there."
 )
 ONLY_A_PART = (
     "The file has only some of the model's layers, and its outputs were compared with the whole model's. "
@@ -52,7 +51,7 @@ FROM_ATTENTION = "Mend the attention first: the findings above say how it differ
 OUTSIDE_ATTENTION = (
     "Each attention layer is the model's, so the fault lies in the weights, or outside attention."
 )
-# What a patched export gets right.
+# These faults go away when `backbone` patches the model and exports it again.
 MENDED_BY_BACKBONE = (SETTINGS, FAR, THRESHOLD, REMAINDER)
 
 
@@ -71,6 +70,14 @@ class Context(Enum):
 
 
 def remedy(scenario: Scenario, step: Step, signature: Signature, context: Context) -> str:
+    """Return the remedy for a mismatch.
+
+    Args:
+        scenario: The first scenario that shows it. Its `suspect` is the remedy unless more is known.
+        step: The step of that scenario at which the outputs are wrong.
+        signature: The file's inputs and outputs.
+        context: What was known about the file beforehand.
+    """
     if context is Context.RIGHT_ON_THE_CPU:
         return DEVICE
     if context is Context.PART_OF_THE_MODEL:
@@ -79,14 +86,18 @@ def remedy(scenario: Scenario, step: Step, signature: Signature, context: Contex
         return FROM_ATTENTION
     if context is Context.ATTENTION_IS_RIGHT and step.total > 1 and scenario.suspect == SETTINGS:
         return OUTSIDE_ATTENTION
+
     if step.total == 1 and not step.size.grid:
         return MISPLACED_WEIGHTS if context is Context.WEIGHTS_ARE_MATCHED else NOT_ROPE
     if step.past > 1 and scenario.suspect == SETTINGS:
         return CACHE
     if scenario.suspect not in MENDED_BY_BACKBONE:
         return scenario.suspect
+
+    if context is Context.ROPE_DIFFERS:
+        return FROM_ROPE
     if context is not Context.NOTHING:
-        return FROM_ROPE if context is Context.ROPE_DIFFERS else OUTSIDE_ROPE
+        return OUTSIDE_ROPE
     if step.past and scenario.suspect == SETTINGS:
         # With one token a step, no prompt can have shown the settings to be right.
         return f"{SETTINGS} Or else the cache is not carried rightly."

@@ -1,4 +1,4 @@
-"""Holds the result of `fix` to the file that it was made from."""
+"""Shows that the result of `fix` gives the outputs of the file that it was made from."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -43,10 +43,10 @@ class RepairProof:
         result = self.result
         signature = result.file.signature
         has_model = result.against.backbone is not None
+        is_only_comparison = not has_model and not result.against.variants
         reach = Reach(
             OutputRange(result.range, rope_is_compared=True).last_position,
-            must_reach_last=result.scope.max_position is not None
-            and not (has_model or result.against.variants),
+            must_reach_last=result.scope.max_position is not None and is_only_comparison,
             thresholds=baseline.thresholds,
             long_inputs=False,
             must_reach_thresholds=False,
@@ -54,6 +54,7 @@ class RepairProof:
             example=result.example,
         )
         scenarios = model_scenarios(signature, result.is_grid, [], reach)
+
         reference = OriginalFile.for_run(
             baseline.file, result.file, self.provider, has_model, baseline.table_step
         )
@@ -65,7 +66,9 @@ class RepairProof:
         signature = self.result.file.signature
         if not signature.has_other_axes:
             return Observations()
-        step = model_scenarios(signature, self.result.is_grid, [], Reach(compared=False))[0].steps[0]
+
+        usual_scenarios = model_scenarios(signature, self.result.is_grid, [], Reach(compared=False))
+        step = usual_scenarios[0].steps[0]
         scenarios = [
             Scenario(f"{step.size}, other axes of {length}", (replace(step, other_axes=length),))
             for length in OTHER_LENGTHS

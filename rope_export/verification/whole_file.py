@@ -82,7 +82,15 @@ class WholeFile:
     def __init__(
         self, file: OnnxFile, against: Against, subject: Subject, scope: Scope, devices: Devices | None
     ) -> None:
-        """Read the file's RoPE and run its attention layers. Without `devices`, no weight is ever read."""
+        """Read the file's RoPE and run its attention layers.
+
+        Args:
+            file: The file to examine.
+            against: What it is compared with.
+            subject: How the report names it.
+            scope: How far, and at which sizes, it is examined.
+            devices: Where it runs. With None, no weight is ever read.
+        """
         self.against = against
         self.subject = subject
         self.scope = scope
@@ -100,10 +108,12 @@ class WholeFile:
         self._error = self._reading.error
         if self._reading.found and against.variants:
             try:
-                read = compare_rope(self._reading.found, against.variants, scope.max_position, scope.sizes)
+                rope_evidence = compare_rope(
+                    self._reading.found, against.variants, scope.max_position, scope.sizes
+                )
                 stage("Running each attention layer")
-                self._attention = prove_attention(read, against.variants)
-                self._evidence = settled(read, self._attention)
+                self._attention = prove_attention(rope_evidence, against.variants)
+                self._evidence = settled(rope_evidence, self._attention)
             except RunError as error:
                 self._error = error
 
@@ -115,12 +125,13 @@ class WholeFile:
             observed.extend(rope_observations(self._evidence, self.subject, self.scope.unmended))
             observed.extend(attention_observations(self._attention, self._evidence, self.subject))
         elif self.against.variants:
-            found = finding(codes.ROPE_UNREADABLE, f"The file's RoPE could not be read. {self._error}")
-            observed.outcomes.append(Unknown(ROPE, "it could not be read", found))
+            gap = finding(codes.ROPE_UNREADABLE, f"The file's RoPE could not be read. {self._error}")
+            observed.outcomes.append(Unknown(ROPE, "it could not be read", gap))
             observed.outcomes.append(Unknown(ATTENTION, "the file could not be read"))
+
         if self.scope.max_position is None and not self.scope.has_fixed_sizes:
-            end = self._evidence.last_position if self._evidence else None
-            observed.warnings += short_range_warnings(self.file.signature, self.against, end)
+            last_in_tables = self._evidence.last_position if self._evidence else None
+            observed.warnings += short_range_warnings(self.file.signature, self.against, last_in_tables)
         return observed
 
     def examine_runs(self) -> Observations:
@@ -133,6 +144,7 @@ class WholeFile:
             return observed
         if not self._is_quantized:
             return self._comparison.compare()
+
         from rope_export.verification.quantized.evidence import examine_quantized
 
         observed = examine_quantized(self._comparison, self.scope.min_snr)
@@ -141,7 +153,7 @@ class WholeFile:
         return observed
 
     def examine_on_devices(self, on_the_cpu: Observations) -> Observations:
-        """Run the file in each further arithmetic, unless it is wrong already in the first."""
+        """Run the file on each further provider, unless its first run has shown it to be wrong."""
         assert self.devices is not None
         observed = Observations()
         has_failed = any(
@@ -166,6 +178,10 @@ class WholeFile:
         return observed
 
     def examine_angles(self, fp16_device: bool) -> Observations:
+        """Look for angles that are too large for their type, or for a device that computes in fp16.
+
+        The search is left out if the comparison of the RoPE has reported the angles or positions already.
+        """
         observed = Observations()
         differences = self._evidence.differences() if self._evidence else ()
         is_reported = any(
@@ -178,17 +194,19 @@ class WholeFile:
                 observed.add_findings(ANGLES, angle_findings(self._reading.found, fp16_device))
             observed.outcomes.append(Passed(ANGLES))
         except RunError as error:
-            found = analysis_finding(error, "The search for large angles")
-            observed.outcomes.append(Unknown(ANGLES, "the search gave up", found))
+            gap = analysis_finding(error, "The search for large angles")
+            observed.outcomes.append(Unknown(ANGLES, "the search gave up", gap))
         return observed
 
     def describe_ropes(self) -> Observations:
-        found = self._reading.found
-        if found is None:
+        """List the RoPEs that were found in the file, beside the model's if they were compared."""
+        detection = self._reading.found
+        if detection is None:
             return Observations()
-        ropes = (
-            list(found_ropes(self._evidence)) if self._evidence else [describe(found, s) for s in found.sites]
-        )
+        if self._evidence:
+            ropes = list(found_ropes(self._evidence))
+        else:
+            ropes = [describe(detection, site) for site in detection.sites]
         return Observations(ropes=ropes, notes=[] if ropes else ["No RoPE was found in the file."])
 
     @cached_property
@@ -215,6 +233,7 @@ class WholeFile:
 
     @property
     def _context(self) -> Context:
+        """What the RoPE and the attention layers have shown, which decides the remedy for a mismatch."""
         evidence = self._evidence
         if evidence and evidence.part:
             return Context.PART_OF_THE_MODEL
@@ -222,6 +241,7 @@ class WholeFile:
             return Context.NOTHING
         if any(evidence.differences()):
             return Context.ROPE_DIFFERS
+
         assert self._attention is not None
         if any(result.differences for result in self._attention.results):
             return Context.ATTENTION_DIFFERS
@@ -229,6 +249,7 @@ class WholeFile:
         return Context.ATTENTION_IS_RIGHT if is_right else Context.ROPE_IS_RIGHT
 
     def _run_alone(self) -> Observations:
+        """Show that the file runs, and compare its outputs with nothing."""
         assert self.devices is not None
         reach = Reach(
             self._output_range.last_position, self._must_reach_last, compared=False, example=self.example
@@ -289,8 +310,10 @@ class WholeFile:
 
     @property
     def _must_reach_last(self) -> bool:
+        """Whether a run must reach --max-position, since no comparison of the RoPE has done so."""
         return self.scope.max_position is not None and not self._output_range.rope_is_compared
 
 
 def _is_fatal(outcome: Failed) -> bool:
+    """Tell whether a failure makes runs on further providers pointless."""
     return outcome.finding.code in (codes.MISMATCH.name, codes.RUN_FAILED.name)

@@ -1,11 +1,15 @@
-"""Names the cause of a sample that is not the model's."""
+"""Names the cause of a difference between a file's cos and sin and the model's.
+
+A sample holds the file's tables at one step, as phasors: cos + i sin, for each token and pair of channels.
+"""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
+import onnx_ir as ir
 
 from rope_export.core.dtypes import BF16, FP16
-from rope_export.core.schedules import Dynamic
+from rope_export.core.schedules import Dynamic, Floats
 from rope_export.detect.tables.fitting import Fit, fit
 from rope_export.detect.tables.quantizers import too_narrow
 from rope_export.detect.tables.sampling import Sample, Sampler
@@ -16,16 +20,20 @@ from rope_export.verdict import codes
 from rope_export.verification.differences import Difference
 from rope_export.verification.rope import positions
 from rope_export.verification.rope.expectation import Expectation
-from rope_export.verification.rope.settings import SLACK, told_apart
+from rope_export.verification.rope.settings import SLACK, describe_frequency_difference
 
 # An error past this is more than angles in half precision explain.
 HALF_PRECISION_ROUNDINGS = 3
 # Tables that are right up to this position were not made from such angles.
 NARROW_ANGLES_SHOW_BY = 2**13
+# Frequencies are fitted to a sample only if it has this many tokens.
+FEWEST_TOKENS_TO_FIT = 4
 
 
 @dataclass(frozen=True)
 class Failure:
+    """A sample that is not the model's, and where it first goes wrong."""
+
     sample: Sample
     # The token with the lowest position of those that are wrong.
     row: int
@@ -35,14 +43,17 @@ class Failure:
 @dataclass(frozen=True)
 class Cause:
     differences: list[Difference]
-    # Where the cause is understood well enough to look past it.
-    then: Expectation | None = None
+    # What to expect from now on, if the cause is understood well enough to look past it.
+    next_expectation: Expectation | None = None
 
 
 class Diagnosis:
+    """Tries the usual causes of a failure in turn. The method for each returns None unless it applies."""
+
     def __init__(
         self, sampler: Sampler, variant: Variant, expected: Expectation, failure: Failure, count: int
     ) -> None:
+        """Prepare to explain `failure`, which was met in a sweep over `count` positions."""
         self._sampler = sampler
         self._variant = variant
         self._expected = expected
@@ -51,281 +62,344 @@ class Diagnosis:
         self._sample = failure.sample
         self._step = failure.sample.step
         self._coordinates = expected.coordinates(self._step)
-        self._wanted = expected.frequencies(self._step.length)
+        self._model_frequencies = expected.frequencies(self._step.length)
         row = min(failure.row, self._coordinates.shape[1] - 1)
-        self._first = int(self._coordinates[:, row, failure.token].max()) - expected.shift
+        self._first_wrong_position = int(self._coordinates[:, row, failure.token].max()) - expected.shift
         self._survey = Survey(sampler, cached=self._step.past > 0)
         self._is_sequence = not variant.rope.two_dimensional
 
     def cause(self) -> Cause:
+        """Return the first cause that explains the failure."""
         for explain in (
-            self._skew,
-            self._clipped,
-            self._rounded,
-            self._amplitude,
+            self._skewed_pairs,
+            self._clipped_tables,
+            self._rounded_tables,
+            self._wrong_amplitude,
             self._narrow_angles,
+            # This goes ahead of the frequencies: on a few tokens, such angles also fit a nearby theta.
             self._stored_narrow_angles,
-            self._frequencies,
-            self._positions,
+            self._wrong_frequencies,
+            self._wrong_positions,
         ):
-            if found := explain():
-                return found
+            if cause := explain():
+                return cause
         return self._unexplained()
 
-    def _told(
-        self, code: codes.Code, text: str, then: Expectation | None = None, excusable: bool = False
-    ) -> Cause:
+    def _cause(self, code: codes.Code, text: str, node: ir.Node | None = None) -> Cause:
+        """Return a cause that ends the sweep."""
+        return Cause([self._difference(code, text, node=node)])
+
+    def _difference(
+        self, code: codes.Code, text: str, excusable: bool = False, node: ir.Node | None = None
+    ) -> Difference:
+        """Return a difference whose text goes on to say where the file and the model first differ."""
         step = self._step
-        where = (
-            f"at {step.size.with_tokens(step.size.tokens - step.size.prefix)}"
-            if step.size.grid
-            else f"at position {self._first:,}"
-        )
+        if step.size.grid:
+            where = f"at {step.size.with_tokens(step.size.tokens - step.size.prefix)}"
+        else:
+            where = f"at position {self._first_wrong_position:,}"
+
+        threshold = self._expected.rope.schedule.threshold
         if not step.size.grid and step.past:
             where += f", after a past of {step.past:,}"
-        elif (
-            code is codes.ROPE_THRESHOLD
-            or (self._expected.rope.schedule.threshold or step.length) < step.length
-        ):
+        elif code is codes.ROPE_THRESHOLD or (threshold and step.length > threshold):
             where += f", in a sequence of {step.length:,}"
-        return Cause([Difference(code, f"{text}; they first differ {where}", excusable)], then)
+        return Difference(code, f"{text}; they first differ {where}", excusable, node)
 
-    def _skew(self) -> Cause | None:
+    def _errors_and_budgets(self) -> tuple[Floats, Floats]:
+        return self._expected.errors(self._sample.phasors, self._coordinates, self._model_frequencies)
+
+    def _pair_positions(self) -> Floats:
+        """Return the position that each pair turns by, as `[batch or 1, tokens, pairs]`."""
+        return np.moveaxis(self._coordinates, 0, -1)[..., self._expected.axes]
+
+    def _skewed_pairs(self) -> Cause | None:
+        """Recognise pairs whose two channels turn by different angles."""
         sample = self._sample
-        budgets = self._expected.errors(sample.phasors, self._coordinates, self._wanted)[1]
+        _, budgets = self._errors_and_budgets()
         if sample.second is None or not (np.abs(sample.phasors - sample.second) > 2 * budgets).any():
             return None
-        if np.allclose(sample.phasors, sample.second.conj()):
-            return self._told(
-                codes.ROPE_PAIRING, "the file's two sine terms have the same sign, so it is no rotation"
-            )
-        text = (
-            "the two channels of a pair turn by different angles: "
-            "the file's tables are laid out for another pairing"
-        )
-        return self._told(codes.ROPE_PAIRING, text)
 
-    def _clipped(self) -> Cause | None:
+        if np.allclose(sample.phasors, sample.second.conj()):
+            text = "the file's two sine terms have the same sign, so it is no rotation"
+        else:
+            text = (
+                "the two channels of a pair turn by different angles: "
+                "the file's tables are laid out for another pairing"
+            )
+        return self._cause(codes.ROPE_PAIRING, text)
+
+    def _clipped_tables(self) -> Cause | None:
+        """Recognise a quantizer whose range is too narrow for the tables."""
         tables = list(self._sampler.site.tables)
         # A range that holds the first tokens' entries says nothing about their frequencies.
-        if self._first <= 1 or narrow_angles(cone(tables), self._sampler.probe):
+        if self._first_wrong_position <= 1 or narrow_angles(cone(tables), self._sampler.probe):
             return None
-        if (node := too_narrow(tables, self._sampler.probe)) is None:
+        quantizer = too_narrow(tables, self._sampler.probe)
+        if quantizer is None:
             return None
         text = "the file's tables are quantized with ranges that were calibrated on too few positions"
-        return Cause([replace(self._told(codes.ROPE_RANGE, text).differences[0], node=node)])
+        return self._cause(codes.ROPE_RANGE, text, quantizer)
 
-    def _rounded(self) -> Cause | None:
+    def _rounded_tables(self) -> Cause | None:
+        """Recognise cos and sin that went through half precision on their way to a wider type."""
         phasors = self._sample.phasors
-        errors, budgets = self._expected.errors(phasors, self._coordinates, self._wanted)
-        for dtype in (each for each in (FP16, BF16) if each.roundoff > self._expected.allowance.relative):
-            is_held = all(np.array_equal(x, x.astype(dtype.numpy)) for x in (phasors.real, phasors.imag))
-            if is_held and (errors <= budgets + dtype.roundoff * self._expected.amplitudes).all():
+        errors, budgets = self._errors_and_budgets()
+        for dtype in (FP16, BF16):
+            if dtype.roundoff <= self._expected.allowance.relative:
+                continue
+            fits_type = all(
+                np.array_equal(table, table.astype(dtype.numpy)) for table in (phasors.real, phasors.imag)
+            )
+            if fits_type and (errors <= budgets + dtype.roundoff * self._expected.amplitudes).all():
                 text = f"the file's cos and sin were rounded to {dtype.name}, and are stored in a wider type"
-                return self._told(codes.ROPE_FREQUENCIES, text)
+                return self._cause(codes.ROPE_FREQUENCIES, text)
         return None
 
-    def _amplitude(self) -> Cause | None:
+    def _wrong_amplitude(self) -> Cause | None:
+        """Recognise cos and sin that are all scaled by another factor than the model's."""
         expected = self._expected
-        sizes = np.abs(self._sample.phasors)
-        typical = float(np.median(sizes))
-        wanted = expected.rope.amplitude
-        floor = expected.allowance.floor(max(typical, wanted))
-        # Sizes that differ among themselves are no amplitude, but a symptom of something else.
-        if (
-            expected.own_amplitude
-            or not 2 * floor > np.ptp(sizes)
-            or np.abs(sizes - wanted).max() <= floor
-            or not typical > 0
-        ):
+        if expected.file_amplitude:
             return None
-        text = f"the file's cos and sin are scaled by {typical:.6g}, and the model's by {wanted:.6g}"
-        return self._told(
-            codes.ROPE_AMPLITUDE, text, replace(expected, own_amplitude=typical), excusable=True
+
+        magnitudes = np.abs(self._sample.phasors)
+        file_amplitude = float(np.median(magnitudes))
+        model_amplitude = expected.rope.amplitude
+        floor = expected.allowance.floor(max(file_amplitude, model_amplitude))
+        # Magnitudes that differ among themselves are no amplitude, but a symptom of something else.
+        is_one_amplitude = np.ptp(magnitudes) < 2 * floor and file_amplitude > 0
+        if not is_one_amplitude or np.abs(magnitudes - model_amplitude).max() <= floor:
+            return None
+
+        text = (
+            f"the file's cos and sin are scaled by {file_amplitude:.6g}, "
+            f"and the model's by {model_amplitude:.6g}"
         )
+        difference = self._difference(codes.ROPE_AMPLITUDE, text, excusable=True)
+        return Cause([difference], replace(expected, file_amplitude=file_amplitude))
 
     def _narrow_angles(self) -> Cause | None:
-        if not (narrow := narrow_angles(cone(self._sampler.site.tables), self._sampler.probe)):
+        """Recognise a node that holds the positions or angles quantized, or in half precision."""
+        narrow = narrow_angles(cone(self._sampler.site.tables), self._sampler.probe)
+        if not narrow:
             return None
         kind, node = narrow
         if kind == "quantized":
-            [difference] = self._told(
-                codes.ROPE_POSITIONS, "the file quantizes its positions or angles"
-            ).differences
-        elif self._within_half_precision():
-            [difference] = self._told(
-                codes.FP16_ANGLES, f"the file holds its positions or angles in {kind}"
-            ).differences
-        else:
-            return None
-        return Cause([replace(difference, node=node)])
+            return self._cause(codes.ROPE_POSITIONS, "the file quantizes its positions or angles", node)
+        if self._half_type_that_explains():
+            return self._cause(codes.FP16_ANGLES, f"the file holds its positions or angles in {kind}", node)
+        return None
 
     def _stored_narrow_angles(self) -> Cause | None:
-        """Ahead of the frequencies, since on a few tokens such angles also fit a theta near the model's."""
-        expected = self._expected
-        at = np.moveaxis(self._coordinates, 0, -1)[..., self._expected.axes]
-        exact = at * self._wanted
+        """Recognise tables that are just the cos and sin of angles in half precision."""
+        frequencies = self._model_frequencies
+        pair_positions = self._pair_positions()
+        exact = pair_positions * frequencies
         for dtype in (FP16, BF16):
-            narrow = dtype.numpy
-            for rounded in (exact.astype(narrow), at.astype(narrow) * self._wanted.astype(narrow)):
+            rounded_product = exact.astype(dtype.numpy)
+            product_of_rounded = pair_positions.astype(dtype.numpy) * frequencies.astype(dtype.numpy)
+            for rounded in (rounded_product, product_of_rounded):
                 restored = self._sample.phasors * np.exp(1j * (exact - rounded.astype(np.float64)))
-                if expected.holds(restored, self._coordinates, self._wanted):
+                if self._expected.holds(restored, self._coordinates, frequencies):
                     return self._made_from_angles_in(dtype.name)
         return None
 
-    def _made_from_angles_in(self, kind: str) -> Cause:
-        return self._told(codes.FP16_ANGLES, f"the file's tables were made from angles in {kind}")
+    def _made_from_angles_in(self, type_name: str) -> Cause:
+        return self._cause(codes.FP16_ANGLES, f"the file's tables were made from angles in {type_name}")
 
-    def _within_half_precision(self) -> str | None:
-        errors, budgets = self._expected.errors(self._sample.phasors, self._coordinates, self._wanted)
-        reach = np.abs(np.moveaxis(self._coordinates, 0, -1)[..., self._expected.axes]) + (
-            not self._expected.rope.integer_positions
-        )
+    def _half_type_that_explains(self) -> str | None:
+        """Return the name of a half-precision type whose rounding of the angles covers every error."""
+        errors, budgets = self._errors_and_budgets()
+        distances = np.abs(self._pair_positions())
+        if not self._expected.rope.integer_positions:
+            distances = distances + 1
+
         for dtype in (FP16, BF16):
-            angles = reach * np.maximum(np.abs(self._wanted), dtype.smallest_normal)
-            if (
-                errors
-                <= budgets + HALF_PRECISION_ROUNDINGS * dtype.roundoff * angles * self._expected.amplitudes
-            ).all():
+            angles = distances * np.maximum(np.abs(self._model_frequencies), dtype.smallest_normal)
+            rounding = HALF_PRECISION_ROUNDINGS * dtype.roundoff * angles * self._expected.amplitudes
+            if (errors <= budgets + rounding).all():
                 return dtype.name
         return None
 
-    def _fit(self) -> Fit | None:
-        """Fixed frequencies that give the sample, measured as finely as the file lets them be."""
-        sample = self._sample
+    def _unpadded_tokens(self) -> tuple[Floats, np.ndarray]:
+        """Return the coordinates `[axes, tokens]` and phasors `[tokens, pairs]` of the real tokens."""
+        phasors = self._sample.phasors
+        shape = np.broadcast_shapes(self._coordinates.shape[1:], phasors.shape[:2])
+        if self._step.mask is None:
+            is_real = np.ones(shape, bool)
+        else:
+            is_real = np.broadcast_to(self._step.real_tokens[: shape[0], -shape[1] :], shape)
+
+        coordinates = np.broadcast_to(self._coordinates, (len(self._coordinates), *shape))
+        phasors = np.broadcast_to(phasors, (*shape, phasors.shape[-1]))
+        return coordinates[:, is_real], phasors[is_real]
+
+    def _fit_frequencies(self) -> Fit | None:
+        """Return fixed frequencies that give the sample, measured as finely as the file lets them be."""
         expected = self._expected
-        shape = np.broadcast_shapes(self._coordinates.shape[1:], sample.phasors.shape[:2])
-        real = (
-            np.broadcast_to(self._step.real_tokens[: shape[0], -shape[1] :], shape)
-            if self._step.mask is not None
-            else np.ones(shape, bool)
-        )
-        coordinates = np.broadcast_to(self._coordinates, (len(self._coordinates), *shape))[:, real]
-        phasors = np.broadcast_to(sample.phasors, (*shape, sample.phasors.shape[-1]))[real]
-        candidates = [
-            fit(coordinates, phasors, expected.allowance, expected.axes) if len(phasors) > 3 else None
-        ]
+        coordinates, phasors = self._unpadded_tokens()
+        sample_fit = None
+        if len(phasors) >= FEWEST_TOKENS_TO_FIT:
+            sample_fit = fit(coordinates, phasors, expected.allowance, expected.axes)
+
+        candidates = []
         if self._is_sequence:
-            longer = Survey(self._sampler, cached=False).first_fit(self._count)
-            along_one_axis = (longer, self._survey.fit_at(self._step.length))
-            candidates[:0] = [replace(each, axes=expected.axes) for each in along_one_axis if each]
-        explaining = (
-            candidate
-            for candidate in candidates
-            if candidate and candidate.explains(coordinates, phasors).all()
-        )
-        return max(explaining, key=lambda each: each.spans.min(), default=None)
+            for sequence_fit in (self._short_sequence_fit(), self._survey.fit_at(self._step.length)):
+                if sequence_fit:
+                    candidates.append(replace(sequence_fit, axes=expected.axes))
+        if sample_fit:
+            candidates.append(sample_fit)
 
-    def _frequencies(self) -> Cause | None:
-        found = self._fit()
-        expected = self._expected
-        wanted = self._wanted
-        if found is None:
+        explaining = [candidate for candidate in candidates if candidate.explains(coordinates, phasors).all()]
+        return max(explaining, key=lambda candidate: candidate.spans.min(), default=None)
+
+    def _short_sequence_fit(self) -> Fit | None:
+        """Return the file's frequencies in short sequences, measured over the longest for which they hold."""
+        return Survey(self._sampler, cached=False).first_fit(self._count)
+
+    def _wrong_frequencies(self) -> Cause | None:
+        """Recognise other frequencies than the model's, or the model's on other axes or channels."""
+        fitted = self._fit_frequencies()
+        if fitted is None:
             return None
-        slack = SLACK * np.abs(wanted)
-        count = expected.rope.axis_count
-        if found.agrees_with(wanted, slack) and not np.array_equal(found.axes, expected.axes):
-            return self._told(codes.ROPE_POSITIONS, positions.axes_fault(found.axes, expected.axes, count))
+
+        expected = self._expected
+        if _is_near(fitted, self._model_frequencies) and not np.array_equal(fitted.axes, expected.axes):
+            text = positions.axes_fault(fitted.axes, expected.axes, expected.rope.axis_count)
+            return self._cause(codes.ROPE_POSITIONS, text)
         # A few noisy tokens fit any frequencies near the right ones. A long sequence does not.
-        threshold = expected.rope.schedule.threshold
+        if fitted.agrees_with(self._model_frequencies) and not self._long_sequence_has_fit():
+            return None
+
+        if cause := self._reordered_pairs(fitted):
+            return cause
+        if self._is_sequence and (cause := self._wrong_threshold(fitted)):
+            return cause
+        text = describe_frequency_difference(fitted, expected, self._variant, self._step.length)
+        return self._cause(codes.ROPE_FREQUENCIES, text)
+
+    def _long_sequence_has_fit(self) -> bool:
+        """Tell whether fixed frequencies give a long sequence on the step's side of the model's threshold."""
+        if not self._is_sequence:
+            return False
         length = min(self._count, max(WINDOW, self._step.length))
-        length = min(length, threshold) if threshold and self._step.length <= threshold else length
-        if found.agrees_with(wanted) and not (self._is_sequence and self._survey.fit_at(length)):
-            return None
-        if reordered := self._reordered(found):
-            return reordered
-        if self._is_sequence and (switch := self._threshold(found)):
-            return switch
-        return self._told(
-            codes.ROPE_FREQUENCIES, told_apart(found, expected, self._variant, self._step.length)
-        )
+        threshold = self._expected.rope.schedule.threshold
+        if threshold and self._step.length <= threshold:
+            length = min(length, threshold)
+        return self._survey.fit_at(length) is not None
 
-    def _reordered(self, found: Fit) -> Cause | None:
-        """The model's frequencies, but the other way round or on other channels."""
+    def _reordered_pairs(self, fitted: Fit) -> Cause | None:
+        """Recognise the model's frequencies, but the other way round or on other channels."""
         expected = self._expected
-        wanted = self._wanted
-        order = np.empty(len(wanted), int)
-        order[np.lexsort((np.abs(found.frequencies), found.axes))] = np.lexsort(
-            (np.abs(wanted), expected.axes)
-        )
-        in_place = found.agrees_with(np.copysign(wanted, found.frequencies), SLACK * np.abs(wanted))
-        order = np.arange(len(wanted)) if in_place else order
-        signs = np.where(found.frequencies * wanted[order] < 0, -1.0, 1.0)
-        if np.ndim(expected.signs) or (in_place and (signs > 0).all()):
-            return None
-        if not found.agrees_with(signs * wanted[order], SLACK * np.abs(wanted[order])):
-            return None
-        text = (
-            "the file turns its pairs the other way"
-            if in_place
-            else "the file has the model's frequencies on other channels"
-        )
-        return self._told(codes.ROPE_PAIRING, text, expected.reordered(order, signs), excusable=True)
+        wanted = self._model_frequencies
+        is_in_place = _is_near(fitted, np.copysign(wanted, fitted.frequencies))
+        order = np.arange(len(wanted))
+        if not is_in_place:
+            # Pairs are matched by their rank in axis and speed.
+            file_ranking = np.lexsort((np.abs(fitted.frequencies), fitted.axes))
+            order[file_ranking] = np.lexsort((np.abs(wanted), expected.axes))
+        signs = np.where(fitted.frequencies * wanted[order] < 0, -1.0, 1.0)
 
-    def _threshold(self, found: Fit) -> Cause | None:
-        expected = self._expected
-        schedule = self._expected.rope.schedule
-        length = self._step.length
-        if (short := Survey(self._sampler, cached=False).first_fit(self._count)) is None:
+        was_reordered_before = np.ndim(expected.signs) > 0
+        if was_reordered_before or (is_in_place and (signs > 0).all()):
             return None
-        wanted = schedule.threshold if (schedule.threshold or self._count) < self._count else None
-        is_short = found.agrees_with(short.frequencies, short.uncertainty)
-        if wanted is None and is_short:
+        if not _is_near(fitted, signs * wanted[order]):
             return None
-        own = self._survey.steady_length(short, self._survey.reach(self._count))
-        switches = (
-            own < self._survey.reach(self._count)
-            and self._survey.fit_at(min(2 * own, self._count)) is not None
-        )
-        if switches and own == wanted and not (is_short and length > own):
-            return None
-        verb = "grow" if isinstance(schedule, Dynamic) else "change"
-        ours = f"{verb} past {own:,} tokens" if switches else f"never {verb}"
-        theirs = f"{verb} past {wanted:,} tokens" if wanted else "never do"
-        context = (
-            "after a past, " if self._step.past and self._sampler.signature.fixed("tokens") is None else ""
-        )
-        if self._step.positions is not None and switches and own == wanted:
-            return self._told(
-                codes.ROPE_THRESHOLD,
-                "the file goes by the number of tokens, and the model by the largest position",
-            )
-        cause = self._told(
-            codes.ROPE_THRESHOLD, f"{context}the file's frequencies {ours}, and the model's {theirs}"
-        )
-        usual = (expected.frequencies(each) for each in (1, self._count))
-        if not any(short.agrees_with(array, SLACK * np.abs(array)) for array in usual):
-            text = told_apart(short, expected, self._variant, 1)
-            cause.differences.extend(self._told(codes.ROPE_FREQUENCIES, text).differences)
-        return cause
 
-    def _positions(self) -> Cause | None:
+        if is_in_place:
+            text = "the file turns its pairs the other way"
+        else:
+            text = "the file has the model's frequencies on other channels"
+        difference = self._difference(codes.ROPE_PAIRING, text, excusable=True)
+        return Cause([difference], expected.reordered(order, signs))
+
+    def _wrong_threshold(self, fitted: Fit) -> Cause | None:
+        """Recognise frequencies that change at another length than the model's, or on one side only."""
+        short_fit = self._short_sequence_fit()
+        if short_fit is None:
+            return None
+
+        model_threshold = self._expected.rope.schedule.threshold
+        if not model_threshold or model_threshold >= self._count:
+            model_threshold = None
+        has_short_frequencies = fitted.agrees_with(short_fit.frequencies, short_fit.uncertainty)
+        if model_threshold is None and has_short_frequencies:
+            return None
+
+        file_threshold = self._file_threshold(short_fit)
+        if file_threshold is not None and file_threshold == model_threshold:
+            has_failed_to_switch = has_short_frequencies and self._step.length > file_threshold
+            if not has_failed_to_switch:
+                return None
+            if self._step.positions is not None:
+                text = "the file goes by the number of tokens, and the model by the largest position"
+                return self._cause(codes.ROPE_THRESHOLD, text)
+
+        text = self._describe_thresholds(file_threshold, model_threshold)
+        differences = [self._difference(codes.ROPE_THRESHOLD, text)]
+        if not any(_is_near(short_fit, self._expected.frequencies(length)) for length in (1, self._count)):
+            text = describe_frequency_difference(short_fit, self._expected, self._variant, 1)
+            differences.append(self._difference(codes.ROPE_FREQUENCIES, text))
+        return Cause(differences)
+
+    def _file_threshold(self, short_fit: Fit) -> int | None:
+        """Return the length past which the file switches to other frequencies, or None if it never does."""
+        reach = self._survey.reach(self._count)
+        steady_length = self._survey.steady_length(short_fit, reach)
+        if steady_length < reach and self._survey.fit_at(min(2 * steady_length, self._count)) is not None:
+            return steady_length
+        return None
+
+    def _describe_thresholds(self, file_threshold: int | None, model_threshold: int | None) -> str:
+        verb = "grow" if isinstance(self._expected.rope.schedule, Dynamic) else "change"
+        in_file = f"never {verb}" if file_threshold is None else f"{verb} past {file_threshold:,} tokens"
+        in_model = "never do" if model_threshold is None else f"{verb} past {model_threshold:,} tokens"
+        text = f"the file's frequencies {in_file}, and the model's {in_model}"
+        if self._step.past and self._sampler.signature.fixed("tokens") is None:
+            return f"after a past, {text}"
+        return text
+
+    def _wrong_positions(self) -> Cause | None:
+        """Recognise the model's tables at other positions."""
         sample = self._sample
         expected = self._expected
-        if text := positions.named_fault(sample, expected, self._first):
-            return self._told(codes.ROPE_POSITIONS, text)
-        if (given := positions.decoded(sample, expected)) is None:
+        if text := positions.named_fault(sample, expected, self._first_wrong_position):
+            return self._cause(codes.ROPE_POSITIONS, text)
+
+        file_positions = positions.decode_positions(sample, expected)
+        if file_positions is None:
             return None
-        shifts = np.unique(given - self._coordinates)
-        if not shifts.any() or (not np.array_equal(shifts, shifts.round()) and self._within_half_precision()):
+        shifts = np.unique(file_positions - self._coordinates)
+        if not shifts.any():
             return None
-        is_plain = self._is_sequence and not self._step.past and self._step.positions is None
-        if is_plain and len(shifts) == 1 and not expected.shift and shifts[0].is_integer():
+        are_whole_numbers = np.array_equal(shifts, shifts.round())
+        if not are_whole_numbers and self._half_type_that_explains():
+            return None
+
+        # One shift of all positions may be harmless, so it is allowed for here and judged later.
+        is_plain_prompt = self._is_sequence and not self._step.past and self._step.positions is None
+        if is_plain_prompt and len(shifts) == 1 and not expected.shift and shifts[0].is_integer():
             return Cause([], replace(expected, shift=int(shifts[0])))
-        failure = self._failure
-        return self._told(
-            codes.ROPE_POSITIONS, positions.token_fault(sample, expected, given, failure.row, failure.token)
-        )
+        text = positions.token_fault(sample, expected, file_positions, self._failure.row, self._failure.token)
+        return self._cause(codes.ROPE_POSITIONS, text)
 
     def _unexplained(self) -> Cause:
-        if self._first < NARROW_ANGLES_SHOW_BY and (kind := self._within_half_precision()):
-            return self._made_from_angles_in(kind)
-        errors, _ = self._expected.errors(self._sample.phasors, self._coordinates, self._wanted)
-        worst = errors[self._failure.row, self._failure.token]
+        """Return the likeliest cause of a failure that none of the usual ones gives exactly."""
+        if self._first_wrong_position < NARROW_ANGLES_SHOW_BY:
+            type_name = self._half_type_that_explains()
+            if type_name:
+                return self._made_from_angles_in(type_name)
+
+        errors, _ = self._errors_and_budgets()
+        token_errors = errors[self._failure.row, self._failure.token]
         # Where the first tokens are right, so are the frequencies.
-        code = codes.ROPE_POSITIONS if self._first > SHORT or self._step.past else codes.ROPE_FREQUENCIES
-        return self._told(
-            code,
-            f"the file's cos and sin are off by {worst.max():.2g} in pair {int(worst.argmax())}, "
-            "in no usual way",
-        )
+        first_tokens_are_right = self._first_wrong_position > SHORT or self._step.past
+        code = codes.ROPE_POSITIONS if first_tokens_are_right else codes.ROPE_FREQUENCIES
+        pair = int(token_errors.argmax())
+        text = f"the file's cos and sin are off by {token_errors.max():.2g} in pair {pair}, in no usual way"
+        return self._cause(code, text)
+
+
+def _is_near(fitted: Fit, frequencies: Floats) -> bool:
+    """Tell whether a fit has these frequencies, give or take their computation in fp32."""
+    return fitted.agrees_with(frequencies, SLACK * np.abs(frequencies))

@@ -1,4 +1,8 @@
-"""Sets every rotation of a file beside the model's."""
+"""Compares every rotation of a file with the model's RoPE.
+
+A site is a set of rotations that pair the same channels and turn them by the same angles. A use is a site
+in those layers that should all have one RoPE. A gap is something that could not be compared.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -32,14 +36,17 @@ from rope_export.verification.scenarios.tables import SPARSE
 
 ANY_LAYER = "The source does not say which layers have which RoPE, so each was held to the nearest."
 TEXT_ONLY = "The file takes token ids and no positions, so it serves for text alone."
-# By the driver of a family whose positions do not simply run over the grid.
+# Why a family's positions do not simply run over the grid, by the name of its driver.
 OWN_ORDERS = {
     "fixed-grid": "the model counts patches from 1, and puts its class token last",
     "windows": "the model orders its patches by windows",
 }
 ONE_AXIS = "the file takes positions on one axis, and the model on three: time, height and width"
+# An error above GROSS_ERROR in this many first positions cannot escape the probes of a layer.
 FIRST_POSITIONS = 5
 GROSS_ERROR = 0.1
+# An axis of unknown role is tried at this length, to see whether the tables depend on it.
+OTHER_AXIS_LENGTH = 3
 
 
 @dataclass(eq=False)
@@ -54,6 +61,11 @@ class Use:
     differences: list[Difference] = field(default_factory=list)
     comparison: SiteComparison | None = None
     tables_are_inputs: bool = False
+
+    @property
+    def ordered_rotations(self) -> list[Rotation]:
+        """Its rotations, in the order in which the site lists them."""
+        return [rotation for rotation in self.site.rotations if rotation in self.rotations]
 
     @property
     def is_finished(self) -> bool:
@@ -71,19 +83,22 @@ class Use:
             return self.tables_are_inputs and all(difference.excusable for difference in self.differences)
         if self.is_finished or sum(len(case.steps) for case in self.comparison.cases) > 1:
             return True
-        first = (point for point in self.comparison.profile if point.position < FIRST_POSITIONS)
-        return not any(point.error > GROSS_ERROR for point in first)
+        first_points = [point for point in self.comparison.profile if point.position < FIRST_POSITIONS]
+        return not any(point.error > GROSS_ERROR for point in first_points)
 
 
 @dataclass
 class RopeEvidence:
+    """All that the comparison of a file's RoPE with the model's has shown."""
+
     found: Detection
-    # The positions in range, or the patches along a side. And the one grid of a file that does not show it.
+    # The positions in range, or the patches along a side.
     swept: int
+    # The one grid of a file that does not show its own.
     fixed_grid: Size | None
     layers: dict[int, Layer] = field(default_factory=dict)
     uses: list[Use] = field(default_factory=list)
-    # Those of whole layers, each with the model's number for its layer.
+    # The differences of whole layers, each with the model's number for its layer, or None for the file.
     layer_differences: list[tuple[int | None, Difference]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     # What `match_layers` says of a file that has other layers than the model.
@@ -99,18 +114,18 @@ class RopeEvidence:
         return self.swept if last is None else min(self.swept, last + 1)
 
     def faults_in(self, layer: int | None) -> list[Difference]:
-        own = [difference for index, difference in self.layer_differences if index == layer]
-        own += [
-            difference
-            for use in self.uses
-            if layer is None or layer in use.sides
-            for difference in use.differences
-        ]
-        return [difference for difference in own if not difference.is_gap]
+        """Return a layer's differences, but for gaps. None gives those of the whole file and of every use."""
+        differences = [difference for index, difference in self.layer_differences if index == layer]
+        for use in self.uses:
+            if layer is None or layer in use.sides:
+                differences += use.differences
+        return [difference for difference in differences if not difference.is_gap]
 
     def differences(self) -> Iterator[Difference]:
-        yield from (difference for _, difference in self.layer_differences)
-        yield from (difference for use in self.uses for difference in use.differences)
+        for _, difference in self.layer_differences:
+            yield difference
+        for use in self.uses:
+            yield from use.differences
 
     @property
     def is_complete(self) -> bool:
@@ -128,122 +143,154 @@ class RopeEvidence:
 def compare_rope(
     found: Detection, variants: Sequence[Variant], max_position: int | None, asked: Sequence[Size] = ()
 ) -> RopeEvidence:
-    """Raises RequestError if the file takes sequences and the model grids, or the other way round."""
+    """Match the file's layers with the model's, and compare each site with the RoPE that it should have.
+
+    Args:
+        found: The rotations and attention layers of the file.
+        variants: The model's RoPEs, one for each type of layer.
+        max_position: The last position to compare, or None for the model's own range.
+        asked: The sizes that the user gave, which may say what grid the file's tables are for.
+
+    Raises:
+        RequestError: The file takes sequences and the model grids, or the other way round.
+    """
     grid = _fixed_grid(found, variants[0], asked)
     signature = found.evaluator.feeder.signature
-    evidence = RopeEvidence(
-        found, min(SweepRange.of(each, signature, max_position).swept for each in variants), grid
-    )
+    swept = min(SweepRange.of(variant, signature, max_position).swept for variant in variants)
+    evidence = RopeEvidence(found, swept, grid)
+
     try:
         match = match_layers(found.attentions, variants, signature)
         _require_readable(found)
     except UnreadableError as error:
-        evidence.layer_differences.append((None, Difference(codes.ROPE_UNREADABLE, str(error))))
+        _add_file_difference(evidence, codes.ROPE_UNREADABLE, str(error))
         return evidence
-    layers = evidence.layers = match.layers
+    evidence.layers = match.layers
     evidence.part = match.part
     evidence.miscount = match.miscount
-    if match.miscount and not layers:
+    if match.miscount and not match.layers:
         text = "it is not known which of the model's layers the file has"
-        evidence.layer_differences.append((None, Difference(codes.ROPE_UNREADABLE, text)))
+        _add_file_difference(evidence, codes.ROPE_UNREADABLE, text)
         return evidence
-    for attention in found.attentions:
-        layer = layers[attention.layer]
-        evidence.layer_differences += [
-            (layer.index, difference) for difference in layer_differences(attention, layer)
-        ]
-    if (
-        any(each.q.rotations or each.k.rotations for each in found.cross_attentions)
-        and not variants[0].rope.two_dimensional
-    ):
-        text = "the file rotates in cross-attention, where the model does not"
-        evidence.layer_differences.append((None, Difference(codes.ROPE_LAYERS, text)))
+
+    _compare_layers(evidence, variants[0])
     for site in found.sites:
-        for uses in _uses(found, site, layers, variants):
-            evidence.uses.append(use := _nearest(found, uses))
-            _compare(found, use, max_position, grid, evidence.notes)
+        for candidates in _candidate_uses(found, site, evidence.layers, variants):
+            use = _nearest_use(found, candidates)
+            evidence.uses.append(use)
+            _compare_use(evidence, use, max_position)
+
     if len(variants) > 1 and not variants[0].layers:
         evidence.notes.append(ANY_LAYER)
-        used = {use.variant.layer_type for use in evidence.uses}
-        for variant in (
-            each for each in variants if each.layer_type not in used and found.attentions and used
-        ):
-            text = f"no layer has the RoPE for {variant.layer_type}"
-            evidence.layer_differences.append((None, Difference(codes.ROPE_LAYERS, text)))
+        _report_unused_variants(evidence, variants)
     _judge_shifts(evidence)
     if not evidence.uses and not any(evidence.differences()):
-        evidence.layer_differences.append(
-            (None, Difference(codes.ROPE_UNREADABLE, "nothing in the file rotates"))
-        )
+        _add_file_difference(evidence, codes.ROPE_UNREADABLE, "nothing in the file rotates")
     return evidence
 
 
-def _require_readable(found: Detection) -> None:
-    if not found.attentions and not found.outputs and any(site.rotations for site in found.sites):
+def _add_file_difference(evidence: RopeEvidence, code: codes.Code, text: str) -> None:
+    """Record a difference that belongs to no one layer."""
+    evidence.layer_differences.append((None, Difference(code, text)))
+
+
+def _compare_layers(evidence: RopeEvidence, variant: Variant) -> None:
+    """Record the layers that rotate where the model does not, or the other way round."""
+    for attention in evidence.found.attentions:
+        layer = evidence.layers[attention.layer]
+        for difference in layer_differences(attention, layer):
+            evidence.layer_differences.append((layer.index, difference))
+
+    rotates_in_cross_attention = any(
+        attention.q.rotations or attention.k.rotations for attention in evidence.found.cross_attentions
+    )
+    if rotates_in_cross_attention and not variant.rope.two_dimensional:
+        text = "the file rotates in cross-attention, where the model does not"
+        _add_file_difference(evidence, codes.ROPE_LAYERS, text)
+
+
+def _report_unused_variants(evidence: RopeEvidence, variants: Sequence[Variant]) -> None:
+    used_types = {use.variant.layer_type for use in evidence.uses}
+    if not evidence.found.attentions or not used_types:
+        return
+    for variant in variants:
+        if variant.layer_type not in used_types:
+            _add_file_difference(
+                evidence, codes.ROPE_LAYERS, f"no layer has the RoPE for {variant.layer_type}"
+            )
+
+
+def _require_readable(detection: Detection) -> None:
+    if detection.attentions or detection.outputs:
+        return
+    if any(site.rotations for site in detection.sites):
         raise UnreadableError("no attention was found, so it is not known what its rotations are for")
-    if not found.attentions and not found.outputs and not found.sites:
+    if not detection.sites:
         raise UnreadableError("neither a rotation nor attention was found in the file")
 
 
-def _fixed_grid(found: Detection, variant: Variant, asked: Sequence[Size]) -> Size | None:
-    """That of a file which does not show its own."""
-    signature = found.evaluator.feeder.signature
+def _fixed_grid(detection: Detection, variant: Variant, asked: Sequence[Size]) -> Size | None:
+    """Return the grid of an image model's file that does not show its own, or None for any other file."""
+    signature = detection.evaluator.feeder.signature
     rope = variant.rope
     if signature.two_dimensional and not rope.two_dimensional:
         raise RequestError(
             f"The file takes images, and {variant.label} is for sequences.",
             "Name the file's own model, or its --part.",
         )
-    if (
-        not rope.two_dimensional
-        or signature.two_dimensional
-        or signature.having(Role.POSITIONS, Role.COS, Role.TABLES)
-    ):
+    if not rope.two_dimensional:
         return None
-    grid = next((size.grid for size in asked if size.grid), recorded_grid(found.evaluator.model))
-    if grid is None or not signature.fixed("tokens"):
-        remedy = (
-            "Say which grid its tables are for, with --grid HxW."
-            if signature.fixed("tokens")
-            else "Name the file's own model, or its --part."
-        )
-        raise RequestError(
-            f"{variant.label} is for images, and the file takes neither an image nor a grid.", remedy
-        )
+    if signature.two_dimensional or signature.having(Role.POSITIONS, Role.COS, Role.TABLES):
+        return None
+
+    recorded = recorded_grid(detection.evaluator.model)
+    asked_grids = [size.grid for size in asked if size.grid]
+    grid = asked_grids[0] if asked_grids else recorded
+
+    message = f"{variant.label} is for images, and the file takes neither an image nor a grid."
+    if not signature.fixed("tokens"):
+        raise RequestError(message, "Name the file's own model, or its --part.")
+    if grid is None:
+        raise RequestError(message, "Say which grid its tables are for, with --grid HxW.")
     return replace(signature.fitted(Size(1)), tokens=grid[0] * grid[1], grid=grid)
 
 
-def _uses(
-    found: Detection, site: RopeSite, layers: dict[int, Layer], variants: Sequence[Variant]
+def _candidate_uses(
+    detection: Detection, site: RopeSite, layers: dict[int, Layer], variants: Sequence[Variant]
 ) -> Iterable[list[Use]]:
-    """For each group of layers, a use for each RoPE that they may have."""
-    own = set(site.rotations)
-    if not found.attentions:
-        return [[Use(site, {}, variant, own) for variant in variants]]
+    """Group the site's layers by the RoPEs that they may have. Return each group's uses, one for a RoPE."""
+    site_rotations = set(site.rotations)
+    if not detection.attentions:
+        return [[Use(site, {}, variant, site_rotations) for variant in variants]]
+
     groups: dict[tuple[str | None, ...], list[Use]] = {}
-    for attention in found.attentions:
+    for attention in detection.attentions:
         layer = layers[attention.layer]
+        layer_types = tuple(variant.layer_type for variant in layer.variants)
         for side, history in (("q", attention.q), ("k", attention.k)):
-            if layer.variants and (rotations := own & history.rotations):
-                key = tuple(variant.layer_type for variant in layer.variants)
-                for use in groups.setdefault(key, [Use(site, {}, variant) for variant in layer.variants]):
-                    use.sides.setdefault(layer.index, set()).add(side)
-                    use.rotations |= rotations
+            rotations = site_rotations & history.rotations
+            if not layer.variants or not rotations:
+                continue
+            if layer_types not in groups:
+                groups[layer_types] = [Use(site, {}, variant) for variant in layer.variants]
+            for use in groups[layer_types]:
+                use.sides.setdefault(layer.index, set()).add(side)
+                use.rotations |= rotations
     return groups.values()
 
 
-def _compare(
-    found: Detection, use: Use, max_position: int | None, grid: Size | None, notes: list[str]
-) -> None:
+def _compare_use(evidence: RopeEvidence, use: Use, max_position: int | None) -> None:
+    """Compare a use's pairing and then its tables with the model's, and record the result in the use."""
+    detection = evidence.found
     site = use.site
     variant = use.variant
-    sampler = Sampler(found.evaluator, use.site, found.probes)
-    family = families().get(variant.spec.get("model_type", ""))
-    latent = bool(family and family.latent) or (
-        variant.upstream is not None and variant.upstream.family.latent
-    )
+    sampler = Sampler(detection.evaluator, site, detection.probes)
     pairs, difference = match_pairs(
-        site.pattern, variant.rope, latent, not found.attentions, not site.rotations
+        site.pattern,
+        variant.rope,
+        latent=_has_latent_attention(variant),
+        is_result=not detection.attentions,
+        returns_tables=not site.rotations,
     )
     if difference:
         use.differences.append(difference)
@@ -252,46 +299,61 @@ def _compare(
         return
     if pairs is None:
         return
+
     signature = sampler.signature
     if reason := own_order(signature, variant):
         use.differences.append(Difference(codes.ROPE_UNREADABLE, reason))
         return
-    if variant.rope.kind == "mrope" and not any(
-        "axes" in info.axes for info in signature.having(Role.POSITIONS)
-    ):
+
+    takes_axes = any("axes" in info.axes for info in signature.having(Role.POSITIONS))
+    if variant.rope.kind == "mrope" and not takes_axes:
         # Called with token ids alone, the model too gives every axis the same positions.
         if signature.having(Role.POSITIONS) or not signature.having(Role.IDS):
             use.differences.append(Difference(codes.ROPE_POSITIONS, ONE_AXIS))
-        elif TEXT_ONLY not in notes:
-            notes.append(TEXT_ONLY)
-        variant = replace(
-            variant, rope=replace(variant.rope, kind="sequence", axes=(0,) * len(variant.rope.axes))
-        )
+        elif TEXT_ONLY not in evidence.notes:
+            evidence.notes.append(TEXT_ONLY)
+        variant = _on_one_axis(variant)
+
     try:
         asked = SweepRange.of(variant, signature, max_position)
-        use.comparison = SiteComparison(
-            sampler, variant, Expectation(variant.rope, sampler.allowance, pairs), asked, grid
-        )
+        expected = Expectation(variant.rope, sampler.allowance, pairs)
+        use.comparison = SiteComparison(sampler, variant, expected, asked, evidence.fixed_grid)
         use.comparison.run()
-        use.differences += use.comparison.differences
     except RunError as error:
         # A fault that was found before the comparison gave up still stands.
         if use.comparison:
             use.differences += use.comparison.differences
-        use.differences.append(
-            Difference(codes.ROPE_UNREADABLE, f"its tables could not be computed. {str(error).rstrip('.')}")
-        )
+        text = f"its tables could not be computed. {str(error).rstrip('.')}"
+        use.differences.append(Difference(codes.ROPE_UNREADABLE, text))
         use.comparison = None
         return
-    if not any(case.steps or case.status == "not_run" for case in use.comparison.cases):
-        use.differences.append(Difference(codes.ROPE_UNREADABLE, "it is in a branch that no step took"))
-    if _has_rows_on_other_axes(found, site):
+    use.differences += use.comparison.differences
+    use.differences += _gaps(detection, site, use.comparison)
+
+
+def _has_latent_attention(variant: Variant) -> bool:
+    family = families().get(variant.spec.get("model_type", ""))
+    if family and family.latent:
+        return True
+    return variant.upstream is not None and variant.upstream.family.latent
+
+
+def _on_one_axis(variant: Variant) -> Variant:
+    """Return an M-RoPE as the plain RoPE that it is when all its axes have the same positions."""
+    rope = replace(variant.rope, kind="sequence", axes=(0,) * len(variant.rope.axes))
+    return replace(variant, rope=rope)
+
+
+def _gaps(detection: Detection, site: RopeSite, comparison: SiteComparison) -> Iterator[Difference]:
+    """Yield what a sweep that has run left uncompared."""
+    if not any(case.steps or not case.was_run for case in comparison.cases):
+        yield Difference(codes.ROPE_UNREADABLE, "it is in a branch that no step took")
+    if _has_rows_on_other_axes(detection, site):
         text = "its positions follow an axis that was not taken for the tokens'"
-        use.differences.append(Difference(codes.ROPE_UNREADABLE, text))
-    for case in (each for each in use.comparison.cases if each.status == "not_run" and each.label != SPARSE):
-        use.differences.append(
-            Difference(codes.UNTESTED_RANGE, f"its {case.label} were not all compared: {case.reason}")
-        )
+        yield Difference(codes.ROPE_UNREADABLE, text)
+    for case in comparison.cases:
+        if not case.was_run and case.label != SPARSE:
+            yield Difference(codes.UNTESTED_RANGE, f"its {case.label} were not all compared: {case.reason}")
 
 
 def own_order(signature: Signature, variant: Variant) -> str:
@@ -301,44 +363,55 @@ def own_order(signature: Signature, variant: Variant) -> str:
     if any(info.name == "window_index" for info in signature.inputs):
         return OWN_ORDERS["windows"]
     family = families().get(variant.spec.get("model_type", ""))
-    return OWN_ORDERS.get(family.driver, "") if family and signature.two_dimensional else ""
+    if family and signature.two_dimensional:
+        return OWN_ORDERS.get(family.driver, "")
+    return ""
 
 
-def _has_rows_on_other_axes(found: Detection, site: RopeSite) -> bool:
-    """The sweep keeps an axis of unknown role at length 1, so the tables must not depend on it."""
-    probe = next(filter(site.runs_in, found.probes), None)
-    if probe is None or not found.evaluator.feeder.signature.has_other_axes:
+def _has_rows_on_other_axes(detection: Detection, site: RopeSite) -> bool:
+    """Tell whether the tables depend on an axis of unknown role, which the sweep keeps at length 1."""
+    probe = next(filter(site.runs_in, detection.probes), None)
+    if probe is None or not detection.evaluator.feeder.signature.has_other_axes:
         return False
-    longer = found.evaluator.at(replace(probe.step, other_axes=3))
+    longer = detection.evaluator.at(replace(probe.step, other_axes=OTHER_AXIS_LENGTH))
     try:
         return site.phasors(longer)[0].shape != site.phasors(probe)[0].shape
     except ShapeError:  # The file takes no other length there.
         return False
 
 
-def _nearest(found: Detection, uses: list[Use]) -> Use:
-    """By the frequencies of a short sequence."""
-    own = (
-        Survey(Sampler(found.evaluator, uses[0].site, found.probes), cached=False).first_fit(SHORT)
-        if uses[1:]
-        else None
-    )
+def _nearest_use(detection: Detection, candidates: list[Use]) -> Use:
+    """Return the use whose RoPE is nearest to the file's, by the frequencies of a short sequence."""
+    if len(candidates) == 1:
+        return candidates[0]
+    sampler = Sampler(detection.evaluator, candidates[0].site, detection.probes)
+    fitted = Survey(sampler, cached=False).first_fit(SHORT)
+    if fitted is None:
+        return candidates[0]
+    file_frequencies = np.abs(fitted.frequencies)
 
     def distance(use: Use) -> float:
-        wanted = use.variant.rope.schedule.at(1)
-        if own is None or len(own.frequencies) > len(wanted):
+        model_frequencies = np.abs(use.variant.rope.schedule.at(1))
+        if len(file_frequencies) > len(model_frequencies):
             return np.inf
-        return float(np.abs(np.abs(own.frequencies) - np.abs(wanted[: len(own.frequencies)])).sum())
+        return float(np.abs(file_frequencies - model_frequencies[: len(file_frequencies)]).sum())
 
-    return min(uses, key=distance)
+    return min(candidates, key=distance)
 
 
 def _judge_shifts(evidence: RopeEvidence) -> None:
-    """Attention sees only the distance between two positions, so one shift of them all changes nothing."""
+    """Record each use that does not count positions from 0: as a fault, or as a note if it is harmless.
+
+    Attention sees only the distance between two positions, so one shift of them all changes nothing.
+    """
     shifts = {use: use.comparison.expected.shift for use in evidence.uses if use.comparison}
+    is_harmless = len(set(shifts.values())) == 1 and bool(evidence.found.attentions)
     for use, shift in shifts.items():
+        if not shift:
+            continue
         text = f"the file counts positions from {shift}, and the model from 0"
-        if shift and (len(set(shifts.values())) > 1 or not evidence.found.attentions):
+        note = f"{text.capitalize()}, which attention does not see."
+        if not is_harmless:
             use.differences.append(Difference(codes.ROPE_POSITIONS, text))
-        elif shift and (note := f"{text.capitalize()}, which attention does not see.") not in evidence.notes:
+        elif note not in evidence.notes:
             evidence.notes.append(note)

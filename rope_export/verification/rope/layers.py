@@ -1,4 +1,4 @@
-"""Which of a model's RoPEs each attention layer of a file should have, and whether it has one at all."""
+"""Works out which of a model's RoPEs each attention layer of a file should have, if any."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ class UnreadableError(Exception):
 
 @dataclass(frozen=True)
 class Layer:
+    """The layer of the model that one of the file's attention layers is taken for."""
+
     # The model's own number for it.
     index: int
     # Empty for a layer with no RoPE. A spec file with several layer types does not say which is whose.
@@ -30,7 +32,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class LayerMatch:
-    # By the file's own count of its layers.
+    # The keys are the file's own numbers for its layers.
     layers: dict[int, Layer]
     # For a file that is one part of the model: which layers it was taken for.
     part: str = ""
@@ -41,41 +43,58 @@ class LayerMatch:
 def match_layers(
     attentions: Sequence[Attention], variants: Sequence[Variant], signature: Signature
 ) -> LayerMatch:
-    """Raises UnreadableError if the model's layers differ, and nothing says which of them the file has."""
-    own = sorted({attention.layer for attention in attentions})
-    rotating = {index: variant for variant in variants for index in variant.layers}
-    indices = sorted({*rotating, *variants[0].plain_layers})
+    """Match each of the file's attention layers with one of the model's.
 
-    def paired(own: Sequence[int], indices: Sequence[int]) -> dict[int, Layer]:
-        pairs = zip(own, indices, strict=True)
-        return {at: Layer(index, (rotating[index],) if index in rotating else ()) for at, index in pairs}
+    Raises:
+        UnreadableError: The model's layers differ, and nothing says which of them the file has.
+    """
+    file_layers = sorted({attention.layer for attention in attentions})
+    variant_by_layer = {}
+    for variant in variants:
+        for index in variant.layers:
+            variant_by_layer[index] = variant
+    model_layers = sorted({*variant_by_layer, *variants[0].plain_layers})
 
-    alike = {at: Layer(at, tuple(variants), is_placed=False) for at in own}
+    unplaced = {number: Layer(number, tuple(variants), is_placed=False) for number in file_layers}
+    upstream = variants[0].upstream
     # A spec file does not say how many layers there are.
-    if not own or not rotating or variants[0].upstream is None:
-        return LayerMatch(alike)
-    if len(own) == len(indices):
-        return LayerMatch(paired(own, indices))
-    own_rotating = sorted(
+    if not file_layers or not variant_by_layer or upstream is None:
+        return LayerMatch(unplaced)
+    if len(file_layers) == len(model_layers):
+        return LayerMatch(_paired(file_layers, model_layers, variant_by_layer))
+
+    rotating_layers = sorted(
         {attention.layer for attention in attentions if attention.q.rotations or attention.k.rotations}
     )
-    if len(own_rotating) == len(rotating) and len(own) > len(indices):
-        extra = {at: Layer(at, (), is_extra=True) for at in own}
-        return LayerMatch(extra | paired(own_rotating, sorted(rotating)))
+    if len(rotating_layers) == len(variant_by_layer) and len(file_layers) > len(model_layers):
+        extra = {number: Layer(number, (), is_extra=True) for number in file_layers}
+        return LayerMatch(extra | _paired(rotating_layers, sorted(variant_by_layer), variant_by_layer))
 
     are_alike = len(variants) == 1 and not variants[0].plain_layers
-    counts = f"the file has {counted(len(own), 'attention layer')}, and the model {len(indices)}"
-    extent = extent_of(signature, variants[0].upstream.config)
-    if are_alike and len(own) == variants[0].upstream.attention_calls:
-        return LayerMatch(alike)
-    if extent.is_whole or (extent.is_counted and len(own_rotating) > len(indices)):
-        return LayerMatch(alike if are_alike else {}, miscount=counts)
-    if taken := extent.layers_among(indices, len(own)):
-        part = f"{named_layers(taken)} of the model's {len(indices)}"
-        return LayerMatch(paired(own, taken), part)
+    counts = f"the file has {counted(len(file_layers), 'attention layer')}, and the model {len(model_layers)}"
+    extent = extent_of(signature, upstream.config)
+    if are_alike and len(file_layers) == upstream.attention_calls:
+        return LayerMatch(unplaced)
+    if extent.is_whole or (extent.is_counted and len(rotating_layers) > len(model_layers)):
+        return LayerMatch(unplaced if are_alike else {}, miscount=counts)
+
+    if part_layers := extent.layers_among(model_layers, len(file_layers)):
+        part = f"{named_layers(part_layers)} of the model's {len(model_layers)}"
+        return LayerMatch(_paired(file_layers, part_layers, variant_by_layer), part)
     if not are_alike:
         raise UnreadableError(f"{counts}, which are not all alike")
-    return LayerMatch(alike, f"any {len(own)} of the model's layers, which are all alike")
+    return LayerMatch(unplaced, f"any {len(file_layers)} of the model's layers, which are all alike")
+
+
+def _paired(
+    file_layers: Sequence[int], model_layers: Sequence[int], variant_by_layer: dict[int, Variant]
+) -> dict[int, Layer]:
+    """Take each of the file's layers for the model's layer at the same place in the list."""
+    layers = {}
+    for number, index in zip(file_layers, model_layers, strict=True):
+        variants = (variant_by_layer[index],) if index in variant_by_layer else ()
+        layers[number] = Layer(index, variants)
+    return layers
 
 
 def layer_differences(attention: Attention, layer: Layer) -> Iterator[Difference]:
@@ -85,27 +104,32 @@ def layer_differences(attention: Attention, layer: Layer) -> Iterator[Difference
         if any(history.rotations for history in sides.values()):
             yield _difference("the file rotates, and the model has no RoPE there", attention)
         return
-    if doubt := next(
-        (history.doubt for history in sides.values() if history.unrotated and history.doubt), None
-    ):
-        yield Difference(codes.ROPE_UNREADABLE, doubt)
-    elif bare := [name for name, history in sides.items() if history.unrotated]:
-        rotated = "neither q nor k" if len(bare) == 2 else f"only {'k' if bare == ['q'] else 'q'}"
-        yield _difference(f"the file rotates {rotated}, and the model both", attention)
+
+    unrotated = [name for name, history in sides.items() if history.unrotated]
+    unreadable_reasons = [sides[name].doubt for name in unrotated if sides[name].doubt]
+    if unreadable_reasons:
+        yield Difference(codes.ROPE_UNREADABLE, unreadable_reasons[0])
+    elif len(unrotated) == len(sides):
+        yield _difference("the file rotates neither q nor k, and the model both", attention)
+    elif unrotated:
+        rotated = "k" if unrotated == ["q"] else "q"
+        yield _difference(f"the file rotates only {rotated}, and the model both", attention)
+
     if twice := [name for name, history in sides.items() if history.twice]:
         yield _difference(f"the file rotates {' and '.join(twice)} twice", attention)
+
     if attention.v.rotations:
         yield _difference("the file rotates v too", attention)
-    elif (
-        attention.q.rotations
-        and attention.k.rotations
-        and len({rotation.pattern.order for side in sides.values() for rotation in side.rotations}) > 1
-    ):
-        yield Difference(
-            codes.ROPE_PAIRING,
-            "the file writes the channels of q and of k in different orders",
-            node=attention.node,
-        )
+    elif _writes_in_different_orders(attention):
+        text = "the file writes the channels of q and of k in different orders"
+        yield Difference(codes.ROPE_PAIRING, text, node=attention.node)
+
+
+def _writes_in_different_orders(attention: Attention) -> bool:
+    if not attention.q.rotations or not attention.k.rotations:
+        return False
+    orders = {rotation.pattern.order for rotation in attention.q.rotations | attention.k.rotations}
+    return len(orders) > 1
 
 
 def _difference(text: str, attention: Attention) -> Difference:

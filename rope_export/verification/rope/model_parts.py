@@ -1,4 +1,4 @@
-"""Whether a file is a whole model or one of the parts that it was split into, from its inputs and outputs."""
+"""Tells from a file's inputs and outputs whether it is a whole model, or one part of a split model."""
 
 import re
 from collections.abc import Sequence
@@ -12,6 +12,8 @@ RESULT_NAME = re.compile("logits|last_hidden_state|pooler|(token|sentence)_embed
 
 @dataclass(frozen=True)
 class Extent:
+    """How much of a model a file holds."""
+
     # Whether the file takes the model's own input, and whether it gives the model's own result.
     has_start: bool
     has_end: bool
@@ -38,16 +40,22 @@ class Extent:
 
 
 def extent_of(signature: Signature, config: Any) -> Extent:
+    """Return how much of the model with this transformers config the file holds."""
     if getattr(config, "is_encoder_decoder", False):
         # The config counts the layers of one half, and the file may be the other.
         return Extent(has_start=False, has_end=False, is_counted=False)
+
     cache_layers = tuple(sorted({entry.layer for entry in signature.cache if entry.kind == "key"}))
     # A later part may call the hidden states that it takes inputs_embeds.
-    takes_embeddings = bool(signature.having(Role.EMBEDDINGS)) and cache_layers[:1] in ((), (0,))
+    may_have_first_layer = not cache_layers or cache_layers[0] == 0
+    takes_embeddings = bool(signature.having(Role.EMBEDDINGS)) and may_have_first_layer
     has_start = takes_embeddings or bool(signature.having(Role.IDS, Role.PIXELS))
+
     outputs = [info for info in signature.outputs if info.role == Role.OUTPUT]
-    hands_on = any(_is_hidden_state(info, getattr(config, "hidden_size", None)) for info in outputs)
-    has_end = any(RESULT_NAME.search(info.name) for info in outputs) or not hands_on
+    returns_hidden_state = any(
+        _is_hidden_state(info, getattr(config, "hidden_size", None)) for info in outputs
+    )
+    has_end = any(RESULT_NAME.search(info.name) for info in outputs) or not returns_hidden_state
     return Extent(has_start, has_end, cache_layers)
 
 

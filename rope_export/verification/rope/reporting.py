@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from itertools import chain
 
 from rope_export.core.sizes import named_layers
 from rope_export.detect.description import describe
@@ -16,7 +17,7 @@ from rope_export.verdict.results import CaseResult, FoundRope, Subject
 from rope_export.verification.differences import Difference
 from rope_export.verification.rope.evidence import RopeEvidence, Use
 
-# For each layer, which of q and k.
+# For each layer, which of q and k a difference is in.
 Sides = dict[int, set[str]]
 TABLES_ARE_INPUTS = "The file takes its cos and sin as inputs, so only the pairing of its RoPE was judged."
 GAP_REASONS = {
@@ -33,35 +34,44 @@ OTHER_MODEL = "Check that this is the file's own model, and that the export kept
 def rope_observations(
     evidence: RopeEvidence, subject: Subject, unmended: Collection[Code] = ()
 ) -> Observations:
-    """`unmended` are the differences that `fix` left, since only the weights could settle them."""
+    """Return the outcomes, cases and notes that the evidence gives.
+
+    `unmended` are the differences that `fix` left, since only the weights could settle them.
+    """
     observed = Observations(cases=list(_cases(evidence, subject)), notes=list(evidence.notes))
     coverage = _coverage(evidence, subject)
-    for difference, sides in _merged(evidence):
-        found = _finding(difference, sides, unmended)
+    for difference, sides in _merged_differences(evidence):
+        reported = _finding(difference, sides, unmended)
         if difference.is_gap:
-            observed.outcomes.append(Unknown(ROPE, GAP_REASONS[difference.code], found))
+            observed.outcomes.append(Unknown(ROPE, GAP_REASONS[difference.code], reported))
         else:
-            observed.outcomes.append(Failed(ROPE, found, coverage, difference.excusable))
-    if any(use.tables_are_inputs for use in evidence.uses):
+            observed.outcomes.append(Failed(ROPE, reported, coverage, difference.excusable))
+
+    takes_tables = any(use.tables_are_inputs for use in evidence.uses)
+    if takes_tables:
         reason = "cos and sin are inputs, so only the pairing was"
         observed.outcomes.append(Unknown(ROPE, reason, gap=Gap.TABLES_ARE_INPUTS))
         observed.notes.append(TABLES_ARE_INPUTS)
-    if any(not use.is_finished and not use.tables_are_inputs for use in evidence.uses):
+
+    has_unfinished_use = any(not use.is_finished and not use.tables_are_inputs for use in evidence.uses)
+    if has_unfinished_use:
         # The excuse for one site's tables being inputs must not cover another site that was left unfinished.
-        if any(use.tables_are_inputs for use in evidence.uses):
+        if takes_tables:
             observed.outcomes.append(Unknown(ROPE, "the comparison stopped at a fault"))
     elif evidence.uses or evidence.is_shown_by_running:
         observed.outcomes.append(Passed(ROPE, coverage))
+
     if evidence.part:
         observed.notes.append(f"The file is one part of the model. It was taken for {evidence.part}.")
         observed.outcomes.append(Unknown(ALL_LAYERS, f"the file is {evidence.part}", gap=Gap.PART_OF_A_MODEL))
     if evidence.miscount:
-        found = finding(codes.ROPE_LAYERS, _sentence(evidence.miscount), remedy=OTHER_MODEL)
-        observed.outcomes.append(Failed(ALL_LAYERS, found))
+        miscount = finding(codes.ROPE_LAYERS, _sentence(evidence.miscount), remedy=OTHER_MODEL)
+        observed.outcomes.append(Failed(ALL_LAYERS, miscount))
     return observed
 
 
 def _cases(evidence: RopeEvidence, subject: Subject) -> Iterator[CaseResult]:
+    """Yield the cases of each use's sweep, or one for its pairing if it had no sweep."""
     for use in evidence.uses:
         name = f"RoPE of {place_of(use.sides)}" if use.sides else "RoPE"
         faults = [
@@ -77,35 +87,47 @@ def _cases(evidence: RopeEvidence, subject: Subject) -> Iterator[CaseResult]:
 
 
 def _coverage(evidence: RopeEvidence, subject: Subject) -> Coverage:
-    """Return that of the site that was compared least far."""
-    reaches = []
+    """Return the coverage of the site that was compared least far, or else that of running the layers."""
+    coverages = []
     for use in evidence.uses:
         cases = use.comparison.cases if use.comparison else []
-        reaches.append(Coverage.of(subject.title, "rope", (step for case in cases for step in case.steps)))
+        steps = chain.from_iterable(case.steps for case in cases)
+        coverages.append(Coverage.of(subject.title, "rope", steps))
+    if coverages:
+        return min(coverages, key=lambda coverage: coverage.last_position)
+
     by_running = Coverage(subject.title, "rope")
-    if evidence.is_shown_by_running and evidence.found.evaluator.feeder.signature.two_dimensional:
-        by_running.max_height = by_running.max_width = evidence.count
-    elif evidence.is_shown_by_running:
-        by_running.max_position = evidence.count - 1
-    return min(reaches, key=lambda each: each.last_position, default=by_running)
+    if evidence.is_shown_by_running:
+        if evidence.found.evaluator.feeder.signature.two_dimensional:
+            by_running.max_height = evidence.count
+            by_running.max_width = evidence.count
+        else:
+            by_running.max_position = evidence.count - 1
+    return by_running
 
 
-def _merged(evidence: RopeEvidence) -> list[tuple[Difference, Sides]]:
-    """Join the layers that differ in one way."""
+def _merged_differences(evidence: RopeEvidence) -> list[tuple[Difference, Sides]]:
+    """Return each distinct difference once, with all the layers that have it."""
     merged: dict[tuple[str, str], tuple[Difference, Sides]] = {}
-    located: list[tuple[Difference, Sides]] = [
-        (each, {} if layer is None else {layer: {"q", "k"}}) for layer, each in evidence.layer_differences
-    ]
-    for use in evidence.uses:
-        node = next((rotation.node for rotation in use.site.rotations if rotation in use.rotations), None)
-        located += [(replace(each, node=each.node or node), use.sides) for each in use.differences]
-    for difference, sides in located:
+    for difference, sides in _located_differences(evidence):
         # The reasons that a layer cannot be read differ only in the names of its nodes.
         text = "" if difference.code is codes.ROPE_UNREADABLE else difference.text
         _, all_sides = merged.setdefault((difference.code.name, text), (difference, {}))
         for layer, names in sides.items():
             all_sides.setdefault(layer, set()).update(names)
     return list(merged.values())
+
+
+def _located_differences(evidence: RopeEvidence) -> Iterator[tuple[Difference, Sides]]:
+    """Yield each difference with its layers. One of a use that names no node gets its first rotation's."""
+    for layer, difference in evidence.layer_differences:
+        sides = {} if layer is None else {layer: {"q", "k"}}
+        yield difference, sides
+    for use in evidence.uses:
+        rotations = use.ordered_rotations
+        first_node = rotations[0].node if rotations else None
+        for difference in use.differences:
+            yield replace(difference, node=difference.node or first_node), use.sides
 
 
 def _finding(difference: Difference, sides: Sides, unmended: Collection[Code]) -> Finding:
@@ -125,6 +147,7 @@ def _sentence(text: str) -> str:
 
 
 def place_of(sides: Sides) -> str:
+    """Name the place, such as "layers 0 to 31", with "q of" or "k of" if only one side is meant."""
     if not sides:
         return ""
     names = set[str]().union(*sides.values())
@@ -132,20 +155,24 @@ def place_of(sides: Sides) -> str:
 
 
 def found_ropes(evidence: RopeEvidence) -> Iterator[FoundRope]:
+    """Yield a description of each site, beside the model's RoPE if the two were compared."""
     for site in evidence.found.sites:
-        uses = [use for use in evidence.uses if use.site is site and use.comparison]
-        yield (
-            _beside_model(evidence, max(uses, key=lambda use: len(use.differences)))
-            if uses
-            else describe(evidence.found, site)
-        )
+        compared_uses = [use for use in evidence.uses if use.site is site and use.comparison]
+        if compared_uses:
+            worst_use = max(compared_uses, key=lambda use: len(use.differences))
+            yield _beside_model(evidence, worst_use)
+        else:
+            yield describe(evidence.found, site)
 
 
 def _beside_model(evidence: RopeEvidence, use: Use) -> FoundRope:
     assert use.comparison is not None
     comparison = use.comparison
     described = describe(evidence.found, use.site, comparison.range.swept)
-    layers = {layer for each in evidence.uses if each.site is use.site for layer in each.sides}
+    layers = set[int]()
+    for other_use in evidence.uses:
+        if other_use.site is use.site:
+            layers.update(other_use.sides)
     frequencies = (comparison.expected.frequencies(1) * comparison.expected.signs).tolist()
     return replace(
         described, layers=sorted(layers), model_frequencies=frequencies, profile=comparison.profile

@@ -1,4 +1,8 @@
-"""One site of a file against one RoPE of a model, over the whole range."""
+"""Sweeps the range of positions, and compares the tables of one site of a file with one RoPE of a model.
+
+A site is a set of rotations that pair the same channels and turn them by the same angles. The profile is
+the largest error by position, which a report plots.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -33,15 +37,22 @@ from rope_export.verification.scenarios.tables import (
 MODELS_ROPE = "the model's RoPE"
 # Rows that are compared at a time, so that their arrays stay in the cache.
 BLOCK = 1024
+# A scenario that needs more than twice this many runs of the file is not run.
 MAX_RUNS = 2**17
 # The profile has this many points to each doubling of the position.
 POINTS_PER_OCTAVE = 2
+# Past a fault, the profile is sampled at this many lengths, with this many tokens at each.
+PROFILE_LENGTHS = 24
+PROFILE_TOKENS = 16
 
 
 class SiteComparison:
+    """One site against one RoPE. Call `run`, and then read its differences, cases and profile."""
+
     def __init__(
         self, sampler: Sampler, variant: Variant, expected: Expectation, asked: SweepRange, grid: Size | None
     ) -> None:
+        """Prepare to compare over the range `asked`. `grid` is that of a file that does not show its own."""
         self._sampler = sampler
         self._variant = variant
         self._grid = grid
@@ -65,42 +76,55 @@ class SiteComparison:
         return not self.differences and not self.expected.shift
 
     def run(self) -> None:
-        """A difference that is understood is allowed for, and the sweep starts again to look past it."""
-        signature = self._sampler.signature
+        """Sweep the range, and record each difference.
+
+        A difference that is understood is allowed for, and the sweep starts again to look past it.
+
+        Raises:
+            RunError: The file's tables cannot be computed, and not because they end.
+        """
         takes_grid = self._grid is not None or (
-            signature.two_dimensional and Role.POSITIONS not in self._sampler.roles
+            self._sampler.signature.two_dimensional and Role.POSITIONS not in self._sampler.roles
         )
         while True:
             count = min(self.end or self.range.swept, self.range.swept)
-            if takes_grid:
-                scenarios = grid_scenarios(signature, count, self._grid)
-            else:
-                scenarios = list(sequence_scenarios(self._sampler, self._variant, count))
-                scenarios += filter(
-                    None, [far_scenario(self._sampler, count, self.end or self.range.sampled)]
-                )
+            scenarios = self._scenarios(count, takes_grid)
             try:
                 failure = self._sweep(scenarios)
             except RunError:
+                # If the error only marks the end of the tables, the sweep starts again and stops there.
                 if takes_grid or self.end or not self._find_end():
                     raise
                 continue
             if failure is None:
                 self.is_finished = True
                 return
-            with np.errstate(over="ignore", invalid="ignore"):  # a far position is tried in fp16
+
+            with np.errstate(over="ignore", invalid="ignore"):  # A far position is tried in fp16.
                 cause = Diagnosis(self._sampler, self._variant, self.expected, failure, count).cause()
             self.differences += cause.differences
-            if cause.then is None:
+            if cause.next_expectation is None:
                 self.cases[-1].reason = cause.differences[0].text
                 if not takes_grid and not self.end:
                     self._find_end()
                     self._complete_profile()
                 return
-            self.expected = cause.then
+            self.expected = cause.next_expectation
+
+    def _scenarios(self, count: int, takes_grid: bool) -> Sequence[Scenario]:
+        if takes_grid:
+            return grid_scenarios(self._sampler.signature, count, self._grid)
+        scenarios = list(sequence_scenarios(self._sampler, self._variant, count))
+        if far := far_scenario(self._sampler, count, self.end or self.range.sampled):
+            scenarios.append(far)
+        return scenarios
 
     def _find_end(self) -> bool:
-        """Tell whether the tables end inside the range. Raises RunError if that cannot be told."""
+        """Tell whether the tables end inside the range. If so, set `end`, and record any fault in that.
+
+        Raises:
+            RunError: It cannot be told.
+        """
         survey = Survey(self._sampler)
         count = self.range.sampled
         if not (self._sampler.continues or Role.POSITIONS in self._sampler.roles):
@@ -112,6 +136,7 @@ class SiteComparison:
             goes_on = reach >= self.range.needed and not survey.stops_from(reach, count)
         except NotRunError:
             return False
+
         self.end = reach
         if goes_on:
             text = f"the file's tables end at position {reach - 1:,}, and it gives numbers past that"
@@ -125,12 +150,16 @@ class SiteComparison:
         return True
 
     def _complete_profile(self) -> None:
-        """The sweep stops at the first fault, and the plot goes on to the end of the range."""
+        """Extend the profile to the end of the range, since the sweep stopped at the first fault."""
         survey = Survey(self._sampler, cached=self.cases[-1].steps[-1].past > 0)
         with suppress(RunError, NotRunError):  # The fault is recorded already, and this is only a plot.
-            lengths = np.geomspace(2, self.end or self.range.swept, 24).round().astype(int).tolist()
-            for length in lengths if survey.step_to(lengths[-1], 1).size.tokens == 1 else lengths[-1:]:
-                for sample in survey.samples(length, 16):
+            longest = self.end or self.range.swept
+            lengths = np.geomspace(2, longest, PROFILE_LENGTHS).round().astype(int).tolist()
+            takes_single_token = survey.step_to(lengths[-1], 1).size.tokens == 1
+            if not takes_single_token:
+                lengths = lengths[-1:]
+            for length in lengths:
+                for sample in survey.samples(length, PROFILE_TOKENS):
                     self._compare(sample, Case(""))
 
     def _sweep(self, scenarios: Sequence[Scenario]) -> Failure | None:
@@ -164,11 +193,12 @@ class SiteComparison:
         return None
 
     def _play(self, scenario: Scenario, case: Case) -> Failure | None:
-        if (
-            sum(self._sampler.runs_needed(step.size.tokens) for step in scenario.steps if not step.size.grid)
-            > 2 * MAX_RUNS
-        ):
+        """Compare the scenario's steps in order, and return the first failure."""
+        sequence_steps = [step for step in scenario.steps if not step.size.grid]
+        if sum(self._sampler.runs_needed(step.size.tokens) for step in sequence_steps) > 2 * MAX_RUNS:
             raise NotRunError(f"the file would need more than {2 * MAX_RUNS:,} steps")
+
+        # The first of an unbroken run of steps that the file has refused.
         refused: Step | None = None
         for step in scenario.steps:
             try:
@@ -181,14 +211,15 @@ class SiteComparison:
                 raise
             except RunError:
                 # A model may refuse some small grids. Its tables have ended if it refuses all from one on.
-                if not step.size.grid or not any(each.steps for each in self.cases):
+                if not step.size.grid or not any(tried.steps for tried in self.cases):
                     raise
                 refused = refused or step
+
         if refused and scenario.label in ("heights", "widths"):
-            self._grid_ends(refused, scenario.label)
+            self._report_grid_end(refused, scenario.label)
         return None
 
-    def _grid_ends(self, refused: Step, label: str) -> None:
+    def _report_grid_end(self, refused: Step, label: str) -> None:
         side = refused.size.longest_side - 1
         if side < self.range.needed:
             text = (
@@ -198,54 +229,78 @@ class SiteComparison:
             self.differences.append(Difference(codes.ROPE_RANGE, text))
 
     def _compare(self, sample: Sample, case: Case) -> Failure | None:
+        """Record the sample's errors, and return its failure at the lowest position, if it has one."""
         step = sample.step
-        expected = self.expected
-        coordinates = expected.coordinates(step)
-        frequencies = expected.frequencies(step.length)
-        lowest: tuple[float, int, int] | None = None
+        coordinates = self.expected.coordinates(step)
+        frequencies = self.expected.frequencies(step.length)
+
+        # Each block that fails gives the position, row and token at which it first does.
+        wrong_tokens: list[tuple[float, int, int]] = []
         for start in range(0, step.size.tokens, BLOCK):
             block = slice(start, start + BLOCK)
-            errors, budgets = expected.errors(sample.phasors[:, block], coordinates[..., block], frequencies)
-            if sample.second is not None:
-                errors = np.maximum(
-                    errors, expected.errors(sample.second[:, block], coordinates[..., block], frequencies)[0]
-                )
-            if step.mask is not None:
-                errors = np.where(step.mask[:, step.past :, None][:, block], errors, 0)
-                budgets = np.broadcast_to(budgets, errors.shape)
+            errors, budgets = self._block_errors(sample, block, coordinates[..., block], frequencies)
             with np.errstate(over="ignore"):
                 shares = errors / budgets
-            where = np.broadcast_to(self._positions(step, coordinates, block), shares.shape[:2])
-            self._record(case, where, errors, budgets, shares)
-            if (wrong := shares.max(axis=-1) > 1).any():
-                row, token = np.unravel_index(np.where(wrong, where, np.inf).argmin(), wrong.shape)
-                lowest = min(lowest or (np.inf, 0, 0), (where[row, token], int(row), start + int(token)))
-        return Failure(sample, *lowest[1:]) if lowest else None
+            positions = np.broadcast_to(self._positions(step, coordinates, block), shares.shape[:2])
+            _record_margin(case, positions, errors, budgets, shares)
+            self._record_profile(positions, errors, budgets)
+
+            is_wrong = shares.max(axis=-1) > 1
+            if is_wrong.any():
+                row, token = np.unravel_index(np.where(is_wrong, positions, np.inf).argmin(), is_wrong.shape)
+                wrong_tokens.append((positions[row, token], int(row), start + int(token)))
+
+        if not wrong_tokens:
+            return None
+        _, first_row, first_token = min(wrong_tokens)
+        return Failure(sample, first_row, first_token)
+
+    def _block_errors(
+        self, sample: Sample, block: slice, coordinates: np.ndarray, frequencies: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the errors and budgets of a block of tokens. Padding has no error."""
+        errors, budgets = self.expected.errors(sample.phasors[:, block], coordinates, frequencies)
+        if sample.second is not None:
+            second_errors, _ = self.expected.errors(sample.second[:, block], coordinates, frequencies)
+            errors = np.maximum(errors, second_errors)
+
+        step = sample.step
+        if step.mask is not None:
+            errors = np.where(step.mask[:, step.past :, None][:, block], errors, 0)
+            budgets = np.broadcast_to(budgets, errors.shape)
+        return errors, budgets
 
     def _positions(self, step: Step, coordinates: np.ndarray, block: slice) -> np.ndarray:
-        """`[batch or 1, tokens]`. On a grid, the larger of a patch's row and column."""
+        """Return the positions of a block of tokens, as `[batch or 1, tokens]`.
+
+        On a grid, that is the larger of a patch's row and column.
+        """
         if step.size.grid is None:
             return coordinates[..., block].max(axis=0) - self.expected.shift
         patches = (np.arange(step.size.tokens)[block] - step.size.prefix).clip(0)
         return np.maximum(*np.divmod(patches, step.size.grid[1]))[None]
 
-    def _record(
-        self, case: Case, where: np.ndarray, errors: np.ndarray, budgets: np.ndarray, shares: np.ndarray
-    ) -> None:
-        at = np.unravel_index(shares.argmax(), shares.shape)
-        if case.margin is None or shares[at] > case.margin.share:
-            place = f"pair {at[2]} at position {where[at[:2]]:,.0f}"
-            case.add_margin(
-                Margin(MODELS_ROPE, float(errors[at]), float(budgets[at]), float(shares[at]), place)
-            )
-        bins = (POINTS_PER_OCTAVE * np.log2(where + 1)).astype(int)
-        largest = errors.max(axis=-1)
-        widest = budgets.max(axis=-1)
+    def _record_profile(self, positions: np.ndarray, errors: np.ndarray, budgets: np.ndarray) -> None:
+        bins = (POINTS_PER_OCTAVE * np.log2(positions + 1)).astype(int)
+        token_errors = errors.max(axis=-1)
+        token_budgets = budgets.max(axis=-1)
         for number in np.unique(bins).tolist():
-            own = bins == number
+            in_bin = bins == number
             before = self._profile.get(number, ProfilePoint(0, 0, 0))
             self._profile[number] = ProfilePoint(
-                max(before.position, int(where[own].max())),
-                max(before.error, float(largest[own].max())),
-                max(before.budget, float(widest[own].max())),
+                max(before.position, int(positions[in_bin].max())),
+                max(before.error, float(token_errors[in_bin].max())),
+                max(before.budget, float(token_budgets[in_bin].max())),
             )
+
+
+def _record_margin(
+    case: Case, positions: np.ndarray, errors: np.ndarray, budgets: np.ndarray, shares: np.ndarray
+) -> None:
+    """Add the entry that uses the largest share of its budget to the case, if it is the worst so far."""
+    worst = np.unravel_index(shares.argmax(), shares.shape)
+    if case.margin is None or shares[worst] > case.margin.share:
+        row, token, pair = worst
+        place = f"pair {pair} at position {positions[row, token]:,.0f}"
+        margin = Margin(MODELS_ROPE, float(errors[worst]), float(budgets[worst]), float(shares[worst]), place)
+        case.add_margin(margin)

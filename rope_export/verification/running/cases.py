@@ -36,6 +36,7 @@ class Case:
         return self.status != "not_run"
 
     def add_margin(self, margin: Margin) -> None:
+        """Keep the margin, if it is the worst so far against its reference."""
         worst = self._margins.get(margin.against, margin)
         self._margins[margin.against] = worst.worse(margin)
 

@@ -1,4 +1,4 @@
-"""What a graph's outputs are held to."""
+"""The base class of references, which give the values that a graph's outputs are compared with."""
 
 from collections.abc import Sequence
 
@@ -16,34 +16,39 @@ class Reference:
     Any method may raise NotRunError, or ModelLimitError where the reference itself does not run.
     """
 
-    # What `Margin.against` says.
+    # Each of its margins has this name as `Margin.against`.
     name = ""
 
     def begin(self, scenario: Scenario) -> Sequence[Step]:
-        """The steps to run."""
+        """Start a scenario, and return the steps to run."""
         return scenario.steps
 
     def inputs(self, step: Step, feeds: Arrays) -> Arrays:
-        """The graph's inputs, with any that only the reference can give."""
+        """Return the graph's inputs, with any that only the reference can give."""
         return feeds
 
     def margins(self, step: Step, feeds: Arrays, outputs: Arrays) -> list[Margin]:
-        """May raise WrongOutputError."""
+        """Compare the outputs of a step, and return each error beside its budget.
+
+        Raises:
+            WrongOutputError: An output is wrong in a way that no margin measures.
+        """
         return []
 
     def fill(self, cache: Cache, step: Step, feeds: Arrays) -> None:
-        """After a step: gives the cache what the graph did not return, which is all if it was skipped."""
+        """After a step, give the cache what the graph did not return: everything, if it was skipped."""
         if step.skipped:
             cache.tensors.clear()
 
     def confirm_runs(self, step: Step, feeds: Arrays) -> None:
-        """The graph failed at this step. Raises ModelLimitError if the reference does too."""
+        """Raise ModelLimitError if the reference also fails at this step, where the graph has failed."""
 
     def excuses_infinity(self, name: str) -> bool:
-        """Whether the reference, too, returned an infinity in this output at the last step."""
+        """Tell whether the reference, too, returned an infinity in this output at the last step."""
         return False
 
     def mismatch(self, scenario: Scenario, step: Step, margin: Margin) -> Finding:
+        """Return the finding for a margin that is over its budget."""
         return finding(codes.MISMATCH, f"At {scenario.label}, {margin}.")
 
 

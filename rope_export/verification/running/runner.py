@@ -50,6 +50,8 @@ BATCH_1_TABLES = "RotaryEmbedding does not broadcast tables of batch 1. `rope-ex
 SHORT_TABLE = (
     "A table ends before that position. Export with longer tables, or say where you stop with --max-position."
 )
+# NumPy gives bf16 the kind "V".
+FLOAT_KINDS = "fV"
 SIZE_NOT_RUN = "a required size did not run"
 NOT_FINITE = "Look for a division by zero, a row of attention with every key masked, or an overflow in fp16."
 
@@ -67,52 +69,63 @@ class Runner:
         self.is_idle = False
         self._nodes = {node.name: node for node in model.graph if node.name}
         self._model = model
-        self._reported = set[str]()
-        # The graph did not run, or gave NaN; its numbers were wrong; a case that had to run did not.
+        self._reported_keys = set[str]()
+        # The graph did not run, or gave NaN.
         self._run_faults: list[Finding] = []
+        # Its numbers were wrong.
         self._mismatches: list[Finding] = []
+        # A case that had to run did not.
         self._gaps: list[Finding] = []
         self._steps_run: list[Step] = []
         self._steps_compared: list[Step] = []
 
     def open(self, content: Content, provider: Provider, stack: ExitStack, packing: Packing | None) -> None:
-        run = ToolRun(provider.name, provider.tool, "failed", provider.chip, self.subject.title)
+        """Load the graph on the provider until `stack` closes. A failure to load becomes a finding."""
+        tool_run = ToolRun(provider.name, provider.tool, "failed", provider.chip, self.subject.title)
         self.is_idle = provider.compiles_only and not provider.stand_in
         try:
-            examples = _examples(self.feeder, packing) if provider.needs_examples else ()
+            examples = _compiler_examples(self.feeder, packing) if provider.needs_examples else ()
             session = stack.enter_context(provider.open(content, examples))
-            run = replace(run, status="ran", left_on_cpu=tuple(session.left_on_cpu))
+            tool_run = replace(tool_run, status="ran", left_on_cpu=tuple(session.left_on_cpu))
             if provider.compiles_only:
                 source = "the fp16 emulation" if provider.fp16_only else "the CPU"
-                run = replace(run, status="compiled", remark=f"the numbers are those of {source}")
+                tool_run = replace(tool_run, status="compiled", remark=f"the numbers are those of {source}")
                 self.cases.append(CaseResult(self.subject, "any", "passed", reason="compiled"))
-            self.session = (
-                stack.enter_context(provider.stand_in.open(content)) if provider.stand_in else session
-            )
-            self.session.limit_loops(self._model)
-            self.session = PackedSession(self.session, packing) if packing else self.session
+
+            if provider.stand_in:
+                session = stack.enter_context(provider.stand_in.open(content))
+            self.session = session
+            session.limit_loops(self._model)
+            if packing:
+                self.session = PackedSession(session, packing)
         except RunError as error:
-            self._report(self._run_faults, self.located(error, "The runtime cannot load it"))
+            self._report(self._run_faults, self._error_finding(error, "The runtime cannot load it"))
         if provider.tool:
-            self.tools.append(run)
+            self.tools.append(tool_run)
 
     def run(self, scenarios: Sequence[Scenario], references: Sequence[Reference]) -> list[Scenario]:
-        """Return those that passed. The first finding of each kind tells the story; every case is listed."""
+        """Run each scenario against each reference, and return the scenarios that passed.
+
+        Every case is listed, but only the first finding of each kind is kept.
+        """
         if self.is_idle:
             return []
         if self.subject.graph == "model":
             stage(f"Running {counted(len(scenarios), 'case')} on {self.subject.provider}")
-        cases = [self._case(scenario, references) for scenario in scenarios]
+        cases = [self._run_case(scenario, references) for scenario in scenarios]
         self.cases += cases
-        compared = {margin.against for case in cases for margin in case.comparisons}
-        for name in (
-            reference.name for reference in references if reference.name and reference.name not in compared
-        ):
-            if not self.has_failed:
-                self._report(
-                    self._gaps, finding(codes.NOTHING_COMPARED, f"Nothing was compared with {name}.")
-                )
+        if not self.has_failed:
+            self._report_unused_references(cases, references)
         return [scenario for scenario, case in zip(scenarios, cases, strict=True) if case.status == "passed"]
+
+    def _report_unused_references(self, cases: Sequence[CaseResult], references: Sequence[Reference]) -> None:
+        compared_names = set[str]()
+        for case in cases:
+            compared_names.update(margin.against for margin in case.comparisons)
+        for reference in references:
+            if reference.name and reference.name not in compared_names:
+                message = f"Nothing was compared with {reference.name}."
+                self._report(self._gaps, finding(codes.NOTHING_COMPARED, message))
 
     @property
     def has_failed(self) -> bool:
@@ -123,24 +136,33 @@ class Runner:
         return any(step.past for step in self._steps_compared)
 
     def observed(self, runs: Claim, compared: Sequence[Claim] = ()) -> Observations:
-        """Say what the cases show: of the claim that the graph runs, and of those about its numbers."""
+        """Return what the cases show.
+
+        Args:
+            runs: The claim that the graph runs.
+            compared: The claims about its numbers. A mismatch fails the first, or `runs` if there is none.
+        """
         observed = Observations(cases=self.cases, tools=self.tools)
-        first = compared[0] if compared else runs
-        ran = self._coverage(runs, self._steps_run)
-        reached = self._coverage(first, self._steps_compared)
-        observed.outcomes += [Failed(runs, found, ran) for found in self._run_faults]
-        observed.outcomes += [Failed(first, found, reached) for found in self._mismatches]
-        observed.outcomes += [Unknown(first, SIZE_NOT_RUN, found) for found in self._gaps]
-        has_compiled = self.is_idle and any(run.status == "compiled" for run in self.tools)
-        if (self._steps_run or has_compiled) and not self._run_faults and (compared or not self._mismatches):
-            observed.outcomes.append(Passed(runs, ran))
+        numbers_claim = compared[0] if compared else runs
+        run_coverage = self._coverage(runs, self._steps_run)
+        compared_coverage = self._coverage(numbers_claim, self._steps_compared)
+        observed.outcomes += [Failed(runs, fault, run_coverage) for fault in self._run_faults]
+        observed.outcomes += [
+            Failed(numbers_claim, mismatch, compared_coverage) for mismatch in self._mismatches
+        ]
+        observed.outcomes += [Unknown(numbers_claim, SIZE_NOT_RUN, gap) for gap in self._gaps]
+
+        has_compiled = self.is_idle and any(tool_run.status == "compiled" for tool_run in self.tools)
+        has_failed_to_run = self._run_faults or (self._mismatches and not compared)
+        if (self._steps_run or has_compiled) and not has_failed_to_run:
+            observed.outcomes.append(Passed(runs, run_coverage))
         if self._steps_compared and not self.has_failed:
-            observed.outcomes += [
-                Passed(claim, self._coverage(claim, self._steps_compared)) for claim in compared
-            ]
+            for claim in compared:
+                observed.outcomes.append(Passed(claim, self._coverage(claim, self._steps_compared)))
         return observed
 
     def _coverage(self, claim: Claim, steps: Sequence[Step]) -> Coverage | None:
+        """Return how far the steps reach, or None if the claim is no kind of evidence that has a coverage."""
         for evidence in get_args(Evidence):
             if evidence == claim.name:
                 return Coverage.of(self.subject.title, evidence, steps)
@@ -154,7 +176,8 @@ class Runner:
             return False
         return True
 
-    def _case(self, scenario: Scenario, references: Sequence[Reference]) -> CaseResult:
+    def _run_case(self, scenario: Scenario, references: Sequence[Reference]) -> CaseResult:
+        """Run one scenario, record its findings, and return its result."""
         case = Case(scenario.label)
         try:
             with case.recording_errors():
@@ -164,15 +187,16 @@ class Runner:
             self._report(self._run_faults if error.is_not_finite else self._mismatches, error.finding)
 
         if isinstance(case.error, RunError):
-            found = self.located(case.error, f"At {scenario.label}")
+            fault = self._error_finding(case.error, f"At {scenario.label}")
             if scenario.is_branch:
-                found = replace(found, remedy=BRANCH)
-            case.fail(found.message)
-            self._report(self._run_faults, found)
+                fault = replace(fault, remedy=BRANCH)
+            case.fail(fault.message)
+            self._report(self._run_faults, fault)
             if isinstance(case.error, CrashError | FallbackError):
                 self.session = None
         elif case.error and self.session and _had_to_run(scenario, case.error):
-            self._report(self._gaps, _untested(scenario, case.error), once=scenario.covers or scenario.label)
+            gap = _untested_finding(scenario, case.error)
+            self._report(self._gaps, gap, once_per=scenario.covers or scenario.label)
         return case.result(self.subject)
 
     def _play(self, scenario: Scenario, references: Sequence[Reference], case: Case) -> None:
@@ -181,8 +205,9 @@ class Runner:
         signature = self.feeder.signature
         if signature.decodes and signature.capacity and scenario.steps[-1].total > signature.capacity:
             raise NotRunError(f"the file's cache holds {signature.capacity:,} tokens")
+
         if scenario.invalid:
-            case.reason = self._refusal(scenario)
+            case.reason = self._require_refusal(scenario)
             return
         for reference in references:
             self._run_and_compare(scenario, reference, case)
@@ -190,6 +215,7 @@ class Runner:
             case.reason = "ran; no numbers were compared"
 
     def _run_and_compare(self, scenario: Scenario, reference: Reference, case: Case) -> None:
+        """Run the steps, feeding each present back as the next past. Raise the first wrong output."""
         cache = Cache(self.feeder.signature)
         ran: list[Step] = []
         compared: list[Step] = []
@@ -204,18 +230,20 @@ class Runner:
                     compared.append(step)
                 for margin in margins:
                     case.add_margin(margin)
-                failure = failure or self._failure(scenario, step, reference, outputs, margins)
+                failure = failure or self._wrong_output(scenario, step, reference, outputs, margins)
                 cache.update(step, outputs)
             # Steps that stand alone all run, for the sake of the error's profile.
             if failure and self.feeder.signature.decodes:
                 break
             reference.fill(cache, step, feeds)
+
         self._steps_run += ran
         self._steps_compared += compared
         if failure:
             raise failure
 
     def _outputs(self, step: Step, feeds: Arrays, reference: Reference) -> Arrays:
+        """Run one step. The graph is not blamed for a lack of memory, or where the reference fails too."""
         assert self.session is not None
         try:
             return self.session.run(feeds)
@@ -226,24 +254,28 @@ class Runner:
                 reference.confirm_runs(step, feeds)
             raise
 
-    def _failure(
+    def _wrong_output(
         self, scenario: Scenario, step: Step, reference: Reference, outputs: Arrays, margins: list[Margin]
     ) -> WrongOutputError | None:
+        """Return the error for an output that holds NaN or Inf or is over its budget, if there is one."""
         unspecified = self.feeder.signature.unspecified_presents
         for name, array in outputs.items():
-            if array.dtype.kind in "fV" and name not in unspecified and not np.isfinite(array).all():
-                kind = "NaN" if np.isnan(array).any() else "Inf"
-                if kind == "NaN" or not reference.excuses_infinity(name):
-                    message = f"At {scenario.label}, {name} holds {kind}."
-                    return WrongOutputError(
-                        finding(codes.MISMATCH, message, remedy=NOT_FINITE), is_not_finite=True
-                    )
+            if array.dtype.kind not in FLOAT_KINDS or name in unspecified or np.isfinite(array).all():
+                continue
+            kind = "NaN" if np.isnan(array).any() else "Inf"
+            if kind == "NaN" or not reference.excuses_infinity(name):
+                message = f"At {scenario.label}, {name} holds {kind}."
+                return WrongOutputError(
+                    finding(codes.MISMATCH, message, remedy=NOT_FINITE), is_not_finite=True
+                )
+
         worst = max(margins, key=lambda margin: margin.share, default=None)
         if worst is None or worst.passed:
             return None
         return WrongOutputError(reference.mismatch(scenario, step, worst))
 
-    def _refusal(self, scenario: Scenario) -> str:
+    def _require_refusal(self, scenario: Scenario) -> str:
+        """Say how the graph refuses an invalid input. Raise WrongOutputError if it returns numbers."""
         assert self.session is not None
         try:
             outputs = self.session.run(self.feeder.feeds(scenario.steps[0]))
@@ -255,38 +287,51 @@ class Runner:
             return "refused with NaN"
         raise WrongOutputError(finding(codes.UNGUARDED, f"At {scenario.label}, the graph returned numbers."))
 
-    def _report(self, findings: list[Finding], found: Finding, once: str = "") -> None:
-        if (key := f"{found.code} {once}") not in self._reported:
-            self._reported.add(key)
-            if self.subject.provider != "cpu":
-                found = replace(found, message=f"On {self.subject.provider}: {found.message}")
-            findings.append(found)
+    def _report(self, findings: list[Finding], new_finding: Finding, once_per: str = "") -> None:
+        """Add a finding to the list, unless one with its code and `once_per` was reported before."""
+        key = f"{new_finding.code} {once_per}"
+        if key in self._reported_keys:
+            return
+        self._reported_keys.add(key)
+        if self.subject.provider != "cpu":
+            new_finding = replace(new_finding, message=f"On {self.subject.provider}: {new_finding.message}")
+        findings.append(new_finding)
 
-    def located(self, error: RunError, when: str) -> Finding:
-        """With the node that the runtime's message names, and the remedy for what it says."""
-        found = run_finding(error, when)
-        if found.node:
-            return found
-        if OTHER_PROVIDER.search(str(error)):
-            found = replace(found, remedy=MADE_FOR_ANOTHER)
-        names = (name for groups in NAMED_NODE.findall(str(error)) for name in groups)
-        if (node := next((self._nodes[name] for name in names if name in self._nodes), None)) is None:
-            return found
-        found = at_node(found, node)
-        if OUT_OF_BOUNDS.search(str(error)):
-            return replace(found, remedy=SHORT_TABLE)
-        return (
-            replace(found, remedy=BATCH_1_TABLES)
-            if node.op_type == "RotaryEmbedding" and "batch" in when
-            else found
-        )
+    def _error_finding(self, error: RunError, when: str) -> Finding:
+        """Return a finding with the node that the runtime's message names, and a remedy to suit it."""
+        fault = run_finding(error, when)
+        if fault.node:
+            return fault
+        message = str(error)
+        if OTHER_PROVIDER.search(message):
+            fault = replace(fault, remedy=MADE_FOR_ANOTHER)
+
+        node = self._node_named_in(message)
+        if node is None:
+            return fault
+        fault = at_node(fault, node)
+        if OUT_OF_BOUNDS.search(message):
+            return replace(fault, remedy=SHORT_TABLE)
+        if node.op_type == "RotaryEmbedding" and "batch" in when:
+            return replace(fault, remedy=BATCH_1_TABLES)
+        return fault
+
+    def _node_named_in(self, message: str) -> ir.Node | None:
+        for groups in NAMED_NODE.findall(message):
+            for name in groups:
+                if name in self._nodes:
+                    return self._nodes[name]
+        return None
 
 
-def _examples(feeder: Feeder, packing: Packing | None) -> list[Arrays]:
+def _compiler_examples(feeder: Feeder, packing: Packing | None) -> list[Arrays]:
+    """Return example inputs for a compiler that needs them."""
     signature = feeder.signature
     sizes = COMPILER_EXAMPLES.of(signature.two_dimensional)
     if packing:
-        return [packing.packed(feeder.feeds(Step(packing.fitted(signature.fitted(size))))) for size in sizes]
+        steps = [Step(packing.fitted(signature.fitted(size))) for size in sizes]
+        return [packing.packed(feeder.feeds(step)) for step in steps]
+
     pasts = COMPILER_EXAMPLE_PASTS if signature.decodes and not signature.fixed("past") else (0, 0)
     return [
         feeder.feeds(Step(signature.fitted(size), past=past)) for size, past in zip(sizes, pasts, strict=True)
@@ -294,6 +339,7 @@ def _examples(feeder: Feeder, packing: Packing | None) -> list[Arrays]:
 
 
 def _had_to_run(scenario: Scenario, error: NotRunError) -> bool:
+    """Tell whether a scenario that was not run leaves a gap in the evidence."""
     if scenario.asked:
         return True
     if not scenario.covers or isinstance(error, ModelLimitError):
@@ -302,16 +348,17 @@ def _had_to_run(scenario: Scenario, error: NotRunError) -> bool:
     return not (scenario.is_branch and isinstance(error, ModelRaisedError) and error.rejects_input)
 
 
-def _untested(scenario: Scenario, error: NotRunError) -> Finding:
+def _untested_finding(scenario: Scenario, error: NotRunError) -> Finding:
     if scenario.asked:
         message = f"{scenario.label} was asked for, and was not run: {str(error).rstrip('.')}."
         remedy = "Ask for a size that the model and the file take, and that fits in this machine's memory."
         return finding(codes.UNTESTED_RANGE, message, remedy=remedy)
-    found = finding(
-        codes.UNTESTED_RANGE,
-        f"{scenario.covers} was not compared at {scenario.label}: {str(error).rstrip('.')}.",
-    )
-    return replace(found, remedy=f"Use a larger machine. {found.remedy}") if "memory" in str(error) else found
+
+    message = f"{scenario.covers} was not compared at {scenario.label}: {str(error).rstrip('.')}."
+    gap = finding(codes.UNTESTED_RANGE, message)
+    if "memory" in str(error):
+        return replace(gap, remedy=f"Use a larger machine. {gap.remedy}")
+    return gap
 
 
 @contextmanager
