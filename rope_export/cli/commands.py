@@ -1,4 +1,4 @@
-"""Makes a command out of a class of options."""
+"""Makes a typer command out of a dataclass of options from request/options.py."""
 
 import importlib
 import inspect
@@ -24,12 +24,17 @@ VERBOSE = typer.Option("--verbose", "-v", help="List every case, and show the st
 
 
 class OneValueEach(TyperCommand):
-    """Otherwise the last value wins, and a run would pass for one that was never checked."""
+    """A command that refuses an option which takes one value and is given several times.
+
+    Otherwise the last value wins, and a run would pass for one that was never checked.
+    """
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        # The parser's last result lists a parameter once for each time that it was given.
         *_, given = self.make_parser(ctx).parse_args(list(args))
-        for parameter in (each for each in given if given.count(each) > 1):
-            if not parameter.multiple and not getattr(parameter, "is_flag", False):
+        for parameter in given:
+            is_repeated = given.count(parameter) > 1
+            if is_repeated and not parameter.multiple and not getattr(parameter, "is_flag", False):
                 raise RequestError(
                     f"{parameter.opts[0]} takes one value, and was given several.", "Give it once."
                 )
@@ -37,15 +42,23 @@ class OneValueEach(TyperCommand):
 
 
 def command(name: str, options: type, reports: Sequence[str] = tuple(REPORT_HELP)) -> Callable[..., None]:
-    """It imports the function of that name only when it runs, so that `--help` starts at once."""
+    """Return the function that typer calls for a command.
+
+    Args:
+        name: The command's name. It runs the function `name` of the module `rope_export.api.<name>`, which
+            it imports only then, so that `--help` starts at once.
+        options: The dataclass whose fields are the command's arguments, and whose docstring is its help.
+        reports: The kinds of report that the command offers.
+    """
 
     def run(verbose: bool = False, **given: Any) -> None:
-        from rope_export.cli.results import judge
+        from rope_export.cli.reporting import judge
 
-        function = getattr(importlib.import_module(f"rope_export.api.{name}"), name)
+        module = importlib.import_module(f"rope_export.api.{name}")
+        function = getattr(module, name)
         destinations = {kind: given.pop(kind) for kind in reports}
         sources = given.pop("sources", None) or []
-        keywords = {key: _split(value) for key, value in given.items() if value not in (None, [])}
+        keywords = {key: _split_at_commas(value) for key, value in given.items() if value not in (None, [])}
 
         judge(
             partial(function, *sources, **keywords),
@@ -60,6 +73,8 @@ def command(name: str, options: type, reports: Sequence[str] = tuple(REPORT_HELP
         option = typer.Option(f"--{kind}", metavar="FILE", help=REPORT_HELP[kind], rich_help_panel=REPORTS)
         parameters.append(_parameter(kind, Path | None, option, None))
     parameters.append(_parameter("verbose", bool, VERBOSE, False))
+
+    # typer reads the command's options, name and help from these attributes.
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     run.__name__ = name
@@ -68,32 +83,39 @@ def command(name: str, options: type, reports: Sequence[str] = tuple(REPORT_HELP
 
 
 def _parameters(options: type) -> Iterator[inspect.Parameter]:
-    for each in sorted(fields(options), key=lambda each: bool(each.kw_only)):
-        if get_origin(each.type) is not Annotated:
+    """Yield a parameter for each field that is annotated with an `Option`, the keyword-only ones last."""
+    for field in sorted(fields(options), key=lambda field: bool(field.kw_only)):
+        if get_origin(field.type) is not Annotated:
             continue
-        option: Option = get_args(each.type)[1]
+
+        option: Option = get_args(field.type)[1]
         if option.positional:
             info = typer.Argument(metavar=option.metavar, help=option.help, show_default=False)
         else:
             info = typer.Option(
                 *option.flags, metavar=option.metavar, help=option.help, rich_help_panel=option.panel
             )
-        if each.default is MISSING:
-            yield _parameter(each.name, option.type, info, inspect.Parameter.empty)
+
+        if field.default is MISSING:
+            yield _parameter(field.name, option.type, info, inspect.Parameter.empty)
         else:
-            yield _parameter(
-                each.name, option.type | None, info, None if isinstance(each.default, tuple) else each.default
-            )
+            # `run` does not pass None on, so the API's own default applies in the place of a tuple.
+            default = None if isinstance(field.default, tuple) else field.default
+            yield _parameter(field.name, option.type | None, info, default)
 
 
-def _parameter(name: str, kind: Any, info: Any, default: Any) -> inspect.Parameter:
+def _parameter(name: str, value_type: Any, info: Any, default: Any) -> inspect.Parameter:
+    """Return a parameter as typer reads it. `info` is a `typer.Argument` or a `typer.Option`."""
     return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, info]
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[value_type, info]
     )
 
 
-def _split(value: Any) -> Any:
-    """`--dtype fp16 --dtype bf16` and `--dtype fp16,bf16` mean the same."""
-    if isinstance(value, list) and isinstance(value[0], str):
-        return [word for each in value for word in each.split(",")]
-    return value
+def _split_at_commas(value: Any) -> Any:
+    """Split the strings of a list, so that `--dtype fp16,bf16` means `--dtype fp16 --dtype bf16`."""
+    if not (isinstance(value, list) and isinstance(value[0], str)):
+        return value
+    words = []
+    for text in value:
+        words.extend(text.split(","))
+    return words

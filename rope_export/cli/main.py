@@ -65,7 +65,7 @@ def show(
     force: Annotated[bool, typer.Option("--force", help=options.FORCE_HELP)] = False,
 ) -> None:
     """The RoPE of a source or of an ONNX file. With neither: the built-ins, targets and providers."""
-    from rope_export.cli.showing import show_catalogue, show_source
+    from rope_export.cli.show import show_catalogue, show_source
 
     if source is not None:
         show_source(source, part, layer_type, output, force)

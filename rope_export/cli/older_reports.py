@@ -17,33 +17,50 @@ BEGINNINGS = {
     "markdown": rb"## rope-export: ",
     "html": rb"(?s)\s*<!doctype html>.*<title>rope-export: ",
 }
+BEGINNING_BYTES = 1024
 
 
 def report_kind(kind: str) -> OutputKind:
+    """Return the kind of output for a report such as "json". It may replace an earlier report of its kind."""
     return OutputKind(f"an earlier --{kind} report", partial(_is_report, kind))
 
 
 def _is_report(kind: str, path: Path) -> bool:
     with path.open("rb") as file:
-        return bool(re.match(BEGINNINGS[kind], file.read(1024)))
+        return bool(re.match(BEGINNINGS[kind], file.read(BEGINNING_BYTES)))
 
 
 def withdraw_reports(arguments: Sequence[str], cause: str) -> None:
-    """Replace older reports by refusals. This reads the bare arguments, since they may not parse."""
-    words = [
-        word
-        for argument in arguments
-        for word in (argument.split("=", 1) if argument.startswith("--") else [argument])
-    ]
-    if {"-h", "--help"} & set(words):
+    """Replace each older report that the command line names by one that says that the run was refused.
+
+    Args:
+        arguments: The bare words of the command line. They are read here, since they may not parse.
+        cause: Why the run has no verdict.
+    """
+    words = _split_at_equals(arguments)
+    if "-h" in words or "--help" in words:
         return
+
     for option, name in itertools.pairwise(words):
         kind = option.removeprefix("--")
-        if kind == option or kind not in BEGINNINGS or not os.path.isfile(name):
+        is_report_option = option.startswith("--") and kind in BEGINNINGS
+        if not is_report_option or not os.path.isfile(name):
             continue
         path = Path(name)
         if _is_report(kind, path) and not is_read_only(path):
             from rope_export.cli.results import RENDERERS
             from rope_export.verdict.results import Report
 
-            write_whole(path, RENDERERS[kind](Report(refused=cause)).encode(errors="backslashreplace"))
+            refusal = RENDERERS[kind](Report(refused=cause))
+            write_whole(path, refusal.encode(errors="backslashreplace"))
+
+
+def _split_at_equals(arguments: Sequence[str]) -> list[str]:
+    """Return the arguments with each `--option=value` as two words."""
+    words = []
+    for argument in arguments:
+        if argument.startswith("--"):
+            words.extend(argument.split("=", 1))
+        else:
+            words.append(argument)
+    return words

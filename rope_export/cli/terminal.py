@@ -17,7 +17,7 @@ from rich.text import Text
 from rope_export.reports.escaping import printable
 from rope_export.system.stages import LOGGER
 
-STYLES = {"passed": "green", "failed": "bold red", "not run": "yellow"}
+STYLES = {"passed": "green", "failed": "bold red", "not run": "yellow", "not checked": "yellow"}
 # Of a table in a pipe or a CI log. Other lines are never wrapped.
 PIPE_WIDTH = 100
 

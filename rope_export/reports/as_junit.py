@@ -3,8 +3,11 @@
 from collections import Counter
 from xml.etree import ElementTree as xml
 
+from rope_export.reports.cases import scientific
 from rope_export.reports.escaping import printable
-from rope_export.reports.text import finding_line, number, remarks, verdict
+from rope_export.reports.findings import finding_line
+from rope_export.reports.remarks import remarks
+from rope_export.reports.summary import evidence_rows, last_line
 from rope_export.verdict.results import Report
 
 OUTCOMES = {"failed": "failure", "not_run": "skipped", "error": "failure", "ignored": "skipped"}
@@ -30,18 +33,16 @@ def to_junit(report: Report) -> str:
             xml.SubElement(test, "system-out").text = message
 
     for case in report.cases:
-        figures = f"error {number(case.error)}, budget {number(case.budget)}"
+        figures = f"error {scientific(case.error)}, budget {scientific(case.budget)}"
         name = case.size if case.subject.provider == "cpu" else f"{case.size} on {case.subject.provider}"
         add(case.subject.title, name, case.status, case.reason or figures)
     for found in report.findings:
         name = f"{found.code} at {found.node}" if found.node else found.code
         add(found.subject, name, found.severity, f"{finding_line(found)} {found.remedy}")
-    add(
-        "rope-export",
-        "verdict",
-        "passed" if report.passed else "failed",
-        " ".join([verdict(report), *remarks(report)]),
-    )
+    evidence = [f"{row.what}: {row.result}, {row.detail}." for row in evidence_rows(report) if row.detail]
+    summary = " ".join([last_line(report), *evidence, *remarks(report)])
+    add("rope-export", "verdict", "passed" if report.passed else "failed", summary)
+
     for element in (root, *suites.values()):
         for attribute, tag in (("tests", "testcase"), ("failures", "failure"), ("skipped", "skipped")):
             element.set(attribute, str(len(list(element.iter(tag)))))

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from rope_export.core.errors import CrashError, FallbackError, Fp16OverflowError, RunError
 from rope_export.verdict import codes
 from rope_export.verdict.codes import Code, Severity
+from rope_export.verdict.runtime_messages import without_runtime_noise
 
 STACK_TRACE = "pkg.torch.onnx.stack_trace"
 WRAPPERS = re.compile(r"-packages[/\\](torch|kernels)[/\\]")
@@ -29,18 +30,20 @@ class Finding:
 
 
 def finding(code: Code, message: str, node: ir.Node | None = None, remedy: str | None = None) -> Finding:
-    found = Finding(code.name, message, remedy or code.remedy, code.severity)
+    """Return a finding of this code. It has the code's own remedy, unless another is given."""
+    found = Finding(code.name, without_runtime_noise(message), remedy or code.remedy, code.severity)
     return at_node(found, node) if node else found
 
 
 def at_node(found: Finding, node: ir.Node) -> Finding:
+    """Return the finding with the node, and with the line of Python that made it, if known."""
     location = source_line(node)
     stack = node.metadata_props.get(STACK_TRACE) or node.doc_string if location else None
     return replace(found, node=node_name(node), location=location, stack=stack)
 
 
 def with_stack(found: Finding, error: BaseException) -> Finding:
-    """The frames alone. The exporter's messages hold whole graphs."""
+    """Return the finding with the frames of the error's root cause. Its message may hold a whole graph."""
     while error.__cause__:
         error = error.__cause__
     return replace(found, stack="".join(traceback.format_tb(error.__traceback__)))
@@ -51,6 +54,7 @@ def node_name(node: ir.Node) -> str:
 
 
 def source_line(node: ir.Node) -> str | None:
+    """Return the file and line of the model's own code that made a node, if the exporter recorded them."""
     # Dynamo's stack trace has the innermost frame last; TorchScript's doc string has it first.
     frames = re.findall(r'File "(.+)", line (\d+)', node.metadata_props.get(STACK_TRACE, ""))
     frames = frames[::-1] or re.findall(r"^(.+\.py)\((\d+)\):", node.doc_string or "", re.MULTILINE)
@@ -63,9 +67,11 @@ def analysis_finding(error: RunError, work: str) -> Finding:
 
 
 def run_finding(error: RunError, when: str) -> Finding:
+    """Return the finding for an error of a runtime. `when` starts its message, as in "At 7 tokens"."""
     if isinstance(error, Fp16OverflowError):
         return finding(codes.FP16_OVERFLOW, f"{when}: {error}", error.node)
-    code = {CrashError: codes.RUNTIME_CRASH, FallbackError: codes.CPU_FALLBACK}.get(
-        type(error), codes.RUN_FAILED
-    )
-    return finding(code, f"{when}: {error}")
+    if isinstance(error, CrashError):
+        return finding(codes.RUNTIME_CRASH, f"{when}: {error}")
+    if isinstance(error, FallbackError):
+        return finding(codes.CPU_FALLBACK, f"{when}: {error}")
+    return finding(codes.RUN_FAILED, f"{when}: {error}")

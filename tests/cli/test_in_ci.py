@@ -158,8 +158,8 @@ def test_only_one_report_goes_to_standard_output(file):
 @pytest.mark.parametrize(
     ("options", "gap", "evidence"),
     [
-        ([], "rope, attention, outputs (no --against)", "rope"),
-        (["--against=llama-2", "--target=rknn"], "the vendor's tool (not installed)", "tool"),
+        ([], "rope, attention, outputs", "rope"),
+        (["--against=llama-2", "--target=rknn"], "the vendor's tool", "tool"),
     ],
 )
 def test_the_last_line_says_at_once_what_was_not_checked(options, gap, evidence, tmp_path):

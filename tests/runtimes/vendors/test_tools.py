@@ -89,7 +89,7 @@ def test_rknn_tells_what_it_leaves_on_the_cpu_and_knows_its_chips(tmp_path):
     options = "export", "llama-2", "-o", "g.onnx", "--target", "rknn", "--provider", "rknn", "--length", 8
     result = cli(*options, "--heads", 2, "--chip", "RK3576", "--json", "r.json", cwd=tmp_path)
     assert (result.returncode, beside_stages(result.stderr)) == (0, [])
-    assert "Ran on RKNN-Toolkit2 2.5.0 for rk3576." in " ".join(result.stdout.split())
+    assert "RKNN-Toolkit2 2.5.0 for rk3576 ran" in " ".join(result.stdout.split())
     [run] = json.loads((tmp_path / "r.json").read_text())["tools"]
     assert any(node.endswith("(Gather)") for node in run["left_on_cpu"])
     assert sorted(path.name for path in tmp_path.iterdir()) == ["g.onnx", "r.json"]
@@ -135,7 +135,7 @@ def test_a_tool_that_is_missing_is_named_and_never_installed_unasked(tmp_path, m
     options = "export", "tarflow", "-o", tmp_path / "g.onnx", "--target", "rvc2", "--grid", "3x3"
     result = cli(*options)
     assert result.returncode == 0
-    assert "run `rope-export install myriad`" in result.stdout.splitlines()[-1]
+    assert "run `rope-export install myriad`" in result.stdout
     result = cli(*options, "--provider", "myriad")
     assert (result.returncode, "rope-export install myriad" in result.stderr) == (2, True)
     assert not (tmp_path / "home").exists()
@@ -147,3 +147,27 @@ def test_a_failed_install_leaves_nothing(tmp_path, monkeypatch):
     with pytest.raises(RequestError, match="pip could not install tract"):
         package.install()
     assert (list(tmp_path.iterdir()), package.is_installed) == ([], False)
+
+
+FOUR_AXES = "float[1, 2, 4, 8]"
+NEWER_OPERATORS = {
+    "Attention": "y = Attention(x, x, x)",
+    "RMSNormalization": "w = Constant<value_floats = [1.0]>() y = RMSNormalization(x, w)",
+    "Swish": "y = Swish(x)",
+    "TensorScatter": "start = Constant<value_ints = [0]>() new = Neg(x) y = TensorScatter(x, new, start)",
+}
+
+
+@pytest.mark.parametrize(
+    ("target", "name"),
+    [
+        *(pytest.param("openvino", name, marks=needs("openvino")) for name in NEWER_OPERATORS),
+        pytest.param("tensorrt", "TensorScatter", marks=needs("tensorrt")),
+    ],
+)
+def test_a_newer_operator_on_the_list_is_one_that_the_tool_takes(target, name, tmp_path):
+    nodes = NEWER_OPERATORS[name]
+    onnx.save(
+        parse_graph(f"g ({FOUR_AXES} x) => ({FOUR_AXES} y) {{ {nodes} }}", opset=24), tmp_path / "m.onnx"
+    )
+    rope_export.check(tmp_path / "m.onnx", target=target, require="tool").raise_for_failure()

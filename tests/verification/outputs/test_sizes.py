@@ -115,10 +115,13 @@ def test_what_was_asked_for_and_did_not_run_fails(tmp_path):
 def test_the_last_line_and_the_report_say_what_was_checked(tmp_path):
     file = vit_export(ViT(), tmp_path / "m.onnx")
     result = cli("check", file, "--json", tmp_path / "r.json")
-    assert result.stdout.splitlines()[-1].startswith(
-        "PASSED. Not checked: rope, attention, outputs (no --against). "
-        "Checked: rules; runs (grids up to 14 high"
+    assert (
+        result.stdout.splitlines()[-1]
+        == "PASSED. Not checked: rope, attention, outputs. Checked: rules, runs."
     )
+    words = " ".join(result.stdout.split())
+    assert "runs checked the highest grid has 14 rows" in words
+    assert "outputs not checked no --against" in words
     document = json.loads((tmp_path / "r.json").read_text())
     assert document["checked"] == ["rules", "runs"]
     assert document["signatures"][0]["inputs"] == {"pixel_values": "pixels [batch, 3, height, width]"}

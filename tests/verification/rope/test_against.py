@@ -24,7 +24,9 @@ def test_absent_weights_and_a_spec_file_need_no_torch(tmp_path):
     options = "check", file, "--against", spec_file(net, tmp_path / "spec.toml"), "--target", "onnxruntime"
     result = without("torch", *options, "--rope-only")
     assert (result.returncode, beside_stages(result.stderr)) == (0, [])
-    assert "(no config.json). Checked: rules; rope (positions 0 to 511, cached steps)." in result.stdout
+    words = " ".join(result.stdout.split())
+    assert "rope checked positions 0 to 511, cached steps" in words
+    assert "attention not checked no config.json" in words
     assert "--rope-only" in without("torch", *options).stderr
 
 

@@ -1,0 +1,36 @@
+"""Findings as lines of text. Those that differ only in their node or their graph are counted."""
+
+from collections.abc import Iterable, Sequence
+
+from rope_export.core.sizes import counted
+from rope_export.verdict.findings import Finding
+
+
+def finding_line(found: Finding) -> str:
+    """Return a finding with its graph, and with the node and the line of Python that it points to."""
+    return f"{found.subject}: {found.message}{_place(found)}"
+
+
+def repeats(findings: Iterable[Finding]) -> list[list[Finding]]:
+    """Group the findings that say the same, in the order of the first of each."""
+    grouped: dict[tuple[str, str, str], list[Finding]] = {}
+    for found in findings:
+        grouped.setdefault((found.code, found.severity, found.message), []).append(found)
+    return list(grouped.values())
+
+
+def counted_line(alike: Sequence[Finding]) -> str:
+    """Return one line for findings that say the same."""
+    first = alike[0]
+    subjects = list(dict.fromkeys(found.subject for found in alike))
+    who = first.subject
+    if len(subjects) > 1:
+        who += f" and {counted(len(subjects) - 1, 'other graph')}"
+    times = f" This was found {len(alike):,} times." if len(alike) > len(subjects) else ""
+    return f"{who}: {first.message}{_place(first)}{times}"
+
+
+def _place(found: Finding) -> str:
+    node = f" Node {found.node}." if found.node else ""
+    location = f" From {found.location}." if found.location else ""
+    return node + location
