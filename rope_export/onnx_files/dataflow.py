@@ -22,19 +22,22 @@ SIZING_INPUTS = {
 
 
 def operands(node: ir.Node) -> list[ir.Value]:
-    """A node's inputs, and the results of its subgraphs."""
+    """Return a node's inputs, and the results of its subgraphs."""
     return [*filter(None, node.inputs), *(value for graph in subgraphs(node) for value in graph.outputs)]
 
 
 def value_inputs(node: ir.Node) -> list[ir.Value]:
-    """The operands whose elements matter to the result, not only their shape or type."""
-    if operator(node) in SHAPE_READERS:
+    """Return the operands whose elements matter to the result, not only their shape or type."""
+    name = operator(node)
+    if name in SHAPE_READERS:
         return []
-    return operands(node)[: 1 if operator(node) == "CastLike" else None]
+    if name == "CastLike":
+        return operands(node)[:1]
+    return operands(node)
 
 
 def in_order(graph: ir.Graph) -> Iterator[ir.Node]:
-    """With the nodes of each subgraph ahead of the node that holds it."""
+    """Yield a graph's nodes, with those of each subgraph ahead of the node that holds it."""
     for node in graph:
         for body in subgraphs(node):
             yield from in_order(body)
@@ -46,6 +49,13 @@ def downstream(
     sources: Iterable[ir.Value],
     inputs_of: Callable[[ir.Node], list[ir.Value]] = value_inputs,
 ) -> set[ir.Value]:
+    """Return `sources` and all the values that depend on them.
+
+    Args:
+        graph: A graph whose nodes are in order.
+        sources: The values to start from.
+        inputs_of: Gives the values that a node's outputs count as depending on.
+    """
     reached = set(sources)
 
     def visit(graph: ir.Graph) -> None:
@@ -67,7 +77,13 @@ def upstream(
     stop: Collection[ir.Value] = (),
     inputs_of: Callable[[ir.Node], Iterable[ir.Value]] = operands,
 ) -> list[ir.Node]:
-    """The nodes that `values` need, each after its own inputs."""
+    """Return the nodes that `values` need, each after its own inputs.
+
+    Args:
+        values: The values to start from.
+        stop: Values that count as given, so that their producers are not needed.
+        inputs_of: Gives the values that a node needs.
+    """
     ordered: dict[ir.Node, None] = {}
     pending: list[tuple[ir.Value, bool]] = [(value, False) for value in values]
     while pending:
@@ -78,28 +94,40 @@ def upstream(
         if inputs_done:
             ordered[node] = None
         else:
-            pending += [(value, True), *((each, False) for each in inputs_of(node))]
+            pending.append((value, True))
+            pending += [(operand, False) for operand in inputs_of(node)]
     return list(ordered)
 
 
 class Flow:
+    """The values of a graph, in sets by what they depend on.
+
+    Attributes:
+        order: The index of each node, with subgraphs ahead of the nodes that hold them.
+        owners: The node that holds each subgraph.
+        content: Whatever depends on the elements of tokens, pixels or activations.
+        from_elements: Whatever depends on the elements of any input, and not only through a shape.
+        dependent: Whatever depends on an input in any way, if only on its shape.
+        varying: Whatever is random or depends on the elements of any input, even one with a default, if only
+            through a shape.
+        sized_by_data: Whatever may have a shape that a varying value decides.
+    """
+
     def __init__(self, model: ir.Model, signature: Signature) -> None:
         graph = model.graph
         self.order = {node: index for index, node in enumerate(in_order(graph))}
         self.owners = {body: node for node in self.order for body in subgraphs(node)}
-        # Whatever depends on the elements of tokens, pixels or activations.
-        names = {info.name for info in signature.having(*CONTENT, Role.PAST) if not info.says_where}
-        self.content = downstream(graph, (value for value in graph.inputs if value.name in names))
-        # Whatever depends on the elements of any input, and not only through a shape.
+
+        content_names = {info.name for info in signature.having(*CONTENT, Role.PAST) if not info.says_where}
+        self.content = downstream(graph, (value for value in graph.inputs if value.name in content_names))
         self.from_elements = downstream(graph, graph.inputs)
-        # Whatever depends on an input in any way, if only on its shape.
         self.dependent = downstream(graph, graph.inputs, operands)
-        # Whatever depends on the elements of any input, even one with a default, if only through a shape.
-        self.varying = {value for each in (graph, *self.owners) for value in each.inputs}
+
+        self.varying = {value for body in (graph, *self.owners) for value in body.inputs}
         self.sized_by_data = set[ir.Value]()
         for node in self.order:
-            deciding = node.inputs[SIZING_INPUTS.get(operator(node), slice(0))]
-            if not self.varying.isdisjoint(deciding) or not self.sized_by_data.isdisjoint(operands(node)):
+            sizing = node.inputs[SIZING_INPUTS.get(operator(node), slice(0))]
+            if not self.varying.isdisjoint(sizing) or not self.sized_by_data.isdisjoint(operands(node)):
                 self.sized_by_data.update(node.outputs)
                 self.varying.update(node.outputs)
             elif operator(node) in RANDOM_OPERATORS or not self.varying.isdisjoint(value_inputs(node)):

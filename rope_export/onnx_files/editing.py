@@ -12,7 +12,7 @@ from rope_export.onnx_files.nodes import read_by, subgraphs
 
 
 class Editor:
-    """New nodes go just before `place`, or just after it, so the graph stays in order."""
+    """Adds nodes just before the node `place`, or just after it, so that the graph stays in order."""
 
     def __init__(self, place: ir.Node, after: bool = False) -> None:
         assert place.graph is not None
@@ -23,6 +23,7 @@ class Editor:
     def op(
         self, operator: str, *inputs: ir.Value | np.ndarray | list[int] | int, **attributes: Any
     ) -> ir.Value:
+        """Add a standard operator and return its output. An input that is not a value becomes a constant."""
         values = [
             value if isinstance(value, ir.Value) else self.constant(np.asarray(value)) for value in inputs
         ]
@@ -32,7 +33,7 @@ class Editor:
         return self.insert(ir.node("Constant", [], {"value": ir.tensor(array)})).outputs[0]
 
     def length(self, value: ir.Value, axis: int) -> ir.Value:
-        """`[1]`."""
+        """Add nodes that give the length of an axis, as a tensor of shape `[1]`."""
         return self.op("Gather", self.op("Shape", value), [axis])
 
     def insert(self, node: ir.Node) -> ir.Node:
@@ -58,8 +59,10 @@ class Editor:
 
 
 def substitute(old: ir.Value, new: ir.Value) -> None:
-    """`new`, fresh from an editor, takes over the name and the readers of `old`."""
-    name, old.name, new.name = old.name, f"{old.name}.replaced", f"{old.name}.replacing"
+    """Let `new`, fresh from an editor, take over the name and the readers of `old`."""
+    name = old.name
+    old.name = f"{name}.replaced"
+    new.name = f"{name}.replacing"
     new.name = name
     new.type = old.type
     new.shape = old.shape
@@ -69,10 +72,16 @@ def substitute(old: ir.Value, new: ir.Value) -> None:
 
 
 def name_apart(model: ir.Model) -> None:
-    """Each graph names its new values by itself, and a subgraph may not repeat a name from outside."""
+    """Rename the values of subgraphs whose names are taken.
+
+    Each graph names its new values by itself, and a subgraph may not repeat a name from outside.
+    """
     taken = set[str | None]()
     for graph in model.graphs():
-        for value in (output for node in graph for output in node.outputs if output.name):
+        outputs = [output for node in graph for output in node.outputs]
+        for value in outputs:
+            if not value.name:
+                continue
             while graph is not model.graph and value.name in taken:
                 value.name = f"{value.name}_"
             taken.add(value.name)
@@ -80,23 +89,31 @@ def name_apart(model: ir.Model) -> None:
 
 
 def needed_values(graph: ir.Graph) -> set[ir.Value]:
+    """Return a graph's outputs, and all the values that are read on the way to them."""
     return {*graph.outputs, *(value for node in _live(graph) for value in read_by(node))}
 
 
 def _live(graph: ir.Graph) -> list[ir.Node]:
-    """A subgraph is kept whole, with whatever its own unused nodes read."""
+    """Return the nodes that the outputs need. A subgraph is kept whole, with what its unused nodes read."""
     return upstream(graph.outputs, inputs_of=lambda node: [*read_by(node), *operands(node)])
 
 
 def remove_unused(graph: ir.Graph, needed_before: set[ir.Value]) -> None:
-    """Remove the nodes that no output needs, and those initializers that only they read."""
+    """Remove the nodes that no output needs, and those initializers that only they read.
+
+    Args:
+        graph: The graph, after an edit.
+        needed_before: What `needed_values` gave before the edit. Initializers that were unused then stay.
+    """
     live = set(_live(graph))
     needed = needed_values(graph)
     for node in reversed(list(graph)):
         if node not in live:
-            for inner in (node, *(each for body in subgraphs(node) for each in body.all_nodes())):
-                inner.resize_inputs(0)
+            nested = [inner for body in subgraphs(node) for inner in body.all_nodes()]
+            for unused in (node, *nested):
+                unused.resize_inputs(0)
             graph.remove(node)
+
     for name, value in list(graph.initializers.items()):
         if value in needed_before and value not in needed and not value.is_graph_input():
             del graph.initializers[name]

@@ -26,10 +26,16 @@ class Examples:
         return f"the inputs in {self.file}"
 
     def refusal(self, cause: str, remedy: str = SAVE_THEM) -> RequestError:
+        """Return an error that names the file, for the caller to raise."""
         return RequestError(f"{self.file}: {cause}", remedy)
 
 
 def read_examples(file: str | os.PathLike[str] | None) -> Examples | None:
+    """Read the named arrays of an .npz file, with floats as fp32. Return None if no file is given.
+
+    Raises:
+        RequestError: The file is too large or unreadable, or holds anything but named, finite numbers.
+    """
     if file is None:
         return None
     examples = Examples(Path(file).name, {})
@@ -42,6 +48,8 @@ def read_examples(file: str | os.PathLike[str] | None) -> Examples | None:
             examples.arrays.update(arrays)
     except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile) as error:
         raise examples.refusal(f"It cannot be read as .npz. {summary(error)}") from error
+
+    # numpy calls the first unnamed array arr_0.
     if not examples.arrays or "arr_0" in examples.arrays:
         raise examples.refusal("It holds no named arrays.")
     for name, array in examples.arrays.items():

@@ -12,10 +12,13 @@ Replacement = Callable[[ir.ExternalTensor], ir.TensorProtocol]
 
 
 def external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:
+    """Return the external tensors among the initializers and attributes, at any depth."""
     tensors = [value.const_value for value in model.graph.initializers.values()]
-    for node in (each for each in all_nodes(model) if each.attributes):
-        tensors += [attribute.value for attribute in node.attributes.values()]
-        tensors += [value.const_value for body in subgraphs(node) for value in body.initializers.values()]
+    for node in all_nodes(model):
+        if node.attributes:
+            tensors += [attribute.value for attribute in node.attributes.values()]
+            for body in subgraphs(node):
+                tensors += [value.const_value for value in body.initializers.values()]
     return (tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor))
 
 
@@ -24,6 +27,7 @@ def data_files(tensors: Iterable[ir.ExternalTensor]) -> set[Path]:
 
 
 def is_absent(tensor: ir.TensorProtocol) -> bool:
+    """Tell whether a tensor's data file is missing, or too short to hold it."""
     if not isinstance(tensor, ir.ExternalTensor):
         return False
     end = (tensor.offset or 0) + (tensor.length or tensor.nbytes)
@@ -31,16 +35,20 @@ def is_absent(tensor: ir.TensorProtocol) -> bool:
 
 
 def is_linked(tensors: Iterable[ir.ExternalTensor]) -> bool:
-    """onnx and onnx_ir refuse such a file, wherever the link leads."""
+    """Tell whether a data file is a symbolic or hard link. onnx and onnx_ir refuse one, wherever it leads."""
     return any(
         path.is_symlink() or (path.exists() and path.stat().st_nlink > 1) for path in data_files(tensors)
     )
 
 
 def follow_links(model: ir.Model) -> None:
+    """Point each external tensor at the real path of its data file."""
+
     def followed(tensor: ir.ExternalTensor) -> ir.ExternalTensor:
-        place = os.path.realpath(tensor.path), tensor.offset, tensor.length
-        return ir.ExternalTensor(*place, tensor.dtype, shape=tensor.shape, name=str(tensor.name))
+        path = os.path.realpath(tensor.path)
+        return ir.ExternalTensor(
+            path, tensor.offset, tensor.length, tensor.dtype, shape=tensor.shape, name=str(tensor.name)
+        )
 
     _replace_initializers(model.graph, followed)
     load_nested_tensors(model, followed)
@@ -51,7 +59,10 @@ def _in_memory(tensor: ir.ExternalTensor) -> ir.TensorProtocol:
 
 
 def load_nested_tensors(model: ir.Model, load: Replacement = _in_memory) -> None:
-    """Only the main graph's initializers stay as they are."""
+    """Replace the external tensors of attributes and subgraphs with what `load` gives.
+
+    Only the main graph's initializers stay as they are.
+    """
     for node in all_nodes(model):
         for attribute in list(node.attributes.values()):
             if isinstance(attribute.value, ir.ExternalTensor):

@@ -1,4 +1,4 @@
-"""A model's own functions, written out where they are called."""
+"""Inlines a model's own functions where they are called."""
 
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
@@ -10,6 +10,7 @@ KERNELS = (("com.microsoft", "RotaryEmbedding", ""), ("com.microsoft", "GroupQue
 
 
 def inline_functions(model: ir.Model) -> None:
+    """Inline every function in place, or raise RequestError."""
     try:
         InlinePass()(model)
     except ValueError as error:
@@ -23,7 +24,7 @@ def inline_functions(model: ir.Model) -> None:
 
 
 def as_it_runs(model: ir.Model) -> ir.Model:
-    """A copy with no functions, or the model itself if it has none."""
+    """Return a copy with its functions inlined as onnxruntime would, or the model itself if it has none."""
     if not model.functions:
         return model
     copy = model.clone()

@@ -22,6 +22,7 @@ def position_range(max_position: int | None) -> dict[str, object]:
 
 
 def graph_metadata(target: str, graph: str, dtype: str, valid: Mapping[str, object]) -> dict[str, str]:
+    """Return the metadata of an exported RoPE graph. `graph` is its kind, and `valid` its valid range."""
     return {
         "rope_export.format": str(FORMAT),
         "rope_export.target": target,
@@ -36,24 +37,27 @@ def record_last_position(model: ir.Model, last: int) -> None:
 
 
 def recorded_grid(model: ir.Model) -> tuple[int, int] | None:
-    found = re.search(
-        r'"grid": \[([1-9]\d{0,6}), ([1-9]\d{0,6})\]', model.metadata_props.get(VALID_RANGE, "")
-    )
-    return (int(found[1]), int(found[2])) if found else None
+    valid_range = model.metadata_props.get(VALID_RANGE, "")
+    match = re.search(r'"grid": \[([1-9]\d{0,6}), ([1-9]\d{0,6})\]', valid_range)
+    return (int(match[1]), int(match[2])) if match else None
 
 
 def recorded_last_position(model: ir.Model) -> int | None:
-    found = re.search(r'"max_position": (\d{1,12})\b', model.metadata_props.get(VALID_RANGE, ""))
-    return int(found[1]) if found else None
+    valid_range = model.metadata_props.get(VALID_RANGE, "")
+    match = re.search(r'"max_position": (\d{1,12})\b', valid_range)
+    return int(match[1]) if match else None
 
 
 def record_writer(model: ir.Model, command: str) -> None:
-    """Call this last, when the graph no longer changes."""
+    """Record which command wrote the model. Call this last, when the graph no longer changes."""
     model.graph.metadata_props.update({WRITTEN_BY: command, STRUCTURE: structure_digest(model)})
 
 
 def structure_digest(model: ir.Model) -> str:
-    """Other tools keep our metadata when they quantize, convert or edit a graph, and this shows it."""
+    """Return a hash of the graph's operators, and of the types and sizes of its initializers.
+
+    Other tools keep the metadata when they quantize, convert or edit a graph. The hash shows that they did.
+    """
     operators = [node.op_type for node in model.graph.all_nodes()]
     tensors = (value.const_value for value in model.graph.initializers.values())
     constants = sorted((int(tensor.dtype), tensor.size) for tensor in tensors if tensor is not None)

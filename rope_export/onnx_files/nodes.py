@@ -6,7 +6,10 @@ import onnx_ir as ir
 
 
 def operator(node: ir.Node | None) -> str:
-    """With its domain unless that is the standard one: another domain's Tile is not Tile."""
+    """Return a node's operator, with its domain unless that is the standard one. Return "" for None.
+
+    The domain matters, since another domain's Tile is not Tile.
+    """
     if node is None:
         return ""
     return f"{node.domain}:{node.op_type}" if node.domain else node.op_type
@@ -17,13 +20,17 @@ def input_at(node: ir.Node, index: int) -> ir.Value | None:
 
 
 def scalar_of(value: ir.Value | None) -> float | None:
-    """A constant that is one number."""
-    tensor = None if value is None or value.is_graph_input() else ir.convenience.get_const_tensor(value)
-    return float(tensor.numpy().item()) if tensor is not None and tensor.size == 1 else None
+    """Return the number that a constant of one element holds, or None for any other value."""
+    if value is None or value.is_graph_input():
+        return None
+    tensor = ir.convenience.get_const_tensor(value)
+    if tensor is None or tensor.size != 1:
+        return None
+    return float(tensor.numpy().item())
 
 
 def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
-    """Those of the main graph, of subgraphs at any depth, and of functions."""
+    """Yield the nodes of the main graph, of subgraphs at any depth, and of functions."""
     yield from model.graph.all_nodes()
     for function in model.functions.values():
         yield from function.all_nodes()
@@ -41,12 +48,12 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
 
 
 def fed_inputs(model: ir.Model) -> list[ir.Value]:
-    """Old exporters list weights among the inputs too."""
+    """Return the inputs that a caller must feed. Old exporters list weights among the inputs too."""
     return [value for value in model.graph.inputs if not value.is_initializer()]
 
 
 def read_by(node: ir.Node) -> Iterator[ir.Value]:
-    """A node's inputs, and whatever its subgraphs read."""
+    """Yield a node's inputs, and whatever its subgraphs read."""
     yield from (value for value in node.inputs if value is not None)
     for graph in subgraphs(node):
         for inner in graph:
@@ -54,7 +61,7 @@ def read_by(node: ir.Node) -> Iterator[ir.Value]:
 
 
 def readers(value: ir.Value, through: tuple[str, ...]) -> Iterator[tuple[ir.Node, int]]:
-    """The nodes that read a value, and at which input, past any of the operators in `through`."""
+    """Yield each node that reads a value, with the index of that input, past the operators in `through`."""
     pending = [value]
     seen = {value}
     while pending:
@@ -67,5 +74,8 @@ def readers(value: ir.Value, through: tuple[str, ...]) -> Iterator[tuple[ir.Node
 
 
 def fixed_lengths(value: ir.Value) -> tuple[int | None, ...]:
-    """None for a dynamic axis. The exporter writes some fixed lengths as names, such as "2"."""
+    """Return a value's shape, with None for a dynamic axis.
+
+    The exporter writes some fixed lengths as names, such as "2".
+    """
     return tuple(int(str(dim)) if str(dim).isdecimal() else None for dim in value.shape or ())

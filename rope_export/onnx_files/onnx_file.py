@@ -34,7 +34,7 @@ class OnnxFile:
 
     @cached_property
     def feeder(self) -> Feeder:
-        """Makes the file's inputs. It follows the file alone, until one that knows more is assigned.
+        """Return the file's feeder. It follows the file alone, until one that knows more is assigned.
 
         Raises:
             RequestError: The role of an input cannot be inferred.

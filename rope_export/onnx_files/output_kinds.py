@@ -13,6 +13,7 @@ from rope_export.system.protection import OutputKind
 
 
 def written_by(command: str) -> OutputKind:
+    """Return the kind of output that is a file as this command wrote it, unchanged since."""
     return OutputKind(f"a file as `rope-export {command}` wrote it", partial(_was_written_by, command))
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass
 
 import onnx_ir as ir
@@ -14,21 +15,22 @@ from rope_export.onnx_files.nodes import all_nodes, input_at, operator, subgraph
 from rope_export.onnx_files.operator_groups import HALF_TYPES
 
 CASTS = ("Cast", "CastLike", "Identity")
+# These move elements, and do no arithmetic on them.
 MOVES = (
     *CASTS, "Transpose", "Reshape", "Flatten", "Unsqueeze", "Squeeze", "Slice", "Split", "Concat", "Gather",
     "GatherElements", "GatherND", "Expand", "Tile", "Pad",
 )  # fmt: skip
 # A constant that is only added, such as a mask, says nothing about the arithmetic.
 SUMS = ("Add", "Sub", "Where")
+# These give no floats, whatever they take.
 NOT_FLOAT = re.compile(
     r"Equal|(Less|Greater)(OrEqual)?|Is(NaN|Inf)|Arg(Max|Min)|Non(Zero|MaxSuppression)|QuantizeLinear|QLinear.*|QGemm|Multinomial"
 )
+# Only the first output of these has the type of their input.
 WITH_INDICES = ("TopK", "MaxPool", "Unique", "Dropout")
-# In either domain.
+# The quantized operators, in either domain.
 QUANTIZED = re.compile(r"[Qq]uantize|Integer|NBits|Bnb4|^Q(Linear|MoE|Gemm|Attention)")
-
-
-# Unless an attribute says otherwise.
+# These pack numbers of 4 bits, unless an attribute says otherwise.
 PACKS_4_BITS = re.compile(r"NBits|Bnb4|BlockQuantized|QMoE")
 
 
@@ -46,7 +48,7 @@ class Precision:
 
 
 def quantized_outputs(model: ir.Model) -> set[str]:
-    """Those with a quantized step or weight on the way to them."""
+    """Return the names of the outputs that have a quantized step or weight on the way to them."""
     model = as_it_runs(model)
     steps = (node for node in model.graph.all_nodes() if QUANTIZED.search(node.op_type))
     reached = downstream(model.graph, (value for node in steps for value in node.outputs))
@@ -56,22 +58,42 @@ def quantized_outputs(model: ir.Model) -> set[str]:
 def quantized_weight_type(model: ir.Model) -> str | None:
     """Name the type that most of the quantized matrices' elements have, such as "int4"."""
     elements = Counter[str]()
-    for node in (each for each in all_nodes(model) if QUANTIZED.search(each.op_type)):
-        for value in filter(None, node.inputs[:4]):
-            # An embedding's rows may be gathered before they are dequantized.
-            while (source := value.producer()) and operator(source) in MOVES and source.inputs[0]:
-                value = source.inputs[0]
-            tensor = ir.convenience.get_const_tensor(value)
-            # bitsandbytes stores its matrices flat.
-            if tensor is None or (len(tensor.shape) < 2 and "Bnb4" not in node.op_type):
-                continue
-            if node.op_type == "QuantizeLinear" and value is node.inputs[0]:
-                elements[_type_name(_quantized_type(node))] += tensor.size
-            elif tensor.dtype not in (*HALF_TYPES, ir.DataType.FLOAT):
-                packed = node.attributes.get_int("bits") or node.attributes.get_int("expert_weight_bits")
-                bits = packed or (4 if PACKS_4_BITS.search(node.op_type) else tensor.dtype.bitwidth)
-                elements[_type_name(tensor.dtype, bits)] += tensor.size * tensor.dtype.bitwidth // bits
+    for node in all_nodes(model):
+        if QUANTIZED.search(node.op_type):
+            for type_name, count in _quantized_matrices(node):
+                elements[type_name] += count
     return max(elements, key=elements.__getitem__, default=None)
+
+
+def _quantized_matrices(node: ir.Node) -> Iterator[tuple[str, int]]:
+    """Yield the type and the number of elements of each constant matrix of a quantized operator."""
+    for operand in filter(None, node.inputs[:4]):
+        # An embedding's rows may be gathered before they are dequantized.
+        value = _before_moves(operand)
+        tensor = ir.convenience.get_const_tensor(value)
+        # bitsandbytes stores its matrices flat.
+        if tensor is None or (len(tensor.shape) < 2 and "Bnb4" not in node.op_type):
+            continue
+        if node.op_type == "QuantizeLinear" and value is node.inputs[0]:
+            yield _type_name(_quantized_type(node)), tensor.size
+        elif tensor.dtype not in (*HALF_TYPES, ir.DataType.FLOAT):
+            bits = _bits_per_weight(node, tensor.dtype)
+            yield _type_name(tensor.dtype, bits), tensor.size * tensor.dtype.bitwidth // bits
+
+
+def _before_moves(value: ir.Value) -> ir.Value:
+    node = value.producer()
+    while node and operator(node) in MOVES and node.inputs[0]:
+        value = node.inputs[0]
+        node = value.producer()
+    return value
+
+
+def _bits_per_weight(node: ir.Node, stored: ir.DataType) -> int:
+    stated = node.attributes.get_int("bits") or node.attributes.get_int("expert_weight_bits")
+    if stated:
+        return stated
+    return 4 if PACKS_4_BITS.search(node.op_type) else stored.bitwidth
 
 
 def _quantized_type(quantizer: ir.Node) -> ir.DataType:
@@ -86,71 +108,108 @@ def _type_name(dtype: ir.DataType, bits: int | None = None) -> str:
 
 
 def output_precisions(model: ir.Model, signature: Signature) -> dict[str, Precision]:
-    """An output's own last rounding is not counted: the budget adds that once."""
+    """Return the precision of each output, by its name.
+
+    An output's own last rounding is not counted: the error budget adds that once.
+    """
     model = as_it_runs(model)
-    walk = _Walk()
+    walk = _PrecisionWalk()
     roles = {info.name: info.role for info in signature.inputs if not info.says_where}
     for value in model.graph.inputs:
-        if (role := roles.get(str(value.name))) in (*CONTENT, Role.PAST):
-            # Both sides get the same rounded content. A past was rounded by the file alone.
-            walk.activations[value] = Precision(_unit(value.dtype)) if role == Role.PAST else Precision()
+        role = roles.get(str(value.name))
+        # Both sides of a comparison get the same rounded content. A past was rounded by the file alone.
+        if role in CONTENT:
+            walk.activations[value] = Precision()
+        elif role == Role.PAST:
+            walk.activations[value] = Precision(_unit(value.dtype))
+
     walk.visit(model.graph)
     return {str(value.name): walk.activations.get(value, Precision()) for value in model.graph.outputs}
 
 
 def computes_in_fp16(model: ir.Model) -> bool:
-    """And does not only store weights so."""
-    types = element_types(model := as_it_runs(model))
+    """Tell whether a model does arithmetic in fp16, and does not only store weights so."""
+    model = as_it_runs(model)
+    types = element_types(model)
     nodes = (node for node in model.graph.all_nodes() if operator(node) not in (*MOVES, "Constant"))
     return any(types.get(value) == ir.DataType.FLOAT16 for node in nodes for value in node.outputs)
 
 
 def element_types(model: ir.Model) -> dict[ir.Value, ir.DataType]:
-    """Of every float, in a model with no functions. onnx's own inference stops at onnxruntime's operators."""
+    """Return the type of every float value, and of some others, in a model with no functions.
+
+    onnx's own inference will not do, since it stops at onnxruntime's operators.
+    """
     types: dict[ir.Value, ir.DataType] = {}
     for graph in model.graphs():
-        types |= {
-            value: value.dtype for value in (*graph.inputs, *graph.initializers.values()) if value.dtype
-        }
+        for value in (*graph.inputs, *graph.initializers.values()):
+            if value.dtype:
+                types[value] = value.dtype
+
     for node in in_order(model.graph):
-        # The last input of CastLike gives the type, and Pow keeps that of its first.
-        inputs = {"CastLike": node.inputs[1:], "Pow": node.inputs[:1]}.get(node.op_type) or value_inputs(node)
-        floats = [
-            types[value] for value in inputs if value and value in types and types[value].is_floating_point()
-        ]
+        known = [types[value] for value in _typing_inputs(node) if value and value in types]
+        floats = [dtype for dtype in known if dtype.is_floating_point()]
         for value in node.outputs:
-            if dtype := value.dtype or _own_type(node, value, floats):
+            dtype = value.dtype or _output_type(node, value, floats)
+            if dtype:
                 types[value] = dtype
     return types
 
 
-def _own_type(node: ir.Node, value: ir.Value, floats: list[ir.DataType]) -> ir.DataType | None:
+def _typing_inputs(node: ir.Node) -> Sequence[ir.Value | None]:
+    """Return the inputs that decide a node's float type."""
+    # The last input of CastLike gives the type, and Pow keeps that of its first.
+    special_cases = {"CastLike": node.inputs[1:], "Pow": node.inputs[:1]}
+    return special_cases.get(node.op_type) or value_inputs(node)
+
+
+def _output_type(node: ir.Node, value: ir.Value, floats: list[ir.DataType]) -> ir.DataType | None:
+    """Infer the type of an output that declares none. `floats` has the types of the node's float inputs."""
     name = node.op_type
     if name in ("Cast", "Constant", "ConstantOfShape"):
-        tensor = (
-            ir.convenience.get_const_tensor(value)
-            if name == "Constant"
-            else node.attributes.get_tensor("value")
-        )
-        return tensor.dtype if tensor is not None else ir.DataType(node.attributes.get_int("to", 1))
+        if name == "Constant":
+            tensor = ir.convenience.get_const_tensor(value)
+        else:
+            tensor = node.attributes.get_tensor("value")
+        return tensor.dtype if tensor is not None else _cast_target(node)
     if name == "DynamicQuantizeLinear":
+        # Only its second output, the scale, is a float.
         return floats[0] if floats and value.index() == 1 else None
     if NOT_FLOAT.fullmatch(name) or (name in WITH_INDICES and value.index()):
         return None
     return floats[0] if floats else None
 
 
+def _cast_target(node: ir.Node) -> ir.DataType:
+    return ir.DataType(node.attributes.get_int("to", ir.DataType.FLOAT))
+
+
 def _unit(dtype: ir.DataType | None) -> float:
+    """Return the unit roundoff of fp16 or bf16, and that of fp32 for any other type."""
     return roundoff(dtype.numpy()) if dtype is not None and dtype in HALF_TYPES else FP32.roundoff
 
 
 def _is_vector(value: ir.Value) -> bool:
     node = value.producer()
-    source = node.inputs[0] if node and operator(node) in CASTS else None
-    return _is_vector(source) if source else value.shape is not None and len(value.shape) <= 1
+    if node and operator(node) in CASTS and node.inputs[0]:
+        return _is_vector(node.inputs[0])
+    return value.shape is not None and len(value.shape) <= 1
 
 
-class _Walk:
+def _is_table(constant: ir.Value, reader: str) -> bool:
+    """Tell whether the operator `reader` uses a constant as a table, and not as a weight.
+
+    A weight is a matrix of a product or a lookup, or a vector that scales the channels.
+    """
+    multiplies_elements = (
+        reader.endswith(("Mul", "RotaryEmbedding", "GroupQueryAttention")) and "Mat" not in reader
+    )
+    return multiplies_elements and not _is_vector(constant)
+
+
+class _PrecisionWalk:
+    """Carries the precision of the values in `activations` forward to all that are computed from them."""
+
     def __init__(self) -> None:
         self.activations: dict[ir.Value, Precision] = {}
         self._types: dict[ir.Value, ir.DataType | None] = {}
@@ -167,26 +226,32 @@ class _Walk:
             if any(value in self.activations for value in inputs):
                 self.activations |= dict.fromkeys(node.outputs, self._precision(node, inputs))
             elif operator(node) in (*MOVES, "Mul", "Neg", "Where", "If"):
-                # Not through Sin and Cos: the rounding of an angle is never excused.
-                self._stored |= dict.fromkeys(node.outputs, max(map(self._storage, inputs), default=0))
+                # Sin and Cos do not pass it on, since the rounding of an angle is never excused.
+                coarsest = max(map(self._storage, inputs), default=0)
+                self._stored |= dict.fromkeys(node.outputs, coarsest)
 
     def _type(self, value: ir.Value) -> ir.DataType | None:
         return self._types.get(value) or value.dtype
 
     def _storage(self, value: ir.Value) -> float:
+        """Return the roundoff of the coarsest type that a constant has been held in."""
         return max(self._stored.get(value, 0), _unit(self._type(value)))
 
     def _result_type(self, node: ir.Node, inputs: list[ir.Value]) -> ir.DataType | None:
         if operator(node) == "Cast":
-            return ir.DataType(node.attributes.get_int("to", 1))
+            return _cast_target(node)
         if operator(node) == "Constant":
             tensor = ir.convenience.get_const_tensor(node.outputs[0])
             return tensor.dtype if tensor else None
         operands = [node.inputs[-1]] if operator(node) == "CastLike" else inputs
         types = (self._type(value) for value in operands if value is not None)
-        return next((dtype for dtype in types if dtype and dtype.is_floating_point()), None)
+        for dtype in types:
+            if dtype and dtype.is_floating_point():
+                return dtype
+        return None
 
     def _precision(self, node: ir.Node, inputs: list[ir.Value]) -> Precision:
+        """Return the precision of the outputs of a node that reads an activation."""
         name = operator(node)
         precision = Precision()
         for value in inputs:
@@ -195,14 +260,8 @@ class _Walk:
                 if value.producer():
                     precision |= Precision(_unit(self._type(value)))
             elif name not in SUMS:
-                # A weight is a matrix of a product or a lookup, or a vector that scales the channels.
-                is_table = (
-                    name.endswith(("Mul", "RotaryEmbedding", "GroupQueryAttention"))
-                    and "Mat" not in name
-                    and not _is_vector(value)
-                )
                 unit = self._storage(value)
-                precision |= Precision(tables=unit) if is_table else Precision(weights=unit)
+                precision |= Precision(tables=unit) if _is_table(value, name) else Precision(weights=unit)
         if name not in MOVES and not subgraphs(node):
             precision |= Precision(_unit(self._types[node.outputs[0]]))
         return precision

@@ -27,12 +27,23 @@ from rope_export.system.protection import will_read
 MAX_FILE_BYTES = 2**31 - 1
 # Smaller tensors are shapes and scalars, which shape inference must find inside the file.
 SMALLEST_WEIGHT_BYTES = 1024
-# The oldest in which Unsqueeze, Squeeze and Split take the inputs that the rewrites give them.
+# The oldest opset in which Unsqueeze, Squeeze and Split take the inputs that the rewrites give them.
 OLDEST_OPSET = 13
+# Every writer puts field 1, the IR version, first. This is its tag.
+FIRST_BYTE = b"\x08"
 AGAIN = "Export, copy or download it again."
 
 
 def read_model(path: Path, needs_weights: bool = True) -> ir.Model:
+    """Read and check a model. Its external data stays on disk.
+
+    Args:
+        path: The .onnx file.
+        needs_weights: Whether its external data must be there, and whole.
+
+    Raises:
+        RequestError: The file or its data is missing, damaged or out of place.
+    """
     will_read([path])
     require_file(path)
     try:
@@ -57,27 +68,15 @@ def require_file(path: Path) -> None:
 
 
 def _parse(path: Path) -> ir.Model:
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise RequestError("The file is past ONNX's limit of 2 GB.", "Name the .onnx file, not its data.")
-    try:
-        with path.open("rb") as file:
-            start = file.read(64)
-        if start.startswith(b"version https://git-lfs"):
-            raise RequestError("The file is a Git LFS pointer, not the model.", "Run `git lfs pull`.")
-        # Every writer puts field 1, the IR version, first.
-        if not start.startswith(b"\x08"):
-            raise RequestError(f"The file is {'not ONNX' if start else 'empty'}.", "Name an .onnx file.")
-        model = ir.load(path, "protobuf")
-    except OSError as error:
-        raise RequestError(f"Cannot read the file: {error.strerror}.", "Check its permissions.") from error
-    except (DecodeError, ir.serde.SerdeError, ValueError) as error:
-        cause = summary(error.__cause__ or error)
-        raise RequestError(f"The file is truncated or damaged. {cause}", AGAIN) from error
+    model = _load(path)
     if not model.opset_imports or not model.graph.outputs:
         raise RequestError("The file is truncated: it has no graph or no opset.", AGAIN)
+
     # The standard domain has two names, and a graph may use none of its operators.
-    model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx", OLDEST_OPSET))
+    standard_opset = model.opset_imports.pop("ai.onnx", OLDEST_OPSET)
+    model.opset_imports.setdefault("", standard_opset)
     forget_stale_declarations(model)
+
     try:
         require_sound(model)
     except DamagedError as error:
@@ -88,12 +87,36 @@ def _parse(path: Path) -> ir.Model:
     return model
 
 
+def _load(path: Path) -> ir.Model:
+    """Decode a file, or raise a RequestError that says what it is instead of ONNX."""
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise RequestError("The file is past ONNX's limit of 2 GB.", "Name the .onnx file, not its data.")
+    try:
+        with path.open("rb") as file:
+            start = file.read(64)
+        if start.startswith(b"version https://git-lfs"):
+            raise RequestError("The file is a Git LFS pointer, not the model.", "Run `git lfs pull`.")
+        if not start.startswith(FIRST_BYTE):
+            raise RequestError(f"The file is {'not ONNX' if start else 'empty'}.", "Name an .onnx file.")
+        return ir.load(path, "protobuf")
+    except OSError as error:
+        raise RequestError(f"Cannot read the file: {error.strerror}.", "Check its permissions.") from error
+    except (DecodeError, ir.serde.SerdeError, ValueError) as error:
+        cause = summary(error.__cause__ or error)
+        raise RequestError(f"The file is truncated or damaged. {cause}", AGAIN) from error
+
+
 def forget_stale_declarations(model: ir.Model) -> None:
-    """An initializer is what its tensor is. Runtimes ignore a value_info that an edit has left behind."""
-    for value in (each for graph in model.graphs() for each in graph.initializers.values()):
-        if (tensor := value.const_value) is not None and not value.is_graph_input():
-            value.dtype = tensor.dtype
-            value.shape = ir.Shape(tensor.shape.numpy())
+    """Give each initializer the type and shape of its tensor.
+
+    Runtimes, too, ignore a value_info that an edit has left behind.
+    """
+    for graph in model.graphs():
+        for value in graph.initializers.values():
+            tensor = value.const_value
+            if tensor is not None and not value.is_graph_input():
+                value.dtype = tensor.dtype
+                value.shape = ir.Shape(tensor.shape.numpy())
 
 
 def _lies_with(model: Path, location: str) -> bool:
@@ -154,7 +177,7 @@ def with_weights_on_disk(model: ir.Model, scratch: Path) -> OnnxFile:
 
 
 def sort_nodes(model: ir.Model) -> bool:
-    """Whether they were out of order."""
+    """Put the nodes in order, and tell whether they were out of order. Raise RequestError for a cycle."""
     unsorted = any(map(_is_unsorted, model.graphs())) or any(map(_is_unsorted, model.functions.values()))
     try:
         if unsorted:
@@ -165,6 +188,6 @@ def sort_nodes(model: ir.Model) -> bool:
 
 
 def _is_unsorted(graph: ir.Graph | ir.Function) -> bool:
-    """As some converters leave it."""
+    """Tell whether a node comes before one whose output it reads, as some converters leave it."""
     order: dict[ir.Node | None, int] = {node: index for index, node in enumerate(graph)}
     return any(order.get(value.producer(), -1) >= order[node] for node in graph for value in read_by(node))

@@ -19,23 +19,35 @@ from onnx import external_data_helper
 from rope_export.core.errors import RequestError
 from rope_export.onnx_files.external_data import load_nested_tensors
 from rope_export.onnx_files.onnx_file import OnnxFile
-from rope_export.onnx_files.reading import MAX_FILE_BYTES, SMALLEST_WEIGHT_BYTES
+from rope_export.onnx_files.reading import FIRST_BYTE, MAX_FILE_BYTES, SMALLEST_WEIGHT_BYTES
 from rope_export.system.files import put_in_place, unmap_unreachable_files
 
-# Room for the graph itself beside the weights.
+# This leaves room for the graph itself beside the weights.
 MAX_EMBEDDED_BYTES = MAX_FILE_BYTES - 2**26
+# The protobuf field numbers of ModelProto.graph and GraphProto.initializer.
 GRAPH_FIELD = 7
 INITIALIZER_FIELD = 5
+# Protobuf's wire type for a field that starts with its length.
+LENGTH_DELIMITED = 2
+# The data files that are written here have a hash of their content in their names.
 DATA_NAME = re.compile(r".+\.[0-9a-f]{12}\.data")
 
 
 @dataclass(frozen=True)
 class Draft:
+    """A model that is written but not yet in place, and its external data if it has any."""
+
     path: Path
     data: Path | None = None
 
     def publish(self, destination: Path) -> list[str]:
-        """The data's name holds its hash, so an older model keeps its own until it is replaced."""
+        """Move the draft to `destination`, and return the paths that were written.
+
+        The data's name holds its hash, so an older model keeps its own data until it is replaced.
+
+        Raises:
+            RequestError: There is external data, and `destination` is a link to another folder.
+        """
         written = [str(destination)]
         if self.data and destination.resolve().parent != destination.parent.resolve():
             raise RequestError(
@@ -55,58 +67,75 @@ class Draft:
 
 @contextmanager
 def replacing_model(path: Path) -> Iterator[list[Path]]:
-    """Gives the older model's data files of ours, and deletes them afterwards unless a model needs them."""
+    """Yield the data files that rope-export wrote for the older model at `path`.
+
+    They are deleted afterwards, unless a model in the folder still needs them.
+    """
     final = path.resolve()
-    older = [
-        each for each in final.parent.iterdir() if DATA_NAME.fullmatch(each.name) and _refers_to(final, each)
+    older_data = [
+        file for file in final.parent.iterdir() if DATA_NAME.fullmatch(file.name) and _refers_to(final, file)
     ]
-    yield older
-    for each in older:
-        if not any(_refers_to(other, each) for other in final.parent.iterdir()):
-            each.unlink()
+    yield older_data
+    for data in older_data:
+        if not any(_refers_to(other, data) for other in final.parent.iterdir()):
+            data.unlink()
 
 
 def _refers_to(model: Path, data: Path) -> bool:
+    """Tell whether `model` is an ONNX file that holds the name of `data`."""
     if not model.is_file() or DATA_NAME.fullmatch(model.name):
         return False
     try:
         with model.open("rb") as file:
-            if file.read(1) != b"\x08":
+            if file.read(1) != FIRST_BYTE:
                 return False
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
                 return content.find(os.fsencode(data.name)) >= 0
-    except OSError:  # it may, for all that is known
+    except OSError:  # A model that cannot be read may need the data.
         return model.suffix == ".onnx"
 
 
 def write_draft(file: OnnxFile, path: Path, external: bool = False) -> Draft:
+    """Write a file to `path`. Its weights go beside it if they are too large, or if `external` is set."""
     assert file.folder is not None
     model = file.model
     load_nested_tensors(model)
-    weights = sum(
+    weight_bytes = sum(
         value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value
     )
-    if not external and weights <= MAX_EMBEDDED_BYTES:
+    if not external and weight_bytes <= MAX_EMBEDDED_BYTES:
         _write_embedded(ir.to_proto(model), file.folder, path)
         return Draft(path)
+    return Draft(path, _write_with_external_data(model, path))
+
+
+def _write_with_external_data(model: ir.Model, path: Path) -> Path:
+    """Write a model and a data file that is named after its hash. Return the path of the data."""
     data = path.with_name(f"{path.name}.data")
     # Saving unmaps the data that was read, which fails while an array in a dropped cycle points into it.
     gc.collect()
     ir.save(model, path, "protobuf", data.name, SMALLEST_WEIGHT_BYTES)
     written = ir.load(path, "protobuf")
     load_nested_tensors(written)
+
     with data.open("rb") as stream:
         digest = hashlib.file_digest(stream, "sha256").hexdigest()
     data = data.rename(path.with_name(f"{path.name}.{digest[:12]}.data"))
+
     proto = ir.to_proto(written)
-    for entry in (entry for tensor in proto.graph.initializer for entry in tensor.external_data):
-        entry.value = data.name if entry.key == "location" else entry.value
+    for tensor in proto.graph.initializer:
+        for entry in tensor.external_data:
+            if entry.key == "location":
+                entry.value = data.name
     path.write_bytes(proto.SerializeToString())
-    return Draft(path, data)
+    return data
 
 
 def _write_embedded(proto: onnx.ModelProto, folder: Path, path: Path) -> None:
-    """One tensor at a time: serializing the model in one call would hold its weights three times over."""
+    """Write a model with its weights inside it, one tensor at a time.
+
+    Serializing the model in one call would hold its weights three times over.
+    """
     graph = onnx.GraphProto()
     graph.CopyFrom(proto.graph)
     graph.ClearField("initializer")
@@ -128,6 +157,11 @@ def _write_embedded(proto: onnx.ModelProto, folder: Path, path: Path) -> None:
 
 
 def _field_header(number: int, length: int) -> bytes:
-    """Protobuf's tag of a length-delimited field, then the length in groups of seven bits."""
-    groups = [length >> shift & 0x7F for shift in range(0, max(length.bit_length(), 1), 7)]
-    return bytes([number << 3 | 2, *(group | 0x80 for group in groups[:-1]), groups[-1]])
+    """Encode protobuf's tag of a length-delimited field, and then its length."""
+    header = [number << 3 | LENGTH_DELIMITED]
+    # The length goes in groups of seven bits, lowest first. The top bit says that another group follows.
+    while length > 0x7F:
+        header.append(length & 0x7F | 0x80)
+        length >>= 7
+    header.append(length)
+    return bytes(header)

@@ -26,10 +26,13 @@ from rope_export.runtimes.session import Content, Session, Setup, as_file
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
 QNN = "QNNExecutionProvider"
+# The log severity at which onnxruntime reports only fatal errors.
 FATAL_ONLY = 4
-# For a run of a graph with a Loop. The first run is at the smallest size.
+# The time limits for a run of a graph with a Loop. The first run is at the smallest size.
 FIRST_LOOP_SECONDS = 30
 LATER_LOOP_SECONDS = 600
+MAX_NODES_NAMED = 20
+# These make a tensor out of a shape.
 TENSOR_MAKERS = ("Range", "ConstantOfShape", "Expand", "Tile")
 OLD_CUDA_HINT = " onnxruntime-gpu 1.24 to 1.26 have no Sin and Cos at opset 23, and 1.32 has."
 # QNN's number for each chip, and the version of its Hexagon processor.
@@ -44,7 +47,7 @@ QUALCOMM_CHIPS = {
 
 
 def session_options(folder: Path | None = None) -> ort.SessionOptions:
-    """`folder` holds the external data of a model that is given as bytes."""
+    """Return the options of every session. `folder` holds the external data of a model given as bytes."""
     options = ort.SessionOptions()
     options.log_severity_level = FATAL_ONLY
     # The arena keeps the peak of every size that was run; spinning starves the other processes.
@@ -61,10 +64,13 @@ def has_cpu_kernel(node: ir.Node) -> bool:
 
 @cache
 def _cpu_kernels() -> frozenset[tuple[str, str]]:
-    return frozenset((each.domain, each.op_name) for each in get_all_opkernel_def() if each.provider == CPU)
+    return frozenset(
+        (kernel.domain, kernel.op_name) for kernel in get_all_opkernel_def() if kernel.provider == CPU
+    )
 
 
 class CpuSession(Session):
+    # The time limit of the next run. Only a graph with a Loop has one.
     _seconds: float | None = None
     _was_stopped = False
 
@@ -74,7 +80,7 @@ class CpuSession(Session):
     def _load(self, content: Content, options: ort.SessionOptions, providers: list[Any] | None) -> None:
         try:
             self._session = ort.InferenceSession(content, options, providers, enable_fallback=False)
-        except Exception as error:  # onnxruntime's errors share no narrower base
+        except Exception as error:  # onnxruntime's errors share no narrower base.
             raise RunError(summary(error)) from error
 
     def limit_loops(self, model: ir.Model) -> None:
@@ -86,13 +92,16 @@ class CpuSession(Session):
         options = ort.RunOptions()
         options.log_severity_level = FATAL_ONLY
         options.terminate = self._was_stopped
-        timer = threading.Timer(self._seconds or 0, setattr, [options, "terminate", True])
+
+        def terminate() -> None:
+            options.terminate = True
+
+        timer = threading.Timer(self._seconds or 0, terminate)
         try:
             if self._seconds:
                 timer.start()
-            values = self._session.run_with_ort_values(
-                names, {n: _wrap(a) for n, a in feeds.items()}, options
-            )
+            inputs = {name: _wrap(array) for name, array in feeds.items()}
+            values = self._session.run_with_ort_values(names, inputs, options)
             outputs = {name: _unwrap(value) for name, value in zip(names, values, strict=True)}
         except Exception as error:
             if options.terminate:
@@ -101,7 +110,9 @@ class CpuSession(Session):
             raise RunError(summary(error)) from error
         finally:
             timer.cancel()
-        self._seconds = self._seconds and LATER_LOOP_SECONDS
+
+        if self._seconds:
+            self._seconds = LATER_LOOP_SECONDS
         # An output that is an input points into the feed's memory, and does not keep it alive.
         return {name: feeds[name].copy() if name in feeds else array for name, array in outputs.items()}
 
@@ -124,6 +135,7 @@ def _wrap(array: np.ndarray) -> ort.OrtValue:
 
 
 def _unwrap(value: ort.OrtValue) -> np.ndarray:
+    """Return an output as an array. One in bf16, which numpy itself lacks, is copied from its bytes."""
     if value.element_type() != onnx.TensorProto.BFLOAT16:
         return value.numpy()
     content = bytearray(ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes()))
@@ -132,6 +144,8 @@ def _unwrap(value: ort.OrtValue) -> np.ndarray:
 
 
 class CudaSession(CpuSession):
+    """Runs on the GPU, and raises FallbackError if the first run's profile shows float work on the CPU."""
+
     def __init__(self, content: Content, setup: Setup) -> None:
         self._content = content
         ort.preload_dlls()
@@ -147,43 +161,50 @@ class CudaSession(CpuSession):
     def run(self, feeds: Arrays) -> Arrays:
         outputs = super().run(feeds)
         if not self._placement_confirmed:
-            with self._folder:
-                events = json.loads(Path(self._session.end_profiling()).read_text("utf-8"))
-            self._placement_confirmed = True
-            if strays := without_shape_arithmetic(float_nodes_off(CUDA, events), self._content):
-                hint = (
-                    OLD_CUDA_HINT
-                    if any(re.search("sin|cos", stray, re.IGNORECASE) for stray in strays)
-                    else ""
-                )
-                raise FallbackError(f"These nodes ran on the CPU: {', '.join(strays)}.{hint}")
+            self._confirm_placement()
         return outputs
+
+    def _confirm_placement(self) -> None:
+        with self._folder:
+            events = json.loads(Path(self._session.end_profiling()).read_text("utf-8"))
+        self._placement_confirmed = True
+
+        on_cpu = without_shape_arithmetic(float_nodes_off(CUDA, events), self._content)
+        if on_cpu:
+            has_sin_or_cos = any(re.search("sin|cos", name, re.IGNORECASE) for name in on_cpu)
+            hint = OLD_CUDA_HINT if has_sin_or_cos else ""
+            raise FallbackError(f"These nodes ran on the CPU: {', '.join(on_cpu)}.{hint}")
 
 
 def float_nodes_off(provider: str, profile: Iterable[Mapping[str, Any]]) -> list[str]:
-    """Integer nodes do not count: onnxruntime keeps shape arithmetic on the CPU by design."""
-    return [
-        event["name"].removesuffix("_kernel_time")
-        for event in profile
-        if event.get("args", {}).get("provider", provider) != provider
-        and any("float" in name for output in event["args"]["output_type_shape"] for name in output)
-    ]
+    """Name the nodes with float results that a profile shows on another provider.
+
+    Integer nodes do not count: onnxruntime keeps shape arithmetic on the CPU by design.
+    """
+    names = []
+    for event in profile:
+        details = event.get("args", {})
+        if details.get("provider", provider) == provider:
+            continue
+        output_types = (type_name for output in details["output_type_shape"] for type_name in output)
+        if any("float" in type_name for type_name in output_types):
+            names.append(event["name"].removesuffix("_kernel_time"))
+    return names
 
 
 def without_shape_arithmetic(names: list[str], content: Content) -> list[str]:
-    """onnxruntime keeps that on the CPU by design, in floats too, until a node makes a tensor of it."""
+    """Drop the names of the nodes that only compute with shapes.
+
+    onnxruntime keeps that work on the CPU by design, in floats too, until a node makes a tensor of it.
+    """
     if not names:
         return []
     with as_file(content) as path:
         graph = ir.load(path, "protobuf").graph
-    makers = [node for node in graph.all_nodes() if operator(node) in TENSOR_MAKERS]
-    tensors = downstream(
-        graph,
-        [
-            *(value for value in graph.inputs if not value.is_initializer()),
-            *(node.outputs[0] for node in makers),
-        ],
-    )
+
+    fed = [value for value in graph.inputs if not value.is_initializer()]
+    made = [node.outputs[0] for node in graph.all_nodes() if operator(node) in TENSOR_MAKERS]
+    tensors = downstream(graph, fed + made)
     on_shapes = {node.name for node in graph.all_nodes() if tensors.isdisjoint(node.outputs)}
     return [name for name in names if name not in on_shapes]
 
@@ -200,6 +221,8 @@ def _qnn_devices() -> list[Any]:
 
 
 class QnnSession(CpuSession):
+    """Runs on Qualcomm's NPU emulator, and raises FallbackError if any node would be left to the CPU."""
+
     def __init__(self, content: Content, setup: Setup) -> None:
         import onnxruntime_qnn
 
@@ -214,10 +237,10 @@ class QnnSession(CpuSession):
             if "assigned to the default CPU EP" not in str(error):
                 raise
             raise FallbackError(
-                f"QNN leaves these nodes to the CPU: {self._strays(content, device)}."
+                f"QNN leaves these nodes to the CPU: {self._nodes_on_cpu(content, device)}."
             ) from error
 
-    def _strays(self, content: Content, device: dict[str, str]) -> str:
+    def _nodes_on_cpu(self, content: Content, device: dict[str, str]) -> str:
         """Load once more with the fallback on, only to learn the nodes' names."""
         options = session_options()
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
@@ -225,7 +248,7 @@ class QnnSession(CpuSession):
         self._load(content, options, None)
         parts = self._session.get_provider_graph_assignment_info()
         nodes = [node for part in parts if part.ep_name == CPU for node in part.get_nodes()]
-        return ", ".join(f"{node.name} ({node.op_type})" for node in nodes[:20])
+        return ", ".join(f"{node.name} ({node.op_type})" for node in nodes[:MAX_NODES_NAMED])
 
 
 def open_session(file: OnnxFile, kind: type[CpuSession] = FrugalSession) -> Session:

@@ -1,4 +1,7 @@
-"""The providers, one entry each, and opening a session on one."""
+"""The providers, one entry each, and opening a session on one.
+
+A provider is anything that runs or compiles a graph: onnxruntime, an emulation of fp16, or a vendor's tool.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -44,18 +47,23 @@ class Provider:
     # A vendor's tool, with the version that `install` brings.
     tool: str = ""
     package: Package | None = None
-    # Its default, if it takes one.
+    # The chip to compile for, if it takes one. Each entry gives its default.
     chip: str = ""
+    # Whether it runs in a worker process.
     isolated: bool = True
+    # Whether it takes only fixed shapes.
     static: bool = False
+    # Whether it computes every float in fp16, whatever the file says.
     fp16_only: bool = False
     dtypes: tuple[str, ...] = ("fp32", "fp16", "bf16")
     # One that only compiles takes its numbers from a stand-in, if it is to give any.
     compiles_only: bool = False
     stand_in: "Provider | None" = None
+    # Whether it needs example inputs, to learn the range of the shapes.
     needs_examples: bool = False
+    # Whether it aborts its process where another would report an error.
     aborts: bool = False
-    # For one load or one run.
+    # The limit for one load or one run.
     timeout_seconds: float = 600
 
     @property
@@ -64,6 +72,15 @@ class Provider:
 
     @contextmanager
     def open(self, content: Content, examples: Sequence[Arrays] = ()) -> Iterator[Session]:
+        """Load a graph, and yield its session.
+
+        Args:
+            content: The model's bytes or path.
+            examples: Inputs at a small size and at a larger one, if the provider `needs_examples`.
+
+        Raises:
+            RunError: The provider refuses the graph, or crashes.
+        """
         folder = self.package.folder if self.package and self.package.folder.is_dir() else None
         setup = Setup(self.chip, folder, examples)
         if not self.isolated:
@@ -75,7 +92,7 @@ class Provider:
             session.load()
             yield session
             is_sound = True
-        except RunError:  # the tool has answered, and takes the next graph
+        except RunError:  # The tool has answered, so its worker can take the next graph.
             is_sound = True
             raise
         finally:
@@ -85,14 +102,17 @@ class Provider:
 def _rknn(name: str, version: str) -> Provider:
     package = Package("Rockchip's own, proprietary", ((f"rknn-toolkit2=={version}", *RKNN_NEEDS),))
     tool = f"RKNN-Toolkit2 {version}"
-    return Provider(name, RknnSession, tool, package, "rk3588", static=True, fp16_only=True, dtypes=NO_BF16)
+    return Provider(
+        name, RknnSession, tool, package, chip="rk3588", static=True, fp16_only=True, dtypes=NO_BF16
+    )
 
 
 CPU = Provider("cpu", lambda content, _: CpuSession(content), isolated=False)
-# Every float in fp16, as on an NPU; and those that the file has in fp16, which the CPU computes in fp32.
+# This rounds every float to fp16, as an NPU does.
 FP16_DEVICE = Provider(
     "fp16-device", lambda content, _: Fp16Device(content), isolated=False, fp16_only=True, dtypes=NO_BF16
 )
+# This rounds the floats that the file has in fp16, which the CPU computes in fp32.
 TRUE_FP16 = Provider("true-fp16", lambda content, _: TrueFp16(content), isolated=False)
 PROVIDERS = {
     provider.name: provider
@@ -104,11 +124,11 @@ PROVIDERS = {
             QnnSession,
             "onnxruntime-qnn 2.7.0",
             Package(
-                ("MIT, with Qualcomm's proprietary libraries"),
+                "MIT, with Qualcomm's proprietary libraries",
                 (("onnxruntime-qnn==2.7.0",),),
                 "onnxruntime_qnn",
             ),
-            "sm8550",
+            chip="sm8550",
             static=True,
             fp16_only=True,
             dtypes=NO_BF16,
@@ -144,7 +164,7 @@ PROVIDERS = {
                 "NVIDIA's own, proprietary",
                 (("tensorrt-rtx-cu13-bindings==1.7.1.116", "tensorrt-rtx-cu13-libs==1.7.1.116"),),
             ),
-            "sm89",
+            chip="sm89",
             compiles_only=True,
             stand_in=CPU,
             needs_examples=True,
@@ -162,7 +182,7 @@ PROVIDERS = {
 
 
 def available_provider(name: str) -> Provider:
-    """The provider, or an error if it is missing: never the CPU in its place."""
+    """Return the named provider. Raise RequestError if it is missing: the CPU never takes its place."""
     provider = PROVIDERS[choose("provider", name, PROVIDERS)]
     if not provider.is_installed:
         raise RequestError(
@@ -175,6 +195,7 @@ def available_provider(name: str) -> Provider:
 
 
 def on_chip(providers: Sequence[Provider], chip: str | None) -> list[Provider]:
+    """Set `chip` on each of the providers that takes one. Raise RequestError if none does."""
     if chip is not None and not any(provider.chip for provider in providers):
         names = ", ".join(name for name, provider in PROVIDERS.items() if provider.chip)
         raise RequestError("--chip is for a vendor's tool that takes one.", f"Those are {names}.")
@@ -187,7 +208,7 @@ def on_chip(providers: Sequence[Provider], chip: str | None) -> list[Provider]:
 def _require_cuda(provider: Provider) -> None:
     if CUDA not in onnxruntime.get_available_providers():
         raise RequestError(
-            ("--provider cuda is not available: this onnxruntime has no CUDA provider."), CUDA_REMEDY
+            "--provider cuda is not available: this onnxruntime has no CUDA provider.", CUDA_REMEDY
         )
     try:
         with provider.open(onnx.parser.parse_model(CUDA_PROBE).SerializeToString()) as session:

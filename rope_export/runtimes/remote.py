@@ -12,6 +12,7 @@ from rope_export.core.errors import CrashError, RunError
 from rope_export.runtimes.session import Content, Session, Setup
 from rope_export.system.workers import Worker, WorkerLostError
 
+# The bytes, the name of the type and the shape of each array.
 Packed = dict[str, tuple[bytes, str, tuple[int, ...]]]
 Loader = Callable[[Content, Setup], Session]
 # A vendor's tool takes seconds to import, so its process serves one graph after another.
@@ -26,7 +27,7 @@ def _stop_idle() -> None:
 
 
 def _packed(arrays: Arrays) -> Packed:
-    """The worker may have an older numpy, which cannot unpickle this one's arrays."""
+    """Turn arrays into plain values. The worker may have an older numpy, which cannot unpickle them."""
     return {name: (array.tobytes(), array.dtype.name, array.shape) for name, array in arrays.items()}
 
 
@@ -54,17 +55,30 @@ class RemoteSession(Session):
     def __init__(
         self, name: str, load: Loader, content: Content, setup: Setup, timeout: float, aborts: bool
     ) -> None:
-        """A runtime that `aborts` does so where another would report an error."""
+        """Prepare a session, which `load` then starts.
+
+        Args:
+            name: The provider's name, for messages.
+            load: Makes the real session, in the worker.
+            content: The model's bytes or path.
+            setup: What `load` needs besides.
+            timeout: The seconds that one load or one run may take.
+            aborts: Whether the runtime aborts its process where another would report an error.
+        """
         self._name = name
         self._timeout = timeout
         self._aborts = aborts
         self._key = (load, setup.folder)
-        self._arguments = load, content.resolve() if isinstance(content, Path) else content, setup
+        self._folder = setup.folder
+        if isinstance(content, Path):
+            content = content.resolve()
+        self._arguments = (load, content, setup)
         self._worker: Worker | None = None
 
     def load(self) -> Worker:
+        """Return the worker that has the graph loaded. If there is none, load it in an idle or a new one."""
         if self._worker is None:
-            self._worker = _idle.pop(self._key, None) or Worker(self._key[1], in_scratch=True)
+            self._worker = _idle.pop(self._key, None) or Worker(self._folder, in_scratch=True)
             with self._reporting_crashes(CrashError):
                 self.left_on_cpu = self._worker.call(_load, *self._arguments, timeout=self._timeout)
         return self._worker
@@ -75,17 +89,20 @@ class RemoteSession(Session):
             return _unpacked(worker.call(_run, _packed(feeds), timeout=self._timeout))
 
     def close(self, is_sound: bool) -> None:
+        """Keep the worker for the next graph if it is sound and none is kept yet. Otherwise, stop it."""
         worker = self._worker
         self._worker = None
-        if worker and is_sound and self._key not in _idle:
+        if not worker:
+            return
+
+        if is_sound and self._key not in _idle:
             try:
                 worker.call(_unload, timeout=self._timeout)
                 _idle[self._key] = worker
                 return
             except WorkerLostError:
                 pass
-        if worker:
-            worker.stop()
+        worker.stop()
 
     @contextmanager
     def _reporting_crashes(self, kind: type[RunError]) -> Iterator[None]:

@@ -14,10 +14,14 @@ from rope_export.core.packing import Packing
 
 # A serialized model, or the path of one that may have external data.
 Content = bytes | Path
+# A vendor's own error message is cut to this many characters.
+MAX_MESSAGE_LENGTH = 500
 
 
 @dataclass(frozen=True)
 class Setup:
+    """What a provider needs besides the graph."""
+
     chip: str = ""
     # Where `install` put the tool.
     folder: Path | None = None
@@ -26,28 +30,32 @@ class Setup:
 
 
 class Session:
-    """Loading a graph is making one. That and `run` raise RunError."""
+    """A graph that a runtime has loaded. Making a session and running it both raise RunError."""
 
-    # As "name (operator)".
+    # The nodes that a device's compiler leaves to the CPU, each as "name (operator)".
     left_on_cpu: Sequence[str] = ()
 
     def run(self, feeds: Arrays) -> Arrays:
         raise NotImplementedError
 
     def limit_loops(self, model: ir.Model) -> None:
-        """Says which graph this is, to a session that can stop one whose Loop never ends."""
+        """Say which graph this is, to a session that can stop one whose Loop never ends."""
 
 
 @contextmanager
 def as_file(content: Content) -> Iterator[Path]:
+    """Yield the path of a model. One that is given as bytes is written to a temporary file."""
     with tempfile.TemporaryDirectory() as folder:
         if isinstance(content, bytes):
-            Path(folder, "model.onnx").write_bytes(content)
-        yield Path(folder, "model.onnx") if isinstance(content, bytes) else content.resolve()
+            path = Path(folder, "model.onnx")
+            path.write_bytes(content)
+            yield path
+        else:
+            yield content.resolve()
 
 
 def interface(path: Path) -> tuple[list[str], list[onnx.ValueInfoProto]]:
-    """For a tool that goes by order: the names of the inputs that are fed, and the outputs."""
+    """Return the names of the inputs that are fed, and the outputs, for a tool that goes by their order."""
     graph = onnx.load(path, "protobuf", load_external_data=False).graph
     stored = {tensor.name for tensor in graph.initializer}
     return [value.name for value in graph.input if value.name not in stored], list(graph.output)

@@ -14,11 +14,13 @@ class Cache:
         self.tensors: Arrays = {}
 
     def update(self, step: Step, outputs: Arrays) -> None:
+        """Keep the presents among the outputs of `step`."""
         for entry in self._signature.cache:
             if entry.past and entry.present:
                 self.tensors[entry.past] = self._unpadded(entry, step, outputs[entry.present])
 
     def _unpadded(self, entry: CacheEntry, step: Step, present: np.ndarray) -> np.ndarray:
+        """Return the entry's tensor for all the tokens so far, without empty slots."""
         assert entry.past is not None
         layout = self._signature.cache_layout
         if entry.axis is None or entry.axis >= present.ndim:
@@ -28,19 +30,19 @@ class Cache:
             return present if before is None else np.concatenate([before, present], entry.axis)
         if layout == "growing":
             return present
-        return along(
-            present,
-            entry.axis,
-            slice(step.total) if layout == "written in place" else slice(-step.total, None),
-        )
+        if layout == "written in place":
+            return along(present, entry.axis, slice(step.total))
+        return along(present, entry.axis, slice(-step.total, None))
 
 
 def along(array: np.ndarray, axis: int, part: slice) -> np.ndarray:
-    return array[(slice(None),) * (axis % array.ndim) + (part,)]
+    """Slice one axis of an array."""
+    earlier_axes = (slice(None),) * (axis % array.ndim)
+    return array[(*earlier_axes, part)]
 
 
 def padded(array: np.ndarray, axis: int, length: int, on_left: bool) -> np.ndarray:
-    """Filled with zeros, or cut to its last `length` entries."""
+    """Pad an axis to `length` with zeros, or cut it to its last `length` entries."""
     missing = length - array.shape[axis]
     if missing <= 0:
         return along(array, axis, slice(-missing, None))

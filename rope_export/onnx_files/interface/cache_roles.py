@@ -1,7 +1,7 @@
 """Which inputs and outputs are a decoder's cache, how they pair up, and how they are laid out."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -23,8 +23,11 @@ ATTENTION_PAST = {
     "Attention": 4,
     "com.microsoft:MultiHeadAttention": 6,
 }
+# These pass a tensor on with the same shape and meaning.
 UNCHANGED = ("Cast", "Identity", "QuantizeLinear", "DequantizeLinear")
 PROJECTIONS = ("MatMul", "MatMulInteger")
+# The attention operators take a past of [batch, heads, tokens, head size].
+TOKEN_AXIS = 2
 
 
 def is_cache_name(name: object) -> bool:
@@ -32,7 +35,7 @@ def is_cache_name(name: object) -> bool:
 
 
 def is_past(value: ir.Value) -> bool:
-    """A counter or a flag is one only if the file also returns it."""
+    """Tell whether an input belongs to the cache. A counter or a flag does only if the file returns it."""
     if _extended_by_graph(value) is not None:
         return True
     outputs = value.graph.outputs if value.graph else ()
@@ -42,114 +45,144 @@ def is_past(value: ir.Value) -> bool:
 
 def is_written_in_place(past: ir.Value) -> bool:
     uses = readers(past, (*UNCHANGED, "Transpose", "Reshape"))
-    return any(operator(node) in CACHE_WRITERS and not index for node, index in uses)
+    return any(operator(node) in CACHE_WRITERS and index == 0 for node, index in uses)
 
 
 def past_info(value: ir.Value, info: TensorInfo) -> TensorInfo:
-    """With its axes, and with a head size that the file leaves symbolic taken from the graph."""
+    """Return `info` with a past's axes, and with the graph's head size if the file leaves that symbolic."""
     rank = len(info.shape)
     shape = list(info.shape)
     axes = [""] * rank
-    tokens = _token_axis(value, info)
-    if tokens is not None:
-        axes[tokens] = "past"
-    if window := _own_window(value):
-        shape[2] = shape[2] or window
-    if (batch := next((a for a in range(rank - 1) if shape[a] is None and a != tokens), None)) is not None:
-        axes[batch] = "batch"
+
+    token_axis = _token_axis(value, info)
+    if token_axis is not None:
+        axes[token_axis] = "past"
+    if window := _window_buffer_length(value):
+        shape[TOKEN_AXIS] = shape[TOKEN_AXIS] or window
+
+    # The first of the other dynamic axes is the batch.
+    for axis in range(rank - 1):
+        if shape[axis] is None and axis != token_axis:
+            axes[axis] = "batch"
+            break
+
     if rank and shape[-1] is None and not axes[-1]:
         shape[-1] = _head_size(value, info)
     return replace(info, axes=tuple(axes), shape=tuple(shape))
 
 
 def with_shared_head_sizes(infos: Mapping[ir.Value, TensorInfo]) -> dict[ir.Value, TensorInfo]:
-    """A head size that was found for one past holds for all whose last axis has the same name."""
-    pasts = {value: info for value, info in infos.items() if info.role == Role.PAST and value.shape}
-    names = {value: str(value.shape[-1]) for value in pasts if value.shape}
-    known = {
-        names[value]: info.shape[-1]
-        for value, info in pasts.items()
-        if info.shape[-1] and names[value] != "None"
+    """Give a head size that was found for one past to all whose last axis has the same name."""
+    last_axis_names = {
+        value: str(value.shape[-1]) for value, info in infos.items() if info.role == Role.PAST and value.shape
     }
-    return {
-        value: replace(info, shape=(*info.shape[:-1], known[names[value]]))
-        if value in pasts and info.shape[-1] is None and names[value] in known
-        else info
-        for value, info in infos.items()
-    }
+    head_sizes = {}
+    for value, name in last_axis_names.items():
+        head_size = infos[value].shape[-1]
+        if head_size and name != "None":
+            head_sizes[name] = head_size
+
+    completed = dict(infos)
+    for value, name in last_axis_names.items():
+        info = infos[value]
+        if info.shape[-1] is None and name in head_sizes:
+            completed[value] = replace(info, shape=(*info.shape[:-1], head_sizes[name]))
+    return completed
 
 
 def cache_entries(model: ir.Model, pasts: Mapping[ir.Value, TensorInfo]) -> tuple[CacheEntry, ...]:
-    """Names go before the graph, since callers wire a present to its past by name."""
-    outputs = list(model.graph.outputs)
-    by_name = {_words(value): value for value in outputs if is_cache_name(value.name)}
+    """Pair each past with its present, and add an entry for each present that has no past.
+
+    Names count before the graph does, since callers wire a present to its past by name.
+    """
+    presents_by_words = {_words(value): value for value in model.graph.outputs if is_cache_name(value.name)}
     entries = []
-    taken = set()
+    paired = set()
     for order, (past, info) in enumerate(pasts.items()):
-        present = by_name.get(_words(past)) or _extended_by_graph(past)
+        present = presents_by_words.get(_words(past)) or _extended_by_graph(past)
         axis = info.axes.index("past") if "past" in info.axes else None
         only_new = present is not None and axis is not None and _only_new(model, past, present, axis)
-        taken.add(present)
-        name = present.name if present else None
-        entries.append(CacheEntry(past.name, name, *_place(past, order), axis, only_new))
-    for order, present in enumerate(value for value in by_name.values() if value not in taken):
-        layer, kind = _place(present, order)
-        entries.append(CacheEntry(None, present.name, layer, kind, None if RECURRENT.search(kind) else -2))
+        paired.add(present)
+        present_name = present.name if present else None
+        layer, kind = _layer_and_kind(past, order)
+        entries.append(CacheEntry(past.name, present_name, layer, kind, axis, only_new))
+
+    unpaired = [value for value in presents_by_words.values() if value not in paired]
+    for order, present in enumerate(unpaired):
+        layer, kind = _layer_and_kind(present, order)
+        axis = None if RECURRENT.search(kind) else -2
+        entries.append(CacheEntry(None, present.name, layer, kind, axis))
     return tuple(entries)
 
 
 def _words(value: ir.Value) -> tuple[str, ...]:
-    words = re.findall(
-        r"[a-z]+|\d+", re.sub(r"key_values|(?<![a-z])kv(?![a-z])", "", str(value.name).lower())
-    )
-    words = [SPELLINGS.get(word, word) for word in words if word not in FILLERS]
-    return (*filter(str.isdigit, words), *(word for word in words if not word.isdigit()))
+    """Return the numbers and then the words of a name, in a form that a past and its present share.
+
+    Both "past_key_values.0.key" and "present_k_0" give ("0", "key").
+    """
+    name = re.sub(r"key_values|(?<![a-z])kv(?![a-z])", "", str(value.name).lower())
+    parts = [SPELLINGS.get(part, part) for part in re.findall(r"[a-z]+|\d+", name) if part not in FILLERS]
+    numbers = [part for part in parts if part.isdigit()]
+    words = [part for part in parts if not part.isdigit()]
+    return (*numbers, *words)
 
 
-def _place(value: ir.Value, order: int) -> tuple[int, str]:
-    """The layer and the kind. Tensors whose names do not say take turns: key, value, key."""
+def _layer_and_kind(value: ir.Value, order: int) -> tuple[int, str]:
+    """Read the layer and the kind from a name. Tensors whose names do not say take turns: key, value, key."""
     words = _words(value)
     kind = "_".join(word for word in words if not word.isdigit() and word != "decoder")
     if kind in ("key", "value") or RECURRENT.search(kind):
-        return next((int(word) for word in words if word.isdigit()), 0), kind
-    return order // 2, ("key", "value")[order % 2]
+        numbers = [word for word in words if word.isdigit()]
+        layer = int(numbers[0]) if numbers else 0
+        return layer, kind
+    return order // 2, "key" if order % 2 == 0 else "value"
 
 
 def _extended_by_graph(past: ir.Value) -> ir.Value | None:
-    """The output that is this input with the new tokens added."""
-    if past.shape and len(past.shape) >= 4:
-        for node, index in readers(past, UNCHANGED):
-            first = ATTENTION_PAST.get(operator(node))
-            result = None
-            if first is not None and index in (first, first + 1) and len(node.outputs) > 2:
-                result = node.outputs[1 + index - first]
-            elif operator(node) in ("Concat", *CACHE_WRITERS) and not index and _is_attended(node.outputs[0]):
-                result = node.outputs[0]
-            if result is not None and result.is_graph_output():
-                return result
+    """Return the output of the graph that is this input with the new tokens added, if there is one."""
+    if not past.shape or len(past.shape) < 4:
+        return None
+    for node, index in readers(past, UNCHANGED):
+        extended = _extended_by_node(node, index)
+        if extended is not None and extended.is_graph_output():
+            return extended
+    return None
+
+
+def _extended_by_node(node: ir.Node, index: int) -> ir.Value | None:
+    """Return the output in which a node adds new tokens to its input at `index`, if it does."""
+    keys_index = ATTENTION_PAST.get(operator(node))
+    if keys_index is not None and index in (keys_index, keys_index + 1) and len(node.outputs) > 2:
+        # The outputs are the attention's result, the present keys and the present values.
+        return node.outputs[1 + index - keys_index]
+    if operator(node) in ("Concat", *CACHE_WRITERS) and index == 0 and _is_attended(node.outputs[0]):
+        return node.outputs[0]
     return None
 
 
 def _is_attended(value: ir.Value) -> bool:
+    """Tell whether a value serves as keys or values: a later operand of a product or of attention."""
     views = ("Transpose", "Unsqueeze", "Expand", "Reshape", "Mul", "Slice", *UNCHANGED)
     return any(
-        operator(node) in ("MatMul", *ATTENTION_PAST) and index for node, index in readers(value, views)
+        operator(node) in ("MatMul", *ATTENTION_PAST) and index > 0 for node, index in readers(value, views)
     )
 
 
-def _own_window(past: ir.Value) -> int | None:
-    """GroupQueryAttention can keep a buffer of its window's size, which the caller only hands back."""
-    nodes = (node for node in past.consumers() if node.attributes.get_int("sliding_window_cache"))
-    return next((node.attributes.get_int("local_window_size") for node in nodes), None)
+def _window_buffer_length(past: ir.Value) -> int | None:
+    """Return the window's size where GroupQueryAttention keeps a buffer that the caller only hands back."""
+    for node in past.consumers():
+        if node.attributes.get_int("sliding_window_cache"):
+            return node.attributes.get_int("local_window_size")
+    return None
 
 
 def _token_axis(past: ir.Value, info: TensorInfo) -> int | None:
     rank = len(info.shape)
-    if RECURRENT.search(info.name.lower()) or rank < 2 or _own_window(past):
+    if RECURRENT.search(info.name.lower()) or rank < 2 or _window_buffer_length(past):
         return None
     for node, _ in readers(past, UNCHANGED):
         if operator(node) in ATTENTION_PAST:
-            return 2
+            return TOKEN_AXIS
         if operator(node) in ("Concat", "TensorScatter"):
             return node.attributes.get_int("axis", -2) % rank
     dynamic = [axis for axis in range(1, rank) if info.shape[axis] is None]
@@ -157,33 +190,54 @@ def _token_axis(past: ir.Value, info: TensorInfo) -> int | None:
 
 
 def _only_new(model: ir.Model, past: ir.Value, present: ir.Value, axis: int) -> bool:
-    """A present whose declared length counts the past is taken at its word, whatever the graph does."""
-    if past.shape and present.shape and len(present.shape) == len(past.shape):
-        before = past.shape[axis]
-        after = present.shape[axis]
-        totals = {str(v.shape[-1]) for v in model.graph.inputs if "mask" in str(v.name) and v.shape}
-        symbols = re.findall(r"\w+", str(after))
-        if not isinstance(after, int) and (str(after) in totals or str(before) in symbols):
-            return False
+    """Tell whether a present holds only the new tokens."""
+    # A present whose declared length counts the past is taken at its word, whatever the graph does.
+    if _is_declared_to_count_past(model, past, present, axis):
+        return False
     if _extended_by_graph(past) is present:
         return False
     return present not in downstream(model.graph, [past])
 
 
+def _is_declared_to_count_past(model: ir.Model, past: ir.Value, present: ir.Value, axis: int) -> bool:
+    """Tell whether a present's symbolic length is that of a mask, or mentions that of the past."""
+    if not past.shape or not present.shape or len(present.shape) != len(past.shape):
+        return False
+    past_length = past.shape[axis]
+    present_length = present.shape[axis]
+    if isinstance(present_length, int):
+        return False
+
+    masks = [value for value in model.graph.inputs if "mask" in str(value.name)]
+    mask_lengths = {str(mask.shape[-1]) for mask in masks if mask.shape}
+    symbols = re.findall(r"\w+", str(present_length))
+    return str(present_length) in mask_lengths or str(past_length) in symbols
+
+
 def _head_size(past: ir.Value, info: TensorInfo) -> int | None:
+    """Return a past's head size from the new keys or the queries that it meets."""
     for node, _ in readers(past, UNCHANGED):
         if operator(node) == "Concat":
-            return next(filter(None, (_width(other) for other in node.inputs[1:])), None)
+            return _first_known_width(node.inputs[1:])
         if operator(node) in ATTENTION_PAST and (width := _width(node.inputs[0])):
             heads = node.attributes.get_int("num_heads") or node.attributes.get_int("q_num_heads") or 1
-            # With no separate k and v, the first input holds all three.
-            packed = 2 * (info.shape[1] or heads) if input_at(node, 1) is None else 0
-            return width // (heads + packed)
+            if input_at(node, 1) is None:
+                # With no separate k and v, the first input holds all three.
+                kv_heads = info.shape[1] or heads
+                heads += 2 * kv_heads
+            return width // heads
+    return None
+
+
+def _first_known_width(values: Iterable[ir.Value | None]) -> int | None:
+    for value in values:
+        if width := _width(value):
+            return width
     return None
 
 
 def _width(value: ir.Value | None) -> int | None:
-    """The length of the last axis: as declared, or as the projection behind the value makes it."""
+    """Return the length of the last axis: as declared, or as the projection behind the value makes it."""
     while value is not None:
         if value.shape and isinstance(value.shape[-1], int):
             return value.shape[-1]
@@ -205,15 +259,17 @@ def _width(value: ir.Value | None) -> int | None:
 
 
 def _width_of_part(split: ir.Node, index: int) -> int | None:
-    given = input_at(split, 1)
-    if given is not None and (sizes := ir.convenience.get_const_tensor(given)) is not None:
+    sizes_input = input_at(split, 1)
+    sizes = None if sizes_input is None else ir.convenience.get_const_tensor(sizes_input)
+    if sizes is not None:
         return int(sizes.numpy()[index])
     whole = _width(split.inputs[0])
-    return whole and whole // len(split.outputs)
+    return None if whole is None else whole // len(split.outputs)
 
 
 def _width_of_slice(node: ir.Node) -> int | None:
-    start, end, axis = (scalar_of(input_at(node, at)) for at in (1, 2, 3))
+    start, end, axis = (scalar_of(input_at(node, index)) for index in (1, 2, 3))
+
     whole = _width(node.inputs[0])
     if start is None or end is None or not whole:
         return None

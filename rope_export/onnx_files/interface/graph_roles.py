@@ -1,4 +1,8 @@
-"""The roles of inputs whose names do not tell, from the nodes that read them."""
+"""Infers the roles of inputs whose names do not tell, from the nodes that read them.
+
+An input's "branch" is the values that depend on it and on no content. A "meeting" is a node that combines a
+value of that branch with the content.
+"""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -11,6 +15,7 @@ from rope_export.onnx_files.interface.signature import CONTENT, Role
 from rope_export.onnx_files.nodes import operator
 from rope_export.onnx_files.operator_groups import GROUP_QUERY_ATTENTION
 
+# The operators that apply weights.
 WEIGHTED = re.compile(r"MatMul|Gemm|Conv")
 # The inputs of fused operators that take positions, and a mask or what is counted from one.
 POSITION_SLOTS = {
@@ -21,58 +26,110 @@ POSITION_SLOTS = {
 }
 MASK_SLOTS = {GROUP_QUERY_ATTENTION: (5,), "Attention": (3, 6), "com.microsoft:MultiHeadAttention": (4, 5)}
 
+# The node, and the index of its input that comes from the branch.
+Meeting = tuple[ir.Node, int]
+
 
 def roles_from_graph(
     model: ir.Model, roles: Mapping[ir.Value, Role], unnamed: list[ir.Value]
 ) -> dict[ir.Value, Role]:
-    """For those of `unnamed` that say where tokens are. At least one input stays content."""
-    found: dict[ir.Value, Role] = {}
-    graph = (as_it_runs(model) if unnamed else model).graph
+    """Return the roles of those inputs of `unnamed` that say where tokens are.
+
+    At least one input stays content.
+
+    Args:
+        model: The graph.
+        roles: The role that each input has so far.
+        unnamed: The inputs that count as content only because their names say nothing.
+    """
+    if not unnamed:
+        return {}
+    graph = as_it_runs(model).graph
     copies = dict(zip(model.graph.inputs, graph.inputs, strict=True))
-    for value in reversed(unnamed):
-        others = [
-            copies[each] for each, role in {**roles, **found}.items() if role in CONTENT and each is not value
+
+    inferred: dict[ir.Value, Role] = {}
+    for candidate in reversed(unnamed):
+        roles_so_far = {**roles, **inferred}
+        content_inputs = [
+            copies[value]
+            for value, role in roles_so_far.items()
+            if role in CONTENT and value is not candidate
         ]
-        if others and (role := _role(graph, copies[value], downstream(graph, others))):
-            found[value] = role
-    return found
+        if not content_inputs:
+            continue
+        if role := _role(graph, copies[candidate], downstream(graph, content_inputs)):
+            inferred[candidate] = role
+    return inferred
 
 
 def _role(graph: ir.Graph, value: ir.Value, content: set[ir.Value]) -> Role | None:
-    """Positions become tables that scale the content. A mask is counted, or ends in a softmax."""
-    own = downstream(graph, [value]) - content
-    nodes = [node for node in in_order(graph) if not own.isdisjoint(value_inputs(node))]
-    meetings = [
-        (node, at)
-        for node in nodes
-        if node.outputs[0] in content
-        for at, x in enumerate(node.inputs)
-        if x in own
-    ]
-    is_counted = any(operator(node) == "CumSum" for node in nodes if node.outputs[0] in own)
+    """Return the role that an input's branch shows, or None if it shows none.
+
+    Positions become tables that scale the content. A mask is counted, or ends in a softmax.
+    """
+    branch = downstream(graph, [value]) - content
+    consumers = [node for node in in_order(graph) if not branch.isdisjoint(value_inputs(node))]
+    branch_nodes = [node for node in consumers if node.outputs[0] in branch]
+    meetings = _meetings(consumers, branch, content)
+    lookups = [node.outputs[0] for node in branch_nodes if _makes_table(node, branch)]
     is_integer = value.dtype is not None and not value.dtype.is_floating_point()
-    lookups = [
-        node.outputs[0]
-        for node in nodes
-        if node.outputs[0] in own
-        if operator(node) in TRIGONOMETRY
-        or (operator(node) in ("Gather", "Slice") and not own.isdisjoint(node.inputs[1:]))
-    ]
-    tables = set(_reached(lookups, lambda node: node.outputs[0] in own and not WEIGHTED.search(node.op_type)))
-    if any(
-        at in POSITION_SLOTS.get(operator(node), ()) or (_scales(node) and node.inputs[at] in tables)
-        for node, at in meetings
-    ):
-        if value.shape is not None and all(dim == 1 for dim in value.shape) and len(value.shape) < 2:
+
+    if _acts_as_positions(meetings, lookups, branch):
+        if _is_one_number(value):
             return Role.PAST_LENGTH
+        is_counted = any(operator(node) == "CumSum" for node in branch_nodes)
         return Role.MASK if is_counted else Role.POSITIONS
-    if any(WEIGHTED.search(node.op_type) for node in nodes if node.outputs[0] in own):
+
+    if any(map(_applies_weights, branch_nodes)):
         return None
-    if any(at in MASK_SLOTS.get(operator(node), ()) or _ends_in_softmax(node) for node, at in meetings):
-        return Role.MASK if not lookups and (is_integer or len(value.shape or ()) in (2, 4)) else None
-    projected = downstream(graph, (n.outputs[0] for n in in_order(graph) if WEIGHTED.search(n.op_type)))
-    scaled = [node for node, _ in meetings if _scales(node) and not projected.isdisjoint(node.inputs)]
-    return Role.TABLES if not is_integer and len(scaled) == len(meetings) > 1 else None
+
+    if any(index in MASK_SLOTS.get(operator(node), ()) or _ends_in_softmax(node) for node, index in meetings):
+        looks_like_mask = is_integer or len(value.shape or ()) in (2, 4)
+        return Role.MASK if looks_like_mask and not lookups else None
+
+    if not is_integer and len(meetings) > 1 and _all_scale_projections(graph, meetings):
+        return Role.TABLES
+    return None
+
+
+def _meetings(consumers: list[ir.Node], branch: set[ir.Value], content: set[ir.Value]) -> list[Meeting]:
+    meetings = []
+    for node in consumers:
+        if node.outputs[0] in content:
+            meetings += [(node, index) for index, value in enumerate(node.inputs) if value in branch]
+    return meetings
+
+
+def _makes_table(node: ir.Node, branch: set[ir.Value]) -> bool:
+    """Tell whether a node computes a cos or sin, or picks rows by indices that come from the branch."""
+    if operator(node) in TRIGONOMETRY:
+        return True
+    return operator(node) in ("Gather", "Slice") and not branch.isdisjoint(node.inputs[1:])
+
+
+def _acts_as_positions(meetings: list[Meeting], lookups: list[ir.Value], branch: set[ir.Value]) -> bool:
+    """Tell whether a fused operator takes the branch as positions, or a table from it scales the content."""
+    tables = set(_reached(lookups, lambda node: node.outputs[0] in branch and not _applies_weights(node)))
+    for node, index in meetings:
+        if index in POSITION_SLOTS.get(operator(node), ()):
+            return True
+        if _scales(node) and node.inputs[index] in tables:
+            return True
+    return False
+
+
+def _all_scale_projections(graph: ir.Graph, meetings: list[Meeting]) -> bool:
+    """Tell whether every meeting multiplies a value that weights have been applied to, such as q or k."""
+    projected = downstream(graph, (node.outputs[0] for node in in_order(graph) if _applies_weights(node)))
+    return all(_scales(node) and not projected.isdisjoint(node.inputs) for node, _ in meetings)
+
+
+def _is_one_number(value: ir.Value) -> bool:
+    return value.shape is not None and len(value.shape) < 2 and all(dim == 1 for dim in value.shape)
+
+
+def _applies_weights(node: ir.Node) -> bool:
+    return bool(WEIGHTED.search(node.op_type))
 
 
 def _scales(node: ir.Node) -> bool:
@@ -90,10 +147,14 @@ def _ends_in_softmax(meeting: ir.Node) -> bool:
 
 
 def _reached(values: list[ir.Value], through: Callable[[ir.Node], bool]) -> Iterator[ir.Value]:
+    """Yield `values`, and all that follow from them by way of the nodes that `through` accepts."""
     pending = list(values)
     seen = set(values)
     while pending:
-        yield (value := pending.pop())
-        later = {output for node in value.consumers() if through(node) for output in node.outputs} - seen
+        value = pending.pop()
+        yield value
+        passed = filter(through, value.consumers())
+        later = {output for node in passed for output in node.outputs} - seen
+
         seen |= later
         pending += later

@@ -1,4 +1,9 @@
-"""The role of each input and output of a file, and of each of their axes."""
+"""A file's signature: the role of each of its inputs and outputs, and of each of their axes.
+
+A role says what a tensor is for, such as token ids, a mask or positions. "Content" is the inputs that hold
+what the tokens are, as opposed to where they are. A "past" is an input that takes a tensor of the KV cache,
+and a "present" is the output that returns it.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -45,13 +50,16 @@ class Role(StrEnum):
 
 
 CONTENT = (Role.IDS, Role.EMBEDDINGS, Role.PIXELS, Role.DATA)
-# growing: the past is as long as what came before. left-padded and written in place: it has a fixed size, and
-# new tokens follow its end, or are written into it after those that came before.
+# growing: The past is as long as what came before.
+# left-padded: The past has a fixed size, and new tokens follow its end.
+# written in place: The past has a fixed size, and new tokens are written into it after the earlier ones.
 CacheLayout = Literal["growing", "left-padded", "written in place"]
 
 
 @dataclass(frozen=True)
 class TensorInfo:
+    """One input or output of a file."""
+
     name: str
     role: Role
     dtype: np.dtype
@@ -66,15 +74,23 @@ class TensorInfo:
 
     @property
     def is_described(self) -> bool:
-        """The axes of a user's own input follow the size in ways that only their function knows."""
+        """Tell whether this is a user's own input. Only their function knows how it follows the size."""
         return self.role == Role.DATA and self.model_name is not None
 
     def length(self, axis: str) -> int | None:
+        """Return the length of the axis with this role, or None if it is dynamic or absent."""
         return self.shape[self.axes.index(axis)] if axis in self.axes else None
 
     def __str__(self) -> str:
-        dims = (axis or "?" if dim is None else dim for axis, dim in zip(self.axes, self.shape, strict=True))
-        return f"{self.role} [{', '.join(map(str, dims))}]" if self.axes else str(self.role)
+        if not self.axes:
+            return str(self.role)
+        labels = []
+        for axis, length in zip(self.axes, self.shape, strict=True):
+            if length is None:
+                labels.append(axis or "?")
+            else:
+                labels.append(str(length))
+        return f"{self.role} [{', '.join(labels)}]"
 
 
 @dataclass(frozen=True)
@@ -88,11 +104,14 @@ class CacheEntry:
     kind: str
     # The axis of the tokens. A recurrent state has none.
     axis: int | None
+    # Whether the present holds only the new tokens, which the caller must append to the past.
     only_new: bool = False
 
 
 @dataclass(frozen=True)
 class Signature:
+    """All that is needed to make a file's inputs at any size, and to carry its cache from step to step."""
+
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...] = ()
     cache: tuple[CacheEntry, ...] = ()
@@ -115,18 +134,21 @@ class Signature:
     attends_by_length: bool = False
     # GroupQueryAttention rotates. It numbers a prompt's tokens itself, whatever positions it is given.
     counts_positions: bool = False
+    # Whether a scatter operator writes the new tokens into the past.
     scatters_cache: bool = False
     # Sizes that no single axis shows, as the user's own inputs or a request settled them.
     settled: Mapping[str, int] = field(default_factory=dict)
 
     def having(self, *roles: Role) -> list[TensorInfo]:
+        """Return the inputs that have one of these roles."""
         return [info for info in self.inputs if info.role in roles]
 
     def has_axis(self, role: str) -> bool:
+        """Tell whether an input has an axis with this role, alone or as a factor of one named "a_x_b"."""
         return any(role in axis.split("_x_") for info in self.inputs for axis in info.axes)
 
     def fixed(self, axis: str) -> int | None:
-        """The length at which the file fixes an axis."""
+        """Return the length at which the file fixes an axis, or None if it does not."""
         return self._fixed_axes[axis]
 
     @cached_property
@@ -136,26 +158,27 @@ class Signature:
     def _fixed(self, axis: str) -> int | None:
         if axis in self.settled:
             return self.settled[axis]
-        lengths = [
-            length
-            for info in self.inputs
+
+        lengths = []
+        for info in self.inputs:
+            length = info.length(axis)
             # A mask of one row of queries serves any number of tokens.
-            if (length := info.length(axis))
-            and not (info.role == Role.MASK and axis == "tokens" and length == 1)
-            if not info.is_described
-        ]
+            is_broadcast = info.role == Role.MASK and axis == "tokens" and length == 1
+            if length and not is_broadcast and not info.is_described:
+                lengths.append(length)
+
         if axis == "tokens" and not lengths and not self.decodes:
             return self._fixed("total")
         return max(lengths, default=None)
 
     @property
     def is_resampled(self) -> bool:
-        """Whether attention has other tokens than the input."""
+        """Tell whether attention has other tokens than the input."""
         return (self.positions_per_token, self.first_samples, self.samples_per_token) != (1, 1, 1)
 
     @property
     def has_other_axes(self) -> bool:
-        """Whether an input has a dynamic axis whose role is not known."""
+        """Tell whether an input has a dynamic axis whose role is not known."""
         inputs = (info for info in self.inputs if not info.is_described)
         return any(("", None) in zip(info.axes, info.shape, strict=False) for info in inputs)
 
@@ -173,33 +196,40 @@ class Signature:
 
     @cached_property
     def decodes(self) -> bool:
+        """Tell whether the file takes a past that is more than a scalar counter."""
         return any(info.shape for info in self.having(Role.PAST))
 
     @cached_property
     def cache_layout(self) -> CacheLayout:
-        past = self.fixed("past")
-        if self.scatters_cache or (past and (self.attends_by_length or self.fixed("total") == past)):
+        if self.scatters_cache:
             return "written in place"
-        return "left-padded" if past else "growing"
+        past = self.fixed("past")
+        if not past:
+            return "growing"
+        if self.attends_by_length or self.fixed("total") == past:
+            return "written in place"
+        return "left-padded"
 
     @cached_property
     def capacity(self) -> int | None:
-        """The most tokens that a sequence can have."""
+        """Return the most tokens that a sequence can have, or None if there is no limit."""
         return None if self.recycles_cache else self.slots
 
     @cached_property
     def slots(self) -> int | None:
-        """The most tokens that one step can attend to, where the file's fixed sizes limit that."""
+        """Return the most tokens that one step can attend to, where the file's fixed sizes limit that."""
+        if not self.decodes:
+            return self.fixed("tokens")
         past = self.fixed("past")
-        if not self.decodes or past is None:
-            return self.fixed("total") if self.decodes else self.fixed("tokens")
+        if past is None:
+            return self.fixed("total")
         if self.cache_layout == "written in place":
             return self.fixed("total") or past
         return past + (self.fixed("tokens") or 1)
 
     @property
     def pads(self) -> tuple[str, ...]:
-        """The sides on which a sequence can be padded."""
+        """Return the sides on which a sequence can be padded."""
         if not self.having(Role.MASK) or self.needs_full_past or self.is_resampled:
             return ()
         if not self.attends_by_length:
@@ -209,21 +239,26 @@ class Signature:
 
     @property
     def unspecified_presents(self) -> set[str | None]:
-        """The operator leaves their unused rows as it finds them. The steps that read them judge the rest."""
+        """Return the names of the presents whose unused rows may hold anything.
+
+        The operator leaves those rows as it finds them. The steps that read a present judge the rest.
+        """
         return {entry.present for entry in self.cache if entry.past and self.attends_by_length}
 
     @cached_property
     def needs_full_past(self) -> bool:
-        """With a past of fixed size and no mask, no slot can be empty."""
+        """Tell whether no slot of the past can be empty: it has a fixed size, and there is no mask."""
         return self.cache_layout == "left-padded" and not self.having(Role.MASK)
 
     @cached_property
     def takes_positions(self) -> bool:
-        """Whether any position can be given to any token. Not where positions also index the cache."""
-        counts = any("length" in entry.kind for entry in self.cache) or self.having(
-            Role.CACHE_POSITIONS, Role.PAST_LENGTH
-        )
-        if self.counts_positions or (self.scatters_cache and not counts):
+        """Tell whether any position can be given to any token."""
+        if self.counts_positions:
+            return False
+        has_counter = any("length" in entry.kind for entry in self.cache)
+        has_write_index = has_counter or bool(self.having(Role.CACHE_POSITIONS, Role.PAST_LENGTH))
+        if self.scatters_cache and not has_write_index:
+            # The positions then also index the cache.
             return False
         return bool(self.having(Role.POSITIONS, Role.COS))
 
@@ -233,19 +268,26 @@ class Signature:
         return all(np.isnan(array).any() for name, array in outputs.items() if name not in presents)
 
     def fitted(self, size: Size) -> Size:
-        """The nearest size that the file's fixed axes allow."""
-        size = replace(size, batch=self.fixed("batch") or (size.batch if self.has_axis("batch") else 1))
+        """Return the nearest size that the file's fixed axes allow."""
+        wanted_batch = size.batch if self.has_axis("batch") else 1
+        size = replace(size, batch=self.fixed("batch") or wanted_batch)
         if size.grid is None:
             return replace(size, tokens=self.fixed("tokens") or size.tokens)
-        (height, below), (width, beside) = (
-            divmod(pixels, self.patch_size) if (pixels := self.fixed(axis)) else (side, remainder)
-            for axis, side, remainder in zip(("height", "width"), size.grid, size.remainder, strict=True)
-        )
-        height, width = (-(-side // self.merge) * self.merge for side in (height, width))
+
+        height, below = self._fitted_side("height", size.grid[0], size.remainder[0])
+        width, beside = self._fitted_side("width", size.grid[1], size.remainder[1])
         return replace(size, tokens=height * width, grid=(height, width), remainder=(below, beside))
 
+    def _fitted_side(self, axis: str, patches: int, remainder: int) -> tuple[int, int]:
+        """Return the number of patches along one side of an image, and of the pixels left over."""
+        if pixels := self.fixed(axis):
+            patches, remainder = divmod(pixels, self.patch_size)
+        # The side is rounded up to whole blocks of merged patches.
+        patches += -patches % self.merge
+        return patches, remainder
+
     def fixed_at(self, size: Size, feeds: Arrays) -> Self:
-        """With the shapes of `feeds`, which were made for `size`."""
+        """Return a signature that is fixed at the shapes of `feeds`, which were made for `size`."""
         settled = {"batch": size.batch, "tokens": size.tokens}
         if size.grid:
             settled |= {"height": size.grid[0] * self.patch_size, "width": size.grid[1] * self.patch_size}
@@ -253,6 +295,7 @@ class Signature:
         return replace(self, inputs=inputs, settled=settled)
 
     def described(self) -> dict[str, dict[str, str]]:
+        """Return the role and axes of each input and output as text, for a report."""
         return {
             "inputs": {info.name: str(info) for info in self.inputs},
             "outputs": {info.name: str(info) for info in self.outputs},

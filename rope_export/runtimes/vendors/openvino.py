@@ -27,18 +27,20 @@ class OpenVinoSession(Session):
     def run(self, feeds: Arrays) -> Arrays:
         from openvino import Tensor, Type
 
-        tensors = {
-            name: Tensor(array.view(np.float16), array.shape, Type.bf16)
-            if array.dtype == BF16.numpy
-            else array
-            for name, array in feeds.items()
-        }
+        # bf16 goes in and comes out as the same bits under another type.
+        tensors = dict(feeds)
+        for name, array in feeds.items():
+            if array.dtype == BF16.numpy:
+                tensors[name] = Tensor(array.view(np.float16), array.shape, Type.bf16)
+
         try:
             results = self._model.create_infer_request().infer(tensors)
         except RuntimeError as error:
             raise RunError(summary(error)) from error
-        return {
-            name: array.view(BF16.numpy) if port.get_element_type() == Type.bf16 else array
-            for port, array in results.items()
-            for name in port.get_names()
-        }
+
+        outputs = {}
+        for port, array in results.items():
+            is_bf16 = port.get_element_type() == Type.bf16
+            for name in port.get_names():
+                outputs[name] = array.view(BF16.numpy) if is_bf16 else array
+        return outputs

@@ -20,23 +20,26 @@ HOME_VARIABLE = "ROPE_EXPORT_HOME"
 @dataclass(frozen=True)
 class Package:
     licence: str
-    # Each call of pip. They go without dependencies: what is not here comes from rope-export's environment.
+    # The arguments of each call of pip. No dependencies are installed: what is not listed here comes from
+    # rope-export's environment.
     pip_calls: tuple[tuple[str, ...], ...]
-    # If it can also live beside rope-export's own dependencies.
+    # The name that it is imported by, if it can also live beside rope-export's own dependencies.
     module: str | None = None
 
     @property
     def folder(self) -> Path:
+        """Return where the package is installed. That depends on its pins and on the version of Python."""
         home = os.environ.get(HOME_VARIABLE) or platformdirs.user_data_dir("rope-export")
         digest = hashlib.sha256(repr((self.pip_calls, sys.implementation.cache_tag)).encode()).hexdigest()
-        return Path(home, f"{self.pip_calls[0][0].replace('==', '-')}-{digest[:8]}").absolute()
+        name_and_version = self.pip_calls[0][0].replace("==", "-")
+        return Path(home, f"{name_and_version}-{digest[:8]}").absolute()
 
     @property
     def is_installed(self) -> bool:
         return self.folder.is_dir() or bool(self.module and importlib.util.find_spec(self.module))
 
     def install(self) -> None:
-        """The folder appears whole or not at all."""
+        """Install the package, or raise RequestError. Its folder appears whole or not at all."""
         try:
             self.folder.parent.mkdir(parents=True, exist_ok=True)
             draft = Path(tempfile.mkdtemp(prefix=".", dir=self.folder.parent))

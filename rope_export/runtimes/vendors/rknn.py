@@ -16,7 +16,7 @@ import onnx
 
 from rope_export.core.dtypes import Arrays
 from rope_export.core.errors import RequestError, RunError, brief
-from rope_export.runtimes.session import Content, Session, Setup, as_file, interface
+from rope_export.runtimes.session import MAX_MESSAGE_LENGTH, Content, Session, Setup, as_file, interface
 
 # A row of the compiler's table of layers: its number, operator, type and device, and last its name.
 CPU_LAYER = re.compile(
@@ -50,6 +50,7 @@ class RknnSession(Session):
     def _build(self, path: Path) -> None:
         rknn = self._rknn
         with _as_run_error():
+            # Each step returns 0 if it succeeds.
             if rknn.load_onnx(str(path)) or rknn.build(do_quantization=False) or rknn.init_runtime():
                 raise ValueError("RKNN did not build the graph.")
 
@@ -58,25 +59,25 @@ class RknnSession(Session):
             inputs = [feeds[name] for name in self._inputs]
             results = self._rknn.inference(inputs, data_format=["nchw"] * len(inputs))
             # It returns every float as fp32.
-            return {
-                info.name: np.asarray(
-                    array, onnx.helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type)
-                )
-                for info, array in zip(self._outputs, results, strict=True)
-            }
+            outputs = {}
+            for info, array in zip(self._outputs, results, strict=True):
+                declared = onnx.helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type)
+                outputs[info.name] = np.asarray(array, declared)
+            return outputs
 
 
 @contextmanager
 def _as_run_error() -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # it raises several kinds, with its whole stack as the message
-        raise RunError(str(error).strip().rpartition("\n")[2][:500] or type(error).__name__) from error
+    except Exception as error:  # RKNN raises several kinds, with its whole stack as the message.
+        last_line = str(error).strip().rpartition("\n")[2]
+        raise RunError(last_line[:MAX_MESSAGE_LENGTH] or type(error).__name__) from error
 
 
 @contextmanager
 def _printing_to(log: IO[bytes]) -> Iterator[None]:
-    """The table of layers comes from native code."""
+    """Send standard output to `log` by its file descriptor, since native code prints the table of layers."""
     before = os.dup(1)
     os.dup2(log.fileno(), 1)
     try:

@@ -23,4 +23,4 @@ class TractSession(Session):
             results = self._model.run([feeds[name] for name in self._inputs])
         except tract.TractError as error:
             raise RunError(summary(error)) from error
-        return {info.name: each.to_numpy() for info, each in zip(self._outputs, results, strict=True)}
+        return {info.name: result.to_numpy() for info, result in zip(self._outputs, results, strict=True)}

@@ -29,15 +29,20 @@ LARGE_ELEMENTS = 2**18
 LARGE_KEPT = 3
 # An input that decides a shape is a list of lengths or axes. Anything longer is data.
 MAX_SIZING_ELEMENTS = 64
+# A demand asks for a value's array, or for its TensorType.
 Demand = tuple[Literal["value", "type"], ir.Value]
+# Work meets one demand. It yields the demands that it needs met first, is sent each answer, and stores its
+# own result in the Evaluation.
 Work = Generator[Demand, Any, None]
 
 
 class UnknownError(RunError):
-    """It depends on content, on weights that are absent, or on an operator whose shapes are not known."""
+    """A value or shape depends on content, on absent weights, or on an operator with unknown shapes."""
 
 
 class PartialEvaluator:
+    """Holds what the evaluations of one graph share, whatever their step."""
+
     def __init__(self, model: ir.Model, feeder: Feeder) -> None:
         self.model = model
         self.feeder = feeder
@@ -49,11 +54,18 @@ class PartialEvaluator:
         self.stored = cache(_stored)
 
     def at(self, step: Step, given: Mapping[ir.Value, np.ndarray] = {}) -> "Evaluation":
-        """`given` puts arrays in the place of inner values, in the same shapes."""
+        """Start an evaluation at a step. `given` replaces inner values with arrays of the same shapes."""
         return Evaluation(self, step, given)
 
     def widened(self, feeder: Feeder, tokens: int) -> "PartialEvaluator":
-        """For more tokens than the file is fixed at. The caller must try whether that gives the same."""
+        """Return an evaluator for more tokens than the file is fixed at.
+
+        The caller must try whether that gives the same results.
+
+        Args:
+            feeder: Makes the longer inputs.
+            tokens: The number of tokens that the file is fixed at.
+        """
         other = copy.copy(self)
         other.feeder = feeder
         other.operators = StretchingOperators(self.model.opset_imports, tokens)
@@ -61,7 +73,10 @@ class PartialEvaluator:
 
 
 class Evaluation:
-    """Its methods raise RunError: UnknownError, ShapeError, or a plain one where an operator fails."""
+    """The values and shapes of a graph at one step, each worked out when it is first asked for.
+
+    Its methods raise RunError: UnknownError, ShapeError, or a plain one where an operator fails.
+    """
 
     def __init__(self, evaluator: PartialEvaluator, step: Step, given: Mapping[ir.Value, np.ndarray]) -> None:
         self.step = step
@@ -83,41 +98,57 @@ class Evaluation:
         return _lengths(self.type(value), value, slice(None))
 
     def apply(self, node: ir.Node, inputs: list[np.ndarray | None]) -> list[np.ndarray]:
-        """The node's operator on other inputs."""
+        """Run the node's operator on other inputs."""
         return self._shared.operators.run(node, inputs)
 
     def runs(self, node: ir.Node) -> bool:
-        """False if an If around the node takes its other branch."""
-        if node.graph is not None and (owner := self.flow.owners.get(node.graph)) is not None:
-            if operator(owner) != "If" or owner.inputs[0] is None:
-                raise UnknownError(f"It stands inside a {owner.op_type} node.")
-            # The outer ones first, since an inner condition may not exist on the other branch.
-            return self.runs(owner) and _branch(owner, self.value(owner.inputs[0])) is node.graph
-        return True
+        """Tell whether a node runs. It does not if an If around it takes the other branch."""
+        owner = None if node.graph is None else self.flow.owners.get(node.graph)
+        if owner is None:
+            return True
+        if operator(owner) != "If" or owner.inputs[0] is None:
+            raise UnknownError(f"It stands inside a {owner.op_type} node.")
+        # The outer Ifs go first, since an inner condition may not exist on the other branch.
+        return self.runs(owner) and _branch(owner, self.value(owner.inputs[0])) is node.graph
 
     def _resolve(self, demand: Demand) -> Any:
-        """Without recursion, since a chain of thousands of nodes may lie behind a shape."""
+        """Meet a demand, and first all the demands that its work makes.
+
+        The stack stands in for recursion, since a chain of thousands of nodes may lie behind a shape. As with
+        calls, an UnknownError is passed to the work that made the demand, which may catch it.
+        """
         stack: list[tuple[Demand, Work]] = []
         error: UnknownError | None = None
         while True:
+            # Look the answer up, or start the work that gives it.
             answer = None if error else self._known(demand)
             if answer is None and error is None:
-                stack.append((demand, (self._compute if demand[0] == "value" else self._infer)(demand[1])))
+                kind, value = demand
+                work = self._compute(value) if kind == "value" else self._infer(value)
+                stack.append((demand, work))
+
             if not stack:
                 if error:
                     raise error
                 return answer
+
+            # Resume the innermost work, until it makes another demand or ends.
+            current_demand, work = stack[-1]
             try:
-                demand = stack[-1][1].throw(error) if error else stack[-1][1].send(answer)
+                demand = work.throw(error) if error else work.send(answer)
                 error = None
             except StopIteration:
-                demand = stack.pop()[0]
+                # The work has stored its result, which the next round looks up.
+                stack.pop()
+                demand = current_demand
                 error = None
             except UnknownError as raised:
-                demand = stack.pop()[0]
+                stack.pop()
+                demand = current_demand
                 error = raised
 
     def _known(self, demand: Demand) -> Any:
+        """Return the stored answer to a demand, or None."""
         kind, value = demand
         if kind == "type":
             return self._types.get(value)
@@ -136,34 +167,49 @@ class Evaluation:
             self._values[value] = array
 
     def _compute(self, value: ir.Value) -> Work:
+        """Work out a value's array, and keep it."""
         node = value.producer()
         if value in self.flow.content:
             raise UnknownError(f"{value.name} depends on the tokens or pixels.")
+
         if node is None or operator(node) == "Constant":
-            self._keep(value, self._given(value))
+            self._keep(value, self._input_or_constant(value))
         elif operator(node) in SHAPE_READERS and (source := node.inputs[0]):
             axes = slice(node.attributes.get_int("start"), node.attributes.get_int("end"))
-            lengths = np.array(_lengths((yield "type", source), source, axes), np.int64)
+            source_type = yield "type", source
+            lengths = np.array(_lengths(source_type, source, axes), np.int64)
             self._keep(value, lengths if operator(node) == "Shape" else np.array(lengths.prod()))
         elif operator(node) == "If" and node.inputs[0]:
-            branch = _branch(node, (yield "value", node.inputs[0]))
-            self._keep(value, (yield "value", branch.outputs[value.index() or 0]))
+            condition = yield "value", node.inputs[0]
+            array = yield "value", _branch(node, condition).outputs[value.index() or 0]
+            self._keep(value, array)
         elif subgraphs(node):
             raise UnknownError(f"{value.name} comes out of a {node.op_type} node.")
         elif operator(node) == "CastLike" and node.inputs[0] and node.inputs[1]:
-            dtype = ir.DataType((yield "type", node.inputs[1]).dtype)
-            self._keep(value, (yield "value", node.inputs[0]).astype(dtype.numpy()))
+            target_type = yield "type", node.inputs[1]
+            dtype = ir.DataType(target_type.dtype)
+            array = yield "value", node.inputs[0]
+            self._keep(value, array.astype(dtype.numpy()))
         else:
-            inputs = []
-            for each in node.inputs:
-                inputs.append(None if each is None else (yield "value", each))
-            results = dict(zip(node.outputs, self.apply(node, inputs), strict=False))
-            # The one that was asked for goes last, to be the last that is dropped.
-            for output in sorted(results, key=lambda output: output is value):
-                self._keep(output, results[output])
+            yield from self._run_operator(node, value)
 
-    def _given(self, value: ir.Value) -> np.ndarray:
-        if (tensor := self._shared.stored(value)) is None:
+    def _run_operator(self, node: ir.Node, wanted: ir.Value) -> Work:
+        inputs: list[np.ndarray | None] = []
+        for operand in node.inputs:
+            if operand is None:
+                inputs.append(None)
+            else:
+                array = yield "value", operand
+                inputs.append(array)
+
+        results = dict(zip(node.outputs, self.apply(node, inputs), strict=False))
+        # The output that was asked for goes last, to be the last that is dropped.
+        for output in sorted(results, key=lambda output: output is wanted):
+            self._keep(output, results[output])
+
+    def _input_or_constant(self, value: ir.Value) -> np.ndarray:
+        tensor = self._shared.stored(value)
+        if tensor is None:
             if value.graph is not self._shared.model.graph:
                 raise UnknownError(f"{value.name} is carried by a loop, or is defined nowhere.")
             return self._shared.feeder.input(str(value.name), self.step)
@@ -172,41 +218,57 @@ class Evaluation:
         return np.asarray(tensor.numpy())
 
     def _infer(self, value: ir.Value) -> Work:
+        """Work out a value's type and shape, and keep them."""
         node = value.producer()
-        if (tensor := self._shared.stored(value)) is not None:
+        tensor = self._shared.stored(value)
+        if tensor is not None:
             self._types[value] = TensorType(tensor.dtype, tuple(tensor.shape.numpy()))
         elif node is None and value.graph is not self._shared.model.graph:
             self._types[value] = self._with_declared(value, TensorType())
         elif node is None:
-            self._types[value] = TensorType(
-                value.dtype or 0, self._shared.feeder.shape(str(value.name), self.step)
-            )
+            shape = self._shared.feeder.shape(str(value.name), self.step)
+            self._types[value] = TensorType(value.dtype or 0, shape)
         elif operator(node) == "If" and node.inputs[0] and node.inputs[0] not in self.flow.content:
-            branch = _branch(node, (yield "value", node.inputs[0]))
-            self._types[value] = yield "type", branch.outputs[value.index() or 0]
+            condition = yield "value", node.inputs[0]
+            self._types[value] = yield "type", _branch(node, condition).outputs[value.index() or 0]
         else:
-            types = []
-            data = {}
-            for each in node.inputs:
-                types.append(None if each is None else (yield "type", each))
-            for index in range(len(types))[SIZING_INPUTS.get(operator(node), slice(0))]:
-                each = node.inputs[index]
-                kind = types[index]
-                if each and kind and kind.is_known and kind.size <= MAX_SIZING_ELEMENTS:
-                    with suppress(UnknownError):  # The result's shape then stays unknown too.
-                        data[index] = yield "value", each
-            results = (
-                [TensorType()] * len(node.outputs)
-                if subgraphs(node)
-                else self._shared.inference.infer(node, types, data)
-            )
-            for output, result in zip(node.outputs, results, strict=True):
-                self._types[output] = result if result.is_known else self._with_declared(output, result)
+            yield from self._infer_outputs(node)
             if not self._types[value].is_known and value not in self.flow.content and not subgraphs(node):
-                # Such as NonZero, with which some exporters repeat each column of a table.
+                # One such node is NonZero, with which some exporters repeat each column of a table.
                 yield from self._type_by_running(value)
             if not self._types[value].is_known and (residual := self._residual(node)):
                 self._types[value] = residual
+
+    def _infer_outputs(self, node: ir.Node) -> Work:
+        """Keep the types that shape inference gives a node's outputs."""
+        types: list[TensorType | None] = []
+        for operand in node.inputs:
+            if operand is None:
+                types.append(None)
+            else:
+                operand_type = yield "type", operand
+                types.append(operand_type)
+
+        sizing_arrays = {}
+        sizing_inputs = SIZING_INPUTS.get(operator(node), slice(0))
+        for index in range(len(types))[sizing_inputs]:
+            operand = node.inputs[index]
+            operand_type = types[index]
+            if (
+                operand
+                and operand_type
+                and operand_type.is_known
+                and operand_type.size <= MAX_SIZING_ELEMENTS
+            ):
+                with suppress(UnknownError):  # The result's shape then stays unknown too.
+                    sizing_arrays[index] = yield "value", operand
+
+        if subgraphs(node):
+            results = [TensorType()] * len(node.outputs)
+        else:
+            results = self._shared.inference.infer(node, types, sizing_arrays)
+        for output, result in zip(node.outputs, results, strict=True):
+            self._types[output] = result if result.is_known else self._with_declared(output, result)
 
     def _type_by_running(self, value: ir.Value) -> Work:
         # A weight is not unpacked only to learn its shape.
@@ -216,39 +278,53 @@ class Evaluation:
                 self._types[value] = TensorType(ir.DataType.from_numpy(array.dtype), array.shape)
 
     def _residual(self, node: ir.Node) -> TensorType | None:
-        """The residual stream keeps its shape past a block whose own is not known, such as experts."""
+        """Return the known type of an operand, if the node adds to the residual stream.
+
+        That stream keeps its shape past a block whose own is not known, such as a mixture of experts.
+        """
         if operator(node) != "Add" or not self.flow.content.issuperset(node.inputs):
             return None
         known = [self._types[value] for value in node.inputs if value and self._types[value].is_known]
         return known[0] if known else None
 
     def _with_declared(self, value: ir.Value, inferred: TensorType) -> TensorType:
-        """Only where nothing else says: what a file declares goes stale when it is edited."""
+        """Fill the gaps of an inferred type from what the file declares.
+
+        The inferred type goes first, since a declaration goes stale when the file is edited.
+        """
+        dtype = inferred.dtype or value.dtype or 0
         if value.shape is None or (inferred.shape is not None and len(inferred.shape) != len(value.shape)):
-            return TensorType(inferred.dtype or value.dtype or 0, inferred.shape)
-        declared = (dim if isinstance(dim, int) else self._symbols.get(str(dim)) for dim in value.shape)
-        pairs = zip(inferred.shape or [None] * len(value.shape), declared, strict=True)
-        return TensorType(inferred.dtype or value.dtype or 0, tuple(b if a is None else a for a, b in pairs))
+            return TensorType(dtype, inferred.shape)
+
+        shape = []
+        inferred_shape = inferred.shape or [None] * len(value.shape)
+        for length, dim in zip(inferred_shape, value.shape, strict=True):
+            declared = dim if isinstance(dim, int) else self._symbols.get(str(dim))
+            shape.append(declared if length is None else length)
+        return TensorType(dtype, tuple(shape))
 
     @cached_property
     def _symbols(self) -> dict[str, int]:
-        return {
-            str(dim): length
-            for value in fed_inputs(self._shared.model)
-            for dim, length in zip(value.shape or (), self.shape(value), strict=False)
-            if isinstance(dim, ir.SymbolicDim) and dim.value
-        }
+        """Return the length that each named axis of the inputs has at this step."""
+        lengths = {}
+        for value in fed_inputs(self._shared.model):
+            for dim, length in zip(value.shape or (), self.shape(value), strict=False):
+                if isinstance(dim, ir.SymbolicDim) and dim.value:
+                    lengths[str(dim)] = length
+        return lengths
 
 
 def _stored(value: ir.Value) -> ir.TensorProtocol | None:
-    """An input's default counts too."""
+    """Return the tensor that the file stores for a value, if any. An input's default counts too."""
     if operator(value.producer()) == "Constant":
         return ir.convenience.get_const_tensor(value)
     return value.const_value if value.is_initializer() else None
 
 
-def _lengths(kind: TensorType, value: ir.Value, axes: slice) -> tuple[int, ...]:
-    lengths = None if kind.shape is None else kind.shape[axes]
+def _lengths(tensor_type: TensorType, value: ir.Value, axes: slice) -> tuple[int, ...]:
+    """Return the lengths of some axes of a value, or raise UnknownError."""
+    lengths = None if tensor_type.shape is None else tensor_type.shape[axes]
+
     if lengths is None or None in lengths:
         raise UnknownError(f"The shape of {value.name} is not known without running the weights.")
     return tuple(length or 0 for length in lengths)

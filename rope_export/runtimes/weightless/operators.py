@@ -1,4 +1,4 @@
-"""One node at a time, on onnx's reference operators, which round each result to the type that it has."""
+"""Runs one node at a time on onnx's reference operators, which round each result to the type that it has."""
 
 from collections.abc import Hashable, Mapping, Sequence
 
@@ -10,28 +10,29 @@ from onnx.reference import ReferenceEvaluator
 from rope_export.core.errors import RunError, summary
 from rope_export.onnx_files.nodes import operator
 
-# onnx has no code for their first versions. This one has the 16-bit integers of onnxruntime's own, too.
 QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
+# onnx has no code for their first versions. This one also has the 16-bit integers of onnxruntime's own.
 QUANTIZERS_OPSET = 21
 INDEXING = ("GatherElements", "GatherND", "ScatterElements", "ScatterND")
 
 
 def form_of(node: ir.Node) -> Hashable:
-    """The same for nodes that compute the same from the same inputs."""
-    attributes = tuple(sorted((name, _plain(attribute.value)) for name, attribute in node.attributes.items()))
-    return operator(node), attributes, tuple(value is None for value in node.inputs), len(node.outputs)
+    """Return a key that is equal for nodes that compute the same from the same inputs."""
+    attributes = sorted((name, _hashable(attribute.value)) for name, attribute in node.attributes.items())
+    omitted_inputs = tuple(value is None for value in node.inputs)
+    return operator(node), tuple(attributes), omitted_inputs, len(node.outputs)
 
 
-def _plain(value: object) -> Hashable:
+def _hashable(value: object) -> Hashable:
     if isinstance(value, ir.TensorProtocol):
         return value.dtype, value.shape.numpy(), value.tobytes()
     if isinstance(value, list | tuple):
-        return tuple(map(_plain, value))
+        return tuple(map(_hashable, value))
     return value if isinstance(value, int | float | str | bytes) else id(value)
 
 
 def bare_proto(node: ir.Node) -> onnx.NodeProto:
-    """With inputs named i0, i1 and so on, and outputs o0, o1."""
+    """Serialize a node by itself, with inputs named i0, i1 and so on, and outputs o0, o1."""
     proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain)
     proto.input.extend("" if value is None else f"i{index}" for index, value in enumerate(node.inputs))
     proto.output.extend(f"o{index}" for index in range(len(node.outputs)))
@@ -40,7 +41,10 @@ def bare_proto(node: ir.Node) -> onnx.NodeProto:
 
 
 def _indexed(node: ir.Node, inputs: Sequence[np.ndarray | None]) -> np.ndarray | None:
-    """onnx has these as Python loops over the elements, which take minutes on a long table."""
+    """Run a gather or a scatter with numpy's indexing. Return None for any other node.
+
+    onnx has these as Python loops over the elements, which take minutes on a long table.
+    """
     name = operator(node)
     attributes = node.attributes
     if (
@@ -63,6 +67,8 @@ def _indexed(node: ir.Node, inputs: Sequence[np.ndarray | None]) -> np.ndarray |
 
 
 class Operators:
+    """Runs single nodes, with one reference evaluator for all the nodes of the same form."""
+
     def __init__(self, opsets: Mapping[str, int]) -> None:
         self._opsets = dict(opsets)
         self._by_node: dict[ir.Node, ReferenceEvaluator] = {}
@@ -74,13 +80,15 @@ class Operators:
                 return [result]
             if node not in self._by_node:
                 form = form_of(node)
-                self._by_node[node] = self._by_form[form] = self._by_form.get(form) or self._evaluator(node)
+                if form not in self._by_form:
+                    self._by_form[form] = self._evaluator(node)
+                self._by_node[node] = self._by_form[form]
             feeds = {f"i{index}": array for index, array in enumerate(inputs) if array is not None}
             with np.errstate(all="ignore"):
-                return [np.asarray(each) for each in self._by_node[node].run(None, feeds)]
+                return [np.asarray(output) for output in self._by_node[node].run(None, feeds)]
         except MemoryError:
             raise
-        except Exception as error:  # each operator raises whatever numpy does
+        except Exception as error:  # Each operator raises whatever numpy does.
             raise RunError(
                 f"{operator(node)} {node.name or ''}: {summary(error.__cause__ or error)}"
             ) from error
@@ -98,7 +106,7 @@ class Operators:
 
 
 class StretchingOperators(Operators):
-    """Reshape and Expand, whose constant shapes count a fixed number of tokens, take any multiple of it."""
+    """Lets Reshape and Expand take any multiple of the fixed number of tokens that their shapes count."""
 
     def __init__(self, opsets: Mapping[str, int], tokens: int) -> None:
         super().__init__(opsets)
@@ -106,20 +114,29 @@ class StretchingOperators(Operators):
 
     def run(self, node: ir.Node, inputs: Sequence[np.ndarray | None]) -> list[np.ndarray]:
         if operator(node) in ("Reshape", "Expand") and inputs[0] is not None and inputs[1] is not None:
-            x = inputs[0]
-            shape = inputs[1].copy()
-            axes = np.flatnonzero(shape == self._tokens)
-            if operator(node) == "Expand":
-                lengths = np.array(
-                    [*[1] * (len(shape) - x.ndim), *x.shape][-len(shape) :] if len(shape) else []
-                )
-                shape[axes[lengths[axes] > 1]] = 1
-            elif len(axes) and (shape > 0).all() and shape.prod() != x.size:
-                # The last axis may be that of the columns, and as long by chance.
-                shape[
-                    axes[-2]
-                    if len(axes) > 1 and axes[-1] == len(shape) - 1 and x.dtype.kind != "i"
-                    else axes[-1]
-                ] = -1
-            inputs = [x, shape]
+            stretch = self._expand_shape if operator(node) == "Expand" else self._reshape_shape
+            inputs = [inputs[0], stretch(inputs[0], inputs[1])]
         return super().run(node, inputs)
+
+    def _expand_shape(self, data: np.ndarray, shape: np.ndarray) -> np.ndarray:
+        """Return `shape` with 1 for each axis of tokens that `data` has already, which keeps its length."""
+        shape = shape.copy()
+        token_axes = np.flatnonzero(shape == self._tokens)
+        # Broadcasting aligns the two shapes at their last axes.
+        aligned = [1] * (len(shape) - data.ndim) + list(data.shape)
+        data_lengths = np.array(aligned[len(aligned) - len(shape) :])
+        shape[token_axes[data_lengths[token_axes] > 1]] = 1
+        return shape
+
+    def _reshape_shape(self, data: np.ndarray, shape: np.ndarray) -> np.ndarray:
+        """Return `shape` with -1 for its axis of tokens, if `data` does not fit it as it is."""
+        shape = shape.copy()
+        token_axes = np.flatnonzero(shape == self._tokens)
+        if len(token_axes) and (shape > 0).all() and shape.prod() != data.size:
+            # The last axis may be that of the columns, and as long by chance.
+            last_is_columns = (
+                len(token_axes) > 1 and token_axes[-1] == len(shape) - 1 and data.dtype.kind != "i"
+            )
+            token_axis = token_axes[-2] if last_is_columns else token_axes[-1]
+            shape[token_axis] = -1
+        return shape
