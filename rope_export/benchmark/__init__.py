@@ -1,1 +1,1 @@
-"""Timing our graphs beside the stock export."""
+"""Times rope-export's graphs beside the stock export: upstream's own code through torch.onnx.export."""

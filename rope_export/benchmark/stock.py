@@ -36,6 +36,8 @@ Rotate = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 @dataclass(frozen=True)
 class Stock:
+    """A module made from upstream's code, and a few words on where that comes from."""
+
     origin: str
     module: nn.Module
 
@@ -54,13 +56,14 @@ class _Module(nn.Module):
 
 
 def candidates(variant: Variant) -> Iterator[Stock]:
-    """Code that may compute this RoPE. The caller keeps the first that does."""
+    """Yield code that may compute this RoPE. The caller keeps the first that does."""
     if variant.spec["kind"] == "tarflow":
         yield _tarflow(variant.spec)
     elif variant.spec["kind"] == "dinov3":
         yield from _dinov3(variant.spec)
     else:
-        yield from (_transformers(variant, *code) for code in TRANSFORMERS_CODE[variant.rope.kind])
+        for model, rotary_class, helper_name in TRANSFORMERS_CODE[variant.rope.kind]:
+            yield _transformers(variant, model, rotary_class, helper_name)
 
 
 def _modeling(model: str) -> Any:
@@ -68,6 +71,7 @@ def _modeling(model: str) -> Any:
 
 
 def _transformers(variant: Variant, model: str, rotary_class: str, helper_name: str) -> Stock:
+    """Return one model's rotary class and helper, configured with this variant's parameters."""
     from transformers import LlamaConfig
 
     config = LlamaConfig(head_dim=variant.rope.layout.head_dim)
@@ -84,15 +88,18 @@ def _transformers(variant: Variant, model: str, rotary_class: str, helper_name: 
 
 
 def _dinov3(spec: dict[str, Any]) -> Iterator[Stock]:
+    """Yield transformers' DINOv3 module, and then the drop-in, which takes every setting of a spec."""
     from transformers import DINOv3ViTConfig
 
     modeling = _modeling("dinov3_vit")
     sizes = {"hidden_size": spec["embed_dim"], "num_attention_heads": spec["num_heads"], "patch_size": 1}
-    theirs = modeling.DINOv3ViTRotaryEmbedding(DINOv3ViTConfig(rope_theta=spec.get("base", 100.0), **sizes))
+    config = DINOv3ViTConfig(rope_theta=spec.get("base", 100.0), **sizes)
+    rotary = modeling.DINOv3ViTRotaryEmbedding(config)
     yield Stock(
         "transformers' DINOv3ViTRotaryEmbedding",
-        _Module(theirs, lambda q, k, image: modeling.apply_rotary_pos_emb(q, k, *theirs(image))),
+        _Module(rotary, lambda q, k, image: modeling.apply_rotary_pos_emb(q, k, *rotary(image))),
     )
+
     settings = {key: value for key, value in spec.items() if key not in ("kind", "prefix_tokens")}
     settings.setdefault("base", None)
     drop_in = RopePositionEmbedding(**settings)
@@ -115,7 +122,9 @@ def _tarflow(spec: dict[str, Any]) -> Stock:
 
 
 def stock_inputs(feeds: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return a graph's inputs as upstream's code takes them: with an image in the place of `grid`."""
     inputs = dict(feeds)
     if "grid" in inputs:
-        inputs["image"] = torch.zeros(1, 1, *inputs.pop("grid").tolist(), dtype=inputs["q"].dtype)
+        sides = inputs.pop("grid").tolist()
+        inputs["image"] = torch.zeros(1, 1, *sides, dtype=inputs["q"].dtype)
     return inputs

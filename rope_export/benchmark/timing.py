@@ -17,14 +17,16 @@ RUNS_PER_TURN = 3
 
 
 def runner(content: Content, feeds: Arrays, device: str = "cpu") -> Callable[[], None]:
-    """One run, with inputs and outputs that stay on the device."""
+    """Return a function that runs the graph once, with inputs and outputs that stay on the device."""
     options = ort.SessionOptions()
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.intra_op_num_threads = 1
+    options.inter_op_num_threads = 1
     options.log_severity_level = FATAL_ONLY
     if device == "cuda":
         ort.preload_dlls()
     providers = [(CUDA, {"use_tf32": "0"})] if device == "cuda" else [CPU]
     session = ort.InferenceSession(content, options, providers, enable_fallback=False)
+
     binding = session.io_binding()
     values = {name: ort.OrtValue.ortvalue_from_numpy(array, device) for name, array in feeds.items()}
     for name, value in values.items():
@@ -40,13 +42,14 @@ def runner(content: Content, feeds: Arrays, device: str = "cpu") -> Callable[[],
 
 
 def median_seconds(runners: Mapping[str, Callable[[], None]], duration: float) -> dict[str, float]:
+    """Time the runners in shuffled turns for at least `duration` seconds, and return each one's median."""
     samples: dict[str, list[float]] = {name: [] for name in runners}
-    order = random.Random(0)
+    shuffler = random.Random(0)
     rounds = 0
     end = time.perf_counter() + duration
     while rounds < MIN_ROUNDS or time.perf_counter() < end:
         rounds += 1
-        for name in order.sample(list(runners), len(runners)):
+        for name in shuffler.sample(list(runners), len(runners)):
             for _ in range(RUNS_PER_TURN):
                 start = time.perf_counter()
                 runners[name]()

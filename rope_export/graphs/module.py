@@ -16,22 +16,27 @@ def torch_dtype(dtype: DType) -> torch.dtype:
 
 
 def to_torch(array: np.ndarray) -> Tensor:
-    array = np.require(array, requirements="W")  # torch warns of any other
+    """Return the array as a tensor. Unlike torch.from_numpy, this takes bf16 too."""
+    # torch warns of an array that is not writable.
+    array = np.require(array, requirements="W")
     if array.dtype == BF16.numpy:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
 
 class RopeModule(nn.Module):
+    """Returns the rotated q and k, or only cos and sin if the plan is for a graph of tables."""
+
     def __init__(self, plan: Plan) -> None:
         super().__init__()
         rope = plan.rope
-        applies = plan.kind == "apply"
         self.input_names = list(plan.inputs)
         self.dtype = torch_dtype(plan.dtype)
         self.table_dtype = torch_dtype(plan.rotation_dtype)
-        rotation = rotation_for(rope.layout, plan.target, self.table_dtype) if applies else None
+
+        rotation = rotation_for(rope.layout, plan.target, self.table_dtype) if plan.kind == "apply" else None
         self.rotation = PackedRotation(rotation) if rotation and plan.packing else rotation
+
         columns = rotation.columns if rotation else "channels"
         self.tables: nn.Module
         if rope.kind != "grid":
@@ -48,7 +53,8 @@ class RopeModule(nn.Module):
         if self.rotation is None:
             return cos.to(self.dtype), sin.to(self.dtype)
         operands = self.rotation.operands(named["q"], cos, sin)
-        q, k = (self.rotation(named[name].to(self.table_dtype), operands).to(self.dtype) for name in "qk")
+        q = self.rotation(named["q"].to(self.table_dtype), operands).to(self.dtype)
+        k = self.rotation(named["k"].to(self.table_dtype), operands).to(self.dtype)
         return q, k
 
     def _tables(self, named: dict[str, Tensor]) -> Phasor:
@@ -57,6 +63,5 @@ class RopeModule(nn.Module):
         if "grid" not in named:
             return self.tables()
         assert isinstance(self.tables, GridTables)
-        return self.tables.of_grid(
-            named["grid"], named["q"].shape[-2] if "q" in named else None, self.table_dtype
-        )
+        tokens = named["q"].shape[-2] if "q" in named else None
+        return self.tables.of_grid(named["grid"], tokens, self.table_dtype)

@@ -1,4 +1,7 @@
-"""Everything that decides one graph, and the interface that the graph must then have. No torch."""
+"""A *plan* is everything that decides one graph, with the interface that the graph must then have.
+
+This module does not import torch.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -19,27 +22,39 @@ from rope_export.sources.spec_file import spec_text
 from rope_export.sources.variant import Variant
 from rope_export.verdict.results import Subject
 
+# A graph either applies the rotation to q and k, or returns the tables cos and sin.
 GraphKind = Literal["apply", "tables"]
 
 MAX_DIGIT_BITS = 9
 
 
 def lookup_radices(count: int) -> list[int]:
-    """The rows of each table, lowest digit first, for positions below `count`."""
+    """Return the number of rows of each lookup table, lowest digit first, for positions below `count`."""
     bits = max((count - 1).bit_length(), 1)
     levels = math.ceil(bits / MAX_DIGIT_BITS)
-    lower = [2 ** math.ceil(bits / levels)] * (levels - 1)
-    return [*lower, math.ceil(count / math.prod(lower))]
+    lower_radices = [2 ** math.ceil(bits / levels)] * (levels - 1)
+    return [*lower_radices, math.ceil(count / math.prod(lower_radices))]
 
 
 def require_expressible(rope: Rope, target: Target, max_position: int, fp16_provider: bool = False) -> None:
-    """Refuse a range of positions that the target could only get wrong."""
+    """Refuse a range of positions that the target could only get wrong.
+
+    Args:
+        rope: The RoPE to export.
+        target: What the graph is for.
+        max_position: The last position that it must take.
+        fp16_provider: Whether it will run on a provider that computes in fp16 only.
+
+    Raises:
+        UnsupportedError: The range needs fp32 angles or integer positions, and cannot have them.
+    """
     threshold = rope.schedule.threshold
     if isinstance(rope.schedule, Dynamic) and threshold is not None and max_position >= threshold:
         if fp16_provider or not target.computes_angles:
+            culprit = "this provider" if target.computes_angles else f"target {target.name}"
             raise UnsupportedError(
                 f"From position {threshold} on, dynamic RoPE needs Sin and Cos in fp32, which "
-                f"{'this provider' if target.computes_angles else f'target {target.name}'} lacks.",
+                f"{culprit} lacks.",
                 f"Pass --max-position {threshold - 1} for a graph that stops there, or use an fp32 runtime.",
             )
         if max_position >= FP32_POSITIONS:
@@ -47,6 +62,7 @@ def require_expressible(rope: Rope, target: Target, max_position: int, fp16_prov
                 f"Dynamic RoPE is computed in fp32, which cannot hold position {max_position}.",
                 f"Pass --max-position {FP32_POSITIONS - 1} or less.",
             )
+
     if not target.has("Gather") and max_position >= FP16_POSITIONS:
         raise UnsupportedError(
             f"Target {target.name} has no Gather, so it counts positions in floats. On a device that "
@@ -57,12 +73,16 @@ def require_expressible(rope: Rope, target: Target, max_position: int, fp16_prov
 
 @dataclass(frozen=True)
 class Plan:
+    """What one graph computes, for which target, and in which types and shapes."""
+
     variant: Variant
     target: Target
     kind: GraphKind
     dtype: DType
     max_position: int
+    # The only size that the graph takes, or None if its sizes are dynamic.
     fixed: Size | None = None
+    # The numbers of heads, if q and k are `[batch, tokens, heads * head_dim]`.
     packing: Packing | None = None
 
     def __post_init__(self) -> None:
@@ -93,55 +113,54 @@ class Plan:
 
     @property
     def has_range(self) -> bool:
-        """Whether positions are looked up, and so end at `max_position`."""
+        """Tell whether positions are looked up, and so end at `max_position`."""
         return self.rope.integer_positions and not self.constant_tables
 
     @property
     def rotation_dtype(self) -> DType:
-        """onnxruntime has no bf16 arithmetic on the CPU, so a bf16 graph rotates in fp32."""
+        """Return the type to rotate in: fp32 for bf16, in which onnxruntime has no arithmetic on the CPU."""
         return FP32 if self.dtype == BF16 else self.dtype
 
     @property
     def heads_first(self) -> "Plan":
+        """Return the same plan for q and k of `[batch, heads, tokens, head_dim]`."""
         return replace(self, packing=None)
 
     def computes_angles(self, length: int) -> bool:
-        """Whether Sin and Cos produce the result when the positions end at `length`."""
+        """Tell whether Sin and Cos produce the result when the positions end at `length`."""
         if isinstance(self.rope.schedule, Dynamic):
             return length > self.rope.schedule.threshold
         return not self.rope.integer_positions and not self.constant_tables
 
     @property
     def inputs(self) -> Interface:
-        batch, _, _, tokens = self._dims()
-        name = "position_ids"
-        dims = (batch, tokens)
-        positions: Dims = {"mrope": (3, *dims), "axial": (tokens, 2), "grid": (2,)}.get(self.rope.kind, dims)
-        interface = self._heads("") if self.kind == "apply" else {}
+        interface = self._q_and_k(suffix="") if self.kind == "apply" else {}
         if not self.constant_tables:
-            name = "grid" if self.rope.kind == "grid" else name
-            interface[name] = (np.dtype(self.target.index_type), positions)
+            name = "grid" if self.rope.kind == "grid" else "position_ids"
+            interface[name] = (np.dtype(self.target.index_type), self._position_dims())
         return interface
 
     @property
     def outputs(self) -> Interface:
         if self.kind == "apply":
-            return self._heads("_rot")
+            return self._q_and_k(suffix="_rot")
         batch, _, _, tokens = self._dims()
         rows: Dims = (tokens,) if self.rope.two_dimensional else (batch, tokens)
-        return dict.fromkeys(("cos", "sin"), (np.dtype(self.dtype.numpy), (*rows, self.rope.layout.width)))
+        table = (np.dtype(self.dtype.numpy), (*rows, self.rope.layout.width))
+        return {"cos": table, "sin": table}
 
     @property
     def metadata(self) -> dict[str, str]:
-        valid = position_range(self.max_position if self.has_range else None)
+        valid_range = position_range(self.max_position if self.has_range else None)
         if self.rope.kind == "grid":
-            valid["grid"] = self.fixed.grid if self.fixed else "any"
-        shared = graph_metadata(self.target.name, self.kind, self.dtype.name, valid)
+            valid_range["grid"] = self.fixed.grid if self.fixed else "any"
+        metadata = graph_metadata(self.target.name, self.kind, self.dtype.name, valid_range)
         if self.packing:
-            shared |= {"rope_export.layout": "packed"}
-        return shared | {"rope_export.spec": spec_text(self.variant.spec)}
+            metadata |= {"rope_export.layout": "packed"}
+        return metadata | {"rope_export.spec": spec_text(self.variant.spec)}
 
     def subject(self, provider: str) -> Subject:
+        """Return what a report says that it is about, for a run of this graph on that provider."""
         label = f"{self.variant.label} at {self.fixed}" if self.fixed else self.variant.label
         return self.variant.subject(self.dtype.name, provider, self.target.name, self.kind, label)
 
@@ -151,18 +170,28 @@ class Plan:
             return size.batch, size.heads, size.kv_heads, size.tokens
         return "batch", "heads", "kv_heads", "tokens"
 
-    def _heads(self, suffix: str) -> Interface:
+    def _position_dims(self) -> Dims:
+        batch, _, _, tokens = self._dims()
+        match self.rope.kind:
+            case "mrope":
+                return (3, batch, tokens)
+            case "axial":
+                return (tokens, 2)
+            case "grid":
+                return (2,)
+            case _:
+                return (batch, tokens)
+
+    def _q_and_k(self, suffix: str) -> Interface:
         batch, heads, kv_heads, tokens = self._dims()
-        if packing := self.packing:
-            counts = {"q": packing.heads, "k": packing.kv_heads}
-            return {
-                name + suffix: (
-                    np.dtype(self.dtype.numpy),
-                    (batch, tokens, count * self.rope.layout.head_dim),
-                )
-                for name, count in counts.items()
-            }
-        return {
-            name + suffix: (np.dtype(self.dtype.numpy), (batch, count, tokens, self.rope.layout.head_dim))
-            for name, count in (("q", heads), ("k", kv_heads))
-        }
+        head_dim = self.rope.layout.head_dim
+        q_dims: Dims
+        k_dims: Dims
+        if self.packing:
+            q_dims = (batch, tokens, self.packing.heads * head_dim)
+            k_dims = (batch, tokens, self.packing.kv_heads * head_dim)
+        else:
+            q_dims = (batch, heads, tokens, head_dim)
+            k_dims = (batch, kv_heads, tokens, head_dim)
+        dtype = np.dtype(self.dtype.numpy)
+        return {f"q{suffix}": (dtype, q_dims), f"k{suffix}": (dtype, k_dims)}

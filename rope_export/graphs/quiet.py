@@ -6,29 +6,33 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 
+NOISY_LOGGERS = (
+    "torch.onnx",
+    "torch.export",
+    "torch._subclasses.fake_tensor",
+    "torch.fx.experimental.symbolic_shapes",
+    "torch.fx.experimental.recording",
+    "torch._export",
+    "torch.utils._sympy",
+    "torch._dynamo",
+    "onnxscript",
+    "onnx_ir",
+    "transformers",
+)
+
 
 @contextmanager
 def quiet_exporter() -> Iterator[None]:
-    """Its notes concern its own internals. What matters about the graph is checked afterwards."""
-    names = (
-        "torch.onnx",
-        "torch.export",
-        "torch._subclasses.fake_tensor",
-        "torch.fx.experimental.symbolic_shapes",
-        "torch.fx.experimental.recording",
-        "torch._export",
-        "torch.utils._sympy",
-        "torch._dynamo",
-        "onnxscript",
-        "onnx_ir",
-        "transformers",
-    )
-    loggers = [logging.getLogger(name) for name in names]
+    """Silence the exporter's logs, warnings and stderr.
+
+    Its notes concern its own internals. What matters about the graph is checked afterwards.
+    """
+    loggers = [logging.getLogger(name) for name in NOISY_LOGGERS]
     levels = [logger.level for logger in loggers]
     for logger in loggers:
         logger.setLevel(logging.CRITICAL)
     try:
-        # It prints the graph so far when a trace fails.
+        # The exporter prints the graph so far when a trace fails.
         with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
             yield
     finally:

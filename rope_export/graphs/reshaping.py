@@ -13,15 +13,17 @@ def _is_dynamic(x: Tensor) -> bool:
 
 
 def with_last_axes(x: Tensor, kept: int, *lengths: int) -> Tensor:
-    """Reshaped past its first `kept` axes. The exporter would read each kept length, and join them again."""
+    """Keep the first `kept` axes of `x`, and reshape the rest to `lengths`."""
     reshaped = x.reshape(*x.shape[:kept], *lengths)
     if not _is_dynamic(x):
         return reshaped
+    # A 0 tells Reshape to keep a length. The exporter would read each kept length, and join them again.
     operands = x, torch.tensor([0] * kept + [*lengths])
     return torch.onnx.ops.symbolic("::Reshape", operands, dtype=x.dtype, shape=reshaped.shape)
 
 
 def shaped_as(values: Tensor, x: Tensor) -> Tensor:
+    """Return `values` in the shape of `x`."""
     if not _is_dynamic(x):
         return values.reshape(x.shape)
     # The exporter would read each length by itself, and join them again.

@@ -17,8 +17,15 @@ OLDEST_TRACED_OPSET = 18
 def export_arguments(
     examples: Mapping[str, Tensor], dims: Mapping[str, Dims], output_names: Sequence[str], opset: int
 ) -> dict[str, Any]:
-    """For a module whose forward takes `*inputs`. A dimension given as a name is dynamic."""
-    dynamic = tuple(
+    """Return the arguments of torch.onnx.export for a module whose forward takes `*inputs`.
+
+    Args:
+        examples: A tensor for each input, by its name.
+        dims: The dimensions of each input. One that is given as a name is dynamic.
+        output_names: The names of the outputs, in order.
+        opset: The opset that is wanted. One that is too old to trace is raised.
+    """
+    dynamic_axes = tuple(
         {axis: torch.export.Dim.DYNAMIC for axis, dim in enumerate(dims[name]) if isinstance(dim, str)}
         for name in examples
     )
@@ -26,7 +33,7 @@ def export_arguments(
         "args": tuple(examples.values()),
         "input_names": list(examples),
         "output_names": list(output_names),
-        "dynamic_shapes": (dynamic,) if any(dynamic) else None,
+        "dynamic_shapes": (dynamic_axes,) if any(dynamic_axes) else None,
         "opset_version": max(opset, OLDEST_TRACED_OPSET),
         "dynamo": True,
         "verbose": False,

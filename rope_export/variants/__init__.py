@@ -1,1 +1,1 @@
-"""The one algebra that every RoPE goes through, and the DINOv3 and TarFlow drop-in modules."""
+"""The DINOv3 and TarFlow drop-in modules, and the grid positions that they share with the graphs."""

@@ -53,28 +53,32 @@ class RopePositionEmbedding(nn.Module):
         self._init_weights()
 
     def _init_weights(self) -> None:
-        """DINOv3's transformer calls this by name, after it leaves the meta device."""
+        """Fill in the periods. DINOv3's transformer calls this by name, after it leaves the meta device."""
         periods = dinov3_periods(self.D_head // 4, self.base, self.min_period, self.max_period)
         self.periods.copy_(torch.from_numpy(periods))
 
     def forward(self, *, H: int, W: int) -> tuple[Tensor, Tensor]:
-        """`(sin, cos)`, each `[H * W, D_head]`."""
+        """Return `(sin, cos)` for a grid of `H` by `W` patches, each `[H * W, D_head]`."""
         if self.normalize_coords not in ("min", "max", "separate"):
             raise ValueError(f"normalize_coords = {self.normalize_coords!r} must be min, max or separate.")
+
         result_type = torch.promote_types(self.dtype or torch.get_default_dtype(), self.periods.dtype)
         angle_type = torch.promote_types(result_type, torch.float32)
         scale = GridScale(self.normalize_coords)
         rows, columns = side_positions(scale, H, W, angle_type, self.periods.device)
         if self.training and not (torch.onnx.is_in_onnx_export() or torch.compiler.is_exporting()):
             rows, columns = self._augment(rows, columns)
+
         frequencies = 2 * math.pi / self.periods.to(angle_type)
-        down = rows[:, None] * frequencies
-        across = columns[:, None] * frequencies
-        sin = raster(down.sin(), across.sin()).to(result_type)
-        cos = raster(down.cos(), across.cos()).to(result_type)
+        row_angles = rows[:, None] * frequencies
+        column_angles = columns[:, None] * frequencies
+        sin = raster(row_angles.sin(), column_angles.sin()).to(result_type)
+        cos = raster(row_angles.cos(), column_angles.cos()).to(result_type)
         return torch.cat([sin, sin], dim=-1), torch.cat([cos, cos], dim=-1)
 
     def _augment(self, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+        """Shift, jitter and rescale the positions at random, as DINOv3 does in training."""
+
         def uniform(count: int, bound: float) -> Tensor:
             return rows.new_empty(count).uniform_(-bound, bound)
 
@@ -82,9 +86,12 @@ class RopePositionEmbedding(nn.Module):
             shift = uniform(2, self.shift_coords)
             rows = rows + shift[0]
             columns = columns + shift[1]
-        for count, bound in ((2, self.jitter_coords), (1, self.rescale_coords)):
-            if bound is not None:
-                factors = uniform(count, math.log(bound)).exp()
-                rows = rows * factors[0]
-                columns = columns * factors[-1]
+        if self.jitter_coords is not None:
+            jitter = uniform(2, math.log(self.jitter_coords)).exp()
+            rows = rows * jitter[0]
+            columns = columns * jitter[1]
+        if self.rescale_coords is not None:
+            rescale = uniform(1, math.log(self.rescale_coords)).exp()
+            rows = rows * rescale[0]
+            columns = columns * rescale[0]
         return rows, columns

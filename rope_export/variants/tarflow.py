@@ -11,7 +11,7 @@ __all__ = ["VisionRotaryEmbedding", "apply_rope", "get_positions", "rotate_half"
 
 
 class VisionRotaryEmbedding(nn.Module):
-    """Angles for 2-D positions. `dim` is half the head size.
+    """Computes the angles of 2-D positions. `dim` is half the head size.
 
     `pt_seq_len` is only stored: hand it to `get_positions`.
     """
@@ -21,17 +21,17 @@ class VisionRotaryEmbedding(nn.Module):
         if dim < 2 or dim % 2:
             raise ValueError(f"dim = {dim} must be positive and even.")
         self.pt_seq_len = pt_seq_len
-        # Not a buffer, which `module.half()` would round.
+        # This is not a buffer, which `module.half()` would round.
         self.freqs = torch.from_numpy(ladder(theta, dim // 2)).float()
 
     def forward(self, pos: Tensor) -> Tensor:
-        """`[..., 2]` positions to `[..., 2 * dim]` angles, in fp32 or wider."""
+        """Turn `[..., 2]` positions into `[..., 2 * dim]` angles, in fp32 or wider."""
         angles = (pos[..., None] * self.freqs.to(pos.device)).flatten(-2)
         return torch.stack([angles, angles], dim=-1).flatten(-2)
 
 
 def get_positions(h: int, w: int, pt_seq_len: int | None = None) -> Tensor:
-    """`[h * w, 2]` positions in raster order, scaled by `pt_seq_len / sqrt(h * w)` if that is given."""
+    """Return `[h * w, 2]` positions in raster order, scaled by `pt_seq_len / sqrt(h * w)` if given."""
     scale = GridScale() if pt_seq_len is None else GridScale("area", pt_seq_len)
     rows, columns = side_positions(scale, h, w)
     return raster(rows[:, None], columns[:, None])

@@ -1,4 +1,4 @@
-"""The unpatched eager model as a reference."""
+"""The unpatched PyTorch model, run eagerly, as the reference for a whole file's outputs."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -30,9 +30,13 @@ from rope_export.verification.running.reference import Reference, WrongOutputErr
 EAGER = "eager PyTorch"
 # Past this, a scenario that nobody asked for would take hours on a CPU.
 MAX_UNASKED_TOKENS = 2**15
+# A router's budget is divided by, so it must not be 0.
+MIN_ROUTER_BUDGET = 1e-30
 
 
 class EagerReference(Reference):
+    """Runs the model beside the file, step by step, and compares their outputs."""
+
     name = EAGER
 
     def __init__(
@@ -43,8 +47,14 @@ class EagerReference(Reference):
         quantized: set[str],
         context: remedies.Context,
     ) -> None:
-        """`units` has the roundoff behind each output. Those that are `quantized` are measured, and not
-        judged.
+        """Prepare to compare a file with this model.
+
+        Args:
+            backbone: The model.
+            inputs: Makes the inputs of both the file and the model.
+            units: The unit roundoff behind each of the file's outputs.
+            quantized: The outputs that are measured into `powers`, and not judged.
+            context: What is known of the file already, which decides the remedy for a mismatch.
         """
         self._backbone = backbone
         self._inputs = inputs
@@ -52,123 +62,148 @@ class EagerReference(Reference):
         self._quantized = quantized
         self._signature = inputs.feeder.signature
         self._footprint = Footprint(backbone)
-        self._unread = unread_presents(self._signature)
+        self._unread_presents = unread_presents(self._signature)
         self._outputs = [
-            i for i in self._signature.outputs if i.role == Role.OUTPUT or i.name in self._unread
+            info
+            for info in self._signature.outputs
+            if info.role == Role.OUTPUT or info.name in self._unread_presents
         ]
         self._context = context
         if all(info.name in quantized for info in self._outputs):
+            # Nothing is judged, so the report must not name this reference as compared.
             self.name = ""
         # For each quantized output and case: the summed squares of the model's values, and of the errors.
         self.powers: dict[str, dict[str, np.ndarray]] = {}
-        self._case = ""
+        self._case_label = ""
         self._matches: dict[str, Match] = {}
-        self._settled = False
+        self._matches_are_final = False
         # The outputs that were compared with nothing at the last step.
         self.unmatched: list[str] = []
         # Whether the file has every result of the model, so that none of those can be a wrong one of them.
         self.has_all_results = False
-        # For the control: the expected values then come from a model that runs under this.
+        # The control sets this, and the expected values then come from a model that runs under it.
         self.change: Change | None = None
 
     def begin(self, scenario: Scenario) -> Sequence[Step]:
-        last = scenario.steps[-1]
-        recorded = self._signature.last_position
-        if recorded is not None and scenario.length > recorded + 1 and scenario.asked:
-            raise NotRunError(f"the file takes positions up to {recorded}")
+        self._require_runnable(scenario)
+        self._case_label = scenario.label
+        self._restart()
+        return scenario.steps
+
+    def _require_runnable(self, scenario: Scenario) -> None:
+        """Raise if the scenario is past the file's range, too large, or refused by the model's inputs."""
+        last_step = scenario.steps[-1]
+        last_position = self._signature.last_position
+        if last_position is not None and scenario.length > last_position + 1 and scenario.asked:
+            raise NotRunError(f"the file takes positions up to {last_position}")
+
         if not all(map(self._footprint.fits_in_memory, scenario.steps)):
-            if not last.past and (cause := self._footprint.limit_at(last.size)):
+            cause = None if last_step.past else self._footprint.limit_at(last_step.size)
+            if cause:
                 raise ModelLimitError(does_not_run(cause))
             raise NotRunError("it would not fit in memory")
-        if last.past and last.total > MAX_UNASKED_TOKENS and not scenario.asked:
+
+        if last_step.past and last_step.total > MAX_UNASKED_TOKENS and not scenario.asked:
             raise NotRunError(
                 f"more than {MAX_UNASKED_TOKENS:,} tokens are run only if --length asks for them"
             )
+
         try:
             self._inputs.feeder.given(scenario.steps[0])
         except InputsError as error:
             raise ModelRaisedError(error.cause, rejects_input=True) from error
-        self._case = scenario.label
-        self._restart()
-        return scenario.steps
 
     def _restart(self) -> None:
         self._runs = ModelRuns(self._backbone, keeps_cache=bool(self._signature.cache))
 
     def margins(self, step: Step, feeds: Arrays, outputs: Arrays) -> list[Margin]:
-        given = self._inputs.model_step(step, feeds)
-        margins = self._margins(given, outputs)
-        if not all(margin.passed for margin in margins) and (other := self._inputs.without_mask(given)):
+        """Compare one step. A file that takes no mask may match the model either with a mask or without."""
+        model_step = self._inputs.model_step(step, feeds)
+        margins = self._compare_step(model_step, outputs)
+        if all(margin.passed for margin in margins):
+            return margins
+
+        unmasked_step = self._inputs.without_mask(model_step)
+        if unmasked_step is not None:
             self._restart()
-            others = self._margins(other, outputs)
-            if all(margin.passed for margin in others):
-                return others
+            unmasked_margins = self._compare_step(unmasked_step, outputs)
+            if all(margin.passed for margin in unmasked_margins):
+                return unmasked_margins
         return margins
 
-    def _margins(self, given: ModelStep, outputs: Arrays) -> list[Margin]:
-        self._runs.advance(given, routes_in(outputs))
+    def _compare_step(self, model_step: ModelStep, outputs: Arrays) -> list[Margin]:
+        """Run the model one step further, and return the margins of the routers and of the outputs."""
+        step = model_step.step
+        self._runs.advance(model_step, routes_in(outputs))
+
         # Shapes can coincide at one token, so the first larger step decides for good.
-        if not self._settled:
+        if not self._matches_are_final:
             self._matches = match_outputs(self._outputs, outputs, self._runs.clean.outputs)
-            self._settled = given.step.size.tokens > 1
-        margins = {
-            info.name: self._margin(info.name, outputs[info.name], given.step) for info in self._outputs
+            self._matches_are_final = step.size.tokens > 1
+
+        by_output = {
+            info.name: self._output_margin(info.name, outputs[info.name], step) for info in self._outputs
         }
         self.unmatched = [
-            name for name, margin in margins.items() if margin is None and name not in self.powers
+            name for name, margin in by_output.items() if margin is None and name not in self.powers
         ]
-        matched = {match.model_name for match in self._matches.values()}
-        self.has_all_results = matched.issuperset(result_names(self._runs.clean.outputs))
-        return [*(self._routing_margins() if not self._quantized else ()), *filter(None, margins.values())]
+        matched_names = {match.model_name for match in self._matches.values()}
+        self.has_all_results = matched_names.issuperset(result_names(self._runs.clean.outputs))
 
-    def _margin(self, name: str, actual: np.ndarray, step: Step) -> Margin | None:
+        routing_margins = [] if self._quantized else list(self._routing_margins())
+        output_margins = [margin for margin in by_output.values() if margin is not None]
+        return routing_margins + output_margins
+
+    def _output_margin(self, name: str, actual: np.ndarray, step: Step) -> Margin | None:
+        """Compare one output. Return None if the model has no counterpart, or if it is only measured."""
         match = self._matches.get(name)
         runs = self._runs
         unit = self._units[name]
-        if match is None and name not in self._unread:
+        if match is None and name not in self._unread_presents:
             return None
 
-        def values(run: Run) -> np.ndarray | None:
+        def values_in(run: Run) -> np.ndarray | None:
             if match:
-                return match.of(run.outputs, actual.ndim)
-            return expected_present(run.decoder, self._unread[name], step, actual)
+                return match.values_in(run.outputs, actual.ndim)
+            return expected_present(run.decoder, self._unread_presents[name], step, actual)
 
-        if (clean := values(runs.clean)) is None:
+        clean = values_in(runs.clean)
+        if clean is None:
             return None
         if clean.shape != actual.shape:
-            theirs = f"{match.model_name if match else 'cache'} {list(clean.shape)}"
-            message = f"At {step.size}, {name} is {list(actual.shape)}, and the model's {theirs}."
+            counterpart = f"{match.model_name if match else 'cache'} {list(clean.shape)}"
+            message = f"At {step.size}, {name} is {list(actual.shape)}, and the model's {counterpart}."
             raise WrongOutputError(finding(codes.INTERFACE, message, remedy=remedies.OTHER_OUTPUT))
-        shown = values(runs.changed("control", self.change)) if self.change else clean
-        assert shown is not None
-        real = None if step.mask is None or match is None else step.mask[:, step.past :]
-        if real is not None and match and match.last_token:
-            real = real[:, -1:]
+
+        expected = values_in(runs.changed("control", self.change)) if self.change else clean
+        assert expected is not None
+        counted_tokens = _counted_tokens(step, match)
+
         if name in self._quantized:
-            cases = self.powers.setdefault(name, {})
-            powers = Expected(EAGER, name, clean, unit, real).powers
-            cases[self._case] = cases.get(self._case, 0) + powers(actual)
+            by_case = self.powers.setdefault(name, {})
+            powers = Expected(EAGER, name, clean, unit, counted_tokens).powers(actual)
+            by_case[self._case_label] = by_case.get(self._case_label, 0) + powers
             return None
-        noise = (values(runs.noisy(unit, draw)) - clean for draw in range(DRAWS))
-        return Expected(EAGER, name, shown, unit, real).margin(actual, noise)
+
+        noise = (values_in(runs.noisy(unit, draw)) - clean for draw in range(DRAWS))
+        return Expected(EAGER, name, expected, unit, counted_tokens).margin(actual, noise)
 
     def _routing_margins(self) -> Iterator[Margin]:
-        """A choice that was taken from the file must be a tie: within the noise of the router's scores."""
+        """Yield a margin for each router at which the file chose other experts than the model would.
+
+        A choice that was taken from the file must be a tie: within the noise of the router's scores.
+        """
         unit = max(self._units.values())
         for index, route in enumerate(self._runs.clean.routes):
-            margin = Margin(EAGER, route.shortfall, where=f"the score of router {index}'s choice")
             if route.shortfall > 0:
+                margin = Margin(EAGER, route.shortfall, where=f"the score of router {index}'s choice")
                 for draw in range(DRAWS):
-                    noise = (
-                        (self._runs.noisy(unit, draw).routes[index].scores - route.scores)
-                        .nan_to_num()
-                        .abs()
-                        .max()
-                    )
-                    budget = max(margin.budget, NOISE_MULTIPLE * float(noise), 1e-30)
-                    if (margin := replace(margin, budget=budget, share=route.shortfall / budget)).passed:
+                    noisy_scores = self._runs.noisy(unit, draw).routes[index].scores
+                    noise = (noisy_scores - route.scores).nan_to_num().abs().max()
+                    budget = max(margin.budget, NOISE_MULTIPLE * float(noise), MIN_ROUTER_BUDGET)
+                    margin = replace(margin, budget=budget, share=route.shortfall / budget)
+                    if margin.passed:
                         break
-            if route.shortfall > 0:
                 yield margin
 
     def confirm_runs(self, step: Step, feeds: Arrays) -> None:
@@ -195,3 +230,11 @@ class EagerReference(Reference):
             f"The smallest size that fails is {scenario.label}{where}: {margin}.",
             remedy=remedy,
         )
+
+
+def _counted_tokens(step: Step, match: Match | None) -> np.ndarray | None:
+    """Return which of an output's tokens are not padding, as `[batch, tokens]`, or None if all count."""
+    if step.mask is None or match is None:
+        return None
+    new_tokens = step.mask[:, step.past :]
+    return new_tokens[:, -1:] if match.last_token else new_tokens

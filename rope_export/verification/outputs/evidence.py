@@ -1,6 +1,6 @@
-"""A whole file against its eager model: the scenarios, every output, and the control."""
+"""Compares a whole file with its eager model: runs the scenarios, checks every output, runs the control."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,7 +18,7 @@ from rope_export.core.sizes import Size
 from rope_export.onnx_files.interface.feeding import Feeder
 from rope_export.onnx_files.interface.roles import DESCRIBE_THEM
 from rope_export.onnx_files.onnx_file import OnnxFile
-from rope_export.onnx_files.precision import output_precisions, quantized_outputs
+from rope_export.onnx_files.precision import Precision, output_precisions, quantized_outputs
 from rope_export.runtimes.providers import Provider
 from rope_export.verdict import codes
 from rope_export.verdict.findings import finding
@@ -59,6 +59,8 @@ class Ratio(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelComparison:
+    """One file and its model, with the ways in which they can be compared."""
+
     backbone: Backbone
     # Its signature has the limits that it was shown to have.
     file: OnnxFile
@@ -67,8 +69,11 @@ class ModelComparison:
     provider: Provider
     subject: Subject
     limits: OutputRange
+    # The sizes that the user named.
     asked: Sequence[Size] = ()
+    # The sizes at which the trace's own assumptions fail.
     branches: Sequence[Size] = ()
+    # A scenario on the user's own inputs.
     example: Scenario | None = None
     context: Context = Context.NOTHING
     # A roundoff that the file's types do not show, such as that of a dequantized table.
@@ -85,14 +90,12 @@ class ModelComparison:
             passed = runner.run(self._scenarios(self._reach), [reference])
             observed = runner.observed(RUNS, [OUTPUTS])
             if observed.went_to_its_end(OUTPUTS):
-                if (
-                    self.file.signature.decodes
-                    and not runner.compared_a_cached_step
-                    and self._has_room_to_decode
-                ):
-                    found = finding(codes.UNTESTED_RANGE, NO_CACHED_STEP)
-                    observed.outcomes.append(Unknown(OUTPUTS, "no cached step ran", found))
+                cache_is_untested = self.file.signature.decodes and not runner.compared_a_cached_step
+                if cache_is_untested and self._has_room_to_decode:
+                    untested = finding(codes.UNTESTED_RANGE, NO_CACHED_STEP)
+                    observed.outcomes.append(Unknown(OUTPUTS, "no cached step ran", untested))
                 observed.extend(run_control(runner, reference, passed))
+
         observed.notes += self.backbone.notes
         observed.outcomes += self._interface_outcomes(reference)
         return observed
@@ -100,20 +103,23 @@ class ModelComparison:
     def compare_in_place_of_the_file(self) -> Observations:
         """Compare a copy that we made. If that does not run, it shows nothing about the file."""
         observed = self.compare()
-        of_runs = [outcome for outcome in observed.outcomes if outcome.claim == RUNS]
+        run_outcomes = [outcome for outcome in observed.outcomes if outcome.claim == RUNS]
         observed.outcomes = [outcome for outcome in observed.outcomes if outcome.claim != RUNS]
-        for fault in (outcome.finding for outcome in of_runs if isinstance(outcome, Failed)):
-            found = finding(
-                codes.NOT_CHECKED, f"The file could not be run without its rounding. {fault.message}"
-            )
-            observed.outcomes.append(Unknown(OUTPUTS, "it does not run without its rounding", found))
+        for outcome in run_outcomes:
+            if isinstance(outcome, Failed):
+                message = f"The file could not be run without its rounding. {outcome.finding.message}"
+                not_checked = finding(codes.NOT_CHECKED, message)
+                observed.outcomes.append(
+                    Unknown(OUTPUTS, "it does not run without its rounding", not_checked)
+                )
         return observed
 
     def measure(self) -> tuple[Observations, dict[str, Ratio]]:
-        """Run a quantized file in every case, and give each output's lowest ratio without judging it."""
+        """Run a quantized file in every case, and return each output's lowest ratio without judging it."""
         reference = self._reference(unjudged={info.name for info in self.file.signature.outputs})
         with self._running() as runner:
             runner.run(self._scenarios(self._reach), [reference])
+
         quantized = quantized_outputs(self.file.model)
         lowest = {}
         for name, cases in reference.powers.items():
@@ -121,13 +127,21 @@ class ModelComparison:
             ratios = [Ratio(decibels(*powers), case) for case, powers in cases.items() if powers.any()]
             if name in quantized and ratios:
                 lowest[name] = min(ratios)
+
         # A required case that did not run leaves the ratio unknown.
         observed = runner.observed(RUNS, [MIN_SNR])
         observed.signal_to_noise = {name: ratio.decibels for name, ratio in lowest.items()}
         return observed, lowest
 
     def compare_on_device(self, claim: Claim, tries_guard: bool) -> Observations:
-        """Short inputs show an arithmetic, once the file is right on the CPU."""
+        """Compare the file on its provider, on short inputs only.
+
+        Once the file is right on the CPU, those are enough to show the device's arithmetic.
+
+        Args:
+            claim: The claim that the outcomes are recorded under.
+            tries_guard: Whether to try the first position past the file's range too.
+        """
         reach = replace(
             self._reach,
             must_reach_last=False,
@@ -146,12 +160,16 @@ class ModelComparison:
 
     @property
     def _has_room_to_decode(self) -> bool:
-        """A step that fills the file's cache or the range at once has no cached step after it."""
-        last = self._reach.last_position
-        room = min(
-            filter(None, [self.file.signature.capacity, None if last is None else last + 1]), default=np.inf
-        )
-        return room >= 2 * (self.file.signature.fixed("tokens") or 1)
+        """Tell whether two steps fit in the file's cache and in its range.
+
+        A step that fills either at once has no cached step after it.
+        """
+        signature = self.file.signature
+        last_position = self._reach.last_position
+        position_count = None if last_position is None else last_position + 1
+        room = min(signature.capacity or np.inf, position_count or np.inf)
+        tokens_per_step = signature.fixed("tokens") or 1
+        return room >= 2 * tokens_per_step
 
     def _reference(self, unjudged: set[str] | None = None) -> EagerReference:
         self.backbone.lift_bf16()
@@ -159,9 +177,11 @@ class ModelComparison:
 
     @contextmanager
     def _running(self) -> Iterator[Runner]:
+        """Yield a runner of the file, or of a copy that also returns its routers' choices."""
         file = self.file.fed_by(self.feeder)
-        if routed := with_routes_shown(file, self.scratch / "routed.onnx"):
-            file = file.stored_at(routed)
+        routed_path = with_routes_shown(file, self.scratch / "routed.onnx")
+        if routed_path:
+            file = file.stored_at(routed_path)
         with running(file, self.provider, self.subject) as runner:
             yield runner
 
@@ -190,37 +210,49 @@ class ModelComparison:
         return model_scenarios(self.feeder.signature, self.backbone.inputs.grid, self.asked, reach)
 
     def _interface_outcomes(self, reference: EagerReference) -> Iterator[Outcome]:
+        """Yield an outcome for each dropped input, for untested sizes, and for each unmatched output."""
         for name in self._inputs.dropped:
             yield Failed(RULES, finding(codes.DROPPED_INPUT, f"The file has no input {name}."))
+
         if isinstance(self.backbone.inputs, OnlyExamples) and not self.feeder.signature.static:
-            found = finding(codes.UNTESTED_RANGE, ONE_SIZE, remedy=DESCRIBE_THEM)
-            yield Unknown(OUTPUTS, "only one size was compared", found)
+            untested = finding(codes.UNTESTED_RANGE, ONE_SIZE, remedy=DESCRIBE_THEM)
+            yield Unknown(OUTPUTS, "only one size was compared", untested)
+
         for name in reference.unmatched:
-            found = finding(codes.UNMATCHED_OUTPUT, f"{name} is none of the model's outputs.")
+            unmatched = finding(codes.UNMATCHED_OUTPUT, f"{name} is none of the model's outputs.")
             if reference.has_all_results:
-                yield Unknown(FURTHER_OUTPUTS, f"the model has no {name}", found, Gap.FURTHER_OUTPUT)
+                yield Unknown(FURTHER_OUTPUTS, f"the model has no {name}", unmatched, Gap.FURTHER_OUTPUT)
             else:
-                yield Unknown(OUTPUTS, f"the model has no {name}", found)
+                yield Unknown(OUTPUTS, f"the model has no {name}", unmatched)
 
     def _units(self) -> dict[str, float]:
-        """Weights lose nothing in a narrow type that holds them exactly, as it does most checkpoints'."""
+        """Return the largest unit roundoff behind each output."""
         precisions = output_precisions(self.file.model, self.feeder.signature)
-        least = max(FP16.roundoff if self.provider.fp16_only else 0.0, self.least_unit)
-        exact = {
-            dtype.roundoff
-            for dtype, narrow in ((FP16, torch.float16), (BF16, torch.bfloat16))
-            if any(
-                precision.weights == dtype.roundoff > precision.arithmetic
-                for precision in precisions.values()
+        device_unit = FP16.roundoff if self.provider.fp16_only else 0.0
+        least_unit = max(device_unit, self.least_unit)
+        lossless_units = self._lossless_weight_units(precisions.values())
+
+        units = {}
+        for name, precision in precisions.items():
+            weight_unit = 0 if precision.weights in lossless_units else precision.weights
+            units[name] = max(least_unit, precision.arithmetic, precision.tables, weight_unit)
+        return units
+
+    def _lossless_weight_units(self, precisions: Collection[Precision]) -> set[float]:
+        """Return the roundoffs of the file's narrow weight types that hold the model's weights exactly.
+
+        Weights lose nothing in such a type, and that is so for most checkpoints.
+        """
+        units = set()
+        for dtype, torch_dtype in ((FP16, torch.float16), (BF16, torch.bfloat16)):
+            only_weights_are_narrow = any(
+                precision.weights == dtype.roundoff and dtype.roundoff > precision.arithmetic
+                for precision in precisions
             )
-            and all(torch.equal(p, p.to(narrow).to(p.dtype)) for p in self.backbone.module.parameters())
-        }
-        return {
-            name: max(
-                least,
-                precision.arithmetic,
-                precision.tables,
-                0 if precision.weights in exact else precision.weights,
-            )
-            for name, precision in precisions.items()
-        }
+            if only_weights_are_narrow and _holds_weights_exactly(torch_dtype, self.backbone.module):
+                units.add(dtype.roundoff)
+        return units
+
+
+def _holds_weights_exactly(dtype: torch.dtype, module: torch.nn.Module) -> bool:
+    return all(torch.equal(weight, weight.to(dtype).to(weight.dtype)) for weight in module.parameters())

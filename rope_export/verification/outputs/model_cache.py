@@ -1,4 +1,7 @@
-"""The eager model's cache in the form of a file's, for the tensors that the file cannot carry itself."""
+"""The eager model's cache in the form of a file's, for the tensors that the file cannot carry itself.
+
+A *past* is an input that takes a tensor of the cache, and a *present* is an output that returns one.
+"""
 
 import numpy as np
 
@@ -9,12 +12,12 @@ from rope_export.core.scenarios import Step
 from rope_export.onnx_files.interface.cache import Cache, along
 from rope_export.onnx_files.interface.signature import CacheEntry, Signature
 
-# Only to tell one form of a cache from another. The outputs are held to their budget.
+# This only tells one form of a cache from another. The outputs are held to their budget.
 SAME_FORM_WITHIN = 0.05
 
 
 def unread_presents(signature: Signature) -> dict[str, CacheEntry]:
-    """No later step reads them, so they can only be held to the model's own cache."""
+    """Return the presents that no later step reads, which can only be held to the model's own cache."""
     unread = (entry for entry in signature.cache if entry.past is None or signature.needs_full_past)
     return {entry.present: entry for entry in unread if entry.present}
 
@@ -22,60 +25,100 @@ def unread_presents(signature: Signature) -> dict[str, CacheEntry]:
 def expected_present(
     decoder: Decoder, entry: CacheEntry, step: Step, actual: np.ndarray
 ) -> np.ndarray | None:
+    """Return what a present should hold, or None if the model's cache has no counterpart of it.
+
+    Args:
+        decoder: The model, after it has run the step.
+        entry: The tensor of the file's cache.
+        step: The step that both have just run.
+        actual: The file's present. It gives the shape, and the values that are the file's own affair.
+    """
     if not actual.ndim and "length" in entry.kind:
         return np.array(step.total)
     if not actual.ndim and "window" in entry.kind:
         return decoder.window
-    if (kept := _in_files_form(decoder, entry, actual.shape)) is None:
-        return None
-    if entry.axis is None:
-        return kept
-    # A sliding layer may keep its window alone, less the token that comes next.
+    cached = _in_files_form(decoder, entry, actual.shape)
+    if cached is None or entry.axis is None:
+        return cached
+
     axis = entry.axis
-    least = step.total if decoder.window is None else int(decoder.window) - 1
+    # A sliding layer may keep its window alone, less the token that comes next.
+    fewest_tokens = step.total if decoder.window is None else int(decoder.window) - 1
     if actual.shape[axis] > step.total and not step.past:
-        # A buffer of fixed size, whose unused end is the file's own affair.
-        return np.concatenate([kept, along(actual, axis, slice(step.total, None)).astype(np.float32)], axis)
-    new = step.size.tokens if entry.only_new else min(kept.shape[axis], max(actual.shape[axis], least))
-    kept = along(kept, axis, slice(-new, None))
-    if step.mask is None or kept.shape != actual.shape:
-        return kept
+        # The present is a buffer of fixed size, whose unused end is the file's own affair.
+        unused_end = along(actual, axis, slice(step.total, None)).astype(np.float32)
+        return np.concatenate([cached, unused_end], axis)
+
+    if entry.only_new:
+        kept_tokens = step.size.tokens
+    else:
+        kept_tokens = min(cached.shape[axis], max(actual.shape[axis], fewest_tokens))
+    cached = along(cached, axis, slice(-kept_tokens, None))
+    if step.mask is None or cached.shape != actual.shape:
+        return cached
+
     # The keys of padding are the file's own affair.
-    return np.where(np.moveaxis(step.mask[:, None, -new:, None], 2, axis), kept, actual.astype(np.float32))
+    is_real_token = np.moveaxis(step.mask[:, None, -kept_tokens:, None], 2, axis)
+    return np.where(is_real_token, cached, actual.astype(np.float32))
 
 
 def hand_over(decoder: Decoder, signature: Signature, cache: Cache, step: Step, feeds: Arrays) -> None:
-    """Every past after a skipped step; otherwise those that have no present."""
+    """Fill the file's cache from the model's: every past after a skipped step, or else those with no present.
+
+    Args:
+        decoder: The model, after it has run the step.
+        signature: The file's signature.
+        cache: The file's cache, which is changed.
+        step: The step that has just ended.
+        feeds: The file's inputs at that step, which give the form of each past.
+
+    Raises:
+        NotRunError: The model's cache lacks a tensor, or keeps it in another form.
+    """
     for entry in signature.cache:
         if entry.past is None or (entry.present and not step.skipped):
             continue
         if not feeds[entry.past].ndim:
-            cache.tensors.pop(entry.past, None)  # the feeder knows a counter's value
+            # The feeder knows a counter's value.
+            cache.tensors.pop(entry.past, None)
             continue
-        if (kept := _in_files_form(decoder, entry, feeds[entry.past].shape)) is None:
+
+        from_model = _in_files_form(decoder, entry, feeds[entry.past].shape)
+        if from_model is None:
             raise NotRunError(f"the file needs {entry.past} from the model's cache, which has no such entry")
-        own = cache.tensors.get(entry.past) if step.skipped and step.past else None
-        if own is not None and entry.axis and not _starts_with(kept, own, entry.axis):
+        from_file = cache.tensors.get(entry.past) if step.skipped and step.past else None
+        if from_file is not None and entry.axis and not _starts_with(from_model, from_file, entry.axis):
             raise NotRunError("it needs the model's cache, and the file keeps its own in another form")
-        cache.tensors[entry.past] = kept
+        cache.tensors[entry.past] = from_model
 
 
 def _in_files_form(decoder: Decoder, entry: CacheEntry, shape: tuple[int, ...]) -> np.ndarray | None:
-    kept = decoder.cached(entry.layer, entry.kind)
-    if kept is not None and kept.ndim == len(shape) + 1 == 4 and entry.axis == 1:
-        return kept.swapaxes(1, 2).reshape(len(kept), kept.shape[2], -1)
-    if kept is None or len(shape) != kept.ndim:
+    """Return the model's cached tensor with its axes arranged as in a file's tensor of this shape."""
+    cached = decoder.cached(entry.layer, entry.kind)
+    if cached is None:
         return None
+    if cached.ndim == 4 and len(shape) == 3 and entry.axis == 1:
+        # The file packs its heads, as `[batch, tokens, heads * head_dim]`.
+        return cached.swapaxes(1, 2).reshape(len(cached), cached.shape[2], -1)
+    if len(shape) != cached.ndim:
+        return None
+
     if entry.axis is None:
         # Keys in a buffer that the operator manages have no counterpart.
-        return None if entry.kind in ("key", "value") or kept.shape != shape else kept
-    kept = np.moveaxis(kept, 2, entry.axis)
-    heads_first = kept.shape[:2] == shape[1::-1] != shape[:2]
-    return kept.swapaxes(0, 1) if heads_first else kept
+        if entry.kind in ("key", "value") or cached.shape != shape:
+            return None
+        return cached
+
+    cached = np.moveaxis(cached, 2, entry.axis)
+    leading = shape[:2]
+    heads_before_batch = cached.shape[:2] == leading[::-1] and cached.shape[:2] != leading
+    return cached.swapaxes(0, 1) if heads_before_batch else cached
 
 
-def _starts_with(kept: np.ndarray, own: np.ndarray, axis: int) -> bool:
-    start = along(kept, axis, slice(own.shape[axis]))
-    if start.shape != own.shape:
+def _starts_with(from_model: np.ndarray, from_file: np.ndarray, axis: int) -> bool:
+    """Tell whether the model's tensor begins, along this axis, with roughly the file's."""
+    start = along(from_model, axis, slice(from_file.shape[axis]))
+    if start.shape != from_file.shape:
         return False
-    return bool(np.abs(start - own.astype(np.float32)).max() <= SAME_FORM_WITHIN * np.abs(start).max())
+    largest_error = np.abs(start - from_file.astype(np.float32)).max()
+    return bool(largest_error <= SAME_FORM_WITHIN * np.abs(start).max())

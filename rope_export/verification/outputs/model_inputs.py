@@ -1,4 +1,4 @@
-"""The inputs that a model dictates to its file, and the same step as the model takes it."""
+"""Makes each step's inputs twice: as the file takes them, and as its model does."""
 
 from dataclasses import replace
 from functools import lru_cache
@@ -23,87 +23,105 @@ from rope_export.onnx_files.interface.signature import CONTENT, Role, Signature,
 from rope_export.onnx_files.metadata import recorded_grid
 from rope_export.sources.variant import Variant
 
+REMEMBERED_STEPS = 256
+# MRoPE has an axis each for time, height and width.
+MROPE_AXES = 3
+
 
 class ModelInputs:
+    """Feeds a file with the inputs that its model dictates, and gives the model the same."""
+
     def __init__(
         self, backbone: Backbone, model: ir.Model, asked: list[Size], confirmed: Signature | None = None
     ) -> None:
-        """`confirmed` is the file's signature, where its limits have been tested already."""
+        """Pair the file's inputs with the model's.
+
+        Args:
+            backbone: The model.
+            model: The file's graph.
+            asked: The sizes that the user named. Without any, a grid that the file records is taken.
+            confirmed: The file's signature, where its limits have been tested already.
+        """
         self._backbone = backbone
         self._description = describe(backbone.inputs)
-        if not asked and (grid := recorded_grid(model)):
-            asked = [Size(grid[0] * grid[1], grid)]
+        if not asked:
+            grid = recorded_grid(model)
+            if grid:
+                asked = [Size(grid[0] * grid[1], grid)]
         signature = with_own_sizes(infer_signature(model, self._description), backbone.inputs, asked)
         if confirmed:
             signature = replace(
                 signature, last_position=confirmed.last_position, recycles_cache=confirmed.recycles_cache
             )
         self._signature = signature
+
         # A user's function may give other values each time, and every run of a step must get the same.
-        self._made = lru_cache(maxsize=256)(self._make)
-        has_queries = any("tokens" in info.axes for info in signature.having(Role.MASK))
+        self._model_arrays = lru_cache(maxsize=REMEMBERED_STEPS)(self._make_model_arrays)
+        mask_has_query_axis = any("tokens" in info.axes for info in signature.having(Role.MASK))
         self.feeder = Feeder(
             signature,
-            self._given,
-            causal=not has_queries or signature.decodes or backbone.causal,
+            self._file_arrays,
+            causal=not mask_has_query_axis or signature.decodes or backbone.causal,
             window=min(backbone.windows, default=None),
             every_layer_slides=backbone.every_layer_slides,
         )
 
-    def _make(self, step: Step) -> Arrays:
-        made = self._backbone.inputs.make(step.size, step.past)
-        names = {info.name: info.model_name for info in self._signature.inputs if info.model_name}
-        given = {names[name]: array for name, array in step.given.items()}
-        return made | {
-            name: x if x.dtype.kind == "f" else x.astype(made[name].dtype) for name, x in given.items()
-        }
+    def _make_model_arrays(self, step: Step) -> Arrays:
+        """Return the model's inputs for a step, with the user's own values where the step has any."""
+        arrays = dict(self._backbone.inputs.make(step.size, step.past))
+        model_names = {info.name: info.model_name for info in self._signature.inputs if info.model_name}
+        users_arrays = {model_names[name]: array for name, array in step.given.items()}
+        for name, array in users_arrays.items():
+            arrays[name] = array if array.dtype.kind == "f" else array.astype(arrays[name].dtype)
+        return arrays
 
     @property
     def dropped(self) -> list[str]:
-        """The model's inputs that the file lacks. It may do without a mask, if it is never padded."""
+        """Return the model's inputs that the file lacks. It may do without a mask, if it is never padded."""
         taken = {info.model_name for info in self._signature.inputs}
         inputs = self._backbone.inputs
-        return [
-            name
-            for name, info in self._description.inputs.items()
-            if name not in taken and info.role != Role.MASK
-            if not isinstance(inputs, Custom) or inputs.needs(name, taken, self._signature.static)
-        ]
+        dropped = []
+        for name, info in self._description.inputs.items():
+            if name in taken or info.role == Role.MASK:
+                continue
+            if not isinstance(inputs, Custom) or inputs.needs(name, taken, self._signature.static):
+                dropped.append(name)
+        return dropped
 
     @property
     def takes_positions(self) -> bool:
-        return self._positions_name is not None or self._backbone.takes("position_ids")
+        return self._describes_positions or self._backbone.takes("position_ids")
 
     @property
     def takes_padding(self) -> bool:
         return any(info.role == Role.MASK for info in self._description.inputs.values())
 
     @property
-    def _positions_name(self) -> str | None:
-        return next(
-            (name for name, info in self._description.inputs.items() if info.role == Role.POSITIONS), None
-        )
+    def _describes_positions(self) -> bool:
+        return any(info.role == Role.POSITIONS for info in self._description.inputs.values())
 
-    def _given(self, step: Step) -> Arrays:
-        made = self._made(step)
+    def _file_arrays(self, step: Step) -> Arrays:
+        """Return those of the file's inputs that only the model can give: its content, and cos and sin."""
+        model_arrays = self._model_arrays(step)
         given = {}
         for info in self._signature.inputs:
             if info.role in (Role.COS, Role.SIN):
                 given[info.name] = self._table(info, step)
             elif info.role in CONTENT and info.model_name:
-                given[info.name] = made[info.model_name]
+                given[info.name] = model_arrays[info.model_name]
             if info.role == Role.EMBEDDINGS and given[info.name].dtype.kind == "i":
                 given[info.name] = self._embedded(given[info.name], info)
         return given
 
     def _embedded(self, ids: np.ndarray, info: TensorInfo) -> np.ndarray:
+        """Return the model's embeddings of these token ids."""
         if not hasattr(self._backbone.module, "get_input_embeddings"):
             raise RequestError(f"The file takes {info.name}, and the model takes token ids.", DESCRIBE_THEM)
         with torch.no_grad():
             return self._backbone.module.get_input_embeddings()(torch.from_numpy(ids)).numpy()  # type: ignore[operator]
 
     def _table(self, info: TensorInfo, step: Step) -> np.ndarray:
-        """One column for each pair, or the columns of the model's own rotary module."""
+        """Return a cos or sin input, with a column for each pair, or as the model's rotary module has it."""
         variant = self._variant_for(info)
         rope = variant.rope
         width = info.shape[-1]
@@ -111,16 +129,20 @@ class ModelInputs:
         if width == rope.layout.pairs:
             phasors = phasors_of(rope, angles_of(rope, positions.astype(np.float64), step.length))
             return as_table(phasors.real if info.role == Role.COS else phasors.imag, info)
-        ids = torch.from_numpy(positions if rope.axis_count > 1 else positions[0])
-        extra = [variant.layer_type] if variant.layer_type else []
-        tables = self._backbone.rotary_modules()[0](torch.zeros(1), ids, *extra)
-        if not isinstance(tables, tuple) or tables[0].shape[-1] != (width or tables[0].shape[-1]):
+
+        position_ids = torch.from_numpy(positions if rope.axis_count > 1 else positions[0])
+        layer_arguments = [variant.layer_type] if variant.layer_type else []
+        rotary = self._backbone.rotary_modules()[0]
+        tables = rotary(torch.zeros(1), position_ids, *layer_arguments)
+        if not isinstance(tables, tuple) or (width and tables[0].shape[-1] != width):
             raise RequestError(
                 f"{info.name} has {width} columns, and the model rotates {rope.layout.width}.", DESCRIBE_THEM
             )
-        return as_table(tables[info.role == Role.SIN].numpy(), info)
+        table = tables[1] if info.role == Role.SIN else tables[0]
+        return as_table(table.numpy(), info)
 
     def _variant_for(self, info: TensorInfo) -> Variant:
+        """Return the RoPE that a cos or sin input is for. Among several, the input's name decides."""
         variants = [variant for variant in self._backbone.variants if not variant.rope.two_dimensional]
         if len(variants) > 1 and len({info.name for info in self._signature.having(info.role)}) > 1:
             slides = any(word in info.name.lower() for word in WINDOWED_MASK)
@@ -134,52 +156,77 @@ class ModelInputs:
         return variants[0]
 
     def model_step(self, step: Step, feeds: Arrays) -> ModelStep:
-        """Content comes from the file's own feeds, so that both sides get it rounded alike."""
-        signature = self._signature
-        made = self._made(step)
+        """Return the step as the model takes it.
+
+        Content comes from the file's own feeds, so that both sides get it rounded alike.
+        """
+        model_arrays = self._model_arrays(step)
+        file_inputs = {info.model_name: info for info in self._signature.inputs}
         inputs = {}
-        more = dict[str, Any]()
-        by_name = {info.model_name: info for info in signature.inputs}
         for name, described in self._description.inputs.items():
-            info = by_name.get(name)
-            example = made[name]
+            info = file_inputs.get(name)
+            example = model_arrays[name]
             if described.role == Role.MASK:
                 inputs[name] = step.real_tokens.astype(example.dtype)
             elif described.role == Role.POSITIONS:
                 positions = self._positions(step)
-                inputs[name] = np.broadcast_to(
-                    positions, np.broadcast_shapes(positions.shape, example.shape)
-                ).astype(example.dtype)
+                shape = np.broadcast_shapes(positions.shape, example.shape)
+                inputs[name] = np.broadcast_to(positions, shape).astype(example.dtype)
             elif info and info.role == Role.EMBEDDINGS and self._backbone.takes("inputs_embeds"):
                 inputs["inputs_embeds"] = feeds[info.name].astype(np.float32)
+            elif info and example.dtype.kind == "f":
+                inputs[name] = feeds[info.name].astype(example.dtype)
             else:
-                inputs[name] = (
-                    feeds[info.name].astype(example.dtype) if info and example.dtype.kind == "f" else example
-                )
-        given_positions = signature.having(Role.POSITIONS, Role.COS) or signature.decodes
-        if given_positions and self._positions_name is None and self._backbone.takes("position_ids"):
-            more["position_ids"] = self._positions(step)
-        if hasattr(self._backbone.module, "base_model_prefix"):  # a model of transformers' own
-            names = " ".join(info.name for info in signature.outputs)
-            more |= {f"output_{kind}": True for kind in ("hidden_states", "attentions") if kind in names}
-        return ModelStep(step, inputs, more)
+                inputs[name] = example
+        return ModelStep(step, inputs, self._keyword_arguments(step))
+
+    def _keyword_arguments(self, step: Step) -> dict[str, Any]:
+        """Return what the model needs besides its described inputs: positions, and requests for outputs."""
+        signature = self._signature
+        keywords: dict[str, Any] = {}
+        file_has_positions = signature.having(Role.POSITIONS, Role.COS) or signature.decodes
+        if file_has_positions and not self._describes_positions and self._backbone.takes("position_ids"):
+            keywords["position_ids"] = self._positions(step)
+
+        is_from_transformers = hasattr(self._backbone.module, "base_model_prefix")
+        if is_from_transformers:
+            for kind in ("hidden_states", "attentions"):
+                if any(kind in info.name for info in signature.outputs):
+                    keywords[f"output_{kind}"] = True
+        return keywords
 
     def _positions(self, step: Step) -> np.ndarray:
-        """As the file was given them, in the axes that transformers' models take."""
-        info = next(iter(self._signature.having(Role.POSITIONS, Role.COS)), None)
-        count = (info.length("axes") or 3) if info and "axes" in info.axes else 1
-        if info and info.role == Role.COS:
-            count = self._variant_for(info).rope.axis_count
-        positions = step.positions_on(count)
-        if info and ("batch" not in info.axes or info.length("batch") == 1):
+        """Return the positions as the file was given them, in the axes that transformers' models take."""
+        position_inputs = self._signature.having(Role.POSITIONS, Role.COS)
+        if not position_inputs:
+            return step.positions_on(1)[0]
+
+        info = position_inputs[0]
+        axis_count = self._axis_count(info)
+        positions = step.positions_on(axis_count)
+        if "batch" not in info.axes or info.length("batch") == 1:
+            # The file's input has one row, which every sample shares.
             positions = positions[:, :1].repeat(step.size.batch, axis=1)
-        if info and info.role == Role.POSITIONS and info.axes[-1] == "axes":
-            shape = (*positions.shape[3 - len(info.axes) + 1 :], count)
+
+        if info.role == Role.POSITIONS and info.axes[-1] == "axes":
+            other_axes = len(info.axes) - 1
+            shape = (*positions.shape[3 - other_axes :], axis_count)
             return arranged(positions, ("axes", "batch", "tokens"), info, shape)
-        return positions if count > 1 else positions[0]
+        return positions if axis_count > 1 else positions[0]
+
+    def _axis_count(self, info: TensorInfo) -> int:
+        """Return how many coordinates each position has behind this input."""
+        if info.role == Role.COS:
+            return self._variant_for(info).rope.axis_count
+        if "axes" in info.axes:
+            return info.length("axes") or MROPE_AXES
+        return 1
 
     def without_mask(self, given: ModelStep) -> ModelStep | None:
-        """Given no mask, transformers takes a gap in the positions for the start of another sequence."""
+        """Return the step with no mask, if the file may have been traced so and that matters, or else None.
+
+        Given no mask, transformers takes a gap in the positions for the start of another sequence.
+        """
         inputs = self._backbone.inputs
         signature = self._signature
         if (
@@ -189,6 +236,5 @@ class ModelInputs:
             or given.step.positions is None
         ):
             return None
-        return ModelStep(
-            given.step, {name: x for name, x in given.inputs.items() if name != inputs.mask}, given.more
-        )
+        unmasked = {name: array for name, array in given.inputs.items() if name != inputs.mask}
+        return replace(given, inputs=unmasked)

@@ -1,4 +1,7 @@
-"""The choices of a mixture of experts inside a file, made visible as further outputs."""
+"""Makes the choices of a mixture of experts inside a file visible as extra outputs.
+
+A *route* is the experts that one router chose for each token.
+"""
 
 from pathlib import Path
 
@@ -18,35 +21,45 @@ PREFIX = "rope_export.route"
 
 
 def with_routes_shown(file: OnnxFile, path: Path) -> Path | None:
-    """A copy at `path` that differs only in those outputs, or None if the file routes nothing."""
+    """Write a copy that also returns its routes, and return its path, or None if the file routes nothing."""
     if not any(operator(node) in ("TopK", "ArgMax", *FUSED_EXPERTS) for node in file.model.graph):
         return None
+
     model = file.model.clone()
     content = Flow(model, file.signature).content
     for index, node in enumerate(list(model.graph)):
         if operator(node) == "TopK" and node.outputs[1] in content and not _sorts_choices(node):
-            shown = Editor(node, after=True).op("Identity", node.outputs[1])
+            route = Editor(node, after=True).op("Identity", node.outputs[1])
         elif operator(node) == "ArgMax" and node.outputs[0] in content:
-            shown = Editor(node, after=True).op("Reshape", node.outputs[0], [-1, 1])
+            route = Editor(node, after=True).op("Reshape", node.outputs[0], [-1, 1])
         elif operator(node) in FUSED_EXPERTS and node.inputs[1]:
+            # The operator keeps its choice to itself, so that is made again from the router's scores.
             editor = Editor(node)
-            count = editor.constant(np.array([node.attributes.get_int("k", 1)]))
-            shown = editor.insert(ir.node("TopK", [node.inputs[1], count], num_outputs=2)).outputs[1]
+            experts_per_token = editor.constant(np.array([node.attributes.get_int("k", 1)]))
+            top_k = editor.insert(ir.node("TopK", [node.inputs[1], experts_per_token], num_outputs=2))
+            route = top_k.outputs[1]
         else:
             continue
-        shown.name = f"{PREFIX}{index}"
-        shown.dtype = ir.DataType.INT64
-        model.graph.outputs.append(shown)
+        route.name = f"{PREFIX}{index}"
+        route.dtype = ir.DataType.INT64
+        model.graph.outputs.append(route)
     return write_draft(file.with_model(model), path).path
 
 
 def _sorts_choices(node: ir.Node) -> bool:
-    """Experts that are run in groups have their tokens sorted, which is a TopK of all that it is given."""
+    """Tell whether this TopK reads the indices of another.
+
+    Experts that are run in groups have their tokens sorted, which is a TopK of all that it is given.
+    """
     source = node.inputs[0]
-    while source and (earlier := source.producer()) and operator(earlier) in MOVES:
-        source = earlier.inputs[0]
-    return source is not None and operator(source.producer()) == "TopK" and source.index() == 1
+    while source:
+        producer = source.producer()
+        if producer is None or operator(producer) not in MOVES:
+            return operator(producer) == "TopK" and source.index() == 1
+        source = producer.inputs[0]
+    return False
 
 
 def routes_in(outputs: Arrays) -> list[np.ndarray]:
+    """Return the routes among the outputs of a copy that `with_routes_shown` wrote."""
     return [array for name, array in outputs.items() if name.startswith(PREFIX)]

@@ -1,4 +1,4 @@
-"""When a comparison fails: which near neighbour of the RoPE would have matched."""
+"""Explains a failed comparison, by finding a near neighbour of the RoPE that would have matched."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,12 +11,20 @@ from rope_export.core.layouts import Pairing, mrope_axes
 from rope_export.core.rope import Rope
 from rope_export.core.schedules import Fixed, Floats, frozen
 
-# A hint, never a verdict: loose enough for bf16, far below what a wrong layout gives.
+# This gives a hint, never a verdict. It is loose enough for bf16, and far below what a wrong layout gives.
 MATCHES_WITHIN = 0.02
 
 
 def what_would_match(rope: Rope, coordinates: Floats, length: int, x: np.ndarray, rotated: np.ndarray) -> str:
-    """A sentence on the changes to `rope` under which `x` becomes `rotated`, or an empty string."""
+    """Return a sentence on the changes to `rope` under which `x` becomes `rotated`, or an empty string.
+
+    Args:
+        rope: The RoPE that was expected.
+        coordinates: The positions of the tokens, `[axes, batch or 1, tokens]`.
+        length: The length that decides the frequencies.
+        x: The values before the rotation.
+        rotated: The values that were seen after it.
+    """
 
     def matches(candidate: Rope) -> bool:
         phasors = phasors_of(candidate, angles_of(candidate, coordinates, length))
@@ -30,20 +38,23 @@ def what_would_match(rope: Rope, coordinates: Floats, length: int, x: np.ndarray
 
 
 def _neighbours(rope: Rope, length: int) -> Iterator[tuple[str, Rope]]:
+    """Yield each RoPE that is one common mistake away, after a description of the change."""
     layout = rope.layout
     for pairing in get_args(Pairing):
         if pairing != "half-per-axis" or layout.pairs % 2 == 0:
             yield f"{pairing} pairing", replace(rope, layout=replace(layout, pairing=pairing))
-    yield "the sign reversed", replace(rope, schedule=Fixed(frozen(-rope.schedule.at(length))))
+
+    reversed_schedule = Fixed(frozen(-rope.schedule.at(length)))
+    yield "the sign reversed", replace(rope, schedule=reversed_schedule)
     yield "no amplitude", replace(rope, amplitude=1.0)
-    yield (
-        "the frequencies from below the threshold",
-        replace(rope, schedule=Fixed(frozen(rope.schedule.at(1)))),
-    )
+    short_schedule = Fixed(frozen(rope.schedule.at(1)))
+    yield "the frequencies from below the threshold", replace(rope, schedule=short_schedule)
+
     if rope.axis_count > 1:
         height = rope.axis_count - 2
         width = rope.axis_count - 1
-        swapped = tuple({height: width, width: height}.get(axis, axis) for axis in rope.axes)
+        swap = {height: width, width: height}
+        swapped = tuple(swap.get(axis, axis) for axis in rope.axes)
         yield "the height and width axes swapped", replace(rope, axes=swapped)
     if rope.kind == "mrope":
         sections = [rope.axes.count(axis) for axis in range(3)]

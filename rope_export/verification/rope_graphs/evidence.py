@@ -1,4 +1,7 @@
-"""Verify the bytes of one RoPE graph against its plan: the rules first, then the sweep."""
+"""Verifies the bytes of one RoPE graph against its plan: the rules first, then the sweep.
+
+The *sweep* is the list of sizes and positions at which the graph is run.
+"""
 
 import hashlib
 from collections.abc import Sequence
@@ -31,13 +34,23 @@ def examine_graph(
     sizes: Sequence[Size] = (),
     vendors: Sequence[Provider] = (),
 ) -> Observations:
+    """Apply the rules to a graph, and compare its outputs with float64, eager PyTorch and transformers.
+
+    Args:
+        plan: What the graph should be.
+        content: The bytes of its ONNX file.
+        provider: What runs it for the main comparison.
+        sizes: Sizes that the user wants in the sweep.
+        vendors: Other providers, on each of which the sweep is run again.
+    """
     subject = plan.subject(provider.name)
     model = ir.from_proto(onnx.load_from_string(content))
     file = OnnxFile(model, content=content).fed_by(feeder_of(plan))
     graph = GraphResult(subject, hashlib.sha256(content).hexdigest(), len(content))
-    graph.inputs = describe(plan.inputs)
-    graph.outputs = describe(plan.outputs)
+    graph.inputs = _describe(plan.inputs)
+    graph.outputs = _describe(plan.outputs)
     graph.max_position = plan.max_position if plan.has_range else None
+
     observed = Observations(
         graphs=[graph], notes=[f"{plan.variant.label}: {note}" for note in plan.variant.notes]
     )
@@ -65,5 +78,6 @@ def examine_graph(
     return observed
 
 
-def describe(interface: Interface) -> dict[str, str]:
+def _describe(interface: Interface) -> dict[str, str]:
+    """Return each tensor's type and shape as text, such as `int64[batch, tokens]`."""
     return {name: f"{dtype}[{', '.join(map(str, dims))}]" for name, (dtype, dims) in interface.items()}

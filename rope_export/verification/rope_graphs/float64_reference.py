@@ -27,6 +27,8 @@ DIAGNOSED_TOKENS = 64
 
 
 class Float64Reference(Reference):
+    """Compares each step of a sweep, and collects how the error depends on the position."""
+
     name = FLOAT64
 
     def __init__(
@@ -37,6 +39,15 @@ class Float64Reference(Reference):
         graph: GraphResult,
         emulates: bool = True,
     ) -> None:
+        """Prepare to compare one graph.
+
+        Args:
+            plan: What the graph should be.
+            content: The bytes of its ONNX file, for the emulators.
+            fp16_provider: Whether the provider that runs it computes in fp16 only.
+            graph: The result that gets the profiles and the heatmap.
+            emulates: Whether to run the graph in emulated fp16 too.
+        """
         self._emulates = emulates
         self._plan = plan.heads_first
         self._fp16_provider = fp16_provider
@@ -45,12 +56,12 @@ class Float64Reference(Reference):
         self._content = content
         self._packing = plan.packing
         self._emulations: dict[type[TrueFp16], Session] = {}
-        self._profile, self._device_profile = (
-            PositionProfile(plan.rope.schedule.threshold) for _ in range(2)
-        )
+        self._profile = PositionProfile(plan.rope.schedule.threshold)
+        self._device_profile = PositionProfile(plan.rope.schedule.threshold)
         self._heatmap_side = 0
 
     def finish(self) -> None:
+        """Write the profile and the safe positions into the graph's result, after the sweep."""
         self._graph.profile = self._profile.points()
         self._graph.safe_position = self._profile.safe_position()
         self._graph.fp16_safe_position = self._device_profile.safe_position()
@@ -62,35 +73,54 @@ class Float64Reference(Reference):
 
     def margins(self, step: Step, feeds: Arrays, outputs: Arrays) -> list[Margin]:
         plan = self._plan
-        comparer = StepComparer(self._plan, self._module, step, feeds)
-        if problem := comparer.shape_problem(outputs):
+        comparer = StepComparer(plan, self._module, step, feeds)
+        problem = comparer.shape_problem(outputs)
+        if problem:
             raise WrongOutputError(finding(codes.MISMATCH, f"At {self._label}, {problem}."))
+
         runs = {FLOAT64: Run(outputs, Arithmetic.of(plan, step.length, self._fp16_provider))}
-        if self._emulates and plan.dtype == FP16:
-            runs[EXACT] = Run(comparer.emulated(self._emulation(TrueFp16)), Arithmetic.of(plan, step.length))
-        small = all(array.size <= SMALL_CASE_ELEMENTS for array in outputs.values())
-        informs = step.positions is not None and small
-        if self._emulates and (plan.target.runs_in_fp16 or informs):
-            runs[DEVICE] = Run(
-                comparer.emulated(self._emulation(Fp16Device)),
-                Arithmetic.of(plan, step.length, fp16_device=True),
-            )
+        if self._emulates:
+            runs |= self._emulated_runs(comparer, outputs)
         comparisons = comparer.compare(runs)
+
         if DEVICE in runs:
             self._device_profile.add(step, comparisons[DEVICE])
+            # On any other target, the fp16 device only informs.
             if not plan.target.runs_in_fp16:
                 del comparisons[DEVICE]
         self._record(step, [comparisons[name] for name in runs if name in comparisons])
+
         if not comparisons[FLOAT64].margin.passed and plan.kind == "apply":
-            last = slice(-DIAGNOSED_TOKENS, None)
-            q = feeds["q"][:, :, last]
-            rotated = outputs["q_rot"][:, :, last]
-            self._hint = what_would_match(
-                plan.rope, coordinates(plan.rope, step)[..., last], step.length, q, rotated
-            )
+            self._hint = self._diagnosis(step, feeds, outputs)
         return [comparison.margin for comparison in comparisons.values()]
 
+    def _emulated_runs(self, comparer: StepComparer, outputs: Arrays) -> dict[str, Run]:
+        """Run the step in true fp16, and as an fp16 device would, where each is of use."""
+        plan = self._plan
+        step = comparer.step
+        runs = {}
+        if plan.dtype == FP16:
+            emulated = comparer.emulated(self._emulation(TrueFp16))
+            runs[EXACT] = Run(emulated, Arithmetic.of(plan, step.length))
+
+        is_small = all(array.size <= SMALL_CASE_ELEMENTS for array in outputs.values())
+        adds_to_profile = step.positions is not None and is_small
+        if plan.target.runs_in_fp16 or adds_to_profile:
+            emulated = comparer.emulated(self._emulation(Fp16Device))
+            runs[DEVICE] = Run(emulated, Arithmetic.of(plan, step.length, fp16_device=True))
+        return runs
+
+    def _diagnosis(self, step: Step, feeds: Arrays, outputs: Arrays) -> str:
+        """Return a sentence on which other RoPE would match the last tokens of q, or an empty string."""
+        rope = self._plan.rope
+        last_tokens = slice(-DIAGNOSED_TOKENS, None)
+        q = feeds["q"][:, :, last_tokens]
+        rotated = outputs["q_rot"][:, :, last_tokens]
+        positions = coordinates(rope, step)[..., last_tokens]
+        return what_would_match(rope, positions, step.length, q, rotated)
+
     def _record(self, step: Step, comparisons: list[Comparison]) -> None:
+        """Add the step to the profile. The heatmap is that of the grid whose shorter side is longest."""
         for comparison in comparisons:
             self._profile.add(step, comparison)
         if step.size.grid and min(step.size.grid) > self._heatmap_side:

@@ -16,42 +16,48 @@ class PositionProfile:
 
     def __init__(self, threshold: int | None) -> None:
         self._threshold = threshold
-        self._rows: list[np.ndarray] = []
+        # Each step adds `[4, tokens]`: the position, error, budget and share of budget of each token.
+        self._samples: list[np.ndarray] = []
 
     def add(self, step: Step, comparison: Comparison) -> None:
         if step.positions is None:
             return
-        reach = np.broadcast_to(step.positions.max(axis=0), comparison.shares.shape)
+        positions = np.broadcast_to(step.positions.max(axis=0), comparison.shares.shape)
         if self._threshold and step.length > self._threshold:
             # Early tokens only meet the second set of frequencies in an input that is this long.
-            reach = np.maximum(reach, self._threshold)
-        columns = (reach, comparison.errors, comparison.budgets, comparison.shares)
-        self._rows.append(np.stack([column.ravel() for column in columns]))
+            positions = np.maximum(positions, self._threshold)
+        fields = (positions, comparison.errors, comparison.budgets, comparison.shares)
+        self._samples.append(np.stack([field.ravel() for field in fields]))
 
     def safe_position(self) -> int | None:
-        """The largest position tried below the first that failed."""
-        if not self._rows:
+        """Return the largest position tried below the first that failed."""
+        if not self._samples:
             return None
-        reach, _, _, used = np.concatenate(self._rows, axis=1)
-        safe = reach[reach < reach[used > 1].min(initial=math.inf)]
+        positions, _, _, used = np.concatenate(self._samples, axis=1)
+        first_failed = positions[used > 1].min(initial=math.inf)
+        safe = positions[positions < first_failed]
         return int(safe.max()) if safe.size else None
 
     def points(self) -> list[ProfilePoint]:
-        """Two points for each doubling of the position."""
-        if not self._rows:
+        """Return the worst error and budget at two points for each doubling of the position."""
+        if not self._samples:
             return []
-        reach, errors, budgets, _ = np.concatenate(self._rows, axis=1)
-        bins = np.ceil(2 * np.log2(reach + 1))
-        return [
-            ProfilePoint(int(reach[rows].max()), float(errors[rows].max()), float(budgets[rows].max()))
-            for rows in (bins == value for value in np.unique(bins))
-        ]
+        positions, errors, budgets, _ = np.concatenate(self._samples, axis=1)
+        bins = np.ceil(2 * np.log2(positions + 1))
+
+        points = []
+        for number in np.unique(bins):
+            in_bin = bins == number
+            position = int(positions[in_bin].max())
+            points.append(ProfilePoint(position, float(errors[in_bin].max()), float(budgets[in_bin].max())))
+        return points
 
 
 def heatmap(step: Step, comparison: Comparison) -> list[list[float]]:
-    """The share of the budget used in each patch, pooled to at most HEATMAP_SIDE cells a side."""
+    """Return the share of the budget used in each patch, pooled to at most HEATMAP_SIDE cells a side."""
     assert step.size.grid is not None
     used = comparison.shares.max(axis=0)[step.size.prefix :].reshape(step.size.grid)
     for axis, side in enumerate(step.size.grid):
-        used = np.maximum.reduceat(used, np.arange(0, side, math.ceil(side / HEATMAP_SIDE)), axis)
+        cell_starts = np.arange(0, side, math.ceil(side / HEATMAP_SIDE))
+        used = np.maximum.reduceat(used, cell_starts, axis)
     return used.round(3).tolist()

@@ -1,4 +1,8 @@
-"""Proof against upstream: a model's own q and k go into the graph, and must come out as they did there."""
+"""transformers as the reference of a RoPE graph.
+
+A model's own q and k go into the graph, and must come out as they did in the model. A *trial* is one such
+comparison, for one layer at a sample of a step's tokens.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -24,6 +28,7 @@ from rope_export.verification.scenarios.rope_graphs import grid_indices
 
 UPSTREAM = "transformers"
 SAMPLED_TOKENS = 12
+OBSERVED_HEADS = 2
 OTHER_LAYOUT = (
     "The installed transformers rotates otherwise than rope-export expects of this model type. Describe the "
     "RoPE in a spec file, and report this to rope-export."
@@ -37,23 +42,28 @@ class Trial:
     plan: Plan
     step: Step
     layer: str
+    # The indices of the observed samples in the batch, and of the observed tokens.
     rows: np.ndarray
     tokens: np.ndarray
     observation: Observation
 
     def feeds(self, feeds: Arrays) -> Arrays:
-        """The case's inputs, with the layer's own q and k at those tokens."""
+        """Return the step's inputs, with the layer's own q and k at the observed tokens."""
         changed = dict(feeds)
         for name in feeds.keys() & {"q", "k"}:
-            changed[name] = feeds[name].copy()
-            changed[name][self._place(feeds[name])] = self.observation.before[name][:, : feeds[name].shape[1]]
+            array = feeds[name].copy()
+            heads = array.shape[1]
+            array[self._observed_index(array)] = self.observation.before[name][:, :heads]
+            changed[name] = array
         return changed
 
     def margin(self, feeds: Arrays, outputs: Arrays, arithmetic: Arithmetic) -> Margin:
+        """Compare the graph's q and k at the observed tokens with the layer's."""
         rope = self.plan.rope
         angles = angles_of(rope, self._coordinates(), self.step.length)
         # Upstream forms its angles in fp32, so it is the less exact side at far positions.
-        relative = arithmetic.rotation_error(rope, angles) + Arithmetic().rotation_error(rope, angles)
+        relative_error = arithmetic.rotation_error(rope, angles) + Arithmetic().rotation_error(rope, angles)
+
         worst = Margin(UPSTREAM)
         for name in "qk":
             before = self.observation.before[name]
@@ -61,61 +71,72 @@ class Trial:
             if self.plan.kind == "tables":
                 fed = before
                 actual = rotate(rope.layout, before, self._table_phasors(outputs))
-                relative = np.maximum(relative, 2 * arithmetic.table_error(rope, angles))
+                relative_error = np.maximum(relative_error, 2 * arithmetic.table_error(rope, angles))
             else:
-                place = self._place(feeds[name])
-                fed = feeds[name][place].astype(np.float64)
-                actual = outputs[f"{name}_rot"][place]
+                index = self._observed_index(feeds[name])
+                fed = feeds[name][index].astype(np.float64)
+                actual = outputs[f"{name}_rot"][index]
+
             heads = slice(fed.shape[1])
             # Feeding rounded the layer's values to the graph's dtype.
-            expected = after[:, heads] + rotate(rope.layout, fed - before[:, heads], phasors_of(rope, angles))
+            input_rounding = fed - before[:, heads]
+            expected = after[:, heads] + rotate(rope.layout, input_rounding, phasors_of(rope, angles))
             error = np.abs(actual.astype(np.float64) - expected)
-            budget = per_channel(rope, fed, relative, arithmetic.input_error, arithmetic.floor)
-            found = worst_element(UPSTREAM, f"{name}_rot", error, budget, shares(error, budget), self.tokens)
-            worst = worst.worse(found)
+            budget = per_channel(rope, fed, relative_error, arithmetic.input_error, arithmetic.floor)
+            margin = worst_element(UPSTREAM, f"{name}_rot", error, budget, shares(error, budget), self.tokens)
+            worst = worst.worse(margin)
         return worst
 
     def hint(self) -> str:
+        """Return sentences that name the layer, and any other RoPE that would match it."""
         before = self.observation.before["q"]
         after = self.observation.after["q"]
         matching = what_would_match(self.plan.rope, self._coordinates(), self.step.length, before, after)
         return f" The layer is {self.layer}.{matching}"
 
-    def _place(self, x: np.ndarray) -> tuple[np.ndarray, ...]:
-        return np.ix_(self.rows, np.arange(min(x.shape[1], 2)), self.tokens)
+    def _observed_index(self, x: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Return the index that picks the observed samples, heads and tokens from q or k."""
+        return np.ix_(self.rows, np.arange(min(x.shape[1], OBSERVED_HEADS)), self.tokens)
 
     def _coordinates(self) -> Floats:
-        places = coordinates(self.plan.rope, self.step)
-        return (places[:, self.rows] if places.shape[1] > 1 else places)[..., self.tokens]
+        positions = coordinates(self.plan.rope, self.step)
+        if positions.shape[1] > 1:
+            positions = positions[:, self.rows]
+        return positions[..., self.tokens]
 
     def _table_phasors(self, outputs: Arrays) -> np.ndarray:
+        """Return cos + i sin of each pair at the observed tokens, from a graph of tables."""
         layout = self.plan.rope.layout
         tables = outputs["cos"].astype(np.float64) + 1j * outputs["sin"].astype(np.float64)
         return np.array(tables, ndmin=3)[np.ix_(self.rows, self.tokens, layout.write[0])]
 
 
 def trials(plan: Plan, step: Step, upstream: Upstream) -> Iterator[Trial]:
+    """Run transformers at a sample of the step's tokens, and yield a trial for each observed layer."""
     oracle = oracle_of(upstream)
     positions = step.positions
     if positions is None:
         assert step.size.grid is not None
-        positions = np.pad(
-            grid_indices(step.size.grid), ((0, 0), (0, 0), (step.size.prefix, 0)), constant_values=-1
-        )
+        prefix_padding = ((0, 0), (0, 0), (step.size.prefix, 0))
+        positions = np.pad(grid_indices(step.size.grid), prefix_padding, constant_values=-1)
     reached = np.flatnonzero(oracle.driver.reaches(positions))
     if not reached.size:
         return
+
     # The row and the token with the largest position come along, since they decide the frequencies.
-    _, row, token = np.unravel_index(positions[..., reached].argmax(), positions[..., reached].shape)
-    rows = np.unique([0, row])
-    tokens = reached[np.unique([token, *np.linspace(0, reached.size - 1, SAMPLED_TOKENS).astype(int)])]
+    reached_positions = positions[..., reached]
+    _, farthest_row, farthest_token = np.unravel_index(reached_positions.argmax(), reached_positions.shape)
+    rows = np.unique([0, farthest_row])
+    evenly_spaced = np.linspace(0, reached.size - 1, SAMPLED_TOKENS).astype(int)
+    tokens = reached[np.unique([farthest_token, *evenly_spaced])]
+
     sampled = np.ascontiguousarray(positions[:, rows][..., tokens])
     for layer, observation in oracle.observe(sampled, step.size.grid, upstream.layers).items():
         yield Trial(plan, step, layer, rows, tokens, observation)
 
 
 class UpstreamReference(Reference):
-    """One step for each way in which the model's layers behave."""
+    """Runs the graph once for each way in which the model's layers behave."""
 
     name = UPSTREAM
 
@@ -128,6 +149,7 @@ class UpstreamReference(Reference):
     def begin(self, scenario: Scenario) -> Sequence[Step]:
         # Further draws read other table rows, and tell nothing new about the layout.
         first = scenario.steps[0]
+        # Steps are compared by identity, so each copy is a key of its own.
         self._trials = {replace(first): trial for trial in trials(self._plan, first, self._upstream)}
         return list(self._trials)
 
