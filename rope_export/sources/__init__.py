@@ -1,1 +1,4 @@
-"""From a built-in's name, a spec file, a config.json or a Hugging Face id to resolved RoPEs."""
+"""Turns a source into RoPEs.
+
+A source is a built-in's name, a spec file, a config.json or a Hugging Face id.
+"""

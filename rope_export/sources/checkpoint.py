@@ -1,4 +1,4 @@
-"""The files of a transformers checkpoint, in a folder or on the Hub."""
+"""Finds the files of a transformers checkpoint, in a folder or on the Hub."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from rope_export.sources.text_file import read_text
 from rope_export.system.protection import will_read
 
 WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*.msgpack", "*.index.json")
-# In the order in which transformers prefers them.
+# Loading starts from one of these. They are in the order in which transformers prefers them.
 ENTRY_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -32,11 +32,14 @@ SETTINGS_FILES = ("config.json", "generation_config.json", "adapter_config.json"
 
 
 def weight_files(folder: Path) -> list[Path]:
-    return [file for pattern in WEIGHT_FILES for file in folder.glob(pattern)]
+    files: list[Path] = []
+    for pattern in WEIGHT_FILES:
+        files.extend(folder.glob(pattern))
+    return files
 
 
 def is_function(name: str | os.PathLike[str]) -> bool:
-    """file.py:function, or what was meant to be."""
+    """Tell whether a name is `file.py:function`, or was meant to be."""
     return bool(re.search(r"\.py(:\w*)?$", os.fspath(name)))
 
 
@@ -46,48 +49,80 @@ def is_config(path: Path) -> bool:
 
 
 def has_weights(name: str | os.PathLike[str]) -> bool:
-    """For a folder, a config in it, a file of weights, or an id on the Hub."""
+    """Tell whether a model comes with weights. Any id on the Hub is taken to have them.
+
+    `name` is such an id, a folder, a config in a folder, or a file of weights.
+    """
     path = Path(name)
     if not path.exists():
         return is_hub_id(os.fspath(name))
+
     if path.is_dir() or path.name == "config.json":
         folder = path if path.is_dir() else path.parent
         # The Trainer leaves its arguments beside the config.
         return any(file.name != "training_args.bin" for file in weight_files(folder))
     if any(map(path.match, WEIGHT_FILES)):
         return True
+
     # A config under another name may lie in any folder, where a stray .bin file is no checkpoint.
-    return is_config(path) and any(any(path.parent.glob(pattern)) for pattern in SAVED_WEIGHTS)
+    return is_config(path) and _holds_saved_weights(path.parent)
+
+
+def _holds_saved_weights(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in SAVED_WEIGHTS)
 
 
 def will_read_checkpoint(folder: Path) -> None:
-    shards = [folder / name for index in folder.glob("*.index.json") for name in _shards(index)]
-    will_read([*(folder / name for name in SETTINGS_FILES), *weight_files(folder), *shards])
+    """Declare the checkpoint's settings, weights and shards as inputs, which no output may replace."""
+    shards: list[Path] = []
+    for index in folder.glob("*.index.json"):
+        shards.extend(folder / name for name in _shard_names(index))
+    settings = [folder / name for name in SETTINGS_FILES]
+    will_read([*settings, *weight_files(folder), *shards])
 
 
 def weights_beside(name: str, config: Path, entries: Sequence[str]) -> Path:
-    """The first of `entries` that the model has. Given an id, transformers would send it to a conversion
-    service.
+    """Return the path of the first of `entries` that the model has. For an id, download it and its shards.
+
+    The download is done here because transformers, given an id, would send it to a conversion service.
+
+    Args:
+        name: The model's path or Hugging Face id.
+        config: The path of its config.json, which for an id lies in the cache.
+        entries: The names of weight files or of their indexes, the preferred one first.
+
+    Raises:
+        RequestError: The model has none of them, or a download failed.
     """
     on_hub = not Path(name).exists()
-    # The cache names a snapshot after its commit, so that the weights are those of this very config.
-    commit = config.parents[len(Path(HubName.parse(name).subfolder).parts)].name if on_hub else None
+    commit = _commit_of(name, config) if on_hub else None
     for entry in entries:
         path = fetch(name, entry, commit) if on_hub else config.with_name(Path(entry).name)
-        if path is not None and path.exists():
-            if on_hub and entry.endswith(".json"):
-                for shard in _shards(path):
-                    fetch(name, shard, commit)
-            will_read_checkpoint(config.parent)
-            return path
+        if path is None or not path.exists():
+            continue
+        if on_hub and entry.endswith(".json"):
+            for shard in _shard_names(path):
+                fetch(name, shard, commit)
+        will_read_checkpoint(config.parent)
+        return path
+
     raise RequestError(
         f"The model has no weights under the names {' or '.join(entries)}.",
         "Name one that has, or rename its file.",
     )
 
 
-def _shards(index: Path) -> list[str]:
+def _commit_of(hub_id: str, cached_config: Path) -> str:
+    """Return the commit that a config came from, so that the weights are those of this very config."""
+    subfolder_depth = len(Path(HubName.parse(hub_id).subfolder).parts)
+    # The cache names a snapshot's folder after its commit.
+    return cached_config.parents[subfolder_depth].name
+
+
+def _shard_names(index: Path) -> list[str]:
+    """Return the files that an index of weights lists, or none if it cannot be read."""
     try:
-        return sorted(set(map(str, json.loads(index.read_bytes())["weight_map"].values())))
+        weight_map = json.loads(index.read_bytes())["weight_map"]
+        return sorted({str(shard) for shard in weight_map.values()})
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return []  # transformers says what is wrong with it, if it reads it

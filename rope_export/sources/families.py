@@ -1,4 +1,7 @@
-"""The table of model families: what a `model_type` says and a config.json does not."""
+"""Reads the table of model families, which holds what a `model_type` implies and a config.json does not say.
+
+A family is a group of model types that rotate in the same way.
+"""
 
 import tomllib
 from dataclasses import dataclass
@@ -31,13 +34,23 @@ class Family:
 
     @property
     def reads_parameters(self) -> bool:
+        """Whether the model takes its settings from the config's rope_parameters."""
         return self.reader in ("parameters", "hunyuan", "sam3")
 
     @property
     def axis_count(self) -> int:
+        """The number of coordinates in a token's position."""
         if self.bands or self.axial == "thw":
             return 3
-        return 2 if self.axial or self.reader == "dinov3" else 1
+        if self.axial or self.reader == "dinov3":
+            return 2
+        return 1
+
+    def is_switched_off(self, config: Any) -> bool:
+        """Tell whether the config turns the family's pairing off, which selects half-split pairs."""
+        if not self.switch:
+            return False
+        return not getattr(config, self.switch)
 
 
 @cache
@@ -47,45 +60,63 @@ def _table() -> dict[str, Any]:
 
 @cache
 def families() -> dict[str, Family]:
-    return {
-        model_type: Family(name, **{key: value for key, value in group.items() if key != "model_types"})
-        for name, group in _table()["family"].items()
-        for model_type in group["model_types"]
-    }
+    """Return the family of each supported model type."""
+    by_model_type = {}
+    for name, group in _table()["family"].items():
+        fields = {key: value for key, value in group.items() if key != "model_types"}
+        for model_type in group["model_types"]:
+            by_model_type[model_type] = Family(name, **fields)
+    return by_model_type
 
 
 @cache
 def refusals() -> dict[str, str]:
-    return {name: group["reason"] for group in _table()["refused"] for name in group["model_types"]}
+    """Return the reason for each model type that is known and not supported."""
+    reasons = {}
+    for group in _table()["refused"]:
+        for model_type in group["model_types"]:
+            reasons[model_type] = group["reason"]
+    return reasons
 
 
 def family_of(model_type: str, axial: bool = False) -> Family:
-    """In a spec file, a model with several parts stands for its text or its vision part."""
+    """Return the family that a spec file's model_type names.
+
+    A model with several parts stands for its vision part if the RoPE is axial, and else for its text part.
+    """
     suffixes = ("_vision", "_vision_model", "") if axial else ("", "_text")
-    known = [model_type + suffix for suffix in suffixes if model_type + suffix in families()]
-    return part_family(known[0] if known else model_type)
+    for suffix in suffixes:
+        if model_type + suffix in families():
+            return part_family(model_type + suffix)
+    return part_family(model_type)
 
 
 def part_family(model_type: str) -> Family:
+    """Return the family of exactly this model type.
+
+    Raises:
+        UnsupportedError: The table refuses the type, or does not have it.
+    """
     if model_type in families():
         return families()[model_type]
     if model_type in refusals():
         raise UnsupportedError(
             f"model_type = {model_type!r} is refused: {refusals()[model_type]}.", START_FROM_SPEC
         )
-    raise _unknown(model_type, "is not in the family table, so its channel layout is unknown")
+    raise _unknown_type_error(model_type, "is not in the family table, so its channel layout is unknown")
 
 
 def unknown_model_type(model_type: str, remote: bool) -> UnsupportedError:
+    """Return the error for a type that transformers lacks. `remote` means that its config names code."""
     if remote:
         return UnsupportedError(
             f"model_type = {brief(model_type)} needs the model's remote code, which is never run.",
             START_FROM_SPEC,
         )
-    return _unknown(model_type, "is unknown to the installed transformers")
+    return _unknown_type_error(model_type, "is unknown to the installed transformers")
 
 
-def _unknown(model_type: str, problem: str) -> UnsupportedError:
+def _unknown_type_error(model_type: str, problem: str) -> UnsupportedError:
     match = nearest(model_type, families())
     return UnsupportedError(
         f"model_type = {brief(model_type)} {problem}.",

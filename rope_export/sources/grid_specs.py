@@ -1,4 +1,4 @@
-"""Spec files of kind `dinov3` and `tarflow`."""
+"""Reads spec files of kind `dinov3` and `tarflow`, whose RoPEs take their positions from an image's grid."""
 
 import math
 from collections.abc import Mapping
@@ -13,6 +13,8 @@ from rope_export.core.rope import GridScale, Rope
 from rope_export.core.schedules import Fixed, Floats, dinov3_periods, frozen, ladder
 from rope_export.sources.validation import MAX_HEAD_DIM, Document, Factor, Heads, Theta, Whole
 from rope_export.sources.variant import Variant
+
+DINOV3_BASE = 100.0
 
 
 class DinoSpec(Document):
@@ -41,45 +43,51 @@ class TarflowSpec(Document):
 
 
 def dinov3_variants(table: Mapping[str, Any]) -> list[Variant]:
-    given = DinoSpec.parse(table)
-    if given.embed_dim % (4 * given.num_heads) or given.embed_dim > MAX_HEAD_DIM * given.num_heads:
+    spec = DinoSpec.parse(table)
+    if spec.embed_dim % (4 * spec.num_heads) or spec.embed_dim > MAX_HEAD_DIM * spec.num_heads:
         raise RequestError(
-            f"embed_dim = {given.embed_dim} does not suit num_heads = {given.num_heads}.",
-            f"Make it a multiple of {4 * given.num_heads}, with at most {MAX_HEAD_DIM} channels a head.",
+            f"embed_dim = {spec.embed_dim} does not suit num_heads = {spec.num_heads}.",
+            f"Make it a multiple of {4 * spec.num_heads}, with at most {MAX_HEAD_DIM} channels a head.",
         )
-    ranged = given.min_period is not None or given.max_period is not None
-    spec = given if ranged or given.base else given.model_copy(update={"base": 100.0})
+
+    has_period_range = spec.min_period is not None or spec.max_period is not None
+    if not has_period_range and not spec.base:
+        spec = spec.model_copy(update={"base": DINOV3_BASE})
+    periods = _periods(spec)
+
+    notes = [
+        f"{key} applies in training only, so no graph holds it."
+        for key in ("shift_coords", "jitter_coords", "rescale_coords")
+        if key in table
+    ]
+    if has_period_range and spec.base:
+        notes.append("With base set, a lone min_period or max_period has no effect.")
+
+    rope = _grid_rope(2 * math.pi / periods, "half", GridScale(spec.normalize_coords))
+    resolved = spec.model_dump(exclude_none=True)
+    variant = Variant(
+        rope,
+        spec=resolved,
+        defaults=tuple(key for key in resolved if key not in table),
+        part="vision",
+        notes=tuple(notes),
+        heads=spec.num_heads,
+        kv_heads=spec.num_heads,
+        prefix_tokens=spec.prefix_tokens,
+    )
+    return [variant]
+
+
+def _periods(spec: DinoSpec) -> Floats:
+    pairs_per_axis = spec.embed_dim // spec.num_heads // 4
     try:
-        periods = dinov3_periods(
-            spec.embed_dim // spec.num_heads // 4, spec.base, spec.min_period, spec.max_period
-        )
+        return dinov3_periods(pairs_per_axis, spec.base, spec.min_period, spec.max_period)
     except ValueError as error:
         raise RequestError(
             f"base = {spec.base}, min_period = {spec.min_period} and max_period = {spec.max_period} "
             "do not select one setting of the periods.",
             "Give base alone, or min_period with max_period and no base.",
         ) from error
-    notes = [
-        f"{key} applies in training only, so no graph holds it."
-        for key in ("shift_coords", "jitter_coords", "rescale_coords")
-        if key in table
-    ]
-    if ranged and spec.base:
-        notes.append("With base set, a lone min_period or max_period has no effect.")
-    rope = _grid_rope(2 * math.pi / periods, "half", GridScale(spec.normalize_coords))
-    resolved = spec.model_dump(exclude_none=True)
-    return [
-        Variant(
-            rope,
-            resolved,
-            tuple(key for key in resolved if key not in table),
-            part="vision",
-            notes=tuple(notes),
-            heads=spec.num_heads,
-            kv_heads=spec.num_heads,
-            prefix_tokens=spec.prefix_tokens,
-        )
-    ]
 
 
 def tarflow_variants(table: Mapping[str, Any]) -> list[Variant]:
@@ -87,11 +95,14 @@ def tarflow_variants(table: Mapping[str, Any]) -> list[Variant]:
     scale = GridScale() if spec.pt_seq_len is None else GridScale("area", spec.pt_seq_len)
     rope = _grid_rope(ladder(spec.theta, spec.dim // 2), "adjacent", scale)
     resolved = spec.model_dump(exclude_none=True)
-    return [Variant(rope, resolved, tuple(key for key in resolved if key not in table), part="vision")]
+    defaults = tuple(key for key in resolved if key not in table)
+    return [Variant(rope, resolved, defaults, part="vision")]
 
 
-def _grid_rope(per_axis: Floats, pairing: Pairing, scale: GridScale) -> Rope:
-    count = len(per_axis)
-    schedule = Fixed(frozen(np.concatenate([per_axis, per_axis])))
-    layout = Layout(4 * count, 2 * count, pairing)
-    return Rope("grid", schedule, (0,) * count + (1,) * count, layout, grid_scale=scale)
+def _grid_rope(axis_frequencies: Floats, pairing: Pairing, scale: GridScale) -> Rope:
+    """Return a RoPE with these frequencies for the rows, and then the same for the columns."""
+    pairs_per_axis = len(axis_frequencies)
+    schedule = Fixed(frozen(np.concatenate([axis_frequencies, axis_frequencies])))
+    layout = Layout(4 * pairs_per_axis, 2 * pairs_per_axis, pairing)
+    axes = (0,) * pairs_per_axis + (1,) * pairs_per_axis
+    return Rope("grid", schedule, axes, layout, grid_scale=scale)

@@ -1,4 +1,4 @@
-"""What a SOURCE names, and which of its RoPEs the request wants."""
+"""Finds out what a source names, loads its RoPEs, and selects those that the request wants."""
 
 import os
 from dataclasses import replace
@@ -19,7 +19,21 @@ Source = str | os.PathLike[str]
 
 @exclusive
 def load(source: Source, *, part: str | None = None, layer_type: str | None = None) -> list[Variant]:
-    """The RoPEs of a source: one for each part and layer type, unless those arguments choose."""
+    """Return the RoPEs of a source: one `Variant` for each part and layer type. No weights are loaded.
+
+    Args:
+        source: The name of a built-in, such as "llama-2"; the path of a spec file, of a config.json or of a
+            model's folder; or a Hugging Face id, written `owner/name`, or `owner/name@revision:subfolder`
+            with either or both of those. For an id, only the config.json is downloaded.
+        part: Keep only this part of the model, such as "text" or "vision".
+        layer_type: Keep only the RoPE of this layer type, such as "sliding_attention".
+
+    Raises:
+        RequestError: The source cannot be found or read, holds an invalid value, or has no such part or
+            layer type; or it needs transformers, which is not installed.
+        UnsupportedError: The model has no RoPE, needs remote code, has a RoPE that is not supported, or has
+            a RoPE setting that transformers ignores. This is a kind of `RequestError`.
+    """
     name = os.fspath(source)
     try:
         variants = [replace(variant, source=name) for variant in _variants(name, part)]
@@ -36,17 +50,19 @@ def _variants(name: str, part: str | None) -> list[Variant]:
                 "That is both a built-in and a model folder.", f"Write ./{name} for the folder."
             )
         return parse_spec(builtins[name.lower()])
+
     if not os.path.exists(name) and not is_hub_id(name):
         match = nearest(name, builtins)
-        raise RequestError(
-            "There is no such built-in, file or folder.",
-            f"Did you mean {match!r}?"
-            if match
-            else "Check the path. `rope-export show` lists the built-ins.",
-        )
+        if match:
+            remedy = f"Did you mean {match!r}?"
+        else:
+            remedy = "Check the path. `rope-export show` lists the built-ins."
+        raise RequestError("There is no such built-in, file or folder.", remedy)
+
     path = config_path(name)
     if not is_config(path):
         return parse_spec(read_text(path))
+
     document, config = read_config(path)
     from rope_export.sources.model_config import config_variants  # it imports torch
 
@@ -64,10 +80,16 @@ def read_config(path: Path) -> tuple[dict[str, Any], Any]:
 
 
 def config_path(name: str) -> Path:
-    """The file that describes a model, given that file, its folder or its Hugging Face id."""
+    """Return the file that describes a model, given that file, its folder or its Hugging Face id.
+
+    Raises:
+        RequestError: The model has no config.json, or its download failed.
+    """
     if not os.path.isdir(name):
         return Path(name) if os.path.exists(name) else fetch_config(name)
-    if not (path := Path(name, "config.json")).exists():
+
+    path = Path(name, "config.json")
+    if not path.exists():
         raise RequestError(
             "The folder holds no config.json.", f"Name a model's folder, or the file itself. {NO_CONFIG}"
         )
@@ -76,9 +98,15 @@ def config_path(name: str) -> Path:
 
 
 def select(variants: list[Variant], part: str | None, layer_type: str | None) -> list[Variant]:
+    """Return the variants of this part and this layer type. None stands for any.
+
+    Raises:
+        RequestError: No variant has that part, or that layer type.
+    """
     if part is not None:
         part = choose("--part", part, dict.fromkeys(variant.part for variant in variants))
         variants = [variant for variant in variants if variant.part == part]
+
     if layer_type is not None:
         choices = [variant.layer_type for variant in variants if variant.layer_type]
         if layer_type not in choices:
@@ -89,11 +117,14 @@ def select(variants: list[Variant], part: str | None, layer_type: str | None) ->
 
 
 def only_one(variants: list[Variant]) -> Variant:
+    """Return the single variant.
+
+    Raises:
+        RequestError: There are several. The remedy lists the options that choose each.
+    """
     if len(variants) > 1:
-        several_parts = len({variant.part for variant in variants}) > 1
-        parts = [f"--part {variant.part}" if several_parts else "" for variant in variants]
-        types = [f"--layer-type {variant.layer_type}" if variant.layer_type else "" for variant in variants]
-        choices = [f"{part} {layer_type}".strip() for part, layer_type in zip(parts, types, strict=True)]
+        has_several_parts = len({variant.part for variant in variants}) > 1
+        choices = [_options_choosing(variant, has_several_parts) for variant in variants]
         raise RequestError(
             f"{variants[0].source} has {len(variants)} RoPEs, and a file holds one.",
             f"Choose with one of: {'; '.join(choices)}.",
@@ -101,6 +132,12 @@ def only_one(variants: list[Variant]) -> Variant:
     return variants[0]
 
 
+def _options_choosing(variant: Variant, with_part: bool) -> str:
+    part_option = f"--part {variant.part}" if with_part else ""
+    layer_type_option = f"--layer-type {variant.layer_type}" if variant.layer_type else ""
+    return f"{part_option} {layer_type_option}".strip()
+
+
 def load_builtin(name: str) -> list[Variant]:
-    """Unlike `load`, never a file of the same name in the current folder."""
+    """Return the RoPEs of a built-in. Unlike `load`, this never reads a local file of the same name."""
     return [replace(variant, source=name) for variant in parse_spec(builtin_texts()[name])]

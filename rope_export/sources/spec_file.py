@@ -1,4 +1,4 @@
-"""Spec files: TOML in, variants out, and back."""
+"""Reads and writes spec files. A spec file is a short TOML file that describes a RoPE without its model."""
 
 import hashlib
 import tomllib
@@ -26,6 +26,7 @@ SIGNATURE = "# Written by rope-export show. You may edit it. Checksum: "
 
 
 def spec_variants(table: Mapping[str, Any]) -> list[Variant]:
+    """Return the RoPEs that the content of a spec file describes, by the reader for its `kind`."""
     if "kind" not in table:
         raise RequestError("The key kind is missing.", f"Set it to one of: {', '.join(KINDS)}.")
     kind = choose("kind", str(table["kind"]), KINDS)
@@ -33,10 +34,16 @@ def spec_variants(table: Mapping[str, Any]) -> list[Variant]:
 
 
 def parse_spec(text: str) -> list[Variant]:
+    """Return the RoPEs that the text of a spec file describes.
+
+    Raises:
+        RequestError: The text is too large, is not TOML, or is not a valid spec.
+    """
     if len(text) > MAX_SPEC_CHARACTERS:
         raise RequestError(f"A spec file may have {MAX_SPEC_CHARACTERS} characters at most.", "Shorten it.")
     if any(line.count(".") > MAX_LINE_DOTS for line in text.splitlines()):
         raise too_deep()
+
     try:
         table = tomllib.loads(text)
     except ValueError as error:
@@ -53,21 +60,25 @@ def spec_text(spec: Mapping[str, Any]) -> str:
 
 def signed(text: str) -> str:
     """Add a last line by which a later run knows that nobody has edited the file."""
-    return f"{text}\n{SIGNATURE}{hashlib.sha256(text.encode()).hexdigest()[:8]}\n"
+    checksum = hashlib.sha256(text.encode()).hexdigest()[:8]
+    return f"{text}\n{SIGNATURE}{checksum}\n"
 
 
 def _is_written_spec(path: Path) -> bool:
+    """Tell whether the file is signed, and has not been edited since."""
     try:
         text = read_text(path)
     except RequestError:
         return False
-    return text == signed(text.partition(f"\n{SIGNATURE}")[0])
+    content, _, _ = text.partition(f"\n{SIGNATURE}")
+    return text == signed(content)
 
 
 WRITTEN_SPEC = OutputKind("a spec file as `rope-export show` wrote it", _is_written_spec)
 
 
 def builtin_texts() -> dict[str, str]:
+    """Return the text of each built-in spec file, by its name and in the order of the names."""
     folder = files("rope_export.models").joinpath("builtin")
     will_read(map(str, folder.iterdir()))
     texts = {file.name.removesuffix(".toml"): file.read_text("utf-8") for file in folder.iterdir()}

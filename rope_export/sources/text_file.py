@@ -1,4 +1,4 @@
-"""Reading users' text files within limits."""
+"""Reads users' text files, within a limit on their size."""
 
 from pathlib import Path
 
@@ -9,6 +9,11 @@ MAX_TEXT_BYTES = 4 * 2**20
 
 
 def read_text(path: Path) -> str:
+    """Return a file's text, and declare the file as an input that no output may replace.
+
+    Raises:
+        RequestError: The file cannot be read, is too large, is not UTF-8, or is an output of this run.
+    """
     will_read([path])
     try:
         with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""Spec files of kind `transformers`."""
+"""Reads spec files of kind `transformers`, which describe a RoPE with the keys of a config.json."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -35,19 +35,21 @@ class TransformersSpec(Document):
 
 
 def transformers_variants(table: Mapping[str, Any]) -> list[Variant]:
+    """Return a variant for each layer type of the spec, or one if all layers share a RoPE."""
     spec = TransformersSpec.parse(table)
-    nested = {name: value for name, value in spec.rope_parameters.items() if isinstance(value, dict)}
-    if not nested:
+    by_layer_type = {name: value for name, value in spec.rope_parameters.items() if isinstance(value, dict)}
+    if not by_layer_type:
         return [_variant(spec, spec.rope_parameters, None)]
+
     for key, value in spec.rope_parameters.items():
-        if key not in nested:
+        if key not in by_layer_type:
             raise RequestError(
                 f"rope_parameters.{key} = {brief(value)} stands beside tables for layer types.",
                 "Move it into each layer type's table.",
             )
-    if len(nested) > MAX_LAYER_TYPES:
-        raise RequestError(f"There are {len(nested)} layer types.", f"Give at most {MAX_LAYER_TYPES}.")
-    return [_variant(spec, nested[layer_type], layer_type) for layer_type in sorted(nested)]
+    if len(by_layer_type) > MAX_LAYER_TYPES:
+        raise RequestError(f"There are {len(by_layer_type)} layer types.", f"Give at most {MAX_LAYER_TYPES}.")
+    return [_variant(spec, by_layer_type[layer_type], layer_type) for layer_type in sorted(by_layer_type)]
 
 
 def _variant(spec: TransformersSpec, given: Mapping[str, Any], layer_type: str | None) -> Variant:
@@ -55,14 +57,15 @@ def _variant(spec: TransformersSpec, given: Mapping[str, Any], layer_type: str |
     values = complete(given, spec.max_position_embeddings, prefix)
     family = _settle_family(spec.model_type, values)
     rope = _rope(spec, values, family, prefix)
+
     notes = []
     if values["rope_type"] == "dynamic" and ORIGINAL in values:
         notes.append(f"dynamic ignores {ORIGINAL}: its threshold is max_position_embeddings.")
     heads = spec.num_attention_heads or 1
     return Variant(
         rope,
-        spec.model_dump(exclude_none=True) | {"rope_parameters": values},
-        tuple(key for key in values if key not in given),
+        spec=spec.model_dump(exclude_none=True) | {"rope_parameters": values},
+        defaults=tuple(key for key in values if key not in given),
         part="vision" if family.axial else "text",
         layer_type=layer_type,
         notes=tuple(notes),
@@ -72,16 +75,21 @@ def _variant(spec: TransformersSpec, given: Mapping[str, Any], layer_type: str |
 
 
 def _settle_family(model_type: str | None, values: dict[str, Any]) -> Family:
-    """The layout to use. Fills in the values that the family implies."""
+    """Return the family whose layout the spec means, and add the values that it implies to `values`."""
     axial = values["rope_type"] == "axial"
-    sectioned = "mrope_section" in values
-    if model_type is None:
-        family = Family(axial="hw") if axial else Family(bands="contiguous" if sectioned else None)
-    else:
+    has_sections = "mrope_section" in values
+    if model_type is not None:
         family = family_of(model_type, axial)
+    elif axial:
+        family = Family(axial="hw")
+    elif has_sections:
+        family = Family(bands="contiguous")
+    else:
+        family = Family()
     if family.axial and values["rope_type"] == "default":
         values["rope_type"] = "axial"
         axial = True
+
     if family.reader == "dinov3":
         raise RequestError(f"model_type = {model_type!r} has a kind of its own.", 'Use kind = "dinov3".')
     if axial != bool(family.axial):
@@ -89,37 +97,27 @@ def _settle_family(model_type: str | None, values: dict[str, Any]) -> Family:
             f"rope_type = {values['rope_type']!r} does not exist in model_type = {model_type!r}.",
             "Axial RoPE belongs to vision models, and takes no scaling but a factor.",
         )
-    if sectioned and family.bands in (None, "alternating"):
+    if has_sections and family.bands in (None, "alternating"):
         raise RequestError(
             f"mrope_section = {values['mrope_section']} is set, but {model_type or 'axial'} has no MRoPE.",
             'Remove it, or use a text model_type that has MRoPE, such as "qwen2_vl".',
         )
+
     if family.sections:
         values.setdefault("mrope_section", family.sections)
     return family
 
 
 def _rope(spec: TransformersSpec, values: Mapping[str, Any], family: Family, prefix: str) -> Rope:
-    fraction = 1.0 if values["rope_type"] == "proportional" else values["partial_rotary_factor"]
-    width = int(spec.head_dim * fraction)
-    multiple = 4 if family.axial else 2
-    if family.axial == "thw":
-        # Three equal shares of whole pairs. What is left over passes through.
-        width = width - width % 6
-        multiple = 6
-    if width == 0 or width % multiple:
-        raise RequestError(
-            f"head_dim = {spec.head_dim} with partial_rotary_factor = {fraction} rotates {width} channels.",
-            f"Make that a positive multiple of {multiple}.",
-        )
-    pairs = width // 2
+    pairs = _rotated_pairs(spec, values, family)
     layout = Layout(spec.head_dim, pairs, family.pairing)
     schedule = schedule_of(values, pairs, spec.max_position_embeddings, prefix)
+
     if family.axial:
-        axes, rungs = axial_pairs(family.axial, pairs)
-        return Rope(
-            "mrope" if family.axis_count == 3 else "axial", Fixed(frozen(schedule.at(1)[rungs])), axes, layout
-        )
+        axes, frequency_indices = axial_pairs(family.axial, pairs)
+        axial_schedule = Fixed(frozen(schedule.at(1)[frequency_indices]))
+        return Rope("mrope" if family.axis_count == 3 else "axial", axial_schedule, axes, layout)
+
     if family.reversed:
         if not isinstance(schedule, Fixed):
             raise RequestError(
@@ -127,14 +125,39 @@ def _rope(spec: TransformersSpec, values: Mapping[str, Any], family: Family, pre
                 "Use a rope_type whose frequencies do not depend on the length.",
             )
         schedule = replace(schedule, frequencies=frozen(-schedule.at(1)))
+
+    amplitude = values.get("attention_factor", 1.0)
+    rope = Rope("sequence", schedule, (0,) * pairs, layout, amplitude, context=_scaled_context(spec, values))
+    if family.bands:
+        axes = mrope_axes(family.bands, values.get("mrope_section", []), pairs)
+        return replace(rope, kind="mrope", axes=axes)
+    return rope
+
+
+def _rotated_pairs(spec: TransformersSpec, values: Mapping[str, Any], family: Family) -> int:
+    """Return the number of channel pairs that rotate, or refuse a width that the axes cannot share."""
+    fraction = 1.0 if values["rope_type"] == "proportional" else values["partial_rotary_factor"]
+    width = int(spec.head_dim * fraction)
+    if family.axial == "thw":
+        # The three axes get equal shares of whole pairs. What is left over passes through.
+        multiple = 6
+        width -= width % multiple
+    elif family.axial:
+        multiple = 4
+    else:
+        multiple = 2
+
+    if width == 0 or width % multiple:
+        raise RequestError(
+            f"head_dim = {spec.head_dim} with partial_rotary_factor = {fraction} rotates {width} channels.",
+            f"Make that a positive multiple of {multiple}.",
+        )
+    return width // 2
+
+
+def _scaled_context(spec: TransformersSpec, values: Mapping[str, Any]) -> int:
+    """Return the number of positions that the spec declares, or that its scaling reaches if that is more."""
     declared = spec.max_position_embeddings or 0
     unscaled = declared if values["rope_type"] in ("linear", "dynamic") else values.get(ORIGINAL, 0)
-    context = min(max(declared, int(unscaled * values.get("factor", 1))), MAX_POSITIONS)
-    rope = Rope(
-        "sequence", schedule, (0,) * pairs, layout, values.get("attention_factor", 1.0), context=context
-    )
-    if family.bands:
-        return replace(
-            rope, kind="mrope", axes=mrope_axes(family.bands, values.get("mrope_section", []), pairs)
-        )
-    return rope
+    scaled = int(unscaled * values.get("factor", 1))
+    return min(max(declared, scaled), MAX_POSITIONS)

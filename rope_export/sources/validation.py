@@ -1,4 +1,4 @@
-"""Strict documents whose errors name the key, the value and the remedy."""
+"""Validates the tables of spec files and configs, with errors that name the key, the value and the remedy."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self
@@ -13,6 +13,7 @@ MAX_NESTING = 32
 
 
 def whole_if_integral(value: object) -> object:
+    """Turn a float such as 64.0 into an int, and return any other value as it is."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
@@ -24,18 +25,26 @@ Factor = Annotated[float, Field(ge=1e-3, le=1e9)]
 
 
 class Document(BaseModel):
+    """A table whose keys and values are checked strictly. A subclass declares them as its fields."""
+
     model_config = ConfigDict(strict=True, extra="forbid", frozen=True, allow_inf_nan=False)
-    # Keys that people put here but that belong elsewhere, and where.
+    # This gives the remedy for each key that people put here but that belongs elsewhere.
     misplaced: ClassVar[Mapping[str, str]] = {}
 
     @classmethod
     def parse(cls, table: Mapping[str, Any], prefix: str = "") -> Self:
+        """Validate a table. Messages put `prefix` before each key.
+
+        Raises:
+            RequestError: A key is unknown or missing, or a value is not valid.
+        """
         for key, value in table.items():
             if key not in cls.model_fields:
                 raise RequestError(
                     f"Unknown key {brief(prefix + key)} = {brief(value)}.",
                     cls.misplaced.get(key) or suggest(key, cls.model_fields),
                 )
+
         try:
             return cls.model_validate(table)
         except ValidationError as error:
@@ -50,14 +59,16 @@ class Document(BaseModel):
 
 
 def require_shallow(document: object) -> None:
+    """Refuse a document whose tables and lists are nested more than `MAX_NESTING` levels deep."""
     level = [document]
     for _ in range(MAX_NESTING + 1):
-        level = [
-            child
-            for parent in level
-            if isinstance(parent, dict | list)
-            for child in (parent.values() if isinstance(parent, dict) else parent)
-        ]
+        children: list[object] = []
+        for parent in level:
+            if isinstance(parent, dict):
+                children.extend(parent.values())
+            elif isinstance(parent, list):
+                children.extend(parent)
+        level = children
     if level:
         raise too_deep()
 

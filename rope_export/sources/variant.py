@@ -1,4 +1,7 @@
-"""One RoPE of a source, with the account of where its values came from."""
+"""Defines a variant: one RoPE of a source, with the account of where its values came from.
+
+A source has several variants if its parts or its layer types rotate in different ways.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -24,9 +27,12 @@ class Upstream:
 
 @dataclass(frozen=True)
 class Variant:
+    """One RoPE of a source: that of one part and one layer type."""
+
     rope: Rope
     # The content of a spec file that gives this RoPE alone, with every default filled in.
     spec: dict[str, Any]
+    # The keys of `spec` that the source left to their defaults.
     defaults: tuple[str, ...] = ()
     source: str = ""
     part: str = "text"
@@ -43,7 +49,10 @@ class Variant:
 
     @property
     def label(self) -> str:
-        details = [self.part] if self.part != "text" and self.rope.kind != "grid" else []
+        """The source's name for reports, with the part and the layer type where they tell variants apart."""
+        details = []
+        if self.part != "text" and self.rope.kind != "grid":
+            details.append(self.part)
         if self.layer_type:
             details.append(self.layer_type)
         return f"{self.source} ({', '.join(details)})" if details else self.source
@@ -69,6 +78,7 @@ class Variant:
         return IMAGE_SIDE
 
     def subject(self, dtype: str, provider: str, target: str, graph: str, label: str = "") -> Subject:
+        """Return what a report says was checked, when that is this RoPE in the given setup."""
         return Subject(
             source=self.source,
             label=label or self.label,

@@ -1,1 +1,1 @@
-"""The machine: files that are written safely, worker processes, memory limits and progress logs."""
+"""Deals with the machine: safe writing of files, worker processes, memory limits and progress logs."""

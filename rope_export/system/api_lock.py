@@ -1,4 +1,4 @@
-"""Calls of the API take turns.
+"""Makes the calls of the API take turns.
 
 torch's exporter changes the state of the whole process, and so do the log levels that a call lowers. Two
 calls that overlapped would each restore what the other had set.
@@ -13,7 +13,7 @@ from rope_export.system.garbage_collector import collector_slowed
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-_turn = threading.RLock()
+_api_lock = threading.RLock()
 
 
 def exclusive(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -21,7 +21,7 @@ def exclusive(function: Callable[Arguments, Result]) -> Callable[Arguments, Resu
 
     @functools.wraps(function)
     def in_turn(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        with _turn, collector_slowed():
+        with _api_lock, collector_slowed():
             return function(*args, **kwargs)
 
     return in_turn

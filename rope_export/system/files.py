@@ -1,4 +1,4 @@
-"""Writing files whole or not at all."""
+"""Writes files whole or not at all: a draft is made in a scratch folder, and then renamed into place."""
 
 import gc
 import os
@@ -13,12 +13,15 @@ from pathlib import Path
 from rope_export.core.errors import RequestError
 
 SCRATCH_PREFIX = ".rope-export-"
-_registers: list[Path] = []
+# Python decodes the bytes of a path that are not UTF-8 as these characters.
+SURROGATE = re.compile("[\ud800-\udfff]")
+# Each of these folders gets a link to every scratch folder that is made beside an output.
+_link_folders: list[Path] = []
 
 
 def register_scratch_in(folder: Path) -> None:
-    """`folder` gets a link to each scratch folder, for whoever clears up after a process that was killed."""
-    _registers.append(folder)
+    """Put a link in `folder` to each later `scratch_beside`, for whoever clears up after a killed process."""
+    _link_folders.append(folder)
 
 
 @contextmanager
@@ -43,24 +46,28 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
 
 
 def _clear_frames(error: BaseException | None) -> None:
-    """A traceback keeps the locals of its frames alive."""
+    """Drop the locals that the tracebacks of an error and of its causes keep alive."""
     while error is not None:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__
 
 
 def unmap_unreachable_files() -> None:
-    """A graph is full of cycles, so its weights stay mapped until the collector runs."""
+    """Collect garbage now. A graph is full of cycles, so its weights stay mapped until the collector runs."""
     gc.collect()
 
 
 @contextmanager
 def scratch_beside(path: Path) -> Iterator[Path]:
-    """A folder on the file system of `path`, from which a rename to it is atomic."""
+    """Make a temporary folder on the file system of `path`, from which a rename to it is atomic.
+
+    Raises:
+        RequestError: The folder cannot be made, or the block raised an OSError.
+    """
     try:
         with scratch_folder(path.resolve().parent) as folder:
-            for register in _registers:
-                (register / folder.name).symlink_to(folder)
+            for link_folder in _link_folders:
+                (link_folder / folder.name).symlink_to(folder)
             yield folder
     except OSError as error:
         raise RequestError(
@@ -70,10 +77,14 @@ def scratch_beside(path: Path) -> Iterator[Path]:
 
 
 def put_in_place(draft: Path, path: Path, mode_of: Path | None = None) -> None:
-    """Rename a draft to `path` once it is on the disk. An older file's mode and links to it stay."""
+    """Rename a draft to `path` once it is on the disk. An older file's mode and symbolic links to it stay.
+
+    `mode_of` names another file to take the mode from.
+    """
     # Without this, a power cut after the rename could leave neither the older file nor the new one.
     with draft.open("rb+") as file:
         os.fsync(file.fileno())
+
     older = mode_of or path
     if older.exists():
         shutil.copymode(older, draft)
@@ -88,5 +99,5 @@ def write_whole(path: Path, content: bytes) -> None:
 
 
 def require_utf8(path: Path) -> None:
-    if re.search("[\ud800-\udfff]", os.path.realpath(path)):
+    if SURROGATE.search(os.path.realpath(path)):
         raise RequestError(f"The path {path} is not UTF-8, and onnxruntime takes no other.", "Rename it.")

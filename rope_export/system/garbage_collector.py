@@ -4,12 +4,13 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# Ten times the default. Importing torch, or tracing a model, then meets one full collection and not eight.
+# At ten times the default, importing torch or tracing a model meets one full collection and not eight.
 RARE_FULL_COLLECTIONS = 100
 
 
 @contextmanager
 def collector_slowed() -> Iterator[None]:
+    """Make full collections rare during the block."""
     young, middle, full = gc.get_threshold()
     gc.set_threshold(young, middle, max(full, RARE_FULL_COLLECTIONS))
     try:
@@ -20,7 +21,7 @@ def collector_slowed() -> Iterator[None]:
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """For work that makes no garbage."""
+    """Turn the collector off during the block, which should be work that makes no garbage."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

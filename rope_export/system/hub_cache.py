@@ -1,4 +1,4 @@
-"""The layout of the Hugging Face cache.
+"""Recognises the files of the Hugging Face cache by its layout.
 
 A file of a snapshot, CACHE/REPOSITORY/snapshots/COMMIT/NAME, links to CACHE/REPOSITORY/blobs/ETAG. That may
 link on to CACHE/blobs/XX/HASH, which repositories share. Without links, the snapshot holds the file itself.
@@ -12,7 +12,7 @@ REPOSITORY_FOLDERS = ("models--*", "datasets--*", "spaces--*")
 
 def blob_folders(file: Path) -> list[Path]:
     """Return the folders that a file of a snapshot may link into, or none for a file elsewhere."""
-    for folder in _place(file).parents:
+    for folder in _with_folders_resolved(file).parents:
         repository = folder.parent
         if folder.name == "snapshots" and _is_repository(repository):
             return [(repository / "blobs").resolve(), (repository.parent / "blobs").resolve()]
@@ -28,7 +28,7 @@ def is_in_cache(file: Path) -> bool:
     return any(_is_repository(owner) or _holds_repositories(owner) for owner in owners)
 
 
-def _place(file: Path) -> Path:
+def _with_folders_resolved(file: Path) -> Path:
     """Resolve the links among its folders, but not the file's own."""
     return file.parent.resolve() / file.name
 

@@ -6,4 +6,5 @@ LOGGER = logging.getLogger("rope_export.stages")
 
 
 def stage(activity: str) -> None:
+    """Announce the activity that the run is starting."""
     LOGGER.info("%s", activity)

@@ -1,6 +1,6 @@
-"""Calls in another Python process: to use every core, and to survive a vendor's crash.
+"""Runs functions in other Python processes: to use every core, and to survive a vendor's crash.
 
-On loky, since multiprocessing runs the user's main module again and cannot stop one hung call.
+It uses loky, since multiprocessing runs the user's main module again and cannot stop one hung call.
 """
 
 import atexit
@@ -20,6 +20,9 @@ import loky
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 MAX_PROCESSES = 8
+# An error quotes this much of the end of a lost worker's log.
+QUOTED_LOG_BYTES = 400
+EXIT_HANDLER_SECONDS = 10
 COLOURS = re.compile(r"\x1b\[[\d;]*m")
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
@@ -36,8 +39,15 @@ class WorkerLostError(Exception):
 
 
 class Worker:
+    """One other process, which runs one call at a time."""
+
     def __init__(self, packages: Path | None = None, in_scratch: bool = False) -> None:
-        """It imports from `packages` first. `in_scratch` is for a tool that litters its working folder."""
+        """Prepare the process.
+
+        Args:
+            packages: A folder that the process imports from before any other.
+            in_scratch: Work in a temporary folder. This is for a tool that litters its working folder.
+        """
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         self._log.touch()
@@ -46,7 +56,7 @@ class Worker:
             1,
             initializer=_prepare,
             initargs=(self._log, packages, in_scratch),
-            # So that what a killed worker leaves there goes too.
+            # The temporary files that a killed worker leaves are then removed with the folder.
             env=ENVIRONMENT | {"TMPDIR": self._folder.name},
         )
 
@@ -57,27 +67,40 @@ class Worker:
         self.stop()
 
     def stop(self) -> None:
+        """End the process, even in the middle of a call, and remove its temporary files."""
         if self._is_idle:
-            # Otherwise a lock that it made is reported as leaked.
-            with suppress(WorkerLostError, RuntimeError):  # the second once Python is ending
-                self.call(atexit._run_exitfuncs, timeout=10)
+            # Without its exit handlers, a lock that the process made is reported as leaked.
+            # The call raises RuntimeError once Python is ending.
+            with suppress(WorkerLostError, RuntimeError):
+                self.call(atexit._run_exitfuncs, timeout=EXIT_HANDLER_SECONDS)
         self._pool.shutdown(kill_workers=True)
         self._folder.cleanup()
 
     def call(self, function: Callable[..., Result], *args: object, timeout: float = 3600) -> Result:
+        """Return `function(*args)` from the process, or raise what the function raised there.
+
+        Raises:
+            WorkerLostError: The process crashed, or gave no answer within `timeout` seconds.
+        """
         self._is_idle = False
         try:
             future = self._pool.submit(function, *args)
-            self._is_idle = not isinstance(future.exception(timeout), loky.BrokenProcessPool)
+            # This waits for the call. After an error of the function's own, the process lives on.
+            raised = future.exception(timeout)
+            self._is_idle = not isinstance(raised, loky.BrokenProcessPool)
             return future.result()
         except (loky.BrokenProcessPool, TimeoutError) as error:
             fate = f"hung for {timeout:g} s" if isinstance(error, TimeoutError) else "crashed"
-            ending = COLOURS.sub("", self._log.read_bytes()[-400:].decode(errors="replace"))
-            last_words = " ".join(ending.split())
-            raise WorkerLostError(f"The process {fate}. {last_words}".strip()) from error
+            raise WorkerLostError(f"The process {fate}. {self._end_of_log()}".strip()) from error
+
+    def _end_of_log(self) -> str:
+        """Return what the process printed last, on one line and without colours."""
+        ending = self._log.read_bytes()[-QUOTED_LOG_BYTES:].decode(errors="replace")
+        return " ".join(COLOURS.sub("", ending).split())
 
 
 def _prepare(log: Path, packages: Path | None, in_scratch: bool) -> None:
+    """Set a new worker up, from inside its process."""
     if packages:
         sys.path.insert(0, str(packages))
     if in_scratch:
@@ -98,31 +121,43 @@ def run_all(
     processes: int,
     on_result: Callable[[Result], None] = lambda _: None,
 ) -> list[Result]:
-    """`function` of each job, in order, shared between this process and `processes - 1` others."""
+    """Return the function's result for each job, in the order of the jobs.
+
+    Args:
+        function: Does one job. It must be picklable, and so must the jobs and the results.
+        jobs: The argument of each call.
+        processes: How many processes share the jobs. This one is among them.
+        on_result: Gets each result as soon as it is ready, in any thread of this process.
+    """
     pending: SimpleQueue[int] = SimpleQueue()
     for index in range(len(jobs)):
         pending.put(index)
     results: dict[int, Result] = {}
 
-    def drain(run: Callable[[Job], Result]) -> None:
+    def take_jobs(run: Callable[[Job], Result]) -> None:
         with suppress(Empty):
             while True:
                 index = pending.get_nowait()
                 results[index] = run(jobs[index])
                 on_result(results[index])
 
-    def drain_into(worker: Worker) -> None:
-        # What a lost worker had begun is done here at the end.
+    def take_jobs_for(worker: Worker) -> None:
         with suppress(WorkerLostError):
-            drain(lambda job: worker.call(function, job))
+            take_jobs(lambda job: worker.call(function, job))
 
     # The workers end first, which frees the threads that wait on them if this one is interrupted.
     with ThreadPoolExecutor(max(processes, 1)) as threads, ExitStack() as workers:
-        helpers = [threads.submit(drain_into, workers.enter_context(Worker())) for _ in range(processes - 1)]
-        drain(function)
-        for helper in helpers:
-            helper.result()
-    for index in sorted(set(range(len(jobs))) - results.keys()):
-        results[index] = function(jobs[index])
-        on_result(results[index])
+        futures = []
+        for _ in range(processes - 1):
+            worker = workers.enter_context(Worker())
+            futures.append(threads.submit(take_jobs_for, worker))
+        take_jobs(function)
+        for future in futures:
+            future.result()
+
+    # This process does the jobs that lost workers had begun.
+    for index, job in enumerate(jobs):
+        if index not in results:
+            results[index] = function(job)
+            on_result(results[index])
     return [results[index] for index in range(len(jobs))]

@@ -1,1 +1,1 @@
-"""The installed transformers as an oracle: what a model's attention layers really do to q and k."""
+"""Asks the installed transformers ("upstream") what a model's attention layers really do to q and k."""

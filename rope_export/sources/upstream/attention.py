@@ -1,8 +1,13 @@
-"""A model's attention layers: what each one takes, and what it makes of probes."""
+"""Describes each of a model's attention layers, and runs it on probes.
+
+A probe is an array that takes the place of a projection's result, so that a layer runs without its matrices.
+A small weight is one that lies between the projections, such as a norm's. An expansion is a projection that
+reads the result of another, as in latent attention.
+"""
 
 import copy
 import re
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -28,7 +33,7 @@ from rope_export.core.layer_probes import (
 from rope_export.core.scenarios import Step
 from rope_export.sources.upstream.drivers import CROSS_ATTENTION, DRIVERS, layer_index
 from rope_export.sources.upstream.oracle import SURVEY_GRID, survey_positions
-from rope_export.sources.upstream.probing import Call, Prober, Run
+from rope_export.sources.upstream.probing import EVERY_LAYER, Call, Prober, Run
 from rope_export.sources.upstream.quiet import quiet_transformers
 from rope_export.sources.upstream.skeleton import NoRotaryError, model_classes, noise
 from rope_export.sources.variant import Upstream
@@ -37,11 +42,14 @@ from rope_export.sources.variant import Upstream
 LENGTH_SETTING = re.compile(r"floor_scale|top_?k|keep_window_size|budget")
 # These drivers take the positions of one image, with no batch.
 UNBATCHED = ("video",)
-PLAIN = (bool, int, float, str, type(None))
+SETTING_TYPES = (bool, int, float, str, type(None))
+# This many tokens are enough to estimate the typical length of a head's vector.
+SAMPLED_TOKENS = 256
 
 
 @contextmanager
-def _model_code() -> Iterator[None]:
+def _running_model_code() -> Iterator[None]:
+    """Keep transformers quiet, and turn what a model's code raises into NotRunError."""
     try:
         with quiet_transformers():
             yield
@@ -61,25 +69,39 @@ def model_layers(upstream: Upstream) -> list[list["ModelLayer"]]:
     """
     config = copy.deepcopy(upstream.config)
     stacks = []
-    with _model_code():
-        has_halves = getattr(config, "is_encoder_decoder", False)
-        for model_class in list(model_classes(type(config)))[:2] if has_halves else [None]:
+    with _running_model_code():
+        is_encoder_decoder = getattr(config, "is_encoder_decoder", False)
+        # Given None, the driver chooses the class.
+        stack_classes = list(model_classes(type(config)))[:2] if is_encoder_decoder else [None]
+        for model_class in stack_classes:
             try:
                 prober = Prober(DRIVERS[upstream.family.driver](config, model_class))
             except NoRotaryError:
                 continue
-            # Each half of such a model takes other inputs than token ids alone.
-            prober.driver.runs_whole &= not has_halves
-            run = _survey_run("", upstream)
-            run.project = lambda name, x, prober=prober: noise((*x.shape[:-1], prober.width_of(name))).clone()  # type: ignore[misc]
-            with torch.no_grad():
-                prober.run(run)
-            calls = [call for call in run.calls if not CROSS_ATTENTION.search(call.name)]
-            stacks.append([ModelLayer(upstream, prober, call) for call in calls])
+            if is_encoder_decoder:
+                # Each half of such a model takes other inputs than token ids alone.
+                prober.driver.runs_whole = False
+            stacks.append(_self_attention_layers(upstream, prober))
     return stacks
 
 
+def _self_attention_layers(upstream: Upstream, prober: Prober) -> list["ModelLayer"]:
+    """Run the prober's model once on noise, and return a layer for each call of self-attention."""
+
+    def project(name: str, x: Tensor) -> Tensor:
+        return noise((*x.shape[:-1], prober.width_of(name))).clone()
+
+    run = _survey_run(EVERY_LAYER, upstream)
+    run.project = project
+    with torch.no_grad():
+        prober.run(run)
+
+    calls = [call for call in run.calls if not CROSS_ATTENTION.search(call.name)]
+    return [ModelLayer(upstream, prober, call) for call in calls]
+
+
 def _survey_run(layer: str, upstream: Upstream) -> Run:
+    """Return a run of the layer on a few tokens, with no past and no padding."""
     positions = survey_positions(upstream.family)
     grid = SURVEY_GRID if upstream.family.axis_count == 2 else None
     return Run(layer, positions, np.ones(positions.shape[1:], bool), grid)
@@ -90,23 +112,31 @@ class _Trace:
     """A run with gradients, which shows what the layer's result is made from."""
 
     run: Run
-    # Each projection's input and result, and each small weight, by name.
-    operands: dict[str, Tensor] = field(default_factory=dict)
+    projection_inputs: dict[str, Tensor] = field(default_factory=dict)
+    # The leaves of the gradients' graph are each projection's result and each small weight.
     leaves: dict[str, Tensor] = field(default_factory=dict)
 
-    def reached_from(self, x: Tensor | None) -> dict[str, Tensor]:
-        """Return the gradient of each leaf that `x` depends on."""
+    def gradients_of(self, x: Tensor | None) -> dict[str, Tensor]:
+        """Return the gradient of each leaf that `x` depends on, by the leaf's name."""
         if x is None or not x.requires_grad:
             return {}
         weighted = (x * noise(tuple(x.shape))).sum()
-        found = torch.autograd.grad(
-            weighted, list(self.leaves.values()), retain_graph=True, allow_unused=True
-        )
-        return {name: tensor for name, tensor in zip(self.leaves, found, strict=True) if tensor is not None}
+        leaves = list(self.leaves.values())
+        gradients = torch.autograd.grad(weighted, leaves, retain_graph=True, allow_unused=True)
+        by_name = zip(self.leaves, gradients, strict=True)
+        return {name: gradient for name, gradient in by_name if gradient is not None}
+
+    def expansions(self) -> list[str]:
+        """Return the projections that the layer's result depends on, and that read another such."""
+        used = self.gradients_of(self.run.result).keys() & self.projection_inputs.keys()
+        return [name for name in used if self.gradients_of(self.projection_inputs[name]).keys() & used]
 
 
 class ModelLayer:
-    """Its methods raise NotRunError where the model's code does not run on probes."""
+    """One self-attention layer of a transformers model.
+
+    Its methods raise NotRunError where the model's code does not run on probes.
+    """
 
     def __init__(self, upstream: Upstream, prober: Prober, call: Call) -> None:
         self.name = call.name
@@ -118,121 +148,148 @@ class ModelLayer:
 
     @cached_property
     def kind(self) -> Hashable:
-        """Equal for layers that have the same settings, and made the same q, k and v of the same noise."""
+        """A key that layers share if they have the same settings, and make the same q, k and v of noise."""
         call = self._call
-        own = {name: each for name, each in vars(self._module).items() if "layer_idx" not in name}
-        settings = [(name, each) for name, each in (own | call.settings).items() if isinstance(each, PLAIN)]
-        tensors = (tensor.detach().numpy().tobytes() for tensor in (call.query, call.key, call.value))
-        weights = tuple((name, each.shape) for name, each in self._module.named_parameters())
-        return type(self._module), call.mask_creator, tuple(settings), weights, *tensors
+        attributes = {name: value for name, value in vars(self._module).items() if "layer_idx" not in name}
+        settings = attributes | call.settings
+        plain_settings = [
+            (name, value) for name, value in settings.items() if isinstance(value, SETTING_TYPES)
+        ]
+        weight_shapes = tuple((name, weight.shape) for name, weight in self._module.named_parameters())
+        qkv_bytes = [tensor.detach().numpy().tobytes() for tensor in (call.query, call.key, call.value)]
+        return type(self._module), call.mask_creator, tuple(plain_settings), weight_shapes, *qkv_bytes
 
     @cached_property
     def shape(self) -> LayerShape:
-        with _model_code(), torch.enable_grad():
-            trace = self._trace(())
-            direct = trace.reached_from(trace.run.result).keys() & trace.operands.keys()
-            inputs = {name: trace.reached_from(trace.operands[name]).keys() for name in direct}
-            expansions = [name for name in direct if inputs[name] & direct]
-            trace = self._trace(expansions) if expansions else trace
+        """The projections, small weights and settings of the layer, as a run with gradients shows them."""
+        with _running_model_code(), torch.enable_grad():
+            trace = self._trace(expansions=())
+            expansions = trace.expansions()
+            if expansions:
+                # Expansions get no probe of their own, so this trace reaches the projections before them.
+                trace = self._trace(expansions)
             if trace.run.result is None:
                 raise NotRunError("transformers' layer has no output projection")
             return self._shape_from(trace, expansions)
 
     def run(self, step: Step, positions: np.ndarray, probes: Probes, state: State) -> tuple[Answer, State]:
-        """`positions` is `[axes, batch, tokens]`. `state` stays as it is."""
-        family = self._upstream.family
-        if (family.axis_count == 2 or family.driver in UNBATCHED) and step.size.batch > 1:
-            rows = [slice(row, row + 1) for row in range(step.size.batch)]
-            answers = [self._run_rows(step, positions, probes, {}, row)[0] for row in rows]
-            return Answer.joined(answers), {}
-        return self._run_rows(step, positions, probes, state, slice(None))
+        """Run the layer for one step, and return its answer and the KV cache after that step.
 
-    def _run_rows(
+        Args:
+            step: Gives the sizes, and tells real tokens from padding.
+            positions: `[axes, batch, tokens]`.
+            probes: The results of the projections, and the values of the small weights.
+            state: The KV cache before the step. It stays as it is.
+
+        Raises:
+            NotRunError: The model's code does not run on these probes.
+        """
+        family = self._upstream.family
+        takes_one_image = family.axis_count == 2 or family.driver in UNBATCHED
+        if takes_one_image and step.size.batch > 1:
+            answers = []
+            for image in range(step.size.batch):
+                answer, _ = self._run_batch(step, positions, probes, {}, slice(image, image + 1))
+                answers.append(answer)
+            return Answer.joined(answers), {}
+        return self._run_batch(step, positions, probes, state, slice(None))
+
+    def _run_batch(
         self, step: Step, positions: np.ndarray, probes: Probes, state: State, batch: slice
     ) -> tuple[Answer, State]:
+        """Do the work of `run` for a slice of the batch."""
         shape = self.shape
-        prober = self._prober
         columns = {
             projection.name: torch.from_numpy(probes.columns[batch, :, projection.span])
             for projection in shape.projections
         }
 
         def project(name: str, x: Tensor) -> Tensor | None:
-            return columns[name].reshape(*x.shape[:-1], -1).clone() if name in columns else None
+            if name not in columns:
+                return None
+            return columns[name].reshape(*x.shape[:-1], -1).clone()
 
         real_tokens = np.ones(positions.shape[1:], bool) if step.size.grid else step.real_tokens
-        run = Run(self.name, positions[:, batch].copy(), real_tokens[batch], step.size.grid, project)
-        run.expansions = shape.expansions
-        run.output_projection = shape.output_projection
-        run.state = dict(state)
-        run.rows = probes.rows
-        run.settings = probes.settings
-        prober.cached = self._owners(projection.name for projection in shape.projections)
-        with _model_code(), torch.no_grad():
+        run = Run(
+            layer=self.name,
+            positions=positions[:, batch].copy(),
+            real_tokens=real_tokens[batch],
+            grid=step.size.grid,
+            project=project,
+            expansions=shape.expansions,
+            output_projection=shape.output_projection,
+            state=dict(state),
+            rows=probes.rows,
+            settings=probes.settings,
+        )
+
+        self._prober.cached_modules = self._owners(projection.name for projection in shape.projections)
+        with _running_model_code(), torch.no_grad():
             for weight in shape.weights:
-                self._set(weight.name, torch.from_numpy(probes.weights[weight.name] - weight.offset))
-            prober.run(run)
+                self._set_weight(weight.name, torch.from_numpy(probes.weights[weight.name] - weight.offset))
+            self._prober.run(run)
+        return self._answer_from(run), run.state
+
+    def _answer_from(self, run: Run) -> Answer:
         call = run.calls[-1]
         if run.result is None or run.attended is None or call.key.shape[2] != run.real_tokens.shape[1]:
             raise NotRunError("transformers' layer attends to other tokens than those of its own cache")
         result = run.result.reshape(*run.positions.shape[1:], -1).numpy()
-        scale = (call.settings | dict(probes.settings)).get("scaling") or shape.scale
-        spread = scale * _length(call.query) * _length(call.key) / call.key.shape[-1] ** 0.5
-        seen = None if run.mask is None else (run.mask[:, 0] > torch.finfo(run.mask.dtype).min / 2).numpy()
-        return Answer(result, spread, call.value.numpy(), seen), run.state
+
+        settings = call.settings | dict(run.settings)
+        scale = settings.get("scaling") or self.shape.scale
+        spread = scale * _typical_length(call.query) * _typical_length(call.key) / call.key.shape[-1] ** 0.5
+
+        seen_keys = None
+        if run.mask is not None:
+            # The mask is added to the scores, and holds the lowest float for a key that is hidden.
+            seen_keys = (run.mask[:, 0] > torch.finfo(run.mask.dtype).min / 2).numpy()
+        return Answer(result, spread, call.value.numpy(), seen_keys)
 
     def _trace(self, expansions: Sequence[str]) -> _Trace:
+        """Run the layer with a leaf for each small weight, and for each projection but the expansions."""
         prober = self._prober
         trace = _Trace(_survey_run(self.name, self._upstream))
 
         def project(name: str, x: Tensor) -> Tensor:
-            seeded = torch.Generator().manual_seed(len(trace.leaves))
-            trace.operands[name] = x
-            trace.leaves[name] = torch.randn(
-                *x.shape[:-1], prober.width_of(name), generator=seeded
-            ).requires_grad_()
-            return trace.leaves[name].clone()
+            generator = torch.Generator().manual_seed(len(trace.leaves))
+            leaf = torch.randn(*x.shape[:-1], prober.width_of(name), generator=generator).requires_grad_()
+            trace.projection_inputs[name] = x
+            trace.leaves[name] = leaf
+            return leaf.clone()
 
         for name, tensor in self._small_weights():
             trace.leaves[name] = torch.ones(tensor.shape, requires_grad=True)
-            self._set(name, trace.leaves[name])
+            self._set_weight(name, trace.leaves[name])
+
         trace.run.project = project
         trace.run.expansions = expansions
-        prober.cached = ()
+        prober.cached_modules = ()
         prober.run(trace.run)
         return trace
 
     def _shape_from(self, trace: _Trace, expansions: Sequence[str]) -> LayerShape:
         call = trace.run.calls[-1]
         config = self._prober.driver.config
-        used = trace.reached_from(trace.run.result)
+        result_gradients = trace.gradients_of(trace.run.result)
         operands = {Q: call.query, K: call.key, V: call.value}
-        reached = {role: trace.reached_from(tensor) for role, tensor in operands.items()}
+        role_gradients = {role: trace.gradients_of(operand) for role, operand in operands.items()}
+
         projections = []
         start = 0
-        for name in (operand for operand in trace.operands if operand in used):
-            columns = {role: _columns(found[name]) for role, found in reached.items() if name in found}
-            columns[OTHER] = _columns(used[name]) & ~np.any(
-                [False * _columns(used[name]), *columns.values()], axis=0
-            )
-            width = used[name].shape[-1]
-            roles = {role: start + np.flatnonzero(array) for role, array in columns.items() if array.any()}
-            is_own = self.name in self._owners([name]) or not self._owners([name])
-            has_bias = getattr(self._prober.modules[name], "bias", None) is not None
-            projections.append(ModelProjection(name, slice(start, start + width), roles, is_own, has_bias))
-            start += width
-        weights = [
-            self._small_weight(name, frozenset(role for role in reached if name in reached[role]))
-            for name in used
-            if name not in trace.operands
-        ]
-        window = None
-        if "sliding" in call.mask_creator:
-            own = call.settings.get("sliding_window") or getattr(self._module, "sliding_window", None)
-            window = getattr(config, "sliding_window", None) or own
-        lengths = [each for name, each in vars(self._module).items() if LENGTH_SETTING.search(name)]
-        if "chunked" in call.mask_creator:
-            lengths.append(config.attention_chunk_size)
+        for name in trace.projection_inputs:
+            if name in result_gradients:
+                projection = self._projection(name, start, result_gradients[name], role_gradients)
+                projections.append(projection)
+                start += projection.width
+
+        weights = []
+        for name in result_gradients:
+            if name not in trace.projection_inputs:
+                roles = frozenset(role for role, gradients in role_gradients.items() if name in gradients)
+                weights.append(self._small_weight(name, roles))
+
+        window = self._window(call)
         return LayerShape(
             tuple(projections),
             tuple(weights),
@@ -244,53 +301,116 @@ class ModelLayer:
             softcap=call.settings.get("softcap"),
             is_causal="bidirectional" not in call.mask_creator and getattr(config, "is_causal", True),
             window=window,
-            boundaries=tuple(int(each) for each in (window, *lengths) if isinstance(each, int | float)),
+            boundaries=self._boundaries(call, window),
         )
+
+    def _projection(
+        self, name: str, start: int, result_gradient: Tensor, role_gradients: Mapping[str, dict[str, Tensor]]
+    ) -> ModelProjection:
+        """Describe a projection, with the role that each of its columns serves in.
+
+        Args:
+            name: The projection's name in the model.
+            start: Where its columns begin among those of all the layer's projections.
+            result_gradient: The gradient of the layer's result with respect to those columns.
+            role_gradients: For each of q, k and v, its gradient with respect to each leaf that it depends on.
+        """
+        serves_as = {}
+        unassigned = _nonzero_columns(result_gradient)
+        for role, gradients in role_gradients.items():
+            if name in gradients:
+                serves_as[role] = _nonzero_columns(gradients[name])
+                unassigned = unassigned & ~serves_as[role]
+        serves_as[OTHER] = unassigned
+        columns = {role: start + np.flatnonzero(serves) for role, serves in serves_as.items() if serves.any()}
+
+        span = slice(start, start + result_gradient.shape[-1])
+        owners = self._owners([name])
+        is_own = self.name in owners or not owners
+        has_bias = getattr(self._prober.modules[name], "bias", None) is not None
+        return ModelProjection(name, span, columns, is_own, has_bias)
+
+    def _window(self, call: Call) -> int | None:
+        """Return the size of the layer's sliding window, or None if its mask has none."""
+        if "sliding" not in call.mask_creator:
+            return None
+        layer_window = call.settings.get("sliding_window") or getattr(self._module, "sliding_window", None)
+        return getattr(self._prober.driver.config, "sliding_window", None) or layer_window
+
+    def _boundaries(self, call: Call, window: int | None) -> tuple[int, ...]:
+        """Return the sequence lengths past which the layer behaves in another way."""
+        lengths = [value for name, value in vars(self._module).items() if LENGTH_SETTING.search(name)]
+        if "chunked" in call.mask_creator:
+            lengths.append(self._prober.driver.config.attention_chunk_size)
+        return tuple(int(length) for length in (window, *lengths) if isinstance(length, int | float))
 
     def _small_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Yield those of every attention module up to this one, since layers may share their keys."""
-        for name, module in self._prober.modules.items():
-            if self._owners([f"{name}."]) and not isinstance(module, nn.Linear):
-                for own, tensor in (module._parameters | module._buffers).items():
-                    # The skeleton fills each weight with one number. Buffers that are computed stay.
-                    is_filler = tensor is not None and tensor.is_floating_point() and not any(tensor.stride())
-                    if tensor is not None and (is_filler or f"{name}.{own}" in self._prober.replaced):
-                        yield f"{name}.{own}", tensor
+        """Yield the name and tensor of each small weight in all the model's attention modules.
+
+        Those of other layers count too, since layers may share their keys.
+        """
+        for module_name, module in self._prober.modules.items():
+            # With the dot, an attention module counts as its own owner.
+            is_in_attention = bool(self._owners([f"{module_name}."]))
+            if not is_in_attention or isinstance(module, nn.Linear):
+                continue
+            for attribute, tensor in (module._parameters | module._buffers).items():
+                if tensor is None:
+                    continue
+                name = f"{module_name}.{attribute}"
+                # The skeleton fills each weight with one number. Buffers that are computed stay.
+                is_filler = tensor.is_floating_point() and not any(tensor.stride())
+                if is_filler or name in self._prober.replaced_weights:
+                    yield name, tensor
 
     def _small_weight(self, name: str, roles: frozenset[str]) -> SmallWeight:
-        owner, _, own = name.rpartition(".")
-        module = self._prober.modules[owner]
-        shape = tuple(getattr(module, own).shape)
-        offset = 0.0
+        """Describe a small weight. `roles` holds those of q, k and v that depend on it."""
+        module_name, _, attribute = name.rpartition(".")
+        module = self._prober.modules[module_name]
+        shape = tuple(getattr(module, attribute).shape)
         is_norm = type(module).__name__.endswith("Norm")
-        if is_norm and own == "weight":
-            # Some norms multiply by 1 + weight, and a file holds that sum.
-            for each, tensor in module._parameters.items():
-                self._set(f"{owner}.{each}", torch.zeros(tensor.shape)) if tensor is not None else None
-            offset = float(module(noise((1, 1, *shape))).any())
-        return SmallWeight(
-            name, shape, roles or frozenset([OTHER]), offset, is_known=is_norm or "sink" in own
-        )
 
-    def _owners(self, names: Any) -> set[str]:
-        """Return the attention modules that hold these members."""
-        members = list(names)
+        offset = 0.0
+        if is_norm and attribute == "weight":
+            offset = self._norm_offset(module_name, shape)
+        is_known = is_norm or "sink" in attribute
+        return SmallWeight(name, shape, roles or frozenset([OTHER]), offset, is_known)
+
+    def _norm_offset(self, norm_name: str, shape: tuple[int, ...]) -> float:
+        """Return what a norm adds to its weight. This sets the norm's parameters to zero.
+
+        Some norms multiply by 1 + weight, and a file holds that sum. Any other then gives only zeros.
+        """
+        norm = self._prober.modules[norm_name]
+        for attribute, parameter in norm._parameters.items():
+            if parameter is not None:
+                self._set_weight(f"{norm_name}.{attribute}", torch.zeros(parameter.shape))
+        normalised = norm(noise((1, 1, *shape)))
+        return 1.0 if normalised.any() else 0.0
+
+    def _owners(self, member_names: Iterable[str]) -> set[str]:
+        """Return the names of the attention modules that hold any of these members."""
+        members = list(member_names)
         return {
-            name for name in self._prober.attention_names if any(m.startswith(f"{name}.") for m in members)
+            name
+            for name in self._prober.attention_names
+            if any(member.startswith(f"{name}.") for member in members)
         }
 
-    def _set(self, name: str, tensor: Tensor) -> None:
-        owner, _, own = name.rpartition(".")
-        module = self._prober.modules[owner]
-        tensors: Any = module._parameters if own in module._parameters else module._buffers
-        tensors[own] = tensor
-        self._prober.replaced.add(name)
+    def _set_weight(self, name: str, tensor: Tensor) -> None:
+        """Put a tensor in the place of the parameter or buffer of that name."""
+        module_name, _, attribute = name.rpartition(".")
+        module = self._prober.modules[module_name]
+        tensors: Any = module._parameters if attribute in module._parameters else module._buffers
+        tensors[attribute] = tensor
+        self._prober.replaced_weights.add(name)
 
 
-def _columns(gradient: Tensor) -> np.ndarray:
+def _nonzero_columns(gradient: Tensor) -> np.ndarray:
+    """Tell, for each index of the last axis, whether the gradient is anything but zero there."""
     return (gradient != 0).flatten(0, -2).any(0).numpy()
 
 
-def _length(x: Tensor) -> float:
-    """Return the typical length of a head's vector. A sample of the tokens is enough."""
-    return float(x[:, :, -256:].square().sum(-1).mean().sqrt())
+def _typical_length(x: Tensor) -> float:
+    """Return the root mean square of the lengths of the heads' vectors, over the last tokens."""
+    return float(x[:, :, -SAMPLED_TOKENS:].square().sum(-1).mean().sqrt())

@@ -1,7 +1,8 @@
-"""Records q and k where they enter each attention product, with RoPE and with its helpers bypassed.
+"""Records q and k where they enter each attention product: once with RoPE, and once without.
 
-The difference between the two is what the layer does, whichever helper it calls and however it
-splits its heads. A helper that is defined and never called plays no part.
+For the second run, the model's helpers (`apply_rotary_pos_emb` and its like) return their inputs. The
+difference between the two runs is what the layer does, whichever helper it calls and however it splits
+its heads. A helper that is defined and never called plays no part.
 """
 
 import re
@@ -20,11 +21,16 @@ from torch import Tensor, nn
 from rope_export.sources.upstream.skeleton import Skeleton
 
 HELPER = re.compile(r"(_|vision_)?apply_rotary_\w+")
+# The last head, then the first.
+OBSERVED_HEADS = [-1, 0]
 
 
 @dataclass(frozen=True, eq=False)
 class Observation:
-    """One attention layer. Arrays are `[batch, 2, tokens, channels]`: the last head, then the first."""
+    """The q and k of one attention layer, before and after RoPE.
+
+    Each table has the keys "q" and "k". Arrays are `[batch, 2, tokens, channels]`: the `OBSERVED_HEADS`.
+    """
 
     before: dict[str, np.ndarray]
     after: dict[str, np.ndarray]
@@ -38,6 +44,7 @@ class Observation:
 
     @property
     def fingerprint(self) -> bytes:
+        """The bits of all the arrays, which are equal for layers that rotate alike."""
         return b"".join(array.tobytes() for array in (*self.before.values(), *self.after.values()))
 
 
@@ -48,8 +55,15 @@ class _EnoughError(Exception):
 def observe(
     skeleton: Skeleton, run: Callable[[], object], layers: Collection[str] = ()
 ) -> dict[str, Observation]:
-    """By each attention module's name. With `layers`, the run stops once those have been seen."""
+    """Return an observation for each attention module, by its name.
+
+    Args:
+        skeleton: The model to observe.
+        run: Runs that model. It is called twice.
+        layers: If any are named, only these are observed, and the run stops once they have been seen.
+    """
     after, calls = _capture(skeleton, run, layers)
+
     with ExitStack() as patches:
         for namespace in skeleton.code.namespaces.values():
             helpers = {name: namespace[name] for name in filter(HELPER.fullmatch, namespace)}
@@ -57,47 +71,60 @@ def observe(
             patches.callback(namespace.update, helpers)
             namespace.update(bypasses)
         before, _ = _capture(skeleton, run, layers)
+
     return {
         layer: Observation(
-            {name: x[:, [-1, 0]].numpy() for name, x in before[layer].items()},
-            {name: x[:, [-1, 0]].numpy() for name, x in after[layer].items()},
-            {name: x.shape[1] for name, x in after[layer].items()},
-            calls[layer],
+            before=_observed_heads(before[layer]),
+            after=_observed_heads(after[layer]),
+            heads={name: x.shape[1] for name, x in after[layer].items()},
+            calls=calls[layer],
         )
         for layer in layers or after
     }
 
 
+def _observed_heads(operands: dict[str, Tensor]) -> dict[str, np.ndarray]:
+    return {name: x[:, OBSERVED_HEADS].numpy() for name, x in operands.items()}
+
+
 def _bypass(helper: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Return the helper's first arguments unrotated. It is called only to learn how many it returns."""
     result = helper(*args, **kwargs)
-    given = [*args, *kwargs.values()]
-    return tuple(given[: len(result)]) if isinstance(result, tuple) else given[0]
+    arguments = [*args, *kwargs.values()]
+    if isinstance(result, tuple):
+        return tuple(arguments[: len(result)])
+    return arguments[0]
 
 
 def _heads_first(attend: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Stand in for an older layer's `_attn`, whose result has its heads before its tokens."""
     return attend(module, *args, **kwargs)[0].transpose(1, 2), None
 
 
 def _capture(
     skeleton: Skeleton, run: Callable[[], object], layers: Collection[str]
 ) -> tuple[dict[str, dict[str, Tensor]], Counter[str]]:
-    names = {module: name for name, module in skeleton.model.named_modules()}
-    seen: dict[str, dict[str, Tensor]] = {}
+    """Run the model. Return the q and k of each attention module's first call, and the count of its calls."""
+    module_names = {module: name for name, module in skeleton.model.named_modules()}
+    operands: dict[str, dict[str, Tensor]] = {}
     calls = Counter[str]()
 
     def attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
+        name = module_names[module]
         # Some layers append the keys of an encoder, which have no positions.
-        seen.setdefault(names[module], {"q": q.float(), "k": k[:, :, : q.shape[2]].float()})
-        calls[names[module]] += 1
-        if layers and seen.keys() >= set(layers):
+        operands.setdefault(name, {"q": q.float(), "k": k[:, :, : q.shape[2]].float()})
+        calls[name] += 1
+        if layers and operands.keys() >= set(layers):
             raise _EnoughError
         return v.new_zeros(q.shape[0], q.shape[2], q.shape[1], v.shape[3]), None
 
     for namespace in skeleton.code.namespaces.values():
         namespace["ALL_ATTENTION_FUNCTIONS"] = SimpleNamespace(get_interface=lambda *_, **__: attend)
-    # Older layers have the product in a method of their own.
-    for module in (name for name in names if hasattr(name, "_attn")):
-        vars(module)["_attn"] = partial(_heads_first, attend, module)
+    for module in module_names:
+        # Older layers have the product in a method of their own.
+        if hasattr(module, "_attn"):
+            vars(module)["_attn"] = partial(_heads_first, attend, module)
+
     with torch.no_grad(), suppress(_EnoughError):
         run()
-    return seen, calls
+    return operands, calls

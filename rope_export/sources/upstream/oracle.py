@@ -1,4 +1,7 @@
-"""One part of a model, ready to be asked what its layers do at given positions."""
+"""The oracle: one part of a transformers model, ready to be asked how its layers rotate at given positions.
+
+A survey is a first run on three tokens, which lists the attention layers and shows which of them rotate.
+"""
 
 import copy
 from collections.abc import Collection
@@ -20,12 +23,14 @@ SURVEY_GRID = (4, 5)
 
 
 def survey_positions(family: Family) -> np.ndarray:
-    """Return three positions that differ on every axis."""
+    """Return three positions that differ on every axis, as `[axes, batch, tokens]`."""
     return np.array([[[1, 2, 3]], [[3, 1, 2]], [[2, 3, 1]]])[: family.axis_count]
 
 
 @dataclass(frozen=True)
 class Layer:
+    """One attention layer, as a survey saw it."""
+
     name: str
     index: int | None
     layer_type: str | None
@@ -33,6 +38,8 @@ class Layer:
 
 
 class Oracle:
+    """Observes a model that is built without weights. Its methods raise whatever the model's code does."""
+
     def __init__(self, config: Any, family: Family) -> None:
         self._config = copy.deepcopy(config)
         self._family = family
@@ -42,13 +49,21 @@ class Oracle:
     def observe(
         self, positions: np.ndarray, grid: Grid | None, layers: Collection[str] = ()
     ) -> dict[str, Observation]:
+        """Return q and k before and after RoPE, by the name of each attention module.
+
+        Args:
+            positions: `[axes, batch, tokens]`.
+            grid: The rows and columns of the image, for a model that reads its positions off one.
+            layers: The names of the modules to observe. With none, all are observed.
+        """
         with quiet_transformers():
-            seen = observe(self.driver.skeleton, lambda: self.driver.run(positions, grid), layers)
-        return {name: self._rope_channels(observation) for name, observation in seen.items()}
+            observations = observe(self.driver.skeleton, lambda: self.driver.run(positions, grid), layers)
+        return {name: self._rope_channels(observation) for name, observation in observations.items()}
 
     def survey(self) -> list[Layer]:
-        positions = survey_positions(self._family)
-        return [self._layer(name, seen) for name, seen in self.observe(positions, SURVEY_GRID).items()]
+        """Return every attention layer, in the order of their calls."""
+        observations = self.observe(survey_positions(self._family), SURVEY_GRID)
+        return [self._layer(name, observation) for name, observation in observations.items()]
 
     def _layer(self, name: str, observation: Observation) -> Layer:
         index = layer_index(name)
@@ -57,16 +72,21 @@ class Oracle:
         return Layer(name, index, layer_type, observation)
 
     def _rope_channels(self, observation: Observation) -> Observation:
-        """Latent attention appends its rotated channels to others, which the graph never sees."""
+        """Keep only the channels that the graph sees. Latent attention appends its rotated ones to others."""
         if not self._family.latent:
             return observation
+
         width = self._config.qk_rope_head_dim
         before = observation.before
         after = observation.after
-        if any(not np.array_equal(before[name][..., :-width], after[name][..., :-width]) for name in "qk"):
-            raise ValueError("it rotates channels outside qk_rope_head_dim")
-        before, after = ({name: x[..., -width:] for name, x in each.items()} for each in (before, after))
-        return replace(observation, before=before, after=after)
+        for name in "qk":
+            if not np.array_equal(before[name][..., :-width], after[name][..., :-width]):
+                raise ValueError("it rotates channels outside qk_rope_head_dim")
+        return replace(
+            observation,
+            before={name: x[..., -width:] for name, x in before.items()},
+            after={name: x[..., -width:] for name, x in after.items()},
+        )
 
 
 @lru_cache(maxsize=2)
