@@ -14,7 +14,7 @@ Interface = dict[str, tuple[np.dtype, Dims]]
 
 
 def roundoff(dtype: np.dtype | type) -> float:
-    """The largest relative error of one rounding to nearest."""
+    """Return the largest relative error of one rounding to nearest."""
     return float(ml_dtypes.finfo(dtype).eps) / 2
 
 
@@ -40,5 +40,9 @@ DTYPES = (FP32, FP16, BF16)
 
 
 def parse_dtype(text: str) -> DType:
-    by_name = {name: dtype for dtype in DTYPES for name in (dtype.name, dtype.long_name)}
+    """Return the type with this short or long name, or raise RequestError."""
+    by_name = {}
+    for dtype in DTYPES:
+        by_name[dtype.name] = dtype
+        by_name[dtype.long_name] = dtype
     return by_name[choose("dtype", text, by_name)]

@@ -1,4 +1,8 @@
-"""A request that cannot be carried out (exit status 2), and a graph that a runtime cannot run."""
+"""The errors that layers share, and helpers that word their messages.
+
+A RequestError is a request that cannot be carried out (exit status 2). A RunError is a graph that a runtime
+cannot run. A NotRunError is a scenario that cannot be tried.
+"""
 
 import difflib
 import importlib
@@ -8,6 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import onnx_ir as ir
+
+# A message quotes at most this many characters of a user's value, and of another library's error.
+MAX_VALUE_LENGTH = 120
+MAX_SUMMARY_LENGTH = 500
 
 
 class RequestError(Exception):
@@ -22,6 +30,7 @@ class RequestError(Exception):
         return f"{self.cause} {self.remedy}"
 
     def within(self, place: object) -> "RequestError":
+        """Return the same error, with the place where it arose before its cause."""
         return type(self)(f"{place}: {self.cause}", self.remedy)
 
 
@@ -41,9 +50,19 @@ def missing_extra(need: str, package: str, extra: str) -> RequestError:
 
 
 def importing(package: str, need: str, extra: str) -> Any:
+    """Import and return an optional package.
+
+    Args:
+        package: The module to import.
+        need: What needs it, as the subject of the message.
+        extra: The extra of rope-export that installs it.
+
+    Raises:
+        RequestError: It is not installed, or cannot be imported.
+    """
     try:
         return importlib.import_module(package)
-    except Exception as error:  # a package whose own dependencies are broken raises what they do
+    except Exception as error:  # A package whose own dependencies are broken raises what they do.
         if isinstance(error, ModuleNotFoundError) and error.name == package:
             raise missing_extra(need, package, extra) from error
         raise RequestError(
@@ -53,45 +72,55 @@ def importing(package: str, need: str, extra: str) -> Any:
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
+    """Return the choice that `word` is most likely a misspelling of, if any is close."""
     matches = difflib.get_close_matches(word.lower(), list(choices), n=1)
     return matches[0] if matches else None
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A remedy for a word that is none of the choices."""
+    """Return a remedy for a word that is none of the choices."""
     choices = list(choices)
     match = nearest(word, choices)
     return f"Did you mean {match!r}?" if match else f"Choose from: {', '.join(choices)}."
 
 
 def choose(option: str, word: str, choices: Iterable[str]) -> str:
-    """The choice that `word` names, in any case."""
+    """Return the choice that `word` names, in upper or lower case, or raise RequestError about `option`."""
     choices = list(choices)
-    if (choice := word.strip().lower()) not in choices:
+    choice = word.strip().lower()
+    if choice not in choices:
         raise RequestError(f"Unknown {option} {brief(word)}.", suggest(word, choices))
     return choice
 
 
 def brief(value: object) -> str:
-    """A user's value, short enough for a message."""
+    """Return a user's value, short enough for a message."""
     shortener = reprlib.Repr()
-    shortener.maxstring = shortener.maxother = 120
+    shortener.maxstring = MAX_VALUE_LENGTH
+    shortener.maxother = MAX_VALUE_LENGTH
     return shortener.repr(value)
 
 
 def root_cause(error: BaseException) -> str:
-    """The exporter wraps the real error in several of its own. The innermost two say what and where."""
+    """Summarise the error's two innermost causes, or the error itself if it has none.
+
+    The exporter wraps the real error in several of its own. The innermost two say what and where.
+    """
     chain = [error]
     while chain[-1].__cause__:
         chain.append(chain[-1].__cause__)
-    told = " ".join(summary(each) for each in reversed(chain[1:][-2:] or chain))
-    return told.replace(" See the stack trace for more information.", "")
+    causes = chain[1:]
+    innermost = causes[-2:] if causes else [error]
+    text = " ".join(summary(cause) for cause in reversed(innermost))
+    return text.replace(" See the stack trace for more information.", "")
 
 
 def summary(error: BaseException) -> str:
-    """Another library's exception on one line."""
+    """Return another library's exception on one line."""
     text = " ".join(str(error).split())
-    return f"{type(error).__name__}: {text if len(text) <= 500 else text[:500] + '...'}"
+    if len(text) > MAX_SUMMARY_LENGTH:
+        text = text[:MAX_SUMMARY_LENGTH] + "..."
+    return f"{type(error).__name__}: {text}"
 
 
 def as_request_error(error: Exception) -> RequestError:

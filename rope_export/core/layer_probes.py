@@ -1,4 +1,8 @@
-"""What a file's attention layer and the model's both get in the place of weights, and what they answer."""
+"""What a file's attention layer and the model's both get in the place of weights, and what they answer.
+
+Probes are made-up values for the results of a layer's projections and for its small weights. With them, the
+two layers can be compared without the real weights.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +22,8 @@ State = dict[str, tuple[np.ndarray, ...]]
 
 @dataclass(frozen=True, eq=False)
 class ModelProjection:
+    """One of the matrices that make a layer's q, k, v and the like from its input."""
+
     name: str
     # Its place among the columns of all the layer's projections, side by side.
     span: slice
@@ -33,7 +39,9 @@ class ModelProjection:
 
     @property
     def roles(self) -> Roles:
-        return frozenset(self.columns.keys() - {OTHER} or {OTHER})
+        """Those of Q, K and V that it serves as, or OTHER if there is none."""
+        main_roles = self.columns.keys() - {OTHER}
+        return frozenset(main_roles or {OTHER})
 
 
 @dataclass(frozen=True)
@@ -50,7 +58,8 @@ class SmallWeight:
 
     @property
     def neutral(self) -> float:
-        return float(self.name.endswith("weight"))
+        """The value at which it has no effect: 1 for a factor, and 0 for a bias or the like."""
+        return 1.0 if self.name.endswith("weight") else 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +84,7 @@ class LayerShape:
         return self.projections[-1].span.stop
 
     def columns(self, role: str) -> np.ndarray:
+        """Return the columns that serve in a role, from all the projections."""
         return np.concatenate(
             [projection.columns.get(role, np.empty(0, int)) for projection in self.projections]
         )
@@ -82,6 +92,8 @@ class LayerShape:
 
 @dataclass(frozen=True, eq=False)
 class Probes:
+    """What both layers get for one run."""
+
     # `[batch, tokens, width]`: the results of all the model's projections, side by side.
     columns: np.ndarray
     # By the model's names.

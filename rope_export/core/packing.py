@@ -1,4 +1,4 @@
-"""q and k as `[batch, tokens, heads * head_dim]`. Everything else here has the heads first."""
+"""Packs q and k as `[batch, tokens, heads * head_dim]`, and back. Everything else has the heads first."""
 
 from dataclasses import dataclass, replace
 
@@ -10,6 +10,8 @@ from rope_export.core.sizes import Size
 
 @dataclass(frozen=True)
 class Packing:
+    """The numbers of heads that a packed graph is built for."""
+
     heads: int
     kv_heads: int
 
@@ -17,17 +19,20 @@ class Packing:
         return replace(size, heads=self.heads, kv_heads=self.kv_heads)
 
     def packed(self, arrays: Arrays) -> Arrays:
-        return {
-            name: np.ascontiguousarray(x.swapaxes(1, 2)).reshape(len(x), x.shape[2], -1) if x.ndim == 4 else x
-            for name, x in arrays.items()
-        }
+        """Pack the arrays that have heads, and pass on the others."""
+        return {name: _pack(x) if x.ndim == 4 else x for name, x in arrays.items()}
 
     def unpacked(self, outputs: Arrays) -> Arrays:
-        """One of a wrong shape stays as it is, for the comparison to say so."""
-        counts = {"q_rot": self.heads, "k_rot": self.kv_heads}
-        return {
-            name: x.reshape(*x.shape[:2], counts[name], -1).swapaxes(1, 2)
-            if x.ndim == 3 and x.size and not x.shape[2] % counts[name]
-            else x
-            for name, x in outputs.items()
-        }
+        """Put the heads first. An output of a wrong shape stays as it is, for the comparison to say so."""
+        head_counts = {"q_rot": self.heads, "k_rot": self.kv_heads}
+        unpacked = dict(outputs)
+        for name, x in outputs.items():
+            if x.ndim == 3 and x.size and x.shape[2] % head_counts[name] == 0:
+                batch, tokens, _ = x.shape
+                unpacked[name] = x.reshape(batch, tokens, head_counts[name], -1).swapaxes(1, 2)
+        return unpacked
+
+
+def _pack(x: np.ndarray) -> np.ndarray:
+    batch, _, tokens, _ = x.shape
+    return np.ascontiguousarray(x.swapaxes(1, 2)).reshape(batch, tokens, -1)

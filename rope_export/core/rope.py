@@ -39,8 +39,11 @@ class GridScale:
 
 @dataclass(frozen=True)
 class Rope:
+    """Everything that decides how a model rotates q and k."""
+
     kind: Kind
     schedule: Schedule
+    # For each pair, the axis of the positions that drives it.
     axes: tuple[int, ...]
     layout: Layout
     amplitude: float = 1.0

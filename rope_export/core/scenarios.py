@@ -16,11 +16,11 @@ class Step:
     """One run of a graph."""
 
     size: Size
-    # `[axes, batch, tokens]`. None: a grid's, or those that follow on from the past.
+    # `[axes, batch, tokens]`. None stands for a grid's positions, or those that follow on from the past.
     positions: Positions | None = None
     # The tokens that came before it. At 0 the cache starts empty.
     past: int = 0
-    # `[batch, past + tokens]`, false for padding. None where there is none.
+    # `[batch, past + tokens]`, false for padding. It is None where there is no padding.
     mask: NDArray[np.bool_] | None = None
     # The graph does not run it, and gets the reference's cache in its place.
     skipped: bool = False
@@ -42,7 +42,7 @@ class Step:
         return max(self.size.grid) if self.size.grid else self.total
 
     def positions_on(self, axes: int) -> Positions:
-        """`[axes, batch, tokens]`."""
+        """Return the positions as `[axes, batch, tokens]`, making the usual ones if none were given."""
         if self.positions is not None:
             return self.positions[:axes]
         if self.size.grid and axes == 2 and not self.size.prefix:
@@ -51,10 +51,11 @@ class Step:
 
     @property
     def real_tokens(self) -> NDArray[np.bool_]:
-        """`[batch, past + tokens]`."""
+        """Which tokens are not padding, as `[batch, past + tokens]`."""
         return np.ones((self.size.batch, self.total), bool) if self.mask is None else self.mask
 
     def random(self, stream: int = 0) -> np.random.Generator:
+        """Return a generator that gives the same numbers whenever the step and `stream` are the same."""
         return np.random.default_rng([self.size.tokens, self.size.batch, self.past, self.seed, stream])
 
 
@@ -87,6 +88,6 @@ class Scenario:
     def plain(self) -> bool:
         """Whether it is a whole number of patches, or a sequence from position 0, with no padding."""
         return all(
-            s.positions is None and s.mask is None and not s.given and not any(s.size.remainder)
-            for s in self.steps
+            step.positions is None and step.mask is None and not step.given and not any(step.size.remainder)
+            for step in self.steps
         )

@@ -1,9 +1,8 @@
-"""Sizes as users type them, and their limits."""
+"""Sizes as users type them, their limits, and the wording of numbers in messages."""
 
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from itertools import groupby
 
 from rope_export.core.errors import RequestError, brief
 
@@ -29,6 +28,7 @@ class Size:
 
     @property
     def prefix(self) -> int:
+        """The number of tokens before a grid's patches, such as class and register tokens."""
         return self.tokens - self.grid[0] * self.grid[1] if self.grid else 0
 
     @property
@@ -47,6 +47,7 @@ class Size:
         return f"{text}, batch {self.batch}" if self.batch > 1 else text
 
     def require_room(self, head_dim: int) -> None:
+        """Raise RequestError if q and k would be too large at this size."""
         elements = self.batch * (self.heads + self.kv_heads) * self.tokens * head_dim
         if elements > MAX_ELEMENTS:
             raise RequestError(
@@ -57,6 +58,7 @@ class Size:
 
 
 def parse_grid(grid: str | Grid) -> Grid:
+    """Return the rows and columns of a grid such as "14x14", or raise RequestError."""
     text = grid if isinstance(grid, str) else "x".join(map(str, grid))
     match = re.fullmatch(r"\s*(\d{1,12})\s*[xX×]\s*(\d{1,12})\s*", text)
     if not match:
@@ -69,6 +71,7 @@ def parse_grid(grid: str | Grid) -> Grid:
 
 
 def in_range(option: str, value: int, low: int = 1, high: int = MAX_TOKENS) -> int:
+    """Return an option's value if it is an integer from `low` to `high`, or raise RequestError."""
     if not isinstance(value, int) or not low <= value <= high:
         raise RequestError(f"{option} {brief(value)} is out of range.", f"Give {low} to {high:,}.")
     return value
@@ -79,19 +82,30 @@ def parse_max_position(asked: int | None) -> int | None:
 
 
 def spans(numbers: Iterable[int]) -> str:
-    """Such as "0 to 4, 6 and 7"."""
-    ordered = sorted(set(numbers))
-    runs = [[number for _, number in run] for _, run in groupby(enumerate(ordered), lambda at: at[1] - at[0])]
-    *most, last = (
-        text for run in runs for text in ([f"{run[0]} to {run[-1]}"] if len(run) > 2 else map(str, run))
-    )
+    """Return the numbers as a phrase, such as "0 to 4, 6 and 7"."""
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and number == runs[-1][-1] + 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+
+    parts = []
+    for run in runs:
+        if len(run) > 2:
+            parts.append(f"{run[0]} to {run[-1]}")
+        else:
+            parts.extend(map(str, run))
+    *most, last = parts
     return f"{', '.join(most)} and {last}" if most else last
 
 
 def named_layers(numbers: Iterable[int]) -> str:
+    """Return a phrase such as "layer 3" or "layers 0 to 31"."""
     distinct = set(numbers)
     return f"{'layer' if len(distinct) == 1 else 'layers'} {spans(distinct)}"
 
 
 def counted(number: int, noun: str) -> str:
+    """Return a phrase such as "1 token" or "2 tokens"."""
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

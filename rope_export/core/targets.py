@@ -10,30 +10,37 @@ from rope_export.core.errors import choose
 
 @dataclass(frozen=True)
 class Target:
+    """A runtime or device that a graph is made for, with its limits."""
+
     name: str
     summary: str
     source: str
-    # What we write. The limits that a file from elsewhere must keep follow.
+    # The versions that rope-export writes.
     opset: int
     ir_version: int
+    # The latest versions that a file from elsewhere may have.
     max_opset: int | None = None
     max_ir_version: int | None = None
     # The vendor's runtime that our graphs were run on, or None if the target only follows documents.
     ran_on: str | None = None
     # The vendor's tools, the usual one first. Each runs whenever it is installed.
     providers: tuple[str, ...] = ()
+    # None allows every operator.
     operators: tuple[str, ...] | None = None
     dtypes: tuple[str, ...] = ("fp32", "fp16", "bf16")
     index_type: str = "int64"
     max_rank: int | None = None
+    # Whether every size must be fixed.
     static: bool = False
     fp16_only: bool = False
     # Some of its devices compute in fp16, or narrow the angles at least.
     may_be_fp16: bool = False
     narrows_angles: bool = False
+    # Whether it takes Reshape's allowzero, a Slice with steps, and a Slice whose bounds are computed.
     allowzero: bool = True
     strided_slice: bool = True
     computed_slice: bool = True
+    # Whether a rotation is one RotaryEmbedding node.
     fused: bool = False
     # Swap channels by Reshape and Gather, which a CPU does faster than Split and Concat.
     swap_by_gather: bool = False
@@ -59,24 +66,27 @@ class Target:
 
     @property
     def wants_lookups(self) -> bool:
+        """Whether cos and sin should come from lookup tables."""
         return self.narrows_angles or not self.computes_angles
 
     @property
     def computes_angles(self) -> bool:
+        """Whether it has Sin and Cos, and keeps floats in fp32."""
         return self.has("Sin", "Cos") and not self.runs_in_fp16
 
 
 @cache
 def targets() -> dict[str, Target]:
-    found = []
+    """Return every target by its name, the most general first."""
+    loaded = []
     for file in files("rope_export.models").joinpath("targets").iterdir():
         fields = tomllib.loads(file.read_text("utf-8"))
         fields |= {key: tuple(value) for key, value in fields.items() if isinstance(value, list)}
-        found.append(Target(file.name.removesuffix(".toml"), **fields))
-    found.sort(
+        loaded.append(Target(file.name.removesuffix(".toml"), **fields))
+    loaded.sort(
         key=lambda target: (target.operators is not None, target.runtime_operators, target.fused, target.name)
     )
-    return {target.name: target for target in found}
+    return {target.name: target for target in loaded}
 
 
 def parse_target(name: str) -> Target:

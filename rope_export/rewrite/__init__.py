@@ -1,1 +1,1 @@
-"""Rewrites of an ONNX graph, one to a file, and their proof."""
+"""Rewrites of an ONNX graph, which mend it or fit it to a target."""

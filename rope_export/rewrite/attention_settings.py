@@ -1,4 +1,7 @@
-"""Sets an attention layer's scale, soft cap or window to the model's."""
+"""Sets an attention layer's scale, soft cap or window to the model's.
+
+A cut is the part of the graph that one attention layer takes up.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +20,7 @@ from rope_export.onnx_files.editing import Editor, substitute
 from rope_export.onnx_files.nodes import input_at, operator
 from rope_export.onnx_files.operator_groups import GROUP_QUERY_ATTENTION, MULTI_HEAD_ATTENTION
 from rope_export.rewrite.base import Rewrite, Workspace
+from rope_export.rewrite.rewiring import editor_after, redirect, set_input
 from rope_export.rewrite.rotations.positions import CannotMendError
 from rope_export.runtimes.weightless.evaluator import Evaluation, PartialEvaluator
 
@@ -24,10 +28,14 @@ from rope_export.runtimes.weightless.evaluator import Evaluation, PartialEvaluat
 MASK_AND_PAST = {"Attention": (3, 4), MULTI_HEAD_ATTENTION: (5, 6)}
 # A window that no sequence reaches, and that int32 can still add a position to.
 NO_WINDOW = 2**30
+# An operator's own scale counts as the layer's whole scale if it is within this share of it.
+SCALE_TOLERANCE = 1e-2
 
 
 @dataclass(frozen=True)
 class SettingRepair:
+    """Some attention layers of the file, and one setting that is wrong in all of them."""
+
     # For the report: such as "layers 0 to 31", and what is wrong there.
     where: str
     fault: str
@@ -39,43 +47,49 @@ class MendAttention(Rewrite):
     work = "Mending attention"
 
     def __init__(self, workspace: Workspace, repair: SettingRepair, count: int) -> None:
-        """`count` is the number of positions in range."""
+        """Prepare one repair. `count` is the number of positions in range."""
         super().__init__(workspace)
         self._repair = repair
         self._count = count
 
     def rewrite(self, model: ir.Model) -> None:
         repair = self._repair
+        setting = repair.setting
         probes = self.workspace.probes()
-        pairs = [(cut, each) for cut in repair.cuts for each in cut.attentions]
+        layers = [(cut, attention) for cut in repair.cuts for attention in cut.attentions]
+        attentions = [attention for _, attention in layers]
+
+        # Everything is looked up before the graph changes.
         try:
-            for _, attention in pairs:
+            for attention in attentions:
                 self._require_mendable(attention)
-            # Everything is looked up before the graph changes.
             types = {
-                each.node: _type_of_scores(each, probes, repair.setting.name == "window") for _, each in pairs
+                attention.node: _type_of_scores(attention, probes, at_softmax=setting.name == "window")
+                for attention in attentions
             }
-            boolean = {each.node for _, each in pairs if _has_boolean_mask(each.node, probes[0])}
+            has_boolean_mask = {node: _has_boolean_mask(node, probes[0]) for node in types}
             constants = self._window_constants(model, probes[0])
         except CannotMendError as error:
             self.observed.left_alone.append(
-                f"{repair.where}: the {repair.setting.name} cannot be set, since {error}"
+                f"{repair.where}: the {setting.name} cannot be set, since {error}"
             )
             return
+
         for (node, index), array in constants.items():
             node.replace_input_with(index, Editor(node).constant(array))
-        for cut, attention in pairs:
-            match repair.setting.name:
+        for cut, attention in layers:
+            dtype = types[attention.node]
+            match setting.name:
                 case "scale":
-                    _set_scale(attention, repair.setting, types[attention.node])
+                    _set_scale(attention, setting, dtype)
                 case "softcap":
-                    _set_cap(cut, attention, repair.setting.wanted, types[attention.node])
+                    _set_cap(cut, attention, setting.wanted, dtype)
                 case "window" if not constants:
-                    window = int(repair.setting.wanted or 0)
-                    _set_window(attention, window, types[attention.node], attention.node in boolean)
+                    _set_window(attention, int(setting.wanted or 0), dtype, has_boolean_mask[attention.node])
+
         NameFixPass()(model)
         self.observed.changed.append(
-            f"{repair.where} got the model's {repair.setting.name}. The fault was: {repair.fault}"
+            f"{repair.where} got the model's {setting.name}. The fault was: {repair.fault}"
         )
 
     def _require_mendable(self, attention: Attention) -> None:
@@ -95,28 +109,37 @@ class MendAttention(Rewrite):
         return setting.name == "window" and (setting.own or NO_WINDOW) < (setting.wanted or NO_WINDOW)
 
     def _window_constants(self, model: ir.Model, probe: Evaluation) -> dict[Slot, np.ndarray]:
-        """A further mask can only narrow a window. To widen one, its own number must change."""
+        """Return new values for the constants that hold the window, if it is widened outside an operator.
+
+        Another mask can only narrow a window. To widen one, its own number must change.
+        """
         cuts = self._repair.cuts
         setting = self._repair.setting
         if not self._widens_window or operator(cuts[0].attentions[0].node) == GROUP_QUERY_ATTENTION:
             return {}
+
         finder = BoundaryFinder(PartialEvaluator(model, self.file.feeder), self._count)
-        own = setting.own or 0
+        file_window = setting.own or 0
+        growth = (setting.wanted or NO_WINDOW) - file_window
         constants = {}
         for cut in cuts:
-            for slot in (boundary.slot for boundary in finder.boundaries(cut, ()) if boundary.slot):
+            for boundary in finder.boundaries(cut, ()):
+                slot = boundary.slot
+                if not slot:
+                    continue
                 array = probe.value(cut.constants[slot])
-                if (
-                    array.size == 1
-                    and abs(abs(array.item()) - own) <= 1
-                    and slot[0].op_type not in ("Div", "Mod")
-                ):
-                    constants[slot] = (array + np.sign(array) * ((setting.wanted or NO_WINDOW) - own)).astype(
-                        array.dtype
-                    )
+                if _holds_window(slot[0], array, file_window):
+                    constants[slot] = (array + np.sign(array) * growth).astype(array.dtype)
         if not constants:
             raise CannotMendError("the number that its own window comes from was not found")
         return constants
+
+
+def _holds_window(reader: ir.Node, constant: np.ndarray, window: float) -> bool:
+    """Tell whether a constant is the window, give or take 1 and its sign, and is not used to divide."""
+    if constant.size != 1:
+        return False
+    return abs(abs(constant.item()) - window) <= 1 and reader.op_type not in ("Div", "Mod")
 
 
 def _type_of_scores(attention: Attention, probes: Sequence[Evaluation], at_softmax: bool) -> np.dtype:
@@ -129,88 +152,104 @@ def _type_of_scores(attention: Attention, probes: Sequence[Evaluation], at_softm
 
 
 def _has_boolean_mask(node: ir.Node, probe: Evaluation) -> bool:
-    mask = input_at(node, MASK_AND_PAST["Attention"][0]) if operator(node) == "Attention" else None
+    if operator(node) != "Attention":
+        return False
+    mask_slot, _ = MASK_AND_PAST["Attention"]
+    mask = input_at(node, mask_slot)
     return mask is not None and probe.type(mask).dtype == ir.DataType.BOOL
 
 
-def _insert_after(value: ir.Value) -> tuple[Editor, list[Slot]]:
-    """Return an editor for nodes that change a value, and the readers that must then get their result."""
-    node = value.producer()
-    assert node is not None
-    return Editor(node, after=True), [(reader, index) for reader, index in value.uses()]
-
-
 def _set_scale(attention: Attention, setting: Setting, dtype: np.dtype) -> None:
+    """Change a fused operator's `scale`, or multiply each product of q and k."""
     assert setting.own is not None and setting.wanted is not None
     node = attention.node
     factor = setting.wanted / setting.own
     if not attention.products:
-        own = node.attributes.get_float("scale", 0.0)
+        stated = node.attributes.get_float("scale", 0.0)
         # The operator may share the scaling with a node ahead of it.
-        is_whole = not own or np.isclose(own, setting.own, rtol=1e-2)
-        node.attributes["scale"] = ir.AttrFloat32("scale", setting.wanted if is_whole else own * factor)
+        is_whole = not stated or np.isclose(stated, setting.own, rtol=SCALE_TOLERANCE)
+        node.attributes["scale"] = ir.AttrFloat32("scale", setting.wanted if is_whole else stated * factor)
+        return
+
     for product in attention.products:
-        editor, readers = _insert_after(product.outputs[0])
-        scaled = editor.op("Mul", product.outputs[0], np.array(factor, dtype))
-        for reader, index in readers:
-            reader.replace_input_with(index, scaled)
+        editor, uses = editor_after(product.outputs[0])
+        redirect(uses, editor.op("Mul", product.outputs[0], np.array(factor, dtype)))
 
 
 def _set_cap(cut: Cut, attention: Attention, cap: float | None, dtype: np.dtype) -> None:
+    """Take the layer's soft cap out, and put in `cap` if there is one."""
     if not attention.products:
         attention.node.attributes["softcap"] = ir.AttrFloat32("softcap", cap or 0.0)
         return
+
+    scores = _remove_cap(cut, attention)
+    if cap:
+        editor, uses = editor_after(scores)
+        limit = np.array(cap, dtype)
+        squashed = editor.op("Tanh", editor.op("Div", scores, limit))
+        redirect(uses, editor.op("Mul", squashed, limit))
+
+
+def _remove_cap(cut: Cut, attention: Attention) -> ir.Value:
+    """Take out any Tanh, and return the scores where a cap belongs: after the scale, and before the mask."""
     scores = attention.products[-1].outputs[0]
     for node in score_nodes(cut, attention):
+        name = operator(node)
         operands = [value for value in node.inputs if value in cut.flow.content]
-        is_scale = operator(node) in ("Mul", "Div") or (operator(node) == "Add" and len(operands) == 2)
-        # The cap comes after the scale, and before the mask.
-        if not (is_scale or operator(node) in ("Reshape", "Identity", "Tanh")):
-            break
-        scores = node.outputs[0]
-        if operator(node) == "Tanh":
+        is_sum_of_scores = name == "Add" and len(operands) == 2
+        if name == "Tanh":
             # The division before it and the product after it then cancel.
             scores = Editor(node).op("Identity", operands[0])
             substitute(node.outputs[0], scores)
-    if cap:
-        editor, readers = _insert_after(scores)
-        limit = np.array(cap, dtype)
-        capped = editor.op("Mul", editor.op("Tanh", editor.op("Div", scores, limit)), limit)
-        for reader, index in readers:
-            reader.replace_input_with(index, capped)
+        elif is_sum_of_scores or name in ("Mul", "Div", "Reshape", "Identity"):
+            scores = node.outputs[0]
+        else:
+            break
+    return scores
 
 
 def _set_window(attention: Attention, window: int, dtype: np.dtype, is_boolean: bool) -> None:
-    """`is_boolean` says of an operator's mask whether it selects the keys, or is added to the scores."""
+    """Hide the keys that lie outside the window.
+
+    `is_boolean` says of an operator's mask whether it selects the keys, or is added to the scores.
+    """
     node = attention.node
-    name = operator(attention.node)
+    name = operator(node)
     editor = Editor(node)
     x = node.inputs[0]
     assert x is not None
     if name == GROUP_QUERY_ATTENTION:
         node.attributes["local_window_size"] = ir.AttrInt64("local_window_size", window or -1)
         return
+
     lowest = np.array(ml_dtypes.finfo(dtype).min, dtype)
     if name == "Softmax":
         inside = _inside_window(editor, editor.length(x, -2), editor.length(x, -1), window)
         node.replace_input_with(0, editor.op("Where", inside, x, lowest))
         return
+
     mask_slot, past_slot = MASK_AND_PAST[name]
     total = editor.length(attention.keys[0], -2)
-    mask = input_at(node, mask_slot)
     if past := input_at(node, past_slot):
         total = editor.op("Add", total, editor.length(past, -2))
-    inside = editor.op("Unsqueeze", _inside_window(editor, editor.length(x, -2), total, window), [0, 1])
-    if mask is not None and is_boolean:
+    inside = _inside_window(editor, editor.length(x, -2), total, window)
+    inside = editor.op("Unsqueeze", inside, [0, 1])
+
+    mask = input_at(node, mask_slot)
+    if mask is None:
+        mask = editor.op("Where", inside, np.zeros((), dtype), lowest)
+    elif is_boolean:
         mask = editor.op("And", mask, inside)
     else:
-        mask = editor.op("Where", inside, np.zeros((), dtype) if mask is None else mask, lowest)
-    node.resize_inputs(max(len(node.inputs), mask_slot + 1))
-    node.replace_input_with(mask_slot, mask)
+        mask = editor.op("Where", inside, mask, lowest)
+    set_input(node, mask_slot, mask)
 
 
 def _inside_window(editor: Editor, tokens: ir.Value, total: ir.Value, window: int) -> ir.Value:
-    """Return `[tokens, total]`. The queries are the last of the keys."""
+    """Return which keys are in each query's window, as `[tokens, total]`.
+
+    The queries are the last of the keys.
+    """
     end = editor.op("Squeeze", total)
     queries = editor.op("Range", editor.op("Sub", end, editor.op("Squeeze", tokens)), end, 1)
     distances = editor.op("Sub", editor.op("Unsqueeze", queries, [1]), editor.op("Range", 0, end, 1))

@@ -16,6 +16,8 @@ from rope_export.verdict.observations import Observations
 
 @dataclass
 class Workspace:
+    """The file that is being rewritten, and what one rewrite leaves for later ones."""
+
     # A rewrite that changes the file's inputs gives it another feeder.
     file: OnnxFile
     observed: Observations = field(default_factory=Observations)
@@ -28,16 +30,18 @@ class Workspace:
         raise_opset(self.file.model, opset)
 
     def probes(self) -> list[Evaluation]:
-        """Of the graph as it is now."""
+        """Return evaluations of the graph as it is now, at a few small sizes and without its weights."""
         return probes(PartialEvaluator(self.file.model, self.file.feeder))
 
 
 class Rewrite(ir.passes.InPlacePass):
-    """Raises RunError, before it changes anything, if the part of the graph that it needs cannot be
+    """One change to a graph. A subclass gives `rewrite`, and the nodes that it leaves unused are removed.
+
+    It raises RunError, before it changes anything, if the part of the graph that it needs cannot be
     evaluated.
     """
 
-    # For the finding that says so: "Replacing Tile".
+    # What it does, for the finding that reports such an error: "Replacing Tile".
     work: str
 
     def __init__(self, workspace: Workspace) -> None:
@@ -48,10 +52,11 @@ class Rewrite(ir.passes.InPlacePass):
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         needed = needed_values(model.graph)
-        changes = len(self.observed.changed)
+        changes_before = len(self.observed.changed)
         self.rewrite(model)
         remove_unused(model.graph, needed)
-        return ir.passes.PassResult(model, len(self.observed.changed) > changes)
+        return ir.passes.PassResult(model, len(self.observed.changed) > changes_before)
 
     @abstractmethod
-    def rewrite(self, model: ir.Model) -> None: ...
+    def rewrite(self, model: ir.Model) -> None:
+        """Change the model in place, and list what was and was not changed in `self.observed`."""

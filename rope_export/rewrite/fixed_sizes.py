@@ -1,8 +1,9 @@
-"""What follows from fixed sizes alone becomes a constant: shapes, masks, and a grid's tables."""
+"""Fixes a file's sizes, and makes constants of what follows from them: shapes, masks, a grid's tables."""
 
 from contextlib import suppress
 from dataclasses import replace
 
+import numpy as np
 import onnx_ir as ir
 
 from rope_export.core.scenarios import Step
@@ -10,8 +11,9 @@ from rope_export.onnx_files.dataflow import SHAPE_READERS, TRIGONOMETRY, upstrea
 from rope_export.onnx_files.editing import Editor, substitute
 from rope_export.onnx_files.nodes import fed_inputs, operator
 from rope_export.rewrite.base import Rewrite, Workspace
-from rope_export.runtimes.weightless.evaluator import UnknownError
+from rope_export.runtimes.weightless.evaluator import Evaluation, UnknownError
 
+# Folding starts at these operators, and goes on to whatever is computed from them.
 FOLDED = (*SHAPE_READERS, *TRIGONOMETRY, "Range", "ConstantOfShape", "If")
 MAX_CONSTANT_ELEMENTS = 2**24
 
@@ -27,7 +29,8 @@ class FixSizes(Rewrite):
         feeder = self.file.feeder
         feeds = feeder.feeds(self._step)
         for value in fed_inputs(model):
-            if value.shape != ir.Shape(shape := list(feeds[str(value.name)].shape)):
+            shape = list(feeds[str(value.name)].shape)
+            if value.shape != ir.Shape(shape):
                 value.shape = ir.Shape(shape)
                 self.observed.changed.append(f"{value.name}: its shape was fixed at {shape}")
         self.file.feeder = replace(feeder, signature=feeder.signature.fixed_at(self._step.size, feeds))
@@ -38,33 +41,50 @@ class FoldConstants(Rewrite):
 
     def rewrite(self, model: ir.Model) -> None:
         probe = self.workspace.probes()[0]
-        graph = model.graph
-        flow = probe.flow
-        foldable = _foldable(model, flow.varying)
-        live = upstream(graph.outputs, foldable)
-        seen = {}
-        shapes = {}
-        for value in dict.fromkeys(
-            value for node in live for value in node.inputs if value and value in foldable
-        ):
-            with suppress(UnknownError):  # What is not known stays as it is.
-                seen[value] = probe.value(value)
-        for output in (value for value in graph.outputs if value not in flow.sized_by_data):
-            with suppress(UnknownError):  # What is not known stays as it is.
-                shapes[output] = probe.shape(output)
-        folded = [value for value, array in seen.items() if array.size <= MAX_CONSTANT_ELEMENTS]
-        for value in folded:
+        # The probe is of the graph as it is, so both are read before anything changes.
+        constants = _constants(model, probe)
+        shapes = _output_shapes(model, probe)
+
+        for value, array in constants.items():
             producer = value.producer()
             assert producer is not None
-            substitute(value, Editor(producer).constant(seen[value]))
+            substitute(value, Editor(producer).constant(array))
         for output, shape in shapes.items():
             output.shape = ir.Shape(shape)
-        if folded:
-            self.observed.changed.append(f"{len(folded)} values that follow from the sizes became constants")
+        if constants:
+            self.observed.changed.append(
+                f"{len(constants)} values that follow from the sizes became constants"
+            )
+
+
+def _constants(model: ir.Model, probe: Evaluation) -> dict[ir.Value, np.ndarray]:
+    """Return the foldable values that the rest of the graph reads, with their elements."""
+    foldable = _foldable(model, probe.flow.varying)
+    read: list[ir.Value] = []
+    for node in upstream(model.graph.outputs, stop=foldable):
+        read.extend(value for value in node.inputs if value and value in foldable)
+
+    arrays = {}
+    for value in dict.fromkeys(read):
+        with suppress(UnknownError):  # What is not known stays as it is.
+            arrays[value] = probe.value(value)
+    return {value: array for value, array in arrays.items() if array.size <= MAX_CONSTANT_ELEMENTS}
+
+
+def _output_shapes(model: ir.Model, probe: Evaluation) -> dict[ir.Value, tuple[int, ...]]:
+    shapes = {}
+    for output in model.graph.outputs:
+        if output not in probe.flow.sized_by_data:
+            with suppress(UnknownError):  # What is not known stays as it is.
+                shapes[output] = probe.shape(output)
+    return shapes
 
 
 def _foldable(model: ir.Model, varying: set[ir.Value]) -> set[ir.Value]:
-    """Not what is made from weights, which keep their names and stay as they are."""
+    """Return the values that follow from the sizes alone.
+
+    What is made from weights is left out, since they keep their names and stay as they are.
+    """
     weights = {value for value in model.graph.initializers.values() if _is_weight(value)}
     foldable: set[ir.Value] = set()
     for node in model.graph:

@@ -8,6 +8,11 @@ from rope_export.graphs.quiet import quiet_exporter
 
 
 def raise_opset(model: ir.Model, opset: int) -> None:
+    """Convert the model in place, and raise its IR version if the opset needs that.
+
+    Raises:
+        UnsupportedError: ONNX's converter cannot do it.
+    """
     from onnxscript.version_converter import convert_version
 
     old = model.opset_imports[""]
@@ -15,13 +20,13 @@ def raise_opset(model: ir.Model, opset: int) -> None:
     try:
         with quiet_exporter():
             convert_version(model, opset, fallback=True)
-    except Exception as error:  # the converter and its C fallback raise several kinds
+    except Exception as error:  # The converter and its C fallback raise several kinds.
         problem = summary(error)
     if model.opset_imports[""] != opset or problem:
         raise UnsupportedError(
             f"ONNX's converter cannot take the file from opset {old} to {opset}. {problem}",
             "Export it at opset 18 or later.",
         )
-    model.ir_version = max(
-        model.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
-    )
+
+    least_ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
+    model.ir_version = max(model.ir_version, least_ir_version)

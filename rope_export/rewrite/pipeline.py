@@ -1,4 +1,4 @@
-"""The rewrites, in their order."""
+"""Runs the rewrites that a target needs, in their order."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -70,18 +70,20 @@ def rewrite_for(
         try:
             rewrite(model)
         except RunError as error:
-            found = analysis_finding(error, rewrite.work)
+            failure = analysis_finding(error, rewrite.work)
             if rewrite is rebuild and target.fused:
-                observed.outcomes.append(Unknown(BUILT, "the rotations were not fused", found))
+                observed.outcomes.append(Unknown(BUILT, "the rotations were not fused", failure))
             else:
                 # The file is left as it was, and the checks of the result find whatever it still needs.
-                observed.warnings.append(found)
+                observed.warnings.append(failure)
 
     if observed.changed:
         quantize_moved_values(model)
     name_apart(model)
-    if not target.allowzero and (count := drop_allowzero(model)):
-        observed.changed.append(f"{count} Reshape nodes lost allowzero")
+    if not target.allowzero:
+        count = drop_allowzero(model)
+        if count:
+            observed.changed.append(f"{count} Reshape nodes lost allowzero")
 
 
 def _rewrites(workspace: Workspace, target: Target, rebuild: Rewrite, folds_sizes: bool) -> Iterator[Rewrite]:

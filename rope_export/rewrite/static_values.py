@@ -1,4 +1,4 @@
-"""Which values are the same in every run, whatever the inputs and their sizes."""
+"""Finds the values that are certain: the same in every run, whatever the inputs and their sizes."""
 
 import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
@@ -12,7 +12,7 @@ Shapes = dict[str | None, ir.Shape | None]
 
 
 def certain_values(model: ir.Model) -> set[ir.Value]:
-    """Constants, ranks, and axes that the inputs' shapes fix, with whatever follows from those alone."""
+    """Return the constants, ranks and axes that the inputs' shapes fix, and whatever follows from those."""
     graph = model.graph
     shapes = _inferred_shapes(model)
     certain = {value for value in graph.initializers.values() if not value.is_graph_input()}
@@ -30,36 +30,37 @@ def certain_values(model: ir.Model) -> set[ir.Value]:
 
 
 def _inferred_shapes(model: ir.Model) -> Shapes:
-    """Not those that the file declares, which go stale when someone makes its inputs dynamic by hand."""
+    """Infer each value's shape anew. Declared shapes go stale when inputs are made dynamic by hand."""
     bare = model.clone()
-    for value in (value for node in bare.graph.all_nodes() for value in node.outputs):
-        value.shape = None
+    for node in bare.graph.all_nodes():
+        for value in node.outputs:
+            value.shape = None
     with quiet_exporter():
         ShapeInferencePass(check_type=False, strict_mode=False)(bare)
     return {name: value.shape for name, value in ir.convenience.create_value_mapping(bare.graph).items()}
 
 
 def _is_shape(value: ir.Value) -> bool:
-    """Its length is then a rank."""
+    """Tell whether a Shape node gives the value, whose length is then a rank."""
     node = value.producer()
     return node is not None and operator(node) == "Shape"
 
 
 def _reads_fixed_axis(node: ir.Node, shapes: Shapes) -> bool:
-    if (
-        operator(node) != "Gather"
-        or not node.inputs[0]
-        or not node.inputs[1]
-        or not _is_shape(node.inputs[0])
-    ):
+    """Tell whether the node is Gather(Shape(x), axes), for axes of x whose lengths are fixed."""
+    if operator(node) != "Gather" or not node.inputs[0] or not node.inputs[1]:
         return False
-    shape = node.inputs[0].producer()
+    shape_node = node.inputs[0].producer()
+    if shape_node is None or operator(shape_node) != "Shape":
+        return False
+
     axes = ir.convenience.get_const_tensor(node.inputs[1])
-    measured = (
-        shapes.get(shape.inputs[0].name) if shape and shape.inputs[0] and not shape.attributes else None
-    )
-    if axes is None or measured is None:
+    x = shape_node.inputs[0]
+    # With `start` or `end`, a Shape gives only some of the axes.
+    if axes is None or x is None or shape_node.attributes:
         return False
-    return all(
-        abs(axis + 0.5) < len(measured) and measured.is_static(axis) for axis in axes.numpy().ravel().tolist()
-    )
+    shape = shapes.get(x.name)
+    if shape is None:
+        return False
+    rank = len(shape)
+    return all(-rank <= axis < rank and shape.is_static(axis) for axis in axes.numpy().ravel().tolist())

@@ -1,4 +1,4 @@
-"""Gelu for its spelling with Erf, on a target that has only the first."""
+"""Replaces Gelu's spelling with Erf by the Gelu operator, on a target that has Gelu but not Erf."""
 
 import math
 
@@ -12,7 +12,7 @@ from rope_export.onnx_files.precision import element_types
 from rope_export.rewrite.base import Rewrite
 
 GELU_OPSET = 20
-# Of a constant that may be in fp16.
+# The relative error of a constant that may be in fp16.
 ROUNDING = 2**-10
 
 
@@ -24,41 +24,64 @@ class FuseGelu(Rewrite):
             return
         if model.opset_imports[""] < GELU_OPSET:
             self.workspace.raise_opset(GELU_OPSET)
-        found = [(node, each) for node in model.graph.all_nodes() if (each := _spelled_out(node))]
+
+        matches = {}
+        for node in model.graph.all_nodes():
+            if match := _spelled_out(node):
+                matches[node] = match
         types = element_types(model)
-        for node, (x, factor) in found:
+
+        for node, (x, factor) in matches.items():
             editor = Editor(node)
-            gelu = editor.op("Gelu", x)
-            dtype = types.get(x, ir.DataType.FLOAT).numpy()
-            substitute(
-                node.outputs[0], gelu if factor == 1 else editor.op("Mul", gelu, np.array(factor, dtype))
-            )
-        self.observed.changed.append(f"{counted(len(found), 'Erf node')} became Gelu")
+            result = editor.op("Gelu", x)
+            if factor != 1:
+                dtype = types.get(x, ir.DataType.FLOAT).numpy()
+                result = editor.op("Mul", result, np.array(factor, dtype))
+            substitute(node.outputs[0], result)
+        self.observed.changed.append(f"{counted(len(matches), 'Erf node')} became Gelu")
 
 
 def _spelled_out(node: ir.Node) -> tuple[ir.Value, float] | None:
-    """x and c, if the node gives c Gelu(x): a product of x, of 1 + erf(x / sqrt 2), and of numbers."""
+    """Return x and c, if the node gives c Gelu(x): a product of x, of 1 + erf(x / sqrt 2), and of numbers."""
     if operator(node) != "Mul":
         return None
     sides = [_unscaled(value) for value in node.inputs if value]
-    for (x, a), (total, b) in (sides, sides[::-1]):
-        add = total.producer()
-        if add and operator(add) == "Add":
-            for value, one in (add.inputs, add.inputs[::-1]):
-                erf = value.producer() if value and scalar_of(one) == 1 else None
-                if erf and operator(erf) == "Erf" and erf.inputs[0]:
-                    source, scale = _unscaled(erf.inputs[0])
-                    if source is x and math.isclose(scale, 0.5**0.5, rel_tol=ROUNDING):
-                        return x, 2 * a * b
+    for (x, x_factor), (total, total_factor) in (sides, sides[::-1]):
+        if _is_one_plus_erf(total, x):
+            # Gelu is half of that product.
+            return x, 2 * x_factor * total_factor
     return None
 
 
+def _is_one_plus_erf(total: ir.Value, x: ir.Value) -> bool:
+    """Tell whether `total` is 1 + erf(x / sqrt 2)."""
+    add = total.producer()
+    if add is None or operator(add) != "Add":
+        return False
+    for value, one in (add.inputs, add.inputs[::-1]):
+        erf = value.producer() if value and scalar_of(one) == 1 else None
+        if erf and operator(erf) == "Erf" and erf.inputs[0]:
+            source, scale = _unscaled(erf.inputs[0])
+            if source is x and math.isclose(scale, 0.5**0.5, rel_tol=ROUNDING):
+                return True
+    return False
+
+
 def _unscaled(value: ir.Value) -> tuple[ir.Value, float]:
-    """What it is a multiple of, and that number."""
+    """Return what the value is a constant multiple of, and that constant."""
     node = value.producer()
-    if node and operator(node) in ("Mul", "Div") and (first := node.inputs[0]) and (second := node.inputs[1]):
-        if number := scalar_of(second):
-            return first, number if operator(node) == "Mul" else 1 / number
-        if operator(node) == "Mul" and (number := scalar_of(first)):
-            return second, number
+    if node is None or operator(node) not in ("Mul", "Div"):
+        return value, 1.0
+    first = node.inputs[0]
+    second = node.inputs[1]
+    if first is None or second is None:
+        return value, 1.0
+
+    if operator(node) == "Div":
+        if divisor := scalar_of(second):
+            return first, 1 / divisor
+    elif factor := scalar_of(second):
+        return first, factor
+    elif factor := scalar_of(first):
+        return second, factor
     return value, 1.0

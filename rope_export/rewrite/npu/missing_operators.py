@@ -1,4 +1,4 @@
-"""For fixed sizes: operators that a target lacks become others that give the very same elements."""
+"""Replaces operators that a target lacks by others that give the very same elements, at fixed sizes."""
 
 import math
 from collections import Counter
@@ -18,6 +18,8 @@ from rope_export.runtimes.weightless.evaluator import Evaluation, UnknownError
 
 # A value, and the one that is to take its place.
 Replacement = tuple[ir.Value, ir.Value] | None
+# A function that builds a node's replacement, and the report's words for that.
+Lowering = tuple[Callable[[ir.Node, Evaluation], Replacement], str]
 
 
 class LowerOperators(Rewrite):
@@ -28,34 +30,50 @@ class LowerOperators(Rewrite):
         self._target = target
 
     def rewrite(self, model: ir.Model) -> None:
-        target = self._target
         probe = self.workspace.probes()[0]
-        lowerings: dict[str, tuple[Callable[[ir.Node, Evaluation], Replacement], str]] = {}
-        if not target.has("Neg"):
-            lowerings["Neg"] = _as_product, "became Mul"
-        if not target.strided_slice:
-            lowerings["Slice"] = _as_gather, "with a step became Gather"
-        if target.max_rank:
-            lowerings["Transpose"] = partial(_in_fewer_axes, target.max_rank), "lost axes"
-        found = []
-        for node in [each for each in model.graph if operator(each) in lowerings]:
+        lowerings = _lowerings_for(self._target)
+
+        replacements = []
+        counts = Counter[str]()
+        for node in list(model.graph):
+            name = operator(node)
+            if name not in lowerings or node.outputs[0] in probe.flow.sized_by_data:
+                continue
+            lower, _ = lowerings[name]
             with suppress(UnknownError):  # What is not known stays as it is.
-                lower, _ = lowerings[operator(node)]
-                if node.outputs[0] not in probe.flow.sized_by_data and (pair := lower(node, probe)):
-                    found.append((*pair, operator(node)))
-        # Only now, since the probe is of the graph as it was.
-        for old, new, _ in found:
+                if replacement := lower(node, probe):
+                    replacements.append(replacement)
+                    counts[name] += 1
+
+        # The new values take over only now, since the probe is of the graph as it was.
+        for old, new in replacements:
             substitute(old, new)
-        for name, count in Counter(name for *_, name in found).items():
-            self.observed.changed.append(f"{counted(count, f'{name} node')} {lowerings[name][1]}")
+        for name, count in counts.items():
+            _, change = lowerings[name]
+            self.observed.changed.append(f"{counted(count, f'{name} node')} {change}")
+
+
+def _lowerings_for(target: Target) -> dict[str, Lowering]:
+    lowerings: dict[str, Lowering] = {}
+    if not target.has("Neg"):
+        lowerings["Neg"] = _as_product, "became Mul"
+    if not target.strided_slice:
+        lowerings["Slice"] = _as_gather, "with a step became Gather"
+    if target.max_rank:
+        lowerings["Transpose"] = partial(_in_fewer_axes, target.max_rank), "lost axes"
+    return lowerings
 
 
 def _as_product(node: ir.Node, probe: Evaluation) -> Replacement:
+    """Write a Neg as a product with -1."""
     [x] = filter(None, node.inputs)
-    return node.outputs[0], Editor(node).op("Mul", x, np.array(-1, ir.DataType(probe.type(x).dtype).numpy()))
+    dtype = ir.DataType(probe.type(x).dtype).numpy()
+    return node.outputs[0], Editor(node).op("Mul", x, np.array(-1, dtype))
 
 
 def _as_gather(node: ir.Node, probe: Evaluation) -> Replacement:
+    """Write a Slice that has steps as one Gather for each of its axes."""
+    # The steps are the fifth input.
     if len(node.inputs) < 5 or None in node.inputs:
         return None
     x, *bounds = filter(None, node.inputs)
@@ -64,38 +82,67 @@ def _as_gather(node: ir.Node, probe: Evaluation) -> Replacement:
     starts, ends, axes, steps = map(probe.value, bounds)
     if (steps == 1).all():
         return None
+
     editor = Editor(node)
     shape = probe.shape(x)
-    for start, end, axis, step in np.stack([starts, ends, axes % len(shape), steps], 1)[..., None]:
-        [places] = probe.apply(node, [np.arange(shape[axis[0]]), start, end, 0 * axis, step])
-        x = editor.op("Gather", x, places, axis=int(axis[0]))
+    # Each bound is an array of one element, as Slice takes it.
+    bounds_by_axis = np.stack([starts, ends, axes % len(shape), steps], 1)[..., None]
+    for start, end, axis, step in bounds_by_axis:
+        # The same Slice, applied to the axis's indices, says which of them it keeps.
+        [kept] = probe.apply(node, [np.arange(shape[axis[0]]), start, end, np.zeros_like(axis), step])
+        x = editor.op("Gather", x, kept, axis=int(axis[0]))
     return node.outputs[0], x
 
 
 def _in_fewer_axes(max_rank: int, node: ir.Node, probe: Evaluation) -> Replacement:
-    """Between two Reshapes, as where an image is cut into patches or windows."""
+    """Write Reshape, Transpose, Reshape with fewer axes, if the Transpose has more than `max_rank`.
+
+    An image is cut into patches or windows in that way.
+    """
     x = node.inputs[0]
     order = list(node.attributes.get_ints("perm") or ())
     readers = node.successors()
     before = x.producer() if x else None
-    if len(order) <= max_rank or [operator(each) for each in (before, *readers)] != ["Reshape"] * 2:
+    is_between_reshapes = (
+        operator(before) == "Reshape" and len(readers) == 1 and operator(readers[0]) == "Reshape"
+    )
+    if len(order) <= max_rank or not is_between_reshapes:
         return None
     assert x is not None and before is not None and before.inputs[0] is not None
+
     shape = probe.shape(x)
     result = readers[0].outputs[0]
-    final = list(probe.shape(result))
+    result_shape = list(probe.shape(result))
     editor = Editor(node)
-    x = before.inputs[0]
+    # Axes of length 1 do not affect the order of the elements.
     order = [axis for axis in order if shape[axis] > 1]
+    if len(order) <= max_rank:
+        moved = _transpose_at_once(editor, before.inputs[0], shape, order)
+    else:
+        moved = _transpose_axis_by_axis(editor, before.inputs[0], shape, order)
+    return result, editor.op("Reshape", moved, result_shape)
+
+
+def _transpose_at_once(editor: Editor, x: ir.Value, shape: tuple[int, ...], order: list[int]) -> ir.Value:
+    """Put x's elements in that order of the axes of `shape`, leaving out the axes that it does not name."""
     axes = sorted(order)
-    if len(axes) <= max_rank:
-        x = editor.op("Reshape", x, [shape[axis] for axis in axes] or [1])
-        x = editor.op("Transpose", x, perm=[axes.index(axis) for axis in order] or [0])
-        axes = order
+    x = editor.op("Reshape", x, [shape[axis] for axis in axes] or [1])
+    return editor.op("Transpose", x, perm=[axes.index(axis) for axis in order] or [0])
+
+
+def _transpose_axis_by_axis(
+    editor: Editor, x: ir.Value, shape: tuple[int, ...], order: list[int]
+) -> ir.Value:
+    """Do what `_transpose_at_once` does, by moving one axis forward at a time in a Transpose of rank 4."""
+    axes = sorted(order)
     for place, axis in enumerate(order):
-        if (at := axes.index(axis)) > place:
-            groups = axes[:place], axes[place:at], [axis], axes[at + 1 :]
-            x = editor.op("Reshape", x, [math.prod(shape[each] for each in group) for group in groups])
+        current = axes.index(axis)
+        if current > place:
+            settled = axes[:place]
+            overtaken = axes[place:current]
+            rest = axes[current + 1 :]
+            groups = settled, overtaken, [axis], rest
+            x = editor.op("Reshape", x, [math.prod(shape[member] for member in group) for group in groups])
             x = editor.op("Transpose", x, perm=[0, 2, 1, 3])
-            axes = [*groups[0], axis, *groups[1], *groups[3]]
-    return result, editor.op("Reshape", x, final)
+            axes = [*settled, axis, *overtaken, *rest]
+    return x

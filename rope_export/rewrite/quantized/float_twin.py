@@ -2,6 +2,7 @@
 
 Quantization moves the outputs so far that they cannot tell a right file from a wrong one. The twin can be
 held to the budget of a float file, once the caller has put the model's own weights into it.
+The content is whatever depends on the tokens, pixels or activations, and not just on sizes or positions.
 """
 
 from collections.abc import Callable, Iterator
@@ -40,6 +41,8 @@ class NoTwinError(Exception):
 
 @dataclass(frozen=True)
 class QuantizedConstant:
+    """A constant that the file holds as integers. `load` reads it."""
+
     name: str
     # The twin's initializer that stands for it. The caller gives that its tensor.
     placeholder: ir.Value
@@ -57,7 +60,10 @@ class Rounding:
 
 
 class FloatTwin:
-    """Building one raises NoTwinError, or RunError if a constant cannot be computed."""
+    """A copy of a quantized model that computes in floats.
+
+    Building one raises NoTwinError, or RunError if a constant cannot be computed.
+    """
 
     def __init__(self, model: ir.Model, feeder: Feeder) -> None:
         self.model = as_it_runs(model).clone()
@@ -72,9 +78,26 @@ class FloatTwin:
         self.step = self._probe.step
         self._flow = self._probe.flow
         self._on_content = set(self._flow.content)
+        # The quantizers that have been bypassed already.
+        self._done = set[ir.Node]()
+
+        self._take_out_quantizers()
+
+    def is_weight(self, constant: QuantizedConstant) -> bool:
+        """Tell whether it is a matrix that is applied to the content, and not a table, a bias or a scale."""
+        shape = constant.placeholder.shape or ()
+        uses = readers(constant.placeholder, ("Identity", "Transpose", "Reshape", "Cast"))
+        is_applied = any(
+            operator(node) in WEIGHTED and not self._on_content.isdisjoint(node.inputs) for node, _ in uses
+        )
+        long_axes = [length for length in shape if length != 1]
+        return is_applied and len(long_axes) > 1
+
+    def _take_out_quantizers(self) -> None:
         needed = {graph: needed_values(graph) for graph in self.model.graphs()}
         for node in self._nodes(*QUANTIZED_OPERATORS):
             self._expand(node)
+
         replacements = {
             "QuantizeLinear": self._skip_rounding,
             "DequantizeLinear": self._dequantize,
@@ -85,11 +108,11 @@ class FloatTwin:
             "DynamicQuantizeMatMul": self._fused_integer_product,
             "MatMulIntegerToFloat": self._fused_integer_product,
         }
-        self._done = set[ir.Node]()
         for op_type, replace_node in replacements.items():
             for node in self._nodes(op_type):
                 if node not in self._done:
                     replace_node(node)
+
         for graph, values in reversed(needed.items()):
             remove_unused(graph, values)
         for node in self.model.graph.all_nodes():
@@ -97,19 +120,10 @@ class FloatTwin:
                 raise _unknown_form(node)
         NameFixPass()(self.model)
 
-    def is_weight(self, constant: QuantizedConstant) -> bool:
-        """Tell a matrix that is applied to the content from a table, a bias or a scale."""
-        shape = constant.placeholder.shape or ()
-        uses = readers(constant.placeholder, ("Identity", "Transpose", "Reshape", "Cast"))
-        is_applied = any(
-            operator(node) in WEIGHTED and not self._on_content.isdisjoint(node.inputs) for node, _ in uses
-        )
-        return is_applied and sum(length != 1 for length in shape) > 1
-
     def _nodes(self, *op_types: str) -> list[ir.Node]:
         return [node for node in self.model.graph.all_nodes() if node.op_type in op_types]
 
-    def _array(self, node: ir.Node, index: int) -> np.ndarray | None:
+    def _optional_array(self, node: ir.Node, index: int) -> np.ndarray | None:
         """Return an input that is a constant, or None if it is left out."""
         value = input_at(node, index)
         if value is None:
@@ -118,13 +132,13 @@ class FloatTwin:
             raise _unknown_form(node)
         return self._probe.value(value)
 
-    def _given(self, node: ir.Node, index: int) -> np.ndarray:
-        array = self._array(node, index)
+    def _required_array(self, node: ir.Node, index: int) -> np.ndarray:
+        array = self._optional_array(node, index)
         if array is None:
             raise _unknown_form(node)
         return array
 
-    def _constant(
+    def _add_constant(
         self,
         stored: ir.Value | None,
         shape: tuple[int, ...],
@@ -137,7 +151,8 @@ class FloatTwin:
         tensor = ir.LazyTensor(lambda: ir.tensor(load().values.astype(scale.dtype)), dtype, ir.Shape(shape))
         placeholder = ir.val(name, dtype, list(shape), const_value=tensor)
         self.model.graph.register_initializer(placeholder)
-        self.constants.append(QuantizedConstant(str(stored and stored.name), placeholder, load))
+        stored_name = stored.name if stored else None
+        self.constants.append(QuantizedConstant(str(stored_name), placeholder, load))
         return placeholder
 
     def _replace(self, old: ir.Value, new: ir.Value) -> None:
@@ -150,10 +165,13 @@ class FloatTwin:
         editor = Editor(node)
         *operands, scale, zero_point = node.inputs
         floats = []
+        # Each operand is three inputs: its integers, its scale and its zero point.
         for start in range(0, len(operands), 3):
-            floats.append(editor.insert(ir.node("DequantizeLinear", operands[start : start + 3])).outputs[0])
+            [operand] = editor.insert(ir.node("DequantizeLinear", operands[start : start + 3])).outputs
+            floats.append(operand)
             if operands[start] in self._on_content:
-                self._on_content.add(floats[-1])
+                self._on_content.add(operand)
+
         result = editor.op(node.op_type.removeprefix("QLinear"), *floats)
         if node.outputs[0] in self._on_content:
             self._on_content.add(result)
@@ -164,31 +182,36 @@ class FloatTwin:
     def _skip_rounding(self, node: ir.Node) -> None:
         """Let the floats through a QuantizeLinear, and through each DequantizeLinear that undoes it."""
         x = node.inputs[0]
-        scale = self._given(node, 1)
-        zero_point = self._array(node, 2)
+        scale = self._required_array(node, 1)
+        zero_point = self._optional_array(node, 2)
         assert x is not None
         if x not in self._flow.dependent and x not in self._on_content:
             # A constant that is quantized as the file loads is read like one that is stored so.
             return
+
         quantization = Quantization.of(node)
         self.has_calibrated_ranges = True
-        self.quantizes_tables |= x not in self._on_content and x in self._flow.dependent
+        if x not in self._on_content:
+            self.quantizes_tables = True
+
         for reader in list(self._dequantizers_of(node.outputs[0])):
-            has_same_scale = np.array_equal(self._given(reader, 1), scale)
-            if not has_same_scale or not np.array_equal(
-                _or_zero(self._array(reader, 2)), _or_zero(zero_point)
-            ):
+            if not self._undoes(reader, scale, zero_point):
                 raise NoTwinError(
                     f"{node_name(reader)} has another scale or zero point than {node_name(node)}"
                 )
             self._pass_on(reader, "Identity")
+
         # A quantizer whose range starts at 0 may have taken the place of a Relu.
-        is_integer = zero_point is None or zero_point.dtype.kind in "iu"
-        lowest = np.iinfo(np.uint8 if zero_point is None else zero_point.dtype).min if is_integer else None
-        floats = self._pass_on(node, "Relu" if np.all(_or_zero(zero_point) == lowest) else "Identity")
+        floats = self._pass_on(node, "Relu" if _range_starts_at_zero(zero_point) else "Identity")
         if quantization and x in self._on_content:
             self.roundings.append(Rounding(node_name(node), floats, quantization))
         node.resize_inputs(0)
+
+    def _undoes(self, dequantizer: ir.Node, scale: np.ndarray, zero_point: np.ndarray | None) -> bool:
+        """Tell whether a DequantizeLinear has this scale and zero point."""
+        if not np.array_equal(self._required_array(dequantizer, 1), scale):
+            return False
+        return np.array_equal(_or_zero(self._optional_array(dequantizer, 2)), _or_zero(zero_point))
 
     def _dequantizers_of(self, integers: ir.Value) -> Iterator[ir.Node]:
         """Follow the integers through the nodes that only move them, whose results are then floats too."""
@@ -205,6 +228,7 @@ class FloatTwin:
                 raise _unknown_form(node)
 
     def _pass_on(self, node: ir.Node, op_type: str) -> ir.Value:
+        """Replace a quantizer by an `op_type` node on its first input, and return the result."""
         assert node.inputs[0] is not None
         floats = Editor(node).op(op_type, node.inputs[0])
         self._replace(node.outputs[0], floats)
@@ -213,100 +237,120 @@ class FloatTwin:
 
     def _dequantize(self, node: ir.Node) -> None:
         """Replace the constant behind a DequantizeLinear. An embedding's rows may be gathered first."""
-        stored = node.inputs[0]
-        moves = list[ir.Node]()
-        while (
-            stored in self._flow.dependent
-            and (move := stored and stored.producer())
-            and operator(move) in MOVES
-        ):
-            stored = move.inputs[0]
-            moves.append(move)
-        scale = self._given(node, 1)
+        stored, moves = self._before_moves(node.inputs[0])
+        scale = self._required_array(node, 1)
         if stored is None or stored in self._flow.dependent or (moves and scale.size > 1):
             raise _unknown_form(node)
+
         integers = self._probe.value(stored)
         axis = node.attributes.get_int("axis", 1)
         block_size = node.attributes.get_int("block_size", 0)
-        load = partial(dequantized, integers, scale, self._array(node, 2), axis, block_size)
+        load = partial(dequantized, integers, scale, self._optional_array(node, 2), axis, block_size)
         editor = Editor(node)
-        floats = self._constant(stored, integers.shape, scale, load)
+        floats = self._add_constant(stored, integers.shape, scale, load)
         for move in reversed(moves):
-            floats = editor.insert(
+            [floats] = editor.insert(
                 ir.node(move.op_type, [floats, *move.inputs[1:]], move.attributes)
-            ).outputs[0]
+            ).outputs
         self._replace(node.outputs[0], editor.op("Identity", floats))
 
+    def _before_moves(self, value: ir.Value | None) -> tuple[ir.Value | None, list[ir.Node]]:
+        """Follow a value back through moves that depend on the inputs. Return its source, and those moves."""
+        moves = []
+        while value is not None and value in self._flow.dependent:
+            move = value.producer()
+            if move is None or operator(move) not in MOVES:
+                break
+            moves.append(move)
+            value = move.inputs[0]
+        return value, moves
+
     def _blockwise_product(self, node: ir.Node) -> None:
+        """Replace a MatMulNBits by a MatMul."""
         attributes = node.attributes
-        scales = self._given(node, 2)
+        scales = self._required_array(node, 2)
         width = attributes.get_int("K", 0)
         rows = attributes.get_int("N", 0)
         bits = attributes.get_int("bits", 4)
         block_size = attributes.get_int("block_size", 0)
-        packed = self._given(node, 1)
-        if input_at(node, 4) or attributes.get_int("weight_prepacked") or not packed.size:
+        packed = self._required_array(node, 1)
+        group_indices = input_at(node, 4)
+        if group_indices or attributes.get_int("weight_prepacked") or not packed.size:
             raise _unknown_form(node)
-        arguments = packed.reshape(rows, -1), scales, self._array(node, 3), width, bits, block_size
-        weight = self._constant(
-            node.inputs[1],
-            (width, rows),
-            scales,
-            lambda: dequantized_blocks(*arguments).rearranged(np.transpose),
-        )
+
+        packed_rows = packed.reshape(rows, -1)
+        zero_points = self._optional_array(node, 3)
+
+        def load() -> Dequantized:
+            matrix = dequantized_blocks(packed_rows, scales, zero_points, width, bits, block_size)
+            return matrix.rearranged(np.transpose)
+
+        weight = self._add_constant(node.inputs[1], (width, rows), scales, load)
         self._replace_by_product(node, node.inputs[0], weight, bias=input_at(node, 5))
 
     def _blockwise_lookup(self, node: ir.Node) -> None:
+        """Replace a GatherBlockQuantized by a Gather."""
         attributes = node.attributes
-        data = self._given(node, 0)
-        scales = self._given(node, 2)
+        data = self._required_array(node, 0)
+        scales = self._required_array(node, 2)
         axis = attributes.get_int("quantize_axis", 1)
         block_size = attributes.get_int("block_size", 128)
         shape = data.shape
-        zero_points = self._array(node, 3)
+        zero_points = self._optional_array(node, 3)
+
         if data.dtype != np.uint8:
             load = partial(dequantized, data, scales, zero_points, axis, block_size or shape[axis])
         elif data.ndim == 2 and axis % 2 == 1:
+            # Each byte along the last axis packs several numbers.
             bits = attributes.get_int("bits", 4)
             shape = len(data), shape[1] * 8 // bits
             load = partial(dequantized_blocks, data, scales, zero_points, shape[1], bits, block_size)
         else:
             raise _unknown_form(node)
-        table = self._constant(node.inputs[0], shape, scales, load)
+
+        table = self._add_constant(node.inputs[0], shape, scales, load)
         indices = node.inputs[1]
         assert indices is not None
         rows = Editor(node).op("Gather", table, indices, axis=attributes.get_int("gather_axis", 0))
         self._replace(node.outputs[0], rows)
 
     def _integer_product(self, node: ir.Node) -> None:
-        """Dynamic quantization writes Mul(Cast(MatMulInteger(a, b)), Mul(a's scale, b's scale))."""
+        """Replace a MatMulInteger or ConvInteger, with the scaling after it, by its float form.
+
+        Dynamic quantization writes Mul(Cast(MatMulInteger(a, b)), Mul(a's scale, b's scale)).
+        """
         scaling = _only_reader(_only_reader(node, "Cast"), "Mul")
-        both_scales = next((value.producer() for value in scaling.inputs[1:] if value), None)
+        factor = input_at(scaling, 1)
+        both_scales = factor.producer() if factor else None
         if both_scales is None or operator(both_scales) != "Mul":
             raise _unknown_form(node)
+
         x = self._unrounded(node, node.inputs[0], both_scales.inputs[0], input_at(node, 2))
         if node.inputs[1] in self._flow.dependent:
             weight = self._unrounded(node, node.inputs[1], both_scales.inputs[1], input_at(node, 3))
         else:
-            weight = self._integer_weight(node, self._given(both_scales, 1), self._array(node, 3))
+            weight = self._integer_weight(
+                node, self._required_array(both_scales, 1), self._optional_array(node, 3)
+            )
         product = ir.node(node.op_type.removesuffix("Integer"), [x, weight], node.attributes)
         self._replace(scaling.outputs[0], Editor(scaling).insert(product).outputs[0])
 
     def _fused_integer_product(self, node: ir.Node) -> None:
-        at = FUSED_PRODUCT_INPUTS[node.op_type].index
+        """Replace a DynamicQuantizeMatMul or MatMulIntegerToFloat by a MatMul."""
+        slot = FUSED_PRODUCT_INPUTS[node.op_type].index
         x = node.inputs[0]
         if node.op_type == "MatMulIntegerToFloat":
-            x = self._unrounded(node, x, node.inputs[at("a_scale")], input_at(node, at("a_zero_point")))
-        scale = self._given(node, at("b_scale"))
-        zero_point = self._array(node, at("b_zero_point"))
+            x = self._unrounded(node, x, node.inputs[slot("a_scale")], input_at(node, slot("a_zero_point")))
+        scale = self._required_array(node, slot("b_scale"))
+        zero_point = self._optional_array(node, slot("b_zero_point"))
         weight = self._integer_weight(node, scale, zero_point)
-        self._replace_by_product(node, x, weight, input_at(node, at("bias")))
+        self._replace_by_product(node, x, weight, input_at(node, slot("bias")))
 
     def _integer_weight(self, node: ir.Node, scale: np.ndarray, zero_point: np.ndarray | None) -> ir.Value:
-        integers = self._given(node, 1)
+        integers = self._required_array(node, 1)
         axis = 0 if "Conv" in node.op_type else -1
         load = partial(dequantized, integers, scale, zero_point, axis)
-        return self._constant(node.inputs[1], integers.shape, scale, load)
+        return self._add_constant(node.inputs[1], integers.shape, scale, load)
 
     def _unrounded(self, node: ir.Node, *results: ir.Value | None) -> ir.Value:
         """Return the input of the DynamicQuantizeLinear that gave these integers, scale and zero point."""
@@ -314,7 +358,8 @@ class FloatTwin:
         if source is None or operator(source) != "DynamicQuantizeLinear" or tuple(source.outputs) != results:
             raise _unknown_form(node)
         assert source.inputs[0] is not None
-        self.quantizes_tables |= source.inputs[0] not in self._on_content
+        if source.inputs[0] not in self._on_content:
+            self.quantizes_tables = True
         return source.inputs[0]
 
     def _replace_by_product(
@@ -327,18 +372,28 @@ class FloatTwin:
 
 
 def _only_reader(node: ir.Node, op_type: str) -> ir.Node:
-    consumers = node.outputs[0].consumers()
-    if [operator(consumer) for consumer in consumers] != [op_type] or consumers[0].inputs[
-        0
-    ] is not node.outputs[0]:
+    """Return the one node that reads this one's result. It must be an `op_type` that takes it first."""
+    result = node.outputs[0]
+    consumers = result.consumers()
+    if len(consumers) != 1 or operator(consumers[0]) != op_type or consumers[0].inputs[0] is not result:
         raise _unknown_form(node)
     return consumers[0]
 
 
+def _range_starts_at_zero(zero_point: np.ndarray | None) -> bool:
+    """Tell whether the zero point is the least integer of its type. One that is left out is a uint8 0."""
+    if zero_point is None:
+        return True
+    if zero_point.dtype.kind not in "iu":
+        return False
+    return bool(np.all(_or_zero(zero_point) == np.iinfo(zero_point.dtype).min))
+
+
 def _or_zero(zero_point: np.ndarray | None) -> np.ndarray:
-    return (
-        np.zeros(1) if zero_point is None or not zero_point.any() else zero_point.astype(np.float64).ravel()
-    )
+    """Return a zero point as flat floats. One that is left out, or all zeros, becomes a single 0."""
+    if zero_point is None or not zero_point.any():
+        return np.zeros(1)
+    return zero_point.astype(np.float64).ravel()
 
 
 def _unknown_form(node: ir.Node) -> NoTwinError:

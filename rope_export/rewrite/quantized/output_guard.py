@@ -1,4 +1,7 @@
-"""The range guard of a quantized file, repeated in floats at its outputs."""
+"""Repeats a quantized file's range guard in floats, at its outputs.
+
+The range guard is what makes a lookup table give an error or NaN for a position that it does not have.
+"""
 
 import numpy as np
 import onnx_ir as ir
@@ -9,6 +12,7 @@ from rope_export.onnx_files.interface.signature import Role
 from rope_export.onnx_files.metadata import recorded_last_position
 from rope_export.onnx_files.nodes import input_at, operator, scalar_of
 from rope_export.rewrite.base import Rewrite
+from rope_export.rewrite.rewiring import redirect
 
 GUARD = "rope_export.one_or_nan"
 
@@ -30,11 +34,13 @@ class GuardOutputs(Rewrite):
             return
         if any(node.outputs[0].name == GUARD for node in graph):
             return
+
         tests = [node.outputs[0] for node in graph if _tests_range(node, last + 1)]
         results = {info.name for info in self.file.signature.outputs if info.role == Role.OUTPUT}
-        outputs = [v for v in graph.outputs if v.name in results and v.dtype and v.dtype.is_floating_point()]
+        outputs = [output for output in graph.outputs if output.name in results and _is_float(output)]
         if not tests or not outputs:
             return
+
         editor = Editor(graph[-1], after=True)
         guard = _one_or_nan(editor, tests)
         guard.name = GUARD
@@ -46,29 +52,8 @@ class GuardOutputs(Rewrite):
         )
 
 
-def is_guard(node: ir.Node) -> bool:
-    """Tell whether the node multiplies by some x / (x * x) where x is 0 or 1, and so by 1 or NaN."""
-    factor = node.inputs[1] if operator(node) == "Mul" else None
-    quotient = factor.producer() if factor else None
-    while quotient and operator(quotient) in ("Cast", "Reshape") and (source := quotient.inputs[0]):
-        quotient = source.producer()
-    if quotient is None or operator(quotient) != "Div":
-        return False
-    flag, divisor = quotient.inputs
-    square = divisor.producer() if divisor else None
-    is_square = square is not None and operator(square) == "Mul" and list(square.inputs) == [flag, flag]
-    return is_square and _is_zero_or_one(flag)
-
-
-def _is_zero_or_one(value: ir.Value | None) -> bool:
-    if value is None or value.is_graph_input():
-        return False
-    if (tensor := ir.convenience.get_const_tensor(value)) is not None:
-        return bool(np.isin(tensor.numpy(), (0, 1)).all())
-    node = value.producer()
-    if node is None or operator(node) not in ("Concat", "Gather", "ReduceMin", "Reshape"):
-        return False
-    return all(map(_is_zero_or_one, node.inputs if operator(node) == "Concat" else node.inputs[:1]))
+def _is_float(value: ir.Value) -> bool:
+    return value.dtype is not None and value.dtype.is_floating_point()
 
 
 def _tests_range(node: ir.Node, count: int) -> bool:
@@ -80,7 +65,10 @@ def _tests_range(node: ir.Node, count: int) -> bool:
 
 
 def _one_or_nan(editor: Editor, tests: list[ir.Value]) -> ir.Value:
-    """Use only what the lookups use too, since NPU compilers fail on a Cast of a condition."""
+    """Return 1 if all the tests hold, and NaN otherwise.
+
+    It uses only what the lookups use too, since NPU compilers fail on a Cast of a condition.
+    """
     rows = []
     for is_inside in tests:
         # Index 3 is out of bounds: an error, or 0 if Gather fills, clamps or wraps.
@@ -95,8 +83,7 @@ def _one_or_nan(editor: Editor, tests: list[ir.Value]) -> ir.Value:
 
 
 def _multiply_output(output: ir.Value, product: ir.Value) -> None:
-    """Nodes that read the output keep its plain value."""
-    readers = list(output.uses())
+    """Make `product` the graph's output. Nodes that read the output keep its plain value."""
+    uses = list(output.uses())
     substitute(output, product)
-    for node, index in readers:
-        node.replace_input_with(index, output)
+    redirect(uses, output)

@@ -12,9 +12,9 @@ from rope_export.detect.rotations.regions import Region
 from rope_export.detect.rotations.search import Rotation
 from rope_export.detect.tables.table import Table
 from rope_export.onnx_files.dataflow import value_inputs
-from rope_export.onnx_files.editing import Editor
 from rope_export.onnx_files.nodes import operator
 from rope_export.onnx_files.operator_groups import SCATTERS
+from rope_export.rewrite.rewiring import editor_after, redirect
 from rope_export.rewrite.rotations.positions import CannotMendError
 from rope_export.runtimes.weightless.evaluator import Evaluation
 
@@ -43,40 +43,57 @@ def place_for_rotation(
     x = operand
     while earlier := _before(x, probes[0]):
         x = earlier
+
+    arrangement = _arrangement_of(x, layout, probes)
+    if arrangement is None:
+        raise CannotMendError(f"{operand.name} comes from a tensor whose heads and tokens are not known")
+    return x, arrangement
+
+
+def _arrangement_of(x: ir.Value, layout: Layout, probes: Sequence[Evaluation]) -> Arrangement | None:
+    """Return which axes of x hold the batch, the heads and the tokens, if its shapes show that."""
     shapes = [(probe.shape(x), probe.step.size) for probe in probes]
-    rank = len(shapes[0][0])
-    width = shapes[0][0][-1]
-    if all(shape[0] == size.batch for shape, size in shapes) and not width % layout.head_dim:
-        if rank == 3:
-            return x, Arrangement((0, 2, 1), packed=True)
-        for axis, arrangement in ((2, Arrangement((0, 1, 2))), (1, Arrangement((0, 2, 1)))):
-            if rank == 4 and all(shape[axis] >= size.tokens for shape, size in shapes):
-                return x, arrangement
-    raise CannotMendError(f"{operand.name} comes from a tensor whose heads and tokens are not known")
+    first_shape, _ = shapes[0]
+    width = first_shape[-1]
+    has_batch_first = all(shape[0] == size.batch for shape, size in shapes)
+    if not has_batch_first or width % layout.head_dim:
+        return None
+
+    def holds_tokens(axis: int) -> bool:
+        return all(shape[axis] >= size.tokens for shape, size in shapes)
+
+    rank = len(first_shape)
+    if rank == 3:
+        return Arrangement((0, 2, 1), packed=True)
+    if rank == 4 and holds_tokens(2):
+        return Arrangement((0, 1, 2))
+    if rank == 4 and holds_tokens(1):
+        return Arrangement((0, 2, 1))
+    return None
 
 
 def _before(value: ir.Value, probe: Evaluation) -> ir.Value | None:
+    """Return the value that this one is only a moved or scaled form of, if there is one."""
     node = value.producer()
     if node is None:
         return None
-    content = [each for each in value_inputs(node) if each in probe.flow.content]
-    new = [each for each in content if not each.is_graph_input()]
+    content = [source for source in value_inputs(node) if source in probe.flow.content]
+    # A graph input, such as the past keys, is not where the new keys come from.
+    computed = [source for source in content if not source.is_graph_input()]
     is_scale = operator(node) in ("Mul", "Div") and all(
-        math.prod(probe.shape(each)) == 1 for each in value_inputs(node) if each not in content
+        math.prod(probe.shape(factor)) == 1 for factor in value_inputs(node) if factor not in content
     )
     is_passed = operator(node) in (*PASSED, *SCATTERS) or (is_scale and len(content) == 1)
-    return new[0] if is_passed and len(new) == 1 else None
+    return computed[0] if is_passed and len(computed) == 1 else None
 
 
 def idle_rotation(x: ir.Value, arrangement: Arrangement, layout: Layout) -> Rotation:
     """Put an Identity after `x`, and describe it as a rotation."""
-    producer = x.producer()
-    readers = list(x.uses())
-    assert producer is not None
-    y = Editor(producer, after=True).op("Identity", x)
+    editor, uses = editor_after(x)
+    y = editor.op("Identity", x)
     y.name = f"{x.name}.rotated"
-    for reader, index in readers:
-        reader.replace_input_with(index, y)
+    redirect(uses, y)
+
     node = y.producer()
     assert node is not None
     pattern = replace(Pattern.of(layout, "channels", ("batch", "tokens")), arrangement=arrangement)

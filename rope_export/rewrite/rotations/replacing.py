@@ -1,6 +1,7 @@
 """Puts one of `export`'s rotations, and its tables, in the place of a file's own.
 
 `mending` does that for a wrong RoPE, and `rebuilding` for a right one that the target cannot take.
+A piece is a small serialized model, traced from one of `export`'s torch modules.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,7 +25,7 @@ from rope_export.detect.rotations.search import Rotation
 from rope_export.graphs.plan import require_expressible
 from rope_export.onnx_files.editing import Editor, substitute
 from rope_export.onnx_files.metadata import record_last_position
-from rope_export.rewrite.base import Rewrite, Workspace
+from rope_export.onnx_files.onnx_file import OnnxFile
 from rope_export.runtimes.weightless.evaluator import Evaluation
 from rope_export.system.workers import Worker, WorkerLostError
 
@@ -32,16 +33,22 @@ from rope_export.system.workers import Worker, WorkerLostError
 Tracer = Callable[..., bytes]
 # cos and sin, each `[batch or 1, rows, columns]`.
 Tables = tuple[ir.Value, ir.Value]
+# In the shape that Reshape takes, this leaves an axis as long as it was.
+KEEP_LENGTH = 0
 
 
 def trace_piece(name: str, *arguments: object) -> bytes:
+    """Call the function of that name in `traced_subgraphs`, in this process."""
     from rope_export.rewrite.rotations import traced_subgraphs
 
     return getattr(traced_subgraphs, name)(*arguments)
 
 
 def tracer_elsewhere(stack: ExitStack) -> Tracer:
-    """In a process that is started when first needed, so that torch's memory is free again afterwards."""
+    """Return a tracer that works in another process, so that torch's memory is free again afterwards.
+
+    The process starts when it is first needed, and ends with `stack`.
+    """
     worker = cache(lambda: stack.enter_context(Worker()))
 
     def trace(*arguments: Any) -> bytes:
@@ -57,11 +64,14 @@ def tracer_elsewhere(stack: ExitStack) -> Tracer:
 
 @dataclass(frozen=True)
 class Place:
-    """A rotation's core, with its types as they were before the graph was changed."""
+    """A rotation that is to be replaced, with its types as they were before the graph was changed.
+
+    Its region is the nodes that lead from its input x to its result y.
+    """
 
     core: Rotation
     region: Region
-    # That of the rotation, of x and of y.
+    # The type in which the rotation is computed, and those of x and of y.
     dtype: ir.DataType
     x_type: ir.DataType
     y_type: ir.DataType
@@ -71,34 +81,53 @@ class Place:
         assert core.region is not None
         probe = probe_that_runs(core.node, probes)
         values = core.tables[0].value, core.region.x, core.region.y
-        return cls(core, core.region, *(ir.DataType(probe.type(value).dtype) for value in values))
+        dtype, x_type, y_type = (ir.DataType(probe.type(value).dtype) for value in values)
+        return cls(core, core.region, dtype, x_type, y_type)
 
     def editor(self) -> Editor:
+        """Return an editor that adds nodes just before the rotation's last one."""
         producer = self.region.y.producer()
         assert producer is not None
         return Editor(producer)
 
     def canonical_x(self, editor: Editor) -> ir.Value:
-        """`[batch, heads, tokens, head_dim]`."""
+        """Return x as `[batch, heads, tokens, head_dim]`, in the type of the rotation."""
         x = self.region.x
-        (order, missing) = self._reordering
-        x = x if self.x_type == self.dtype else editor.op("Cast", x, to=self.dtype)
+        order, missing = self._reordering
+        if self.x_type != self.dtype:
+            x = editor.op("Cast", x, to=self.dtype)
         if self._packed:
-            x = editor.op("Reshape", x, [*[0] * (len(order) - 2), -1, self.core.pattern.head_dim])
-        x = x if order == sorted(order) else editor.op("Transpose", x, perm=order)
-        return editor.op("Unsqueeze", x, missing) if missing else x
+            leading_axes = [KEEP_LENGTH] * (len(order) - 2)
+            x = editor.op("Reshape", x, [*leading_axes, -1, self.core.pattern.head_dim])
+        if order != sorted(order):
+            x = editor.op("Transpose", x, perm=order)
+        if missing:
+            x = editor.op("Unsqueeze", x, missing)
+        return x
 
     def replace(self, piece: bytes, tables: Tables) -> None:
+        """Put a traced rotation in this one's place."""
         editor = self.editor()
-        (order, missing) = self._reordering
         [y] = editor.splice(piece, [self.canonical_x(editor), *tables])
-        y = editor.op("Squeeze", y, missing) if missing else y
-        y = y if order == sorted(order) else editor.op("Transpose", y, perm=np.argsort(order).tolist())
-        y = editor.op("Reshape", y, [*[0] * (len(order) - 2), -1]) if self._packed else y
-        substitute(self.region.y, y if self.y_type == self.dtype else editor.op("Cast", y, to=self.y_type))
+        substitute(self.region.y, self._as_in_file(editor, y))
+
+    def _as_in_file(self, editor: Editor, y: ir.Value) -> ir.Value:
+        """Undo `canonical_x` on the result."""
+        order, missing = self._reordering
+        if missing:
+            y = editor.op("Squeeze", y, missing)
+        if order != sorted(order):
+            y = editor.op("Transpose", y, perm=np.argsort(order).tolist())
+        if self._packed:
+            leading_axes = [KEEP_LENGTH] * (len(order) - 2)
+            y = editor.op("Reshape", y, [*leading_axes, -1])
+        if self.y_type != self.dtype:
+            y = editor.op("Cast", y, to=self.y_type)
+        return y
 
     @property
     def _packed(self) -> bool:
+        """Whether x has its heads and their channels on one axis."""
         return bool(self.core.pattern.arrangement and self.core.pattern.arrangement.packed)
 
     @property
@@ -110,14 +139,12 @@ class Place:
         return [*present, len(present)], [place for place, axis in enumerate(axes) if axis is None]
 
 
-class ReplaceRotations(Rewrite):
-    """The base of the rewrites that replace rotations. A subclass chooses them and their positions."""
+class Replacer:
+    """Adds tables and rotations to a file. Its caller chooses the rotations and their positions."""
 
-    def __init__(
-        self, workspace: Workspace, target: Target, max_position: int | None, tracer: Tracer
-    ) -> None:
-        super().__init__(workspace)
-        self._target = target
+    def __init__(self, file: OnnxFile, target: Target, max_position: int | None, tracer: Tracer) -> None:
+        self.file = file
+        self.target = target
         self._max_position = max_position
         self._trace = tracer
 
@@ -131,7 +158,17 @@ class ReplaceRotations(Rewrite):
         dtype: ir.DataType,
         at_least: int = 0,
     ) -> list[ir.Value]:
-        """Add lookup tables with `at_least` so many positions, and return the cos and sin of `positions`."""
+        """Add lookup tables with `at_least` so many positions, and return the cos and sin of `positions`.
+
+        Args:
+            editor: Where the nodes go.
+            rope: The RoPE that the tables are for.
+            target: Decides the form of the lookups, and the columns of the tables.
+            positions: The positions to look up.
+            positions_type: Their shape and their integer type.
+            dtype: The type of the tables.
+            at_least: A number of positions that the graph is known to need.
+        """
         last = self._last_position(rope, at_least)
         subgraph = self._trace("lookup_piece", rope, target, last, *positions_type, dtype.numpy())
         return editor.splice(subgraph, [positions])
@@ -146,7 +183,10 @@ class ReplaceRotations(Rewrite):
     def replace_all(
         self, places: Sequence[Place], tables: Tables, layout: Layout, target: Target, has_prefix: bool
     ) -> None:
-        """Replace rotations that share their tables by the target's form of the rotation."""
+        """Replace rotations that share their tables by the target's form of the rotation.
+
+        With `has_prefix`, x may start with tokens that the tables have no rows for, such as a class token.
+        """
         editor = places[0].editor()
         dtype = places[0].dtype.numpy()
         x = places[0].canonical_x(editor)
@@ -160,7 +200,8 @@ class ReplaceRotations(Rewrite):
                 table = editor.op("Concat", rows, table, axis=1)
             if target.fused:
                 # RotaryEmbedding does not broadcast its tables over the batch.
-                table = editor.op("Expand", table, editor.op("Concat", editor.length(x, 0), [1, 1], axis=0))
+                batch = editor.op("Concat", editor.length(x, 0), [1, 1], axis=0)
+                table = editor.op("Expand", table, batch)
             return table
 
         subgraph = self._trace("rotation_piece", layout, target, dtype)
@@ -171,8 +212,8 @@ class ReplaceRotations(Rewrite):
 
     def _last_position(self, rope: Rope, at_least: int) -> int:
         """Return the last position of new tables, and record it in the file's metadata."""
-        last = PositionRange.to_build(rope, self._target, self._max_position, at_least).last
+        last = PositionRange.to_build(rope, self.target, self._max_position, at_least).last
         if rope.integer_positions:
-            require_expressible(rope, self._target, last)
+            require_expressible(rope, self.target, last)
             record_last_position(self.file.model, last)
         return last

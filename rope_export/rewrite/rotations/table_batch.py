@@ -1,6 +1,4 @@
-"""The fused operators do not broadcast, so tables and positions of batch 1 are expanded to their input's
-batch.
-"""
+"""Expands tables and positions of batch 1 to the whole batch, since the fused operators do not broadcast."""
 
 import onnx_ir as ir
 
@@ -8,6 +6,7 @@ from rope_export.detect.rotations.fused import ONNX_ROTARY, RUNTIME_ROTARY, cach
 from rope_export.onnx_files.editing import Editor
 from rope_export.onnx_files.nodes import operator
 from rope_export.rewrite.base import Rewrite
+from rope_export.runtimes.weightless.evaluator import Evaluation
 from rope_export.verdict.findings import node_name
 
 
@@ -19,26 +18,37 @@ class BroadcastTables(Rewrite):
         if not nodes:
             return
         probe = self.workspace.probes()[0]
-        narrow = {}
-        for node in nodes:
-            assert node.inputs[0] is not None
-            # A lone position is the offset of every row.
-            shapes = {value: probe.shape(value) for value in position_inputs(node) or caches(node)}
-            if probe.shape(node.inputs[0])[0] > 1:
-                narrow[node] = {
-                    value: len(shape) for value, shape in shapes.items() if len(shape) > 1 and shape[0] == 1
-                }
+        narrow = {node: _inputs_of_batch_one(node, probe) for node in nodes}
+
         expanded: dict[ir.Value, ir.Value] = {}
         for node, ranks in narrow.items():
-            editor = Editor(node)
-            x = node.inputs[0]
-            assert x is not None
-            for value in (value for value in ranks if value not in expanded):
-                shape = editor.op("Concat", editor.length(x, 0), [1] * (ranks[value] - 1), axis=0)
-                expanded[value] = editor.op("Expand", value, shape)
-            for index, given in enumerate(node.inputs):
-                if given is not None and given in ranks:
-                    node.replace_input_with(index, expanded[given])
             if ranks:
+                _expand_inputs(node, ranks, expanded)
                 what = "positions" if position_inputs(node) else "tables"
                 self.observed.changed.append(f"{node_name(node)}: {what} of batch 1 were broadcast")
+
+
+def _inputs_of_batch_one(node: ir.Node, probe: Evaluation) -> dict[ir.Value, int]:
+    """Return the positions or tables that have batch 1 where x has more, each with its rank."""
+    x = node.inputs[0]
+    assert x is not None
+    shapes = {value: probe.shape(value) for value in position_inputs(node) or caches(node)}
+    if probe.shape(x)[0] <= 1:
+        return {}
+    # A lone position, of rank 1 or less, is the offset of every row.
+    return {value: len(shape) for value, shape in shapes.items() if len(shape) > 1 and shape[0] == 1}
+
+
+def _expand_inputs(node: ir.Node, ranks: dict[ir.Value, int], expanded: dict[ir.Value, ir.Value]) -> None:
+    """Expand those inputs to x's batch. `expanded` keeps the results, for other nodes to share."""
+    editor = Editor(node)
+    x = node.inputs[0]
+    assert x is not None
+    for value, rank in ranks.items():
+        if value not in expanded:
+            shape = editor.op("Concat", editor.length(x, 0), [1] * (rank - 1), axis=0)
+            expanded[value] = editor.op("Expand", value, shape)
+
+    for index, given in enumerate(node.inputs):
+        if given is not None and given in ranks:
+            node.replace_input_with(index, expanded[given])

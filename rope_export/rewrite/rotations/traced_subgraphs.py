@@ -1,4 +1,7 @@
-"""The modules that `export` uses, traced on their own, to be spliced into another model's graph."""
+"""Traces the modules that `export` uses on their own, as pieces to splice into another model's graph.
+
+`replacing.trace_piece` calls the functions here by name.
+"""
 
 from collections.abc import Mapping
 
@@ -50,8 +53,8 @@ class _OnGrid(nn.Module):
 
 
 def rotation_piece(layout: Layout, target: Target, dtype: np.dtype) -> bytes:
-    """From x `[batch, heads, tokens, head_dim]` and two tables `[batch, tokens, columns]`."""
-    rotation = rotation_for(layout, target, to_torch(np.zeros(1, dtype)).dtype)
+    """Trace the rotation of x `[batch, heads, tokens, head_dim]` by two tables `[batch, tokens, columns]`."""
+    rotation = rotation_for(layout, target, _torch_type(dtype))
     table: Dims = ("batch", "tokens", layout.pairs if target.fused else layout.width)
     dims = {"x": ("batch", "heads", "tokens", layout.head_dim), "cos": table, "sin": table}
     return _traced(_Rotating(rotation), dims, dtype, ["y"], target)
@@ -60,27 +63,35 @@ def rotation_piece(layout: Layout, target: Target, dtype: np.dtype) -> bytes:
 def lookup_piece(
     rope: Rope, target: Target, max_position: int, shape: Dims, index_type: np.dtype, dtype: np.dtype
 ) -> bytes:
-    columns: Columns = "pairs" if target.fused else "signed"
-    module = _LookingUp(
-        PositionTables(rope, target, max_position, columns), to_torch(np.zeros(1, dtype)).dtype
-    )
+    """Trace the lookup of cos and sin, from positions of that shape and `index_type`."""
+    module = _LookingUp(PositionTables(rope, target, max_position, _columns(target)), _torch_type(dtype))
     return _traced(module, {"position_ids": shape}, index_type, ["cos", "sin"], target)
 
 
 def grid_piece(rope: Rope, target: Target, max_position: int, dtype: np.dtype) -> bytes:
-    """From a grid's height and width to two tables `[tokens, columns]`."""
-    tables = GridTables(rope, max_position, "pairs" if target.fused else "signed")
-    module = _OnGrid(tables, to_torch(np.zeros(1, dtype)).dtype)
+    """Trace the way from a grid's height and width to two tables `[tokens, columns]`."""
+    tables = GridTables(rope, max_position, _columns(target))
+    module = _OnGrid(tables, _torch_type(dtype))
     return _traced(module, {"grid": (2,)}, np.dtype(np.int64), ["cos", "sin"], target)
+
+
+def _columns(target: Target) -> Columns:
+    return "pairs" if target.fused else "signed"
+
+
+def _torch_type(dtype: np.dtype) -> torch.dtype:
+    return to_torch(np.zeros(1, dtype)).dtype
 
 
 def _traced(
     module: nn.Module, dims: Mapping[str, Dims], dtype: np.dtype, outputs: list[str], target: Target
 ) -> bytes:
-    examples = {
-        name: to_torch(np.ones([TRACED_DIMS[dim] if isinstance(dim, str) else dim for dim in shape], dtype))
-        for name, shape in dims.items()
-    }
+    """Return the module as a serialized model, whose inputs have the shapes `dims` and the type `dtype`."""
+    examples = {}
+    for name, shape in dims.items():
+        lengths = [TRACED_DIMS[dim] if isinstance(dim, str) else dim for dim in shape]
+        examples[name] = to_torch(np.ones(lengths, dtype))
+
     model = trace(module.eval(), export_arguments(examples, dims, outputs, target.opset))
     # The exporter names a Cos node's result "cos" too.
     renumber(model.graph)
