@@ -17,20 +17,31 @@ MAIN_OUTPUT = "last_hidden_state"
 
 
 def takes(module: nn.Module, name: str) -> bool:
+    """Tell whether the module's `forward` has a parameter of this name."""
     return name in inspect.signature(module.forward).parameters
 
 
 def call(module: nn.Module, inputs: Mapping[str, Tensor], **more: Any) -> Any:
-    """By name where the module knows every name, else in order."""
+    """Call a module with its inputs by name if it knows every name, and otherwise in order.
+
+    `more` is always passed by name. A transformers model keeps no cache unless `more` asks for one.
+    """
     if takes(module, "use_cache") and hasattr(module, "config"):
         more.setdefault("use_cache", False)
     if all(takes(module, name) for name in inputs):
         return module(**inputs, **more)
-    return module(*inputs.values(), **{name: value for name, value in more.items() if name != "use_cache"})
+    more.pop("use_cache", None)
+    return module(*inputs.values(), **more)
 
 
 def named_tensors(result: Any) -> dict[str, Tensor]:
-    """By key or field; in a tuple by position. A lone tensor has no name, and is the hidden state."""
+    """Return each tensor in a model's result, named by its key or field, or in a tuple by its position.
+
+    A lone tensor has no name, and counts as the hidden state.
+
+    Raises:
+        TypeError: The result holds no tensor.
+    """
     if isinstance(result, Tensor):
         return {MAIN_OUTPUT: result}
     tensors = dict(_leaves(result, ""))
@@ -40,6 +51,7 @@ def named_tensors(result: Any) -> dict[str, Tensor]:
 
 
 def _leaves(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
+    """Yield each tensor within a value, with its dotted path. `name` is the path of the value itself."""
     if isinstance(value, Tensor):
         yield name, value
         return
@@ -57,7 +69,7 @@ def _leaves(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
 
 
 def tensors_for(model: nn.Module, arrays: Arrays) -> dict[str, Tensor]:
-    """On the model's device, and in its type."""
+    """Turn arrays into tensors on the model's device, with floats in the model's type."""
     weight = next(model.parameters(), torch.zeros(0))
     return {
         name: torch.tensor(x, dtype=weight.dtype if x.dtype.kind == "f" else None, device=weight.device)
@@ -66,16 +78,24 @@ def tensors_for(model: nn.Module, arrays: Arrays) -> dict[str, Tensor]:
 
 
 def spare_copy(
-    model: nn.Module, weight: Callable[[nn.Parameter], nn.Parameter] = lambda own: own
+    model: nn.Module, weight: Callable[[nn.Parameter], nn.Parameter] = lambda parameter: parameter
 ) -> nn.Module:
-    """In eval mode. It shares the weights, unless `weight` gives others."""
-    given: dict[int, object] = {id(parameter): weight(parameter) for parameter in model.parameters()}
+    """Return a deep copy of a model, in eval mode. It shares the weights, unless `weight` gives others.
+
+    Raises:
+        RequestError: An attribute of the model cannot be copied.
+    """
+    # deepcopy takes what is in its memo, by the id of the original, in place of making a copy.
+    memo: dict[int, object] = {id(parameter): weight(parameter) for parameter in model.parameters()}
+
     # deepcopy refuses a table that was computed with gradients on.
-    for leave in tree_leaves([list(vars(module).values()) for module in model.modules()]):
-        if isinstance(leave, Tensor) and not leave.is_leaf:
-            given[id(leave)] = leave.detach().clone()
+    attributes = [list(vars(module).values()) for module in model.modules()]
+    for value in tree_leaves(attributes):
+        if isinstance(value, Tensor) and not value.is_leaf:
+            memo[id(value)] = value.detach().clone()
+
     try:
-        return copy.deepcopy(model, given).eval()
+        return copy.deepcopy(model, memo).eval()
     except Exception as error:  # whatever an attribute raises when it is copied
         raise RequestError(
             f"The model cannot be copied. {summary(error)}", "Remove the attribute that holds this."

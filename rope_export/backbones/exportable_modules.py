@@ -18,19 +18,20 @@ class TableForm:
     """How a rotary module hands its tables to the attention layers."""
 
     sin_first: bool = False
+    # So many axes of length 1 go in front of each table.
     leading_axes: int = 0
-    # Otherwise they are fp32.
+    # If this is False, the tables are fp32 whatever the type of the input.
     in_input_type: bool = True
 
 
 class _StaysFp32(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """`model.half()` must not round frequencies, so buffers only follow a change of device."""
+        """Let buffers follow a change of device only, since `model.half()` must not round frequencies."""
         return super()._apply(lambda tensor: tensor.to(fn(tensor).device), recurse)
 
 
 class ExportableRotary(_StaysFp32):
-    """For transformers' modules that take `(x, position_ids)`, and perhaps a layer type."""
+    """Replaces transformers' rotary modules that take `(x, position_ids)`, and perhaps a layer type."""
 
     def __init__(self, config: Any, tables: Mapping[str | None, tuple[PositionTables, TableForm]]) -> None:
         super().__init__()
@@ -48,18 +49,20 @@ class ExportableRotary(_StaysFp32):
         assert isinstance(tables, PositionTables)
         if tables.rope.kind == "mrope":
             position_ids = position_ids.expand(3, -1, -1)
+
         cos, sin = tables(position_ids, x.dtype if form.in_input_type else torch.float32)
-        return tuple(
-            table[(None,) * form.leading_axes] for table in ((sin, cos) if form.sin_first else (cos, sin))
-        )
+        ordered = (sin, cos) if form.sin_first else (cos, sin)
+        new_axes = (None,) * form.leading_axes
+        return tuple(table[new_axes] for table in ordered)
 
 
 class ExportableImageRotary(_StaysFp32):
-    """For transformers' DINOv3, which hands over the image."""
+    """Replaces the rotary module of transformers' DINOv3, which is given the image itself."""
 
     def __init__(self, original: Any) -> None:
         super().__init__()
-        self.config = config = original.config
+        config = original.config
+        self.config = config
         self.patch_size = (
             config.patch_size if isinstance(config.patch_size, list | tuple) else [config.patch_size] * 2
         )
@@ -79,6 +82,7 @@ class ExportableImageRotary(_StaysFp32):
 
 
 def dinov3_drop_in(original: Any) -> RopePositionEmbedding:
+    """Return an exportable module with the settings and the periods of one from DINOv3's own code."""
     settings = {name: getattr(original, name) for name in DINO_SETTINGS}
     module = RopePositionEmbedding(
         original.D_head, num_heads=1, dtype=getattr(original, "dtype", None), **settings

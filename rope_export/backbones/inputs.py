@@ -1,4 +1,7 @@
-"""How a model is fed. A `file.py:function` returns one of these beside its model."""
+"""Describes how a model is fed, so that inputs can be made for it at any size.
+
+A `file.py:function` returns a `Tokens`, an `Image` or a `Custom` beside its model.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -15,56 +18,94 @@ from rope_export.system.protection import watching_reads
 
 @dataclass(frozen=True)
 class Tokens:
-    """Token ids `[batch, tokens]`, and unless `mask` is None a mask of the same shape."""
+    """The inputs of a language model: token ids `[batch, tokens]`, and a mask of the same shape.
+
+    Args:
+        vocab_size: The ids are drawn at random from 0 up to, but not including, this number.
+        name: The name of the input that takes the ids.
+        mask: The name of the input that takes the attention mask, or None if the model has none.
+        bos_token_id: The id that starts a prompt. It is put first, since it often has by far the largest
+            activations. An id outside the vocabulary is ignored.
+
+    The arguments are not checked here. If they do not fit the model, the error comes when the model is run.
+    """
 
     vocab_size: int
     name: str = "input_ids"
     mask: str | None = "attention_mask"
-    # It starts a prompt, and often has by far the largest activations.
     bos_token_id: int | None = None
     grid: ClassVar[bool] = False
     batched: ClassVar[bool] = True
 
     def make(self, size: Size, seed: int = 0) -> Arrays:
+        """Return the inputs at `size`, by name. The same size and seed give the same values."""
         ids = _random(size, seed).integers(0, self.vocab_size, (size.batch, size.tokens))
         if self.bos_token_id is not None and 0 <= self.bos_token_id < self.vocab_size and size.tokens > 1:
             ids[0, 0] = self.bos_token_id
-        return {self.name: ids, self.mask: np.ones_like(ids)} if self.mask else {self.name: ids}
+
+        arrays = {self.name: ids}
+        if self.mask:
+            arrays[self.mask] = np.ones_like(ids)
+        return arrays
 
 
 @dataclass(frozen=True)
 class Image:
-    """Pixels `[batch, channels, H * patch_size, W * patch_size]`."""
+    """A vision model's input: pixels `[batch, channels, H * patch_size, W * patch_size]` for an HxW grid.
+
+    Args:
+        patch_size: The side of a square patch, in pixels.
+        channels: The number of colour channels.
+        name: The name of the input that takes the pixels.
+        batched: False for a model that takes one image at a time.
+
+    The arguments are not checked here. If they do not fit the model, the error comes when the model is run.
+    """
 
     patch_size: int
     channels: int = 3
     name: str = "pixel_values"
-    # False for a model that takes one image at a time.
     batched: bool = True
     grid: ClassVar[bool] = True
 
     def make(self, size: Size, seed: int = 0) -> Arrays:
+        """Return the pixels at `size`, which must have a grid. The same size and seed give the same ones."""
         assert size.grid is not None
         sides = np.multiply(size.grid, self.patch_size) + size.remainder
-        return {
-            self.name: _random(size, seed).standard_normal((size.batch, self.channels, *sides), np.float32)
-        }
+        shape = (size.batch, self.channels, *sides)
+        return {self.name: _random(size, seed).standard_normal(shape, np.float32)}
 
 
 @dataclass(frozen=True)
 class Custom:
-    """`function(size)` gives tensors by name, from `size.batch` and `size.tokens` or `size.grid`."""
+    """The inputs of any model, made by a function of your own.
+
+    Args:
+        function: Takes a size, and returns the inputs by name as CPU tensors or arrays. It reads
+            `size.batch`, and `size.tokens` or `size.grid`. It is called at many sizes, with torch's random
+            numbers seeded.
+        grid: True if the function reads `size.grid`, which is `(height, width)`, rather than `size.tokens`.
+        batched: False for a model that takes one example at a time.
+
+    If the function raises, `make` raises an `InputsError` that names the size. That is a `RequestError`.
+    """
 
     function: Callable[[Size], Mapping[str, Any]]
     grid: bool = False
     batched: bool = True
 
     def make(self, size: Size, seed: int = 0) -> Arrays:
+        """Return what the function gives at `size`, as arrays.
+
+        Raises:
+            InputsError: The function raised, or did not return tensors or arrays by name.
+        """
         import torch
 
         from rope_export.backbones.seeding import PrivateRandomness
 
-        with watching_reads(), PrivateRandomness(int(_random(size, seed).integers(2**31))), torch.no_grad():
+        torch_seed = int(_random(size, seed).integers(2**31))
+        with watching_reads(), PrivateRandomness(torch_seed), torch.no_grad():
             try:
                 return {name: np.asarray(value) for name, value in self.function(size).items()}
             except Exception as error:  # a user's function raises whatever its code does
@@ -72,18 +113,24 @@ class Custom:
                     f"At {size}, the inputs' function raised {summary(error)}", "Mend it."
                 ) from error
 
-    def axis_name(self, name: str, axis: int, found: int | str) -> int | str:
-        """That of a graph's input. `found` is the parts of the size that it follows, or its fixed length."""
-        return found
+    def axis_name(self, name: str, axis: int, default: int | str) -> int | str:
+        """Return what to call an axis of a graph's input.
+
+        `default` is its usual name, after the parts of the size that it follows, or its fixed length.
+        """
+        return default
 
     def needs(self, name: str, taken: set[str | None], static: bool) -> bool:
-        """Whether a file that has the inputs in `taken` is wrong to lack this one."""
+        """Tell whether a file that has the inputs in `taken` is wrong to lack the input `name`.
+
+        `static` says whether the file's sizes are fixed.
+        """
         return True
 
 
 @dataclass(frozen=True)
 class OnlyExamples(Custom):
-    """Nothing is known of the inputs but one example of each."""
+    """Inputs of which nothing is known but one example of each."""
 
     @classmethod
     def of(cls, examples: Examples) -> "OnlyExamples":
@@ -92,13 +139,19 @@ class OnlyExamples(Custom):
 
 @dataclass(frozen=True)
 class Latents(Custom):
-    """They have lengths besides the grid, of a prompt or a clip. Those vary with it, to try several."""
+    """Inputs that have lengths besides the grid, of a prompt or a clip.
+
+    Those lengths vary with the grid, so that several are tried. `names` gives each input's axes their names,
+    where "" keeps the default.
+    """
 
     names: Mapping[str, Dims] = field(default_factory=dict)
 
-    def axis_name(self, name: str, axis: int, found: int | str) -> int | str:
-        own = self.names.get(name, ())
-        return own[axis] if axis < len(own) and own[axis] else found
+    def axis_name(self, name: str, axis: int, default: int | str) -> int | str:
+        axis_names = self.names.get(name, ())
+        if axis < len(axis_names) and axis_names[axis]:
+            return axis_names[axis]
+        return default
 
 
 class InputsError(RequestError):

@@ -29,5 +29,8 @@ def _with_generator(func: Any) -> Any:
         return {(argument.name, str(argument.type)) for argument in overload._schema.arguments}
 
     wanted = arguments(func) | {("generator", "Optional[Generator]")}
-    overloads = (getattr(func.overloadpacket, name) for name in func.overloadpacket.overloads())
-    return next((each for each in overloads if arguments(each) == wanted), None)
+    for name in func.overloadpacket.overloads():
+        overload = getattr(func.overloadpacket, name)
+        if arguments(overload) == wanted:
+            return overload
+    return None

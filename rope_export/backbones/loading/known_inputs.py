@@ -1,6 +1,7 @@
-"""A model's inputs, where its config or its first layer says what they are."""
+"""Works out a model's inputs, where its config or its first layer says what they are."""
 
 import inspect
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -18,37 +19,48 @@ CLIPS = "pixel_values_videos"
 
 
 def known_inputs(module: nn.Module) -> Inputs | None:
+    """Return how a model is fed, or None if that cannot be told."""
     if isinstance(module, Tower):
         return module.inputs
+
     config: Any = getattr(module, "config", module)
-    wanted = inspect.signature(module.forward).parameters
-    if "input_ids" in wanted and hasattr(config, "get_text_config"):
-        text = config.get_text_config()
-        size = getattr(text, "vocab_size", None)
-        return Tokens(size, bos_token_id=getattr(text, "bos_token_id", None)) if size else None
-    if latents := diffusers_inputs(module):
-        return latents
+    parameters = inspect.signature(module.forward).parameters
+    if "input_ids" in parameters and hasattr(config, "get_text_config"):
+        return _token_inputs(config.get_text_config())
+    return diffusers_inputs(module) or _pixel_inputs(config, module, parameters)
+
+
+def _token_inputs(text_config: Any) -> Tokens | None:
+    vocab_size = getattr(text_config, "vocab_size", None)
+    if not vocab_size:
+        return None
+    return Tokens(vocab_size, bos_token_id=getattr(text_config, "bos_token_id", None))
+
+
+def _pixel_inputs(
+    config: Any, module: nn.Module, parameters: Mapping[str, inspect.Parameter]
+) -> Inputs | None:
+    """Return the inputs of a model that needs nothing but images or clips, in square patches."""
     required = [
         parameter
-        for parameter in wanted.values()
+        for parameter in parameters.values()
         if parameter.default is parameter.empty and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
     ]
-    if len(required) > 1 or not (patch := _patch_size(config, module)):
+    if len(required) > 1:
         return None
-    if CLIPS in wanted and hasattr(config, "tubelet_size"):
+    patch_size = _patch_size(config, module)
+    if not patch_size:
+        return None
+
+    if CLIPS in parameters and hasattr(config, "tubelet_size"):
         return Latents(
             partial(_clips, config), grid=True, names={CLIPS: ("", "frames", "", "height", "width")}
         )
-    if any(isinstance(each, nn.Conv3d) for each in module.modules()):
+    if any(isinstance(layer, nn.Conv3d) for layer in module.modules()):
         return None
-    first = next((conv2d for conv2d in module.modules() if isinstance(conv2d, nn.Conv2d)), None)
-    stated = (
-        getattr(each, name, None)
-        for each in (config, *module.modules())
-        for name in ("num_channels", "in_chans")
-    )
-    channels = next((each for each in stated if isinstance(each, int)), first.in_channels if first else 3)
-    return Image(patch, channels, batched=getattr(config, "model_type", None) not in ONE_IMAGE_AT_A_TIME)
+
+    channels = _channels(config, module)
+    return Image(patch_size, channels, batched=getattr(config, "model_type", None) not in ONE_IMAGE_AT_A_TIME)
 
 
 def _clips(config: Any, size: Size) -> dict[str, Tensor]:
@@ -59,11 +71,31 @@ def _clips(config: Any, size: Size) -> dict[str, Tensor]:
 
 
 def _patch_size(config: Any, module: nn.Module) -> int | None:
-    stated = [getattr(each, "patch_size", None) for each in (config, *module.modules())]
-    first = next((conv2d for conv2d in module.modules() if isinstance(conv2d, nn.Conv2d)), None)
-    if first and first.stride == first.kernel_size:
-        stated.append(first.stride)
-    size = next((each for each in stated if isinstance(each, int | tuple | list)), None)
-    if isinstance(size, tuple | list):
-        return size[0] if len(size) == 2 and size[0] == size[1] else None
-    return size
+    """Return the first patch size that the config, a module or the first convolution states, if square."""
+    stated = [getattr(holder, "patch_size", None) for holder in (config, *module.modules())]
+    convolution = _first_convolution(module)
+    if convolution and convolution.stride == convolution.kernel_size:
+        stated.append(convolution.stride)
+
+    for size in stated:
+        if isinstance(size, int):
+            return size
+        if isinstance(size, tuple | list):
+            return size[0] if len(size) == 2 and size[0] == size[1] else None
+    return None
+
+
+def _channels(config: Any, module: nn.Module) -> int:
+    """Return the number of channels that the config, a module or the first convolution states, or else 3."""
+    for holder in (config, *module.modules()):
+        for name in ("num_channels", "in_chans"):
+            channels = getattr(holder, name, None)
+            if isinstance(channels, int):
+                return channels
+
+    convolution = _first_convolution(module)
+    return convolution.in_channels if convolution else 3
+
+
+def _first_convolution(module: nn.Module) -> nn.Conv2d | None:
+    return next((layer for layer in module.modules() if isinstance(layer, nn.Conv2d)), None)

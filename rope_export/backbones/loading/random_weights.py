@@ -1,4 +1,4 @@
-"""Weights for a model that has none, and the room that a model needs."""
+"""Gives random weights to a model that has none, and checks that a model fits in memory."""
 
 import math
 from collections.abc import Callable
@@ -14,14 +14,17 @@ RANDOM_WEIGHTS = (
     "The model has no weights, so it was given seeded random ones, scaled so that RoPE matters. "
     "The graph's structure is tested; it is not the trained model."
 )
-# The eager model, the exported one, and the runtime's.
+# The eager model, the exported one and the runtime each hold the weights.
 COPIES_IN_MEMORY = 3
+FP32_BYTES = 4
 
 
 def require_room(build: Callable[[], nn.Module]) -> None:
+    """Raise RequestError if the model that `build` makes is too large to compare in this machine's memory."""
     with torch.device("meta"):
-        size = 4 * sum(weight.numel() for weight in build().parameters())
-    if COPIES_IN_MEMORY * size > (memory := total_memory()):
+        size = FP32_BYTES * sum(weight.numel() for weight in build().parameters())
+    memory = total_memory()
+    if COPIES_IN_MEMORY * size > memory:
         raise RequestError(
             f"Its fp32 weights take {size / 1e9:.1f} GB, and comparing needs {COPIES_IN_MEMORY} times that. "
             f"This machine allows {memory / 1e9:.0f} GB.",
@@ -30,7 +33,10 @@ def require_room(build: Callable[[], nn.Module]) -> None:
 
 
 def initialised(build: Callable[[], nn.Module]) -> nn.Module:
-    """The usual small weights make attention uniform, and then RoPE changes almost nothing."""
+    """Build a model with seeded random weights that are large enough for RoPE to matter.
+
+    The usual small weights make attention uniform, and then RoPE changes almost nothing.
+    """
     with PrivateRandomness(0), torch.no_grad():
         model = build()
         for module in model.modules():

@@ -1,4 +1,4 @@
-"""What a MODEL names, and how that model is fed."""
+"""Loads whatever a MODEL argument names, and works out how that model is fed."""
 
 import os
 import re
@@ -13,13 +13,14 @@ from torch import nn
 from rope_export.backbones.calling import MAIN_OUTPUT, spare_copy, takes
 from rope_export.backbones.inputs import Inputs, OnlyExamples
 from rope_export.backbones.loading.diffusers_models import DIFFUSERS_WEIGHTS, is_diffusers, load_diffusers
+from rope_export.backbones.loading.errors import explaining_load_errors
 from rope_export.backbones.loading.known_inputs import known_inputs
 from rope_export.backbones.loading.timm_models import TIMM_WEIGHTS, is_timm, load_timm
 from rope_export.backbones.loading.transformers_models import FileOutputs, load_pretrained
 from rope_export.backbones.loading.user_code import RETURN_THIS, run_function
 from rope_export.backbones.reference.backbone import Backbone
 from rope_export.backbones.vision_towers import GRID, Tower
-from rope_export.core.errors import RequestError, summary
+from rope_export.core.errors import RequestError
 from rope_export.onnx_files.example_inputs import Examples
 from rope_export.sources.checkpoint import WEIGHT_FILES, has_weights, weights_beside
 from rope_export.sources.config_file import json_object
@@ -37,80 +38,96 @@ def load_backbone(
     file_outputs: FileOutputs | None = None,
     examples: Examples | None = None,
 ) -> Backbone:
-    """With `file_outputs`, a transformers checkpoint gets the head that gives them."""
+    """Load a model in fp32 on the CPU, with the description of its inputs.
+
+    Args:
+        model: A folder, a Hugging Face id, `file.py:function`, a module, or a module with its inputs.
+        part: Which part of a transformers model to take, if several have RoPE.
+        file_outputs: The outputs of a file. A transformers checkpoint gets the head that gives them.
+        examples: One example of each input, for a model whose inputs are not otherwise known.
+
+    Raises:
+        RequestError: The model cannot be found or loaded, is not in fp32, or has unknown inputs.
+    """
     if isinstance(model, nn.Module | tuple):
         module, inputs = model if isinstance(model, tuple) else (model, None)
-        return Backbone(type(module).__name__, *_fed(spare_copy(_in_fp32(module)), inputs, examples))
+        _require_fp32(module)
+        return Backbone(type(module).__name__, *_with_inputs(spare_copy(module), inputs, examples))
+
     name = os.fspath(model)
     stage(f"Loading {name}")
     try:
         if function := re.fullmatch(r"(.+\.py):(\w+)", name):
             module, inputs = run_function(Path(function[1]), function[2])
-            return Backbone(name, *_fed(_in_fp32(module), inputs, examples))
-        if name.endswith(".py") or not (os.path.exists(name) or is_hub_id(name)):
-            raise RequestError(
-                "That is not a model.", "Give a Hugging Face folder or id, or file.py:function."
-            )
-        if Path(name).is_file() and any(map(Path(name).match, WEIGHT_FILES)):
-            raise RequestError(
-                "That is a file of weights.", "Name the folder that holds it and its config.json."
-            )
+            _require_fp32(module)
+            return Backbone(name, *_with_inputs(module, inputs, examples))
+        _require_folder_or_id(name)
         return _from_config(name, part, file_outputs or {}, examples)
     except RequestError as error:
         raise error.within(name) from error
 
 
+def _require_folder_or_id(name: str) -> None:
+    if name.endswith(".py") or not (os.path.exists(name) or is_hub_id(name)):
+        raise RequestError("That is not a model.", "Give a Hugging Face folder or id, or file.py:function.")
+    path = Path(name)
+    if path.is_file() and any(path.match(pattern) for pattern in WEIGHT_FILES):
+        raise RequestError("That is a file of weights.", "Name the folder that holds it and its config.json.")
+
+
 def _from_config(
     name: str, part: str | None, file_outputs: FileOutputs, examples: Examples | None
 ) -> Backbone:
+    """Load a folder or id with timm, diffusers or transformers, as its config.json calls for."""
     path = config_path(name)
     document = json_object(read_text(path))
     backbone = partial(Backbone, name, has_random_weights=not has_weights(name))
     if is_timm(document):
-        module = _loaded(load_timm, name, path, document, TIMM_WEIGHTS)
-        return backbone(*_fed(module, None, examples), exported_output=MAIN_OUTPUT)
+        module = _load_with(load_timm, name, path, document, TIMM_WEIGHTS)
+        return backbone(*_with_inputs(module, None, examples), exported_output=MAIN_OUTPUT)
     if is_diffusers(document):
-        module = _loaded(load_diffusers, name, path, document, DIFFUSERS_WEIGHTS)
-        return backbone(*_fed(module, None, examples))
+        module = _load_with(load_diffusers, name, path, document, DIFFUSERS_WEIGHTS)
+        return backbone(*_with_inputs(module, None, examples))
+
     loaded = load_pretrained(name, path, part, file_outputs)
-    module, inputs = _fed(loaded.module, None, examples)
+    module, inputs = _with_inputs(loaded.module, None, examples)
     if isinstance(module, Tower) or isinstance(inputs, OnlyExamples):
         return backbone(module, inputs)
     return backbone(module, inputs, exported_output=loaded.exported_output, from_config=loaded.variants)
 
 
-def _loaded(
+def _load_with(
     load: Callable[[Mapping[str, Any], Path | None], nn.Module],
     name: str,
     config: Path,
     document: Mapping[str, Any],
-    entries: tuple[str, ...],
+    weight_files: tuple[str, ...],
 ) -> nn.Module:
-    weights = weights_beside(name, config, entries) if has_weights(name) else None
-    try:
+    """Call timm's or diffusers' loader on a config, and on the weights beside it if there are any."""
+    weights = weights_beside(name, config, weight_files) if has_weights(name) else None
+    with explaining_load_errors(
+        "The model cannot be loaded.", "Check its config, and that its weights are whole and match that."
+    ):
         return load(document, weights).float()
-    except RequestError:
-        raise
-    except Exception as error:  # safetensors and each model raise their own kinds
-        raise RequestError(
-            f"The model cannot be loaded. {summary(error)}",
-            "Check its config, and that its weights are whole and match that.",
-        ) from error
 
 
-def _in_fp32(module: nn.Module) -> nn.Module:
-    if any(p.is_floating_point() and (p.dtype != torch.float32 or not p.is_cpu) for p in module.parameters()):
-        raise RequestError(
-            "The model is not in fp32 on the CPU, which is where it serves as the reference.",
-            "Load it so, and pass --dtype for the graph's type.",
-        )
-    return module
+def _require_fp32(module: nn.Module) -> None:
+    for weight in module.parameters():
+        if weight.is_floating_point() and (weight.dtype != torch.float32 or not weight.is_cpu):
+            raise RequestError(
+                "The model is not in fp32 on the CPU, which is where it serves as the reference.",
+                "Load it so, and pass --dtype for the graph's type.",
+            )
 
 
-def _fed(module: nn.Module, inputs: Inputs | None, examples: Examples | None) -> tuple[nn.Module, Inputs]:
+def _with_inputs(
+    module: nn.Module, inputs: Inputs | None, examples: Examples | None
+) -> tuple[nn.Module, Inputs]:
+    """Return the module to run, which for a vision tower is a wrapper, and how it is fed."""
     if inputs is None and takes(module, GRID) and hasattr(module, "config"):
         module = Tower(module)
-    if inputs := inputs or known_inputs(module):
+    inputs = inputs or known_inputs(module)
+    if inputs:
         return module, inputs
     if examples:
         return module, OnlyExamples.of(examples)

@@ -1,4 +1,4 @@
-"""A MODEL that is a transformers folder or id. Remote code never runs."""
+"""Loads a MODEL that is a transformers folder or id. Remote code never runs."""
 
 import copy
 import functools
@@ -12,8 +12,9 @@ import torch
 from torch import nn
 
 from rope_export.backbones.calling import MAIN_OUTPUT
+from rope_export.backbones.loading.errors import explaining_load_errors, require_whole_checkpoint
 from rope_export.backbones.loading.random_weights import initialised, require_room
-from rope_export.core.errors import RequestError, UnsupportedError, brief, choose, summary
+from rope_export.core.errors import RequestError, UnsupportedError, choose
 from rope_export.sources.checkpoint import ENTRY_FILES, has_weights, weights_beside
 from rope_export.sources.model_config import Part, config_variants, parts_of
 from rope_export.sources.resolve import read_config
@@ -21,6 +22,7 @@ from rope_export.sources.upstream.quiet import quiet_transformers
 from rope_export.sources.upstream.skeleton import model_classes
 from rope_export.sources.variant import Variant
 
+# A model gives these outputs without a head.
 BASE_OUTPUT = re.compile(r"last_hidden_state|pooler_output|hidden_states|attentions")
 # The outputs of a file that the model is to be compared with, and the length of each one's last axis.
 FileOutputs = Mapping[str, int | None]
@@ -35,36 +37,48 @@ class Pretrained:
 
 
 def load_pretrained(name: str, path: Path, part: str | None, file_outputs: FileOutputs) -> Pretrained:
-    """`path` is that of its config."""
+    """Load a transformers model with eager attention, with random weights if it has none.
+
+    Args:
+        name: The folder or id.
+        path: Its config.json.
+        part: Which part to take, if several have RoPE.
+        file_outputs: The outputs that the model must give, which decide its head.
+
+    Raises:
+        UnsupportedError: The model has no RoPE, is quantized, or has no class that gives those outputs.
+        RequestError: `part` is missing or unknown, or the model cannot be loaded.
+    """
     document, config = read_config(path)
-    chosen = _chosen_part([each for each in parts_of(config, document) if each.has_rope], part, config)
+    rope_parts = [candidate for candidate in parts_of(config, document) if candidate.has_rope]
+    chosen = _chosen_part(rope_parts, part, config)
     is_trained = has_weights(name)
     if is_trained and document.get("quantization_config"):
         raise UnsupportedError(
             "The checkpoint is quantized.", "Give its float weights. `check --rope-only` needs none."
         )
+
     with quiet_transformers():
-        model_class, exported = _model_class(config, chosen, file_outputs)
-        try:
+        model_class, exported_output = _model_class(config, chosen, file_outputs)
+        with explaining_load_errors(
+            "transformers cannot load the model.",
+            "Check that its weights are whole and not Git LFS pointers, and that they match its config.",
+        ):
             build = functools.partial(
                 model_class._from_config, config, attn_implementation="eager", dtype=torch.float32
             )
             require_room(build)
             if is_trained:
-                named = document.get("transformers_weights")
-                weights_beside(name, path, (named,) if isinstance(named, str) else ENTRY_FILES)
-            model = _loaded(model_class, path.parent, config) if is_trained else initialised(build)
-        except RequestError:
-            raise
-        except Exception as error:  # safetensors and each model raise their own kinds
-            raise RequestError(
-                f"transformers cannot load the model. {summary(error)}",
-                "Check that its weights are whole and not Git LFS pointers, and that they match its config.",
-            ) from error
-    module = _submodel(model, chosen) if exported == MAIN_OUTPUT else model
+                weights_file = document.get("transformers_weights")
+                weights_beside(name, path, (weights_file,) if isinstance(weights_file, str) else ENTRY_FILES)
+                model = _from_checkpoint(model_class, path.parent, config)
+            else:
+                model = initialised(build)
+
+    module = _submodel(model, chosen) if exported_output == MAIN_OUTPUT else model
     return Pretrained(
         module,
-        exported,
+        exported_output,
         lambda: config_variants(copy.deepcopy(config), document, chosen.name),
     )
 
@@ -79,50 +93,78 @@ def _chosen_part(parts: list[Part], wanted: str | None, config: Any) -> Part:
         raise RequestError(
             f"It has {len(parts)} parts with RoPE.", f"Choose with --part {' or '.join(names)}."
         )
-    return parts[0 if wanted is None else names.index(choose("--part", wanted, names))]
+    if wanted is None:
+        return parts[0]
+    return parts[names.index(choose("--part", wanted, names))]
 
 
 def _model_class(config: Any, part: Part, file_outputs: FileOutputs) -> tuple[Any, str | None]:
-    """The class that gives a file's outputs, and the output that is exported from it."""
-    import transformers as t
+    """Return the class that gives a file's outputs, and the output that is exported from it."""
+    import transformers
 
-    declared = {name: getattr(t, name) for name in config.architectures or [] if hasattr(t, name)}
-    unknown = {name: width for name, width in file_outputs.items() if not BASE_OUTPUT.match(name)}
+    declared = {
+        name: getattr(transformers, name)
+        for name in config.architectures or []
+        if hasattr(transformers, name)
+    }
     if MAIN_OUTPUT not in file_outputs:
         for name in declared:
             if name.endswith("Backbone"):
                 return declared[name], "feature_maps"
-    heads = [each for name, each in declared.items() if "For" in name or "LMHead" in name]
-    text = config.get_text_config()
-    vocabulary = getattr(text, "vocab_size", 0)
-    wants_logits = any(
-        "logits" in name or width == vocabulary != getattr(text, "hidden_size", 0)
-        for name, width in unknown.items()
-    )
-    if wants_logits:
-        mappings = (
-            t.MODEL_FOR_CAUSAL_LM_MAPPING,
-            t.MODEL_FOR_MASKED_LM_MAPPING,
-            t.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-        )
-        heads += [mapping[type(config)] for mapping in mappings if type(config) in mapping]
-    if heads and (wants_logits or (unknown and not part.path)):
+
+    head_outputs = {name: width for name, width in file_outputs.items() if not BASE_OUTPUT.match(name)}
+    heads = [model_class for name, model_class in declared.items() if "For" in name or "LMHead" in name]
+    if _has_logits(head_outputs, config.get_text_config()):
+        heads += _language_model_classes(config)
+        if not heads:
+            raise UnsupportedError(
+                f"transformers has no model of type {config.model_type!r} that gives logits.",
+                "Leave out --cache. For a head of your own, pass file.py:function.",
+            )
         return heads[0], None
-    bases = [t.MODEL_MAPPING[type(config)]] if type(config) in t.MODEL_MAPPING else []
-    bases += [each for each in model_classes(type(config)) if issubclass(each, t.PreTrainedModel)]
-    if wants_logits or not bases:
-        kind = f"{config.model_type!r} that gives logits" if wants_logits else repr(config.model_type)
+    if heads and head_outputs and not part.path:
+        return heads[0], None
+    return _base_class(config), MAIN_OUTPUT
+
+
+def _has_logits(outputs: FileOutputs, text_config: Any) -> bool:
+    """Tell whether an output is named as logits are, or has a width that only the vocabulary explains."""
+    vocab_size = getattr(text_config, "vocab_size", 0)
+    for name, width in outputs.items():
+        if "logits" in name:
+            return True
+        if width == vocab_size and vocab_size != getattr(text_config, "hidden_size", 0):
+            return True
+    return False
+
+
+def _language_model_classes(config: Any) -> list[Any]:
+    import transformers
+
+    mappings = (
+        transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+        transformers.MODEL_FOR_MASKED_LM_MAPPING,
+        transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    )
+    return [mapping[type(config)] for mapping in mappings if type(config) in mapping]
+
+
+def _base_class(config: Any) -> Any:
+    """Return the class of the config's model without a head."""
+    from transformers import MODEL_MAPPING, PreTrainedModel
+
+    bases = [MODEL_MAPPING[type(config)]] if type(config) in MODEL_MAPPING else []
+    bases += [base for base in model_classes(type(config)) if issubclass(base, PreTrainedModel)]
+    if not bases:
         raise UnsupportedError(
-            f"transformers has no model of type {kind}.",
-            "Leave out --cache. For a head of your own, pass file.py:function."
-            if wants_logits
-            else "Build the model in a file, and pass file.py:function.",
+            f"transformers has no model of type {config.model_type!r}.",
+            "Build the model in a file, and pass file.py:function.",
         )
-    return bases[0], MAIN_OUTPUT
+    return bases[0]
 
 
-def _loaded(model_class: Any, folder: Path, config: Any) -> nn.Module:
-    model, account = model_class.from_pretrained(
+def _from_checkpoint(model_class: Any, folder: Path, config: Any) -> nn.Module:
+    model, loading_info = model_class.from_pretrained(
         folder,
         config=config,
         dtype=torch.float32,
@@ -133,21 +175,25 @@ def _loaded(model_class: Any, folder: Path, config: Any) -> nn.Module:
         output_loading_info=True,
     )
     # transformers would fill the gaps with random numbers. A pooler plays no part in the hidden state.
-    if missing := sorted(key for key in account["missing_keys"] if "pooler" not in key):
-        raise RequestError(
-            f"The checkpoint lacks {brief(missing)}.", "Give a whole checkpoint of this model."
-        )
+    require_whole_checkpoint(key for key in loading_info["missing_keys"] if "pooler" not in key)
     return model
 
 
 def _submodel(model: nn.Module, part: Part) -> nn.Module:
+    """Return the outermost model within `model` that was built from the part's config."""
     from transformers import PreTrainedModel
 
     config = functools.reduce(getattr, part.path, model.config)
-    alike = [m for m in model.modules() if isinstance(m, PreTrainedModel) and type(m.config) is type(config)]
-    # Some models hand their parts a copy of the config.
-    for module in [m for m in alike if m.config is config] or alike[
-        : len({id(m.config) for m in alike}) == 1
-    ]:
-        return module
+    candidates = [
+        module
+        for module in model.modules()
+        if isinstance(module, PreTrainedModel) and type(module.config) is type(config)
+    ]
+    for module in candidates:
+        if module.config is config:
+            return module
+
+    # Some models hand their parts a copy of the config. That serves if there is only one of its type.
+    if len({id(module.config) for module in candidates}) == 1:
+        return candidates[0]
     raise UnsupportedError(f"Its {part.name} part is not a model of its own.", "Pass file.py:function.")

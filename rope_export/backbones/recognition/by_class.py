@@ -15,16 +15,22 @@ from rope_export.sources.variant import Variant
 from rope_export.variants.dinov3 import RopePositionEmbedding
 
 LOOKS_LIKE_ROPE = re.compile(r"Rotary|Rope|RoPE")
-OURS = (ExportableRotary, ExportableImageRotary, RopePositionEmbedding)
+EXPORTABLE_CLASSES = (ExportableRotary, ExportableImageRotary, RopePositionEmbedding)
 
 
 def rope_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Yield the path of each module that its class shows to be a RoPE, with the module."""
     for name, child in model.named_children():
-        named_so = LOOKS_LIKE_ROPE.search(type(child).__name__) and next(child.children(), None) is None
-        if named_so or is_dinov3_class(child) or isinstance(child, OURS):
+        if _is_named_like_rope(child) or is_dinov3_class(child) or isinstance(child, EXPORTABLE_CLASSES):
             yield name, child
         else:
-            yield from ((f"{name}.{inner}", module) for inner, module in rope_modules(child))
+            for inner_path, module in rope_modules(child):
+                yield f"{name}.{inner_path}", module
+
+
+def _is_named_like_rope(module: nn.Module) -> bool:
+    """Tell whether a module has a RoPE's name and, unlike an attention layer of such a name, no children."""
+    return bool(LOOKS_LIKE_ROPE.search(type(module).__name__)) and not list(module.children())
 
 
 def is_from_transformers(module: nn.Module) -> bool:
@@ -32,26 +38,34 @@ def is_from_transformers(module: nn.Module) -> bool:
 
 
 def is_as_configured(module: nn.Module) -> bool:
-    """Whether it is transformers' own, with the frequencies and the factor that its config gives."""
+    """Tell whether a module is transformers' own, with the frequencies and the factor of its config."""
     if not is_from_transformers(module):
         return False
     try:
-        new = type(module)(module.config)
+        rebuilt = type(module)(module.config)
     except (TypeError, ValueError):
         return False
-    buffers = dict(module.named_buffers())
+    if getattr(rebuilt, "attention_scaling", 1) != getattr(module, "attention_scaling", 1):
+        return False
+
     # Dynamic scaling changes inv_freq as it runs, and keeps the original beside it.
-    grows = "dynamic" in str(getattr(module, "rope_type", "")) or "longrope" in str(
-        getattr(module, "rope_type", "")
-    )
-    return getattr(new, "attention_scaling", 1) == getattr(module, "attention_scaling", 1) and all(
-        (name in buffers and torch.equal(buffer, buffers[name])) or (grows and "original" not in name)
-        for name, buffer in new.named_buffers()
-    )
+    rope_type = str(getattr(module, "rope_type", ""))
+    rescales = "dynamic" in rope_type or "longrope" in rope_type
+    buffers = dict(module.named_buffers())
+    for name, expected in rebuilt.named_buffers():
+        is_unchanged = name in buffers and torch.equal(expected, buffers[name])
+        may_change = rescales and "original" not in name
+        if not is_unchanged and not may_change:
+            return False
+    return True
 
 
 def variants_of(module: nn.Module) -> list[Variant]:
-    """The RoPEs of a transformers rotary module, each proven to be what its model's config means."""
+    """Return the RoPEs of a transformers rotary module, each proven to be what its model's config means.
+
+    Raises:
+        RequestError: The model's family is unknown or refused.
+    """
     config: Any = copy.deepcopy(module.config)
     return part_variants(Part((), config, {}), part_family(type(config).model_type))
 

@@ -1,4 +1,4 @@
-"""A model in eager PyTorch, with how it is fed and what its own settings say about sizes."""
+"""A backbone is a whole model in eager PyTorch, with how it is fed and what its settings say about sizes."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
@@ -31,11 +31,16 @@ from rope_export.system.protection import watching_reads
 
 # The layer types that attend to a part of the sequence, and the setting that says how long it is.
 WINDOWS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
+# Causality is tested on two sequences of this length that share their first tokens.
+CAUSAL_TEST_TOKENS = 8
+CAUSAL_TEST_SHARED = 4
 Output = TypeVar("Output")
 
 
 @dataclass
 class Backbone:
+    """A loaded model, which is exported or serves as the reference for a file."""
+
     name: str
     module: nn.Module
     inputs: Inputs
@@ -50,66 +55,86 @@ class Backbone:
         self.module.eval()
         if self.has_random_weights:
             self.notes = [*self.notes, RANDOM_WEIGHTS]
+        # These never run, since a rotary module may change as it does. Each run gets copies of them.
         self._pristine = dict(rope_modules(self.module))
-        self._was_probed = False
+        self._was_probed_for_bf16 = False
         self._arithmetic: Callable[[], AbstractContextManager[object]] = nullcontext
 
     def lift_bf16(self) -> None:
-        """From here on, whatever the model would round to bf16 stays in fp32."""
-        if not self._was_probed and is_only_rounded(self.module, self.inputs):
-            self._arithmetic, self.notes = without_bf16, [*self.notes, BF16_NOTE]
-        self._was_probed = True
+        """Keep in fp32, from here on, whatever the model would round to bf16.
+
+        Raises:
+            UnsupportedError: That would change the model's RoPE, or the model turns autocast on.
+        """
+        if not self._was_probed_for_bf16 and is_only_rounded(self.module, self.inputs):
+            self._arithmetic = without_bf16
+            self.notes = [*self.notes, BF16_NOTE]
+        self._was_probed_for_bf16 = True
 
     @cached_property
     def variants(self) -> list[Variant]:
-        found: dict[int, list[Variant]] = {}
+        """Return the RoPEs of the model's transformers rotary modules, once for each config."""
+        by_config: dict[int, list[Variant]] = {}
         for module in filter(is_from_transformers, self._pristine.values()):
             # Without variants, the thresholds come from the settings, and the outputs must cover the range.
             with suppress(RequestError):
-                if id(module.config) not in found:
-                    found[id(module.config)] = variants_of(module)
-        return [variant for variants in found.values() for variant in variants]
+                if id(module.config) not in by_config:
+                    by_config[id(module.config)] = variants_of(module)
+        return [variant for variants in by_config.values() for variant in variants]
 
     def declared_variants(self) -> list[Variant]:
-        """The RoPEs that the model's config vouches for. Raises RequestError for a family that is refused."""
+        """Return the RoPEs that the model's config vouches for.
+
+        Raises:
+            RequestError: The model's family is refused.
+        """
         if self.from_config:
-            return self.variants if len(self._pristine) == 1 and self.variants else self.from_config()
+            if len(self._pristine) == 1 and self.variants:
+                return self.variants
+            return self.from_config()
+
         # A user's own inputs, or a changed buffer, may make the RoPE another than the config says.
         if isinstance(self.inputs, Custom) or not all(map(is_as_configured, self._pristine.values())):
             return []
-        own = [variant for variant in self.variants if variant.rope.two_dimensional == self.inputs.grid]
-        return own if len({variant.layer_type for variant in own}) == len(own) else []
+        matching = [variant for variant in self.variants if variant.rope.two_dimensional == self.inputs.grid]
+        has_one_per_layer_type = len({variant.layer_type for variant in matching}) == len(matching)
+        return matching if has_one_per_layer_type else []
 
     @cached_property
     def _scalings(self) -> list[Mapping[str, Any]]:
-        """From the settings, so that a family that is unknown here, or a patched model, gets its sizes."""
-        tables = [
-            getattr(getattr(m, "config", None), "rope_parameters", None) or {}
-            for m in self._pristine.values()
-        ]
-        return [each for t in tables for each in [v for v in t.values() if isinstance(v, dict)] or [t]]
+        """Return the `rope_parameters` of each rotary module, or of each of its layer types.
+
+        They come from the settings, so that a family that is unknown here, or a patched model, gets sizes.
+        """
+        scalings: list[Mapping[str, Any]] = []
+        for module in self._pristine.values():
+            config = getattr(module, "config", None)
+            parameters = getattr(config, "rope_parameters", None) or {}
+            per_layer_type = [value for value in parameters.values() if isinstance(value, dict)]
+            scalings += per_layer_type or [parameters]
+        return scalings
 
     @property
     def thresholds(self) -> list[int]:
-        found = {variant.rope.schedule.threshold for variant in self.variants}
+        """Return the lengths past which a RoPE changes its frequencies."""
+        lengths = {variant.rope.schedule.threshold for variant in self.variants}
         if not self.variants:
             for scaling in self._scalings:
                 if scaling.get("rope_type") == "longrope":
-                    found.add(scaling.get("original_max_position_embeddings"))
+                    lengths.add(scaling.get("original_max_position_embeddings"))
                 elif scaling.get("rope_type") == "dynamic":
-                    found.add(self.setting("max_position_embeddings"))
-        return sorted(filter(None, found))
+                    lengths.add(self.setting("max_position_embeddings"))
+        return sorted(filter(None, lengths))
 
     @property
     def context(self) -> int | None:
-        """The number of positions that the model is meant for, if its settings say."""
+        """Return the number of positions that the model is meant for, if its settings say."""
         if self.inputs.grid:
             return None
         declared = self.setting("max_position_embeddings")
         scalings = [variant.spec.get("rope_parameters", {}) for variant in self.variants] or self._scalings
-        return max(
-            filter(None, [declared, *(context_of(declared, scaling) for scaling in scalings)]), default=None
-        )
+        contexts = [declared, *(context_of(declared, scaling) for scaling in scalings)]
+        return max(filter(None, contexts), default=None)
 
     @property
     def layer_types(self) -> list[str] | None:
@@ -117,10 +142,12 @@ class Backbone:
 
     @property
     def windows(self) -> list[int]:
+        """Return the length of each sliding window or chunk that the model's layers attend to."""
         # A config keeps any key that it is given, whether or not its model reads it.
-        known = getattr(self._config, "__dataclass_fields__", WINDOWS.values())
-        kinds = self.layer_types or [kind for kind, key in WINDOWS.items() if key in known]
-        return sorted({size for kind in kinds if kind in WINDOWS and (size := self.setting(WINDOWS[kind]))})
+        known_settings = getattr(self._config, "__dataclass_fields__", WINDOWS.values())
+        layer_types = self.layer_types or [kind for kind, key in WINDOWS.items() if key in known_settings]
+        lengths = {self.setting(WINDOWS[kind]) for kind in layer_types if kind in WINDOWS}
+        return sorted(filter(None, lengths))
 
     @property
     def every_layer_slides(self) -> bool:
@@ -129,24 +156,41 @@ class Backbone:
 
     @cached_property
     def causal(self) -> bool:
-        """Whether the first tokens' outputs are the same whatever follows them."""
+        """Tell whether the first tokens' outputs are the same whatever follows them."""
         if not isinstance(self.inputs, Tokens):
             return any(getattr(module, "is_causal", False) for module in self.module.modules())
-        first, second = (self.inputs.make(Size(8), seed) for seed in (0, 1))
-        second[self.inputs.name][:, :4] = first[self.inputs.name][:, :4]
-        a, b = (next(iter(self.run(inputs)[0].values())) for inputs in (first, second))
-        return a.shape[1:2] != (8,) or bool(np.allclose(a[:, :4], b[:, :4], 1e-4, 1e-5))
+
+        first = self.inputs.make(Size(CAUSAL_TEST_TOKENS), seed=0)
+        second = self.inputs.make(Size(CAUSAL_TEST_TOKENS), seed=1)
+        shared = np.s_[:, :CAUSAL_TEST_SHARED]
+        second[self.inputs.name][shared] = first[self.inputs.name][shared]
+
+        first_output = self._first_output(first)
+        second_output = self._first_output(second)
+        if first_output.shape[1:2] != (CAUSAL_TEST_TOKENS,):
+            # The output has no axis of tokens, so nothing shows otherwise.
+            return True
+        return bool(np.allclose(first_output[shared], second_output[shared], rtol=1e-4, atol=1e-5))
+
+    def _first_output(self, inputs: Arrays) -> np.ndarray:
+        outputs, _ = self.run(inputs)
+        return next(iter(outputs.values()))
 
     @cached_property
     def _config(self) -> Any:
-        """The model's own, or that of the one transformers model inside a user's wrapper."""
+        """Return the model's text config, or that of the one transformers model inside a user's wrapper."""
         config: Any = getattr(self.module, "config", None)
-        inner = {id(m.config): m.config for m in self._pristine.values() if hasattr(m, "config")}
-        if not hasattr(config, "get_text_config") and len(inner) == 1:
-            [config] = inner.values()
+        inner_configs = {
+            id(module.config): module.config
+            for module in self._pristine.values()
+            if hasattr(module, "config")
+        }
+        if not hasattr(config, "get_text_config") and len(inner_configs) == 1:
+            [config] = inner_configs.values()
         return config.get_text_config() if hasattr(config, "get_text_config") else config
 
     def setting(self, name: str) -> int | None:
+        """Return a setting of the config if it is a positive whole number, and otherwise None."""
         try:
             value = getattr(self._config, name, None)
         except RuntimeError:  # it differs from layer to layer
@@ -154,6 +198,7 @@ class Backbone:
         return value if isinstance(value, int) and value > 0 else None
 
     def keeps_frequencies(self, shorter: int, longer: int) -> bool:
+        """Tell whether every RoPE has the same frequencies at both lengths."""
         schedules = (variant.rope.schedule for variant in self.variants)
         return all(np.array_equal(schedule.at(shorter), schedule.at(longer)) for schedule in schedules)
 
@@ -161,10 +206,12 @@ class Backbone:
         return takes(self.module, name)
 
     def exported(self, tensors: Mapping[str, Output]) -> dict[str, Output]:
-        """Those of the model's outputs that `backbone` writes."""
+        """Return those of the model's outputs that `backbone` writes."""
         if self.exported_output is None:
             return dict(tensors)
-        chosen = {name: each for name, each in tensors.items() if name.split(".")[0] == self.exported_output}
+        chosen = {
+            name: tensor for name, tensor in tensors.items() if name.split(".")[0] == self.exported_output
+        }
         return chosen or {MAIN_OUTPUT: next(iter(tensors.values()))}
 
     def rotary_modules(self) -> list[nn.Module]:
@@ -173,31 +220,41 @@ class Backbone:
     def run(
         self, inputs: Arrays, more: Mapping[str, Any] = {}, own_outputs_only: bool = False
     ) -> tuple[Arrays, Any]:
-        """Every output, and the cache. A head's own outputs come first, then those of the model under it."""
-        inner: dict[str, Tensor] = {}
+        """Run the model, and return every output and the cache.
+
+        A head's own outputs come first, then those of the base model under it.
+
+        Args:
+            more: Further arguments of the model, by name.
+            own_outputs_only: Leave out the base model's outputs.
+
+        Raises:
+            Exception: Whatever the model raises.
+        """
+        base_outputs: dict[str, Tensor] = {}
+
+        def keep_base_outputs(_module: nn.Module, _inputs: Any, output: Any) -> None:
+            base_outputs.update(named_tensors(output))
+
         with self._as_new(), ExitStack() as stack, torch.no_grad(), watching_reads(), self._arithmetic():
-            if not own_outputs_only and (base := getattr(self.module, "base_model", None)) not in (
-                None,
-                self.module,
-            ):
-                stack.enter_context(
-                    base.register_forward_hook(lambda _, __, y: inner.update(named_tensors(y)))
-                )
+            base = None if own_outputs_only else getattr(self.module, "base_model", None)
+            if base is not None and base is not self.module:
+                stack.enter_context(base.register_forward_hook(keep_base_outputs))
             if hasattr(self._config, "model_type"):
                 stack.enter_context(quiet_transformers())
-            # A copy, since a model may change its inputs in place.
+            # The model gets copies, since it may change its inputs in place.
             result = call(self.module, {name: torch.tensor(array) for name, array in inputs.items()}, **more)
+
         tensors = named_tensors(result)
         if self.exported_output:
             tensors |= self.exported(tensors)
-        tensors |= {name: tensor for name, tensor in inner.items() if name not in tensors}
-        arrays = {
-            name: (t.float() if t.is_floating_point() else t).detach().numpy() for name, t in tensors.items()
-        }
+        tensors |= {name: tensor for name, tensor in base_outputs.items() if name not in tensors}
+        arrays = {name: _to_array(tensor) for name, tensor in tensors.items()}
         return arrays, getattr(result, "cache", None)
 
     @contextmanager
     def _as_new(self) -> Iterator[None]:
+        """Put fresh copies in place of the rotary modules, for the length of the block."""
         try:
             for name, module in self._pristine.items():
                 self.module.set_submodule(name, fresh_copy(module))
@@ -205,3 +262,9 @@ class Backbone:
         finally:
             for name, module in self._pristine.items():
                 self.module.set_submodule(name, module)
+
+
+def _to_array(tensor: Tensor) -> np.ndarray:
+    if tensor.is_floating_point():
+        tensor = tensor.float()
+    return tensor.detach().numpy()

@@ -1,4 +1,4 @@
-"""An eager model that goes through a scenario step by step, keeping what came before."""
+"""Takes an eager model through a scenario step by step, keeping what came before."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,14 +15,18 @@ from rope_export.core.scenarios import Step
 
 @dataclass(frozen=True)
 class ModelStep:
+    """One step of a scenario, with the model's inputs for it."""
+
     step: Step
-    # In the order of the model's own description. A mask covers the past too.
+    # These are in the order of the model's own description. A mask covers the past too.
     inputs: Arrays
-    # Passed by name: position_ids, and requests for more outputs.
+    # These are passed by name: position_ids, and requests for more outputs.
     more: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Decoder:
+    """Runs a model's steps in order, with its KV cache if `keeps_cache` and it has one."""
+
     def __init__(self, backbone: Backbone, keeps_cache: bool) -> None:
         self._backbone = backbone
         self._keeps_cache = keeps_cache
@@ -30,33 +34,57 @@ class Decoder:
         self._history: list[ModelStep] = []
 
     def run(self, given: ModelStep) -> Arrays:
+        """Return the outputs for a step's new tokens. A step with no past starts a new sequence."""
         if not given.step.past:
             self._cache = None
             self._history = []
         self._history.append(given)
-        more = {name: torch.tensor(v) if isinstance(v, np.ndarray) else v for name, v in given.more.items()}
+
+        more = {
+            name: torch.tensor(value) if isinstance(value, np.ndarray) else value
+            for name, value in given.more.items()
+        }
         if self._keeps_cache and self._backbone.takes("cache") and hasattr(self._backbone.module, "config"):
-            more |= {"cache": self._new_cache() if self._cache is None else self._cache, "use_cache": True}
+            more["cache"] = self._new_cache() if self._cache is None else self._cache
+            more["use_cache"] = True
             outputs, self._cache = self._backbone.run(given.inputs, more)
             return outputs
-        return (
-            self._from_the_start(given.step) if given.step.past else self._backbone.run(given.inputs, more)[0]
-        )
+
+        if given.step.past:
+            return self._from_the_start(given.step)
+        outputs, _ = self._backbone.run(given.inputs, more)
+        return outputs
 
     @property
     def window(self) -> np.ndarray | None:
-        return np.array(min(windows)) if (windows := self._backbone.windows) else None
+        """Return the model's shortest attention window, if it has any."""
+        windows = self._backbone.windows
+        return np.array(min(windows)) if windows else None
 
     def cached(self, layer: int, kind: str) -> np.ndarray | None:
-        """Keys or values as `[batch, heads, tokens, head_dim]`, or another state, if the model keeps it."""
+        """Return a layer's keys or values as `[batch, heads, tokens, head_dim]`, or another of its states.
+
+        The result is None if the model keeps no state of that kind.
+        """
         layers = getattr(self._cache, "layers", ())
-        names = (kind, f"{kind}s", f"_{kind}", f"{kind}_states") if layer < len(layers) else ()
-        state = next((getattr(layers[layer], name) for name in names if hasattr(layers[layer], name)), None)
-        state = state.get(0) if isinstance(state, Mapping) else state
+        if layer >= len(layers):
+            return None
+
+        state = None
+        for name in (kind, f"{kind}s", f"_{kind}", f"{kind}_states"):
+            if hasattr(layers[layer], name):
+                state = getattr(layers[layer], name)
+                break
+        if isinstance(state, Mapping):
+            state = state.get(0)
         return np.asarray(state) if isinstance(state, torch.Tensor | int) else None
 
     def keys_and_values(self) -> list[tuple[int, str, np.ndarray]]:
-        """Raises UnsupportedError if the model keeps anything else."""
+        """Return the cache as entries of the layer's index, "key" or "value", and the array.
+
+        Raises:
+            UnsupportedError: The model keeps anything else.
+        """
         from transformers import DynamicLayer
 
         layers = getattr(self._cache, "layers", ())
@@ -71,28 +99,35 @@ class Decoder:
         ]
 
     def _new_cache(self) -> Any:
-        """One that keeps every token, as most files do. A recurrent model makes its own."""
+        """Return a cache that keeps every token, as most files do. A recurrent model makes its own."""
         from transformers import DynamicCache
 
         only_attends = set(self._backbone.layer_types or ()) <= {"full_attention", *WINDOWS}
         return DynamicCache() if only_attends else None
 
     def _from_the_start(self, step: Step) -> Arrays:
-        """A model with no cache of its own runs the whole sequence so far."""
+        """Run the whole sequence so far, for a model with no cache, and return the new tokens' outputs."""
 
         def joined(arrays: list[np.ndarray], axis: int) -> np.ndarray:
-            return arrays[-1] if arrays[-1].shape[axis] == step.total else np.concatenate(arrays, axis)
+            # The last mask covers the past already.
+            if arrays[-1].shape[axis] == step.total:
+                return arrays[-1]
+            return np.concatenate(arrays, axis)
 
-        last = self._history[-1]
         if not self._backbone.keeps_frequencies(self._history[0].step.length, step.length):
             raise NotRunError("the eager model keeps no cache, and would rotate its earlier keys anew")
-        inputs = {name: joined([each.inputs[name] for each in self._history], 1) for name in last.inputs}
+
+        last = self._history[-1]
+        inputs = {
+            name: joined([earlier.inputs[name] for earlier in self._history], 1) for name in last.inputs
+        }
         more = dict(last.more)
         if "position_ids" in more:
-            more["position_ids"] = torch.tensor(
-                joined([each.more["position_ids"] for each in self._history], -1)
-            )
+            positions = joined([earlier.more["position_ids"] for earlier in self._history], -1)
+            more["position_ids"] = torch.tensor(positions)
+
         outputs, _ = self._backbone.run(inputs, more)
         return {
-            name: y[:, step.past :] if y.shape[1:2] == (step.total,) else y for name, y in outputs.items()
+            name: output[:, step.past :] if output.shape[1:2] == (step.total,) else output
+            for name, output in outputs.items()
         }

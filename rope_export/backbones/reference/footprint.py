@@ -1,4 +1,4 @@
-"""What can be said of a size without running the model there: the memory that it takes, and its limits."""
+"""Estimates without running the model at a size how much memory it takes there, and whether it can run."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -19,23 +19,29 @@ from rope_export.core.sizes import Size
 from rope_export.graphs.quiet import quiet_exporter
 from rope_export.system.memory import available_memory
 
-# In fp32: in the model, with noise, and in the runtime, each before and after one operator.
+# A value is held in fp32 by the model, the noisy model and the runtime, each before and after one operator.
 BYTES_PER_VALUE = 4 * 6
-# For a model that does not run at the size that is measured.
+USABLE_MEMORY_SHARE = 0.7
+# These serve for a model that does not run at the size that is measured.
 USUAL_HEADS = 16
 USUAL_WIDTH = 4096
 
 
 class _Largest(TorchFunctionMode):
+    """Counts the elements of a run's largest attention scores, and of its largest linear layer's output."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.scores = self.activations = 0
+        self.scores = 0
+        self.activations = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         name = getattr(func, "__name__", "")
         if name == ATTENTION and len(args) > 1:
-            self.scores = max(self.scores, args[0][..., 0].numel() * args[1].shape[-2])
+            queries = args[0][..., 0].numel()
+            keys = args[1].shape[-2]
+            self.scores = max(self.scores, queries * keys)
         elif isinstance(result, Tensor) and name == "softmax":
             self.scores = max(self.scores, result.numel())
         elif isinstance(result, Tensor) and name in ("linear", "addmm"):
@@ -44,6 +50,8 @@ class _Largest(TorchFunctionMode):
 
 
 class Footprint:
+    """Measures a model once at a small size, and scales that to other sizes."""
+
     def __init__(self, backbone: Backbone) -> None:
         self._backbone = backbone
         self._small = replace(traced_size(backbone.inputs), batch=1)
@@ -55,13 +63,17 @@ class Footprint:
 
     def fits_in_memory(self, step: Step) -> bool:
         values = step.size.batch * step.size.tokens * (self._heads * step.total + self._width)
-        return BYTES_PER_VALUE * values < 0.7 * available_memory()
+        return BYTES_PER_VALUE * values < USABLE_MEMORY_SHARE * available_memory()
 
     def limit_at(self, size: Size) -> str | None:
-        """Why the model cannot run at a size, if its shapes alone show that."""
-        return None if self._shape_error(self._small) else self._shape_error(size)
+        """Return why the model cannot run at a size, if its shapes alone show that."""
+        if self._shape_error(self._small):
+            # The model fails on fake tensors at a usual size too, so they show nothing about this one.
+            return None
+        return self._shape_error(size)
 
     def _shape_error(self, size: Size) -> str | None:
+        """Run the model on fake tensors, which have shapes and no values, and return its error if any."""
         module = self._backbone.module
         try:
             spare = spare_copy(module)

@@ -4,7 +4,7 @@ Where two experts score within rounding of each other, either choice is right, a
 more than rounding. So the model takes the file's choice, and what that cost in score is judged instead.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-# As a share of the range of a token's scores. A choice that loses more is no tie, and is not taken.
+# This is a share of the range of a token's scores. A choice that loses more is no tie, and is not taken.
 MAX_SHORTFALL = 0.1
 # The functions that choose, and their arguments after the scores.
 ARGUMENTS = {"topk": ("k", "dim", "largest"), "argmax": ("dim",), "max": ("dim",)}
@@ -30,13 +30,17 @@ class Route:
 
 
 class Routing(TorchFunctionMode):
+    """Steers each choice among scores that the model makes, and records it in `routes`.
+
+    Args:
+        offered: The file's choices, in order. Each is taken if it ties with the model's own.
+        real: A mask of the tokens for which the file's choices count. The others are padding.
+        pinned: The routes of an earlier run, in order. They are taken whatever they score.
+    """
+
     def __init__(
         self, offered: Sequence[np.ndarray] = (), real: np.ndarray | None = None, pinned: Sequence[Route] = ()
     ) -> None:
-        """`offered` holds the file's choices in order, which count for `real` tokens and not for padding.
-
-        `pinned` routes are taken whatever they score.
-        """
         super().__init__()
         self._real = real
         self._offered = list(offered)
@@ -46,44 +50,59 @@ class Routing(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         name = getattr(func, "__name__", "")
-        if name not in ARGUMENTS or not args or not args[0].is_floating_point():
+        if name not in ARGUMENTS or not _chooses_highest(name, args, kwargs or {}):
             return result
-        given = dict(zip(ARGUMENTS[name], args[1:], strict=False)) | (kwargs or {})
-        scores = args[0]
-        axis = given.get("dim", -1 if name == "topk" else None)
-        if not isinstance(axis, int) or axis not in (-1, scores.dim() - 1) or not given.get("largest", True):
-            return result
-        chosen = result if name == "argmax" else result.indices
-        own = chosen if chosen.dim() == scores.dim() else chosen[..., None]
-        if len(self.routes) < len(self._pinned) and self._pinned[len(self.routes)].experts.shape == own.shape:
-            route = Route(scores.clone(), self._pinned[len(self.routes)].experts)
-        else:
-            route = self._followed(scores.clone(), own)
-        self.routes.append(route)
-        values, indices = (
-            each.reshape(chosen.shape) for each in (scores.gather(-1, route.experts), route.experts)
-        )
-        return indices.clone() if name == "argmax" else type(result)((values, indices.clone()))
 
-    def _followed(self, scores: Tensor, own: Tensor) -> Route:
-        alike = (
-            i
-            for i, array in enumerate(self._offered)
-            if array.size == own.numel() and array.shape[-1] == own.shape[-1]
-        )
-        if (
-            (index := next(alike, None)) is None
-            or not own.numel()
-            or self._offered[index].max() >= scores.shape[-1]
-        ):
-            return Route(scores, own)
-        theirs = torch.tensor(self._offered[index]).long().reshape(own.shape)
-        if self._real is not None and self._real.size == own[..., 0].numel():
-            theirs = torch.where(torch.tensor(self._real.copy()).reshape(own[..., :1].shape), theirs, own)
-        shortfall = scores.gather(-1, own).amin(-1) - scores.gather(-1, theirs).amin(-1)
+        scores = args[0]
+        chosen = result if name == "argmax" else result.indices
+        model_experts = chosen if chosen.dim() == scores.dim() else chosen[..., None]
+        route = self._next_route(scores.clone(), model_experts)
+        self.routes.append(route)
+
+        values = scores.gather(-1, route.experts).reshape(chosen.shape)
+        indices = route.experts.reshape(chosen.shape).clone()
+        return indices if name == "argmax" else type(result)((values, indices))
+
+    def _next_route(self, scores: Tensor, model_experts: Tensor) -> Route:
+        index = len(self.routes)
+        if index < len(self._pinned) and self._pinned[index].experts.shape == model_experts.shape:
+            return Route(scores, self._pinned[index].experts)
+        return self._follow_file(scores, model_experts)
+
+    def _follow_file(self, scores: Tensor, model_experts: Tensor) -> Route:
+        """Return the file's choice if it ties with the model's at every token, and else the model's."""
+        index = self._first_offer_like(model_experts)
+        if index is None or not model_experts.numel() or self._offered[index].max() >= scores.shape[-1]:
+            return Route(scores, model_experts)
+
+        file_experts = torch.tensor(self._offered[index]).long().reshape(model_experts.shape)
+        if self._real is not None and self._real.size == model_experts[..., 0].numel():
+            is_real = torch.tensor(self._real.copy()).reshape(model_experts[..., :1].shape)
+            file_experts = torch.where(is_real, file_experts, model_experts)
+
+        shortfall = scores.gather(-1, model_experts).amin(-1) - scores.gather(-1, file_experts).amin(-1)
         finite = scores.nan_to_num(neginf=0)
         if (shortfall > MAX_SHORTFALL * (finite.amax(-1) - finite.amin(-1))).any():
-            return Route(scores, own)
+            return Route(scores, model_experts)
+
         del self._offered[index]
-        same = (theirs.sort(-1).values == own.sort(-1).values).all(-1, keepdim=True)
-        return Route(scores, torch.where(same, own, theirs), float(shortfall.max()))
+        # Where both chose the same experts, the model keeps its own order of them.
+        same = (file_experts.sort(-1).values == model_experts.sort(-1).values).all(-1, keepdim=True)
+        return Route(scores, torch.where(same, model_experts, file_experts), float(shortfall.max()))
+
+    def _first_offer_like(self, experts: Tensor) -> int | None:
+        """Return the index of the first of the file's choices with as many tokens and experts as these."""
+        for index, offer in enumerate(self._offered):
+            if offer.size == experts.numel() and offer.shape[-1] == experts.shape[-1]:
+                return index
+        return None
+
+
+def _chooses_highest(name: str, args: Any, kwargs: Mapping[str, Any]) -> bool:
+    """Tell whether a call of topk, argmax or max picks the highest floats along the last axis."""
+    if not args or not args[0].is_floating_point():
+        return False
+    arguments = dict(zip(ARGUMENTS[name], args[1:], strict=False)) | dict(kwargs)
+    axis = arguments.get("dim", -1 if name == "topk" else None)
+    is_last_axis = isinstance(axis, int) and axis in (-1, args[0].dim() - 1)
+    return is_last_axis and bool(arguments.get("largest", True))

@@ -27,12 +27,18 @@ class Weakened(TorchDispatchMode):
             self._tables[table.values.shape].append(table)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if operator_name(func) in (*ELEMENTWISE, *MATRIX_PRODUCTS):
-            written = operator_name(func).endswith("_")
-            args = tuple(x if written and not index else self._weakened(x) for index, x in enumerate(args))
+        name = operator_name(func)
+        if name in ELEMENTWISE or name in MATRIX_PRODUCTS:
+            # An operator that works in place must write to its own first argument.
+            kept = 1 if name.endswith("_") else 0
+            args = (*args[:kept], *map(self._weakened, args[kept:]))
         return func(*args, **kwargs or {})
 
     def _weakened(self, factor: Any) -> Any:
-        tables = self._tables.get(factor.shape, ()) if isinstance(factor, Tensor) else ()
-        table = next((each for each in tables if is_same_tensor(factor, each.values)), None)
-        return factor if table is None else factor + self._share * (table.unrotated - factor)
+        """Return a factor weakened if it is one of the tables, and otherwise as it is."""
+        if not isinstance(factor, Tensor):
+            return factor
+        for table in self._tables.get(factor.shape, ()):
+            if is_same_tensor(factor, table.values):
+                return factor + self._share * (table.unrotated - factor)
+        return factor

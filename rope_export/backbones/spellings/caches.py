@@ -1,8 +1,8 @@
-"""Tables that a model keeps between calls are made anew in a trace, and the trace leaves none behind."""
+"""Has a trace compute anew the tables that a model keeps between calls, and leave none behind."""
 
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
@@ -10,23 +10,24 @@ from unittest import mock
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from rope_export.backbones.spellings.sizes import SYMBOLIC
+from rope_export.backbones.spellings.sizes import SYMBOLIC, ReportMend
 
 DICTS = (dict, OrderedDict)
-TORCHS_OWN = frozenset(vars(nn.Module()))
+# Every module has these attributes. Some are dicts, such as its hooks, but none is a cache.
+MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 class _BySymbols(OrderedDict[Any, Any]):
-    """A symbolic size has no hash, so a key that holds one goes by its formula."""
+    """A dict whose keys may hold symbolic sizes. Those have no hash, so such a key goes by its formula."""
 
-    def __init__(self, entries: dict[Any, Any], told: Callable[[str], None]) -> None:
-        self._told = told
+    def __init__(self, entries: dict[Any, Any], report: ReportMend) -> None:
+        self._report = report
         super().__init__(entries)
 
     def _key(self, key: Any) -> Any:
-        if not any(isinstance(leave, SYMBOLIC) for leave in tree_leaves(key)):
+        if not any(isinstance(leaf, SYMBOLIC) for leaf in tree_leaves(key)):
             return key
-        self._told("tables that were cached by a size are computed")
+        self._report("tables that were cached by a size are computed")
         return repr(key)
 
     def __contains__(self, key: object) -> bool:
@@ -49,39 +50,70 @@ class _BySymbols(OrderedDict[Any, Any]):
 
 
 @contextmanager
-def fresh_caches(model: nn.Module, running: Iterable[str], told: Callable[[str], None]) -> Iterator[None]:
-    """`running` names the Python modules whose code runs."""
+def fresh_caches(model: nn.Module, running: Iterable[str], report: ReportMend) -> Iterator[None]:
+    """Make the model's caches fit for a trace, and restore them afterwards.
+
+    Args:
+        running: The names of the Python modules whose code runs in the model.
+        report: Is called whenever a cache is asked for a symbolic size.
+    """
+    module_names = set(running)
     with ExitStack() as stack:
-        names = set(running)
-        helpers = [each for module in model.modules() for each in vars(module).values()]
-        holders = [*model.modules(), *(helper for helper in helpers if _is_plain_object(helper, names))]
+        holders = _cache_holders(model, module_names)
         for holder in holders:
-            # This also undoes whatever the trace assigns to it.
-            stack.enter_context(mock.patch.dict(vars(holder)))
-            for name, value in list(vars(holder).items()):
-                if type(value) in DICTS and name not in TORCHS_OWN and (not value or _holds_tensors(value)):
-                    vars(holder)[name] = _BySymbols(value, told)
-        classes = {kind for each in holders for kind in type(each).__mro__ if kind.__module__ in names}
-        for owner in (*classes, *(sys.modules[name] for name in names)):
-            for name, value in list(vars(owner).items()):
-                function: Any = value.__func__ if isinstance(value, staticmethod | classmethod) else value
-                if type(value) in DICTS and not name.startswith("__") and _holds_tensors(value):
-                    stack.enter_context(mock.patch.object(owner, name, _BySymbols(value, told)))
-                elif hasattr(type(function), "cache_clear") and not value.__module__.startswith(
-                    "transformers."
-                ):
-                    bare = function.__wrapped__
-                    stack.enter_context(
-                        mock.patch.object(owner, name, bare if function is value else type(value)(bare))
-                    )
+            _replace_instance_caches(holder, stack, report)
+
+        classes: set[type] = set()
+        for holder in holders:
+            classes.update(base for base in type(holder).__mro__ if base.__module__ in module_names)
+        python_modules = [sys.modules[name] for name in module_names]
+        for owner in (*classes, *python_modules):
+            _replace_shared_caches(owner, stack, report)
         yield
 
 
+def _cache_holders(model: nn.Module, running: set[str]) -> list[object]:
+    """Return the model's modules, and then the plain objects that they hold."""
+    holders: list[object] = list(model.modules())
+    for module in model.modules():
+        holders += [value for value in vars(module).values() if _is_plain_object(value, running)]
+    return holders
+
+
+def _replace_instance_caches(holder: object, stack: ExitStack, report: ReportMend) -> None:
+    """Replace each dict of an object that is empty or holds tensors, until `stack` closes."""
+    attributes = vars(holder)
+    # This also undoes whatever the trace assigns to the object.
+    stack.enter_context(mock.patch.dict(attributes))
+    for name, value in list(attributes.items()):
+        if type(value) in DICTS and name not in MODULE_ATTRIBUTES and (not value or _holds_tensors(value)):
+            attributes[name] = _BySymbols(value, report)
+
+
+def _replace_shared_caches(owner: object, stack: ExitStack, report: ReportMend) -> None:
+    """Replace the dicts of tensors and cached functions of a class or Python module, until `stack` closes."""
+    for name, value in list(vars(owner).items()):
+        function: Any = value.__func__ if isinstance(value, staticmethod | classmethod) else value
+        if type(value) in DICTS and not name.startswith("__") and _holds_tensors(value):
+            stack.enter_context(mock.patch.object(owner, name, _BySymbols(value, report)))
+        elif hasattr(type(function), "cache_clear") and not value.__module__.startswith("transformers."):
+            uncached = function.__wrapped__
+            if function is not value:
+                # A static method or a class method must stay one.
+                uncached = type(value)(uncached)
+            stack.enter_context(mock.patch.object(owner, name, uncached))
+
+
 def _is_plain_object(value: object, running: set[str]) -> bool:
-    """As CroCo's PositionGetter. transformers' configs are no caches."""
+    """Tell whether a value is a helper from the model's code, such as CroCo's PositionGetter.
+
+    transformers' objects do not count, since its configs are no caches.
+    """
     module = type(value).__module__
     return module in running and hasattr(value, "__dict__") and not module.startswith("transformers.")
 
 
 def _holds_tensors(entries: dict[Any, Any]) -> bool:
-    return any(isinstance(leave, Tensor) for leave in tree_leaves(next(iter(entries.values()), None)))
+    """Tell whether the first entry has a tensor in it."""
+    first = next(iter(entries.values()), None)
+    return any(isinstance(leaf, Tensor) for leaf in tree_leaves(first))

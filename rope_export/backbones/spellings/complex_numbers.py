@@ -1,4 +1,4 @@
-"""Complex tensors as pairs of real ones. The exporter lacks most operators on complex tensors."""
+"""Computes with complex tensors as pairs of real ones. The exporter lacks most complex operators."""
 
 from collections.abc import Callable
 from functools import partial, partialmethod
@@ -15,12 +15,17 @@ LINEAR = frozenset(
     resolve_conj select split squeeze stack sub sum tile transpose unbind unflatten unsqueeze view
     view_as""".split()  # noqa: SIM905
 )
+# These are linear only if every term is complex. A real term would be counted in both parts.
+COMBINING = ("add", "sub", "cat", "concat", "stack")
+MAKING_COMPLEX = ("polar", "complex", "view_as_complex")
 PRODUCTS = ("mul", "multiply", "__mul__", "__rmul__")
 # A stored tensor stays as it is through these, since a model may assign the result back to its buffer.
 KEEP_NATIVE = ("to", "type_as", "__get__", "size", "dim", "is_complex", "is_floating_point")
 
 
 class Complex:
+    """Stands in for a complex tensor during a trace, and holds its two parts as real tensors."""
+
     def __init__(self, real: Tensor, imag: Tensor) -> None:
         self.real = real
         self.imag = imag
@@ -63,28 +68,35 @@ class Complex:
 
 
 def native(value: Any) -> Any:
+    """Turn a `Complex` back into a complex tensor. Return any other value as it is."""
     # torch.complex would be turned into a pair again.
     return torch.ops.aten.complex.default(value.real, value.imag) if isinstance(value, Complex) else value
 
 
 def involves_complex(name: str, arguments: list[Any]) -> bool:
-    if name in ("polar", "complex", "view_as_complex") or any(
-        isinstance(x, Complex | complex) for x in arguments
-    ):
+    """Tell whether a call of the torch function `name` must go through `with_real_parts`."""
+    if name in MAKING_COMPLEX:
+        return True
+    if any(isinstance(x, Complex | complex) for x in arguments):
         return True
     return name not in KEEP_NATIVE and any(isinstance(x, Tensor) and x.is_complex() for x in arguments)
 
 
 def with_real_parts(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Compute a torch function of complex values from their real and imaginary parts.
+
+    A function that has no such form here is called with complex tensors after all.
+    """
     name = getattr(func, "__name__", "")
     args, kwargs = tree_map(_as_pair, (args, kwargs))
-    given = [*args, *kwargs.values()]
-    x = given[0]
+    operands = [*args, *kwargs.values()]
+    x = operands[0]
     match name:
         case "polar":
-            return Complex(x * given[1].cos(), x * given[1].sin())
+            angle = operands[1]
+            return Complex(x * angle.cos(), x * angle.sin())
         case "complex":
-            return Complex(*given)
+            return Complex(*operands)
         case "view_as_complex":
             return Complex(*x.unbind(-1))
         case "view_as_real":
@@ -95,29 +107,49 @@ def with_real_parts(func: Callable[..., Any], args: Any, kwargs: dict[str, Any])
             return Complex(x.real, -x.imag)
         case "exp":
             return Complex(x.real.exp() * x.imag.cos(), x.real.exp() * x.imag.sin())
-        case "to" | "type_as" | "cfloat" | "cdouble" if isinstance(x, Complex) and not any(
-            getattr(each, "dtype", each).is_floating_point
-            for each in given[1:]
-            if isinstance(each, Tensor | torch.dtype)
-        ):
-            return x
+        case "to" | "type_as" | "cfloat" | "cdouble":
+            if isinstance(x, Complex) and not _names_real_type(operands[1:]):
+                return x
+
     if name in PRODUCTS:
-        return _product(*given)
-    # A real term would be counted in both parts.
-    mixes = name.strip("_") in ("add", "sub", "cat", "concat", "stack") and not all(
-        isinstance(each, Complex) for each in (x if isinstance(x, list | tuple) else given[:2])
-    )
-    if name not in LINEAR or mixes or any(isinstance(leave, complex) for leave in tree_leaves(given)):
+        return _product(*operands)
+    if not _treats_parts_alike(name, operands):
         args, kwargs = tree_map(native, (args, kwargs))
         return func(*args, **kwargs)
 
-    def on(part: str) -> Any:
-        own, named = tree_map(
-            lambda each: getattr(each, part) if isinstance(each, Complex) else each, (args, kwargs)
-        )
-        return func(*own, **named)
+    real = _call_on_part("real", func, args, kwargs)
+    imag = _call_on_part("imag", func, args, kwargs)
+    return tree_map(Complex, real, imag)
 
-    return tree_map(Complex, on("real"), on("imag"))
+
+def _names_real_type(cast_arguments: list[Any]) -> bool:
+    """Tell whether a cast asks for a real floating-point type, by a dtype or by a tensor that has it."""
+    return any(
+        getattr(argument, "dtype", argument).is_floating_point
+        for argument in cast_arguments
+        if isinstance(argument, Tensor | torch.dtype)
+    )
+
+
+def _treats_parts_alike(name: str, operands: list[Any]) -> bool:
+    """Tell whether a call can be made once on the real parts and once on the imaginary ones."""
+    if name not in LINEAR:
+        return False
+    if name.strip("_") in COMBINING:
+        terms = operands[0] if isinstance(operands[0], list | tuple) else operands[:2]
+        if not all(isinstance(term, Complex) for term in terms):
+            return False
+    return not any(isinstance(leaf, complex) for leaf in tree_leaves(operands))
+
+
+def _call_on_part(part: str, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call `func` with the "real" or the "imag" part in place of each `Complex`."""
+
+    def take_part(value: Any) -> Any:
+        return getattr(value, part) if isinstance(value, Complex) else value
+
+    args, kwargs = tree_map(take_part, (args, kwargs))
+    return func(*args, **kwargs)
 
 
 def _as_pair(value: Any) -> Any:
@@ -131,5 +163,6 @@ def _product(a: Any, b: Any) -> Complex:
         return Complex(a * b.real, a * b.imag)
     if not isinstance(b, Complex | complex):
         return _product(b, a)
-    parts: Any = a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real
-    return Complex(*parts)
+    real: Any = a.real * b.real - a.imag * b.imag
+    imag: Any = a.real * b.imag + a.imag * b.real
+    return Complex(real, imag)

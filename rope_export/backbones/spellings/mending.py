@@ -1,4 +1,4 @@
-"""Every spelling at once, around a call of a model or of one of its methods."""
+"""Mends every spelling at once, around a call of a model or of one of its methods."""
 
 import sys
 import traceback
@@ -28,6 +28,7 @@ from rope_export.backbones.spellings.sizes import (
 )
 from rope_export.backbones.spellings.stored_values import StoredConditions
 
+# This key of `Spellings.lines` holds the first line that turned a dynamic size into a plain number.
 FIXES_A_SIZE = "fixes a size"
 LIBRARIES = frozenset(
     {"torch", "numpy", "sympy", "rope_export", "onnxscript", "onnx_ir", *sys.stdlib_module_names}
@@ -35,6 +36,7 @@ LIBRARIES = frozenset(
 
 
 def is_models_code(frame: FrameType) -> bool:
+    """Tell whether a frame runs the model's own code, and not a library's or what torch generated."""
     name = str(frame.f_globals.get("__name__"))
     is_generated = frame.f_code.co_filename.startswith("<eval_with_key>")
     return name in sys.modules and name.partition(".")[0] not in LIBRARIES and not is_generated
@@ -42,6 +44,11 @@ def is_models_code(frame: FrameType) -> bool:
 
 @dataclass
 class Spellings:
+    """What is known of a model's code, and what was mended in it.
+
+    `survey.spellings_of` makes one from an eager run. Each trace that goes through `call` adds to it.
+    """
+
     # The names of the Python modules whose code runs in the model, and of those that call float or int there.
     running: set[str] = field(default_factory=set)
     converting: set[str] = field(default_factory=set)
@@ -59,47 +66,49 @@ class Spellings:
     conditions: list[Any] = field(default_factory=list)
     # By name. Only for a model that is traced right away, since they go stale.
     buffers: dict[str, np.ndarray] = field(default_factory=dict)
+    # A mended method may call another, and only the outermost call applies the mending.
     _active: ClassVar[bool] = False
 
     def note(self, frame: FrameType, seen: set[CodeType]) -> None:
-        """Takes in a frame of an eager run."""
-        if frame.f_code not in seen:
-            seen.add(frame.f_code)
-            self.running.add(name := frame.f_globals["__name__"])
-            if names_types(frame.f_code):
-                self.naming_types |= {name}
-            if converts_numbers(frame.f_code):
-                self.converting |= {name}
+        """Record what the code of an eager run's frame needs mended, and add that code to `seen`."""
+        if frame.f_code in seen:
+            return
+        seen.add(frame.f_code)
+
+        module_name = frame.f_globals["__name__"]
+        self.running.add(module_name)
+        if names_types(frame.f_code):
+            self.naming_types.add(module_name)
+        if converts_numbers(frame.f_code):
+            self.converting.add(module_name)
 
     def call(self, model: nn.Module, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call `function`, which runs `model` or a part of it. During an export, mend its spellings."""
         # torch.export's strict mode reads bytecode, and cannot follow any of this.
         if torch.compiler.is_dynamo_compiling() or Spellings._active or not torch.compiler.is_exporting():
             return function(*args, **kwargs)
         with self._applied(model):
             result = function(*args, **kwargs)
-        return (
-            tree_map(native, result)
-            if any(isinstance(leave, Complex) for leave in tree_leaves(result))
-            else result
-        )
+        if any(isinstance(leaf, Complex) for leaf in tree_leaves(result)):
+            return tree_map(native, result)
+        return result
 
     @contextmanager
     def _applied(self, model: nn.Module) -> Iterator[None]:
-        in_bf16 = any(weight.dtype == torch.bfloat16 for weight in model.parameters())
-        in_float64 = any(weight.dtype == torch.float64 for weight in model.parameters())
-        dtypes = [
-            dtype for dtype, meant in ((torch.bfloat16, in_bf16), (torch.float64, in_float64)) if not meant
-        ]
+        """Apply every kind of mending for the length of the block."""
+        # A type that the weights have is meant, and stays.
+        weight_dtypes = {weight.dtype for weight in model.parameters()}
+        unwanted_dtypes = [dtype for dtype in (torch.bfloat16, torch.float64) if dtype not in weight_dtypes]
         Spellings._active = True
         try:
             with (
-                fresh_caches(model, self.running, self._tell),
-                symbolic_numbers(self.converting - self.naming_types, self.running, self._tell),
+                fresh_caches(model, self.running, self._note_mend),
+                symbolic_numbers(self.converting - self.naming_types, self.running, self._note_mend),
                 watching_sizes(partial(self._note_line, FIXES_A_SIZE)),
-                ExportableOperators(dtypes, self._tell),
-                StoredConditions(model, self.buffers, self._tell),
+                ExportableOperators(unwanted_dtypes, self._note_mend),
+                StoredConditions(model, self.buffers, self._note_mend),
                 self._noting_conditions(),
-                _Watching(self._note_line),
+                _CallWatcher(self._note_line),
             ):
                 for (path, name), value in self.counters.items():
                     setattr(model.get_submodule(path), name, value)
@@ -108,40 +117,50 @@ class Spellings:
             Spellings._active = False
 
     def _noting_conditions(self) -> AbstractContextManager[object]:
-        own = torch.SymBool.__bool__
+        """Return a context in which each `if` on sizes in the model's code is added to `conditions`."""
+        original_bool = torch.SymBool.__bool__
         self.conditions = []
 
         def noting(condition: Any) -> bool:
             formula = condition.node.expr
-            holds = own(condition)
+            holds = original_bool(condition)
+            # One frame up is the code that tests the condition.
             if is_models_code(sys._getframe(1)):
                 self.conditions.append(formula if holds else ~formula)
             return holds
 
         return mock.patch.object(torch.SymBool, "__bool__", noting)
 
-    def _tell(self, what: str) -> None:
-        if what not in self.mended and (place := _models_line()):
-            self.mended[what] = f"{Path(place[0]).name}, line {place[1]}"
+    def _note_mend(self, what: str) -> None:
+        if what in self.mended:
+            return
+        if place := _models_line():
+            file, line = place
+            self.mended[what] = f"{Path(file).name}, line {line}"
 
     def _note_line(self, name: str) -> None:
         if name not in self.lines:
             self.lines[name] = _models_line()
 
 
-class _Watching(TorchFunctionMode):
-    def __init__(self, called: Callable[[str], None]) -> None:
+class _CallWatcher(TorchFunctionMode):
+    """Hands the name of each torch function that is called to a callback."""
+
+    def __init__(self, on_call: Callable[[str], None]) -> None:
         super().__init__()
-        self._called = called
+        self._on_call = on_call
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._called(getattr(func, "__name__", ""))
+        self._on_call(getattr(func, "__name__", ""))
         return func(*args, **kwargs or {})
 
 
 def _models_line() -> tuple[str, int] | None:
-    stack = traceback.walk_stack(sys._getframe())
-    return next(((frame.f_code.co_filename, line) for frame, line in stack if is_models_code(frame)), None)
+    """Return the file and line of the innermost frame on the stack that runs the model's code."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if is_models_code(frame):
+            return frame.f_code.co_filename, line
+    return None
 
 
 class MendedMethod:
@@ -152,15 +171,16 @@ class MendedMethod:
         self._owner = owner
         self.__name__ = name
         self._spellings = spellings
-        self._own = vars(owner).get(name)
+        self._instance_method = vars(owner).get(name)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        return self._own or getattr(type(self._owner), self.__name__).__get__(self._owner)
+        """Return the original method: the one that was set on the instance, or else that of its class."""
+        return self._instance_method or getattr(type(self._owner), self.__name__).__get__(self._owner)
 
     @property
     def __code__(self) -> CodeType:
-        """torch.export reads it."""
+        """Return the code of the class's method, which torch.export reads."""
         return getattr(type(self._owner), self.__name__).__code__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

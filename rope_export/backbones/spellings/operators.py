@@ -1,7 +1,7 @@
-"""Torch operators that export badly, in a form that exports well."""
+"""Replaces torch operators that export badly with forms that export well."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -10,9 +10,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from rope_export.backbones.spellings.complex_numbers import involves_complex, with_real_parts
+from rope_export.backbones.spellings.sizes import ReportMend
 
 CASTS = {"double": torch.float64, "bfloat16": torch.bfloat16}
 NAMES = {torch.float64: "float64", torch.bfloat16: "bf16"}
+REPEATS = ("repeat", "tile")
+# Up to this many copies along an axis are concatenated. More are made by expanding.
+MAX_CONCATENATED = 4
 
 
 def writes_in_place(name: str) -> bool:
@@ -20,64 +24,69 @@ def writes_in_place(name: str) -> bool:
 
 
 class InFp32(TorchFunctionMode):
-    """Whatever would be computed in one of `dtypes` is computed in fp32."""
+    """Computes in fp32 whatever would be computed in one of `dtypes`."""
 
-    def __init__(self, dtypes: Collection[torch.dtype], told: Callable[[str], None]) -> None:
+    def __init__(self, dtypes: Collection[torch.dtype], report: ReportMend) -> None:
         super().__init__()
         self._dtypes = dtypes
-        self.told = told
+        self.report = report
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         kwargs = kwargs or {}
-        # A write into a copy would be lost.
-        writes = writes_in_place(name)
-        if name != "__get__" and any(map(self._is_other, [CASTS.get(name), *tree_leaves((args, kwargs))])):
-            func = Tensor.float if name in CASTS else func
-            rest, kwargs = tree_map(self._in_fp32, (tuple(args[writes:]), kwargs))
-            args = (*args[:writes], *rest)
+        if name != "__get__" and any(map(self._is_unwanted, [CASTS.get(name), *tree_leaves((args, kwargs))])):
+            if name in CASTS:
+                func = Tensor.float
+            # The tensor that is written to stays as it is, since a write into a copy would be lost.
+            kept = 1 if writes_in_place(name) else 0
+            converted, kwargs = tree_map(self._in_fp32, (tuple(args[kept:]), kwargs))
+            args = (*args[:kept], *converted)
         return self.call(func, args, kwargs)
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Make the call, once its arguments are in fp32. A subclass may make another one instead."""
         return func(*args, **kwargs)
 
-    def _is_other(self, value: object) -> bool:
-        dtype = value.dtype if isinstance(value, Tensor) else torch.float64 if value is float else value
-        if found := isinstance(dtype, torch.dtype) and dtype in self._dtypes:
-            self.told(f"{NAMES[dtype]} became fp32")
-        return found
+    def _is_unwanted(self, value: object) -> bool:
+        """Tell whether a value is one of `dtypes` or a tensor of one, and report it if so."""
+        dtype = value
+        if isinstance(value, Tensor):
+            dtype = value.dtype
+        elif value is float:
+            dtype = torch.float64
+
+        if not isinstance(dtype, torch.dtype) or dtype not in self._dtypes:
+            return False
+        self.report(f"{NAMES[dtype]} became fp32")
+        return True
 
     def _in_fp32(self, value: object) -> object:
-        if not self._is_other(value):
+        if not self._is_unwanted(value):
             return value
         return value.float() if isinstance(value, Tensor) else torch.float32
 
 
 class ExportableOperators(InFp32):
+    """Also replaces complex arithmetic, and the operators that ONNX lacks or that export badly."""
+
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "")
         if involves_complex(name, tree_leaves((args, kwargs))):
-            self.told("complex numbers became pairs of real ones")
-            # The mode is off while it handles a call, and the parts may need it.
-            return (
-                with_real_parts(func, args, kwargs)
-                if name not in ("repeat", "tile")
-                else self._pairwise(func, args, kwargs)
-            )
+            self.report("complex numbers became pairs of real ones")
+            if name in REPEATS:
+                return self._repeat_complex(func, args, kwargs)
+            return with_real_parts(func, args, kwargs)
+
         if name.startswith("RotaryEmbedding"):
-            self.told(
+            self.report(
                 "torch.onnx.ops.rotary_embedding was written out, to be fused again where the target has it"
             )
-            return torch.onnx.ops.aten_decompositions()[torch.ops.onnx.RotaryEmbedding.opset23](
-                *args, **kwargs
-            )
-        if name in ("repeat", "tile"):
-            counts = tree_leaves(
-                [*args[1:], *kwargs.values()], lambda each: not isinstance(each, list | tuple)
-            )
-            return _repeated(
-                args[0], [n for size in counts for n in (size if isinstance(size, torch.Size) else [size])]
-            )
+            written_out = torch.onnx.ops.aten_decompositions()[torch.ops.onnx.RotaryEmbedding.opset23]
+            return written_out(*args, **kwargs)
+
+        if name in REPEATS:
+            counts = _repeat_counts([*args[1:], *kwargs.values()])
+            return _repeated(args[0], counts)
         if name == "cummax":
             return _running_maximum(*args, **kwargs)
         if name == "searchsorted" and "sorter" not in kwargs and isinstance(args[-1], Tensor) and args[1:]:
@@ -86,18 +95,32 @@ class ExportableOperators(InFp32):
             return _interleaved(func, *args, **kwargs)
         return func(*args, **kwargs)
 
-    def _pairwise(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        def repeat(*own: Any, **named: Any) -> Any:
-            return self.call(func, own, named)
+    def _repeat_complex(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Repeat each part through `call`. The mode is off while it handles a call, and would miss them."""
+
+        # `with_real_parts` goes by the name of this function.
+        def repeat(*part_args: Any, **part_kwargs: Any) -> Any:
+            return self.call(func, part_args, part_kwargs)
 
         return with_real_parts(repeat, args, kwargs)
 
 
+def _repeat_counts(arguments: list[Any]) -> list[Any]:
+    """Return the counts of `repeat` or `tile` as a flat list, whether they came singly or in a sequence."""
+    counts: list[Any] = []
+    for leaf in tree_leaves(arguments, lambda value: not isinstance(value, list | tuple)):
+        if isinstance(leaf, torch.Size):
+            counts.extend(leaf)
+        else:
+            counts.append(leaf)
+    return counts
+
+
 def _repeated(x: Tensor, counts: Sequence[Any]) -> Tensor:
-    """Without Tile."""
+    """Compute `x.tile(counts)` without ONNX's Tile."""
     x = x[(None,) * (len(counts) - x.dim())]
     for axis, count in enumerate(counts, x.dim() - len(counts)):
-        if not isinstance(count, int) or count == 0 or count > 4:
+        if not isinstance(count, int) or count == 0 or count > MAX_CONCATENATED:
             x = _expanded(x, axis, count).flatten(axis, axis + 1)
         elif count > 1:
             x = torch.cat([x] * count, axis)
@@ -105,15 +128,21 @@ def _repeated(x: Tensor, counts: Sequence[Any]) -> Tensor:
 
 
 def _interleaved(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    given = dict(zip(("repeats", "dim"), args, strict=False)) | kwargs
-    if not isinstance(given.get("repeats"), int | torch.SymInt):
+    """Compute `repeat_interleave` by expanding, if every element has the same count."""
+    arguments = dict(zip(("repeats", "dim"), args, strict=False)) | kwargs
+    if not isinstance(arguments.get("repeats"), int | torch.SymInt):
         return func(x, *args, **kwargs)
-    x, axis = (x.flatten(), 0) if given.get("dim") is None else (x, given["dim"] % x.dim())
-    return _expanded(x, axis + 1, given["repeats"]).flatten(axis, axis + 1).clone()
+
+    if arguments.get("dim") is None:
+        x = x.flatten()
+        axis = 0
+    else:
+        axis = arguments["dim"] % x.dim()
+    return _expanded(x, axis + 1, arguments["repeats"]).flatten(axis, axis + 1).clone()
 
 
 def _running_maximum(x: Tensor, dim: int) -> Any:
-    """ONNX has none. It takes a square of memory, as attention does."""
+    """Compute `cummax`, which ONNX lacks. Like attention, it takes memory for the square of the length."""
     places = torch.arange(x.shape[dim], device=x.device)
     x = x.movedim(dim, -1)[..., None]
     so_far = places <= places[:, None]
@@ -126,10 +155,13 @@ def _running_maximum(x: Tensor, dim: int) -> Any:
 def _places_among(
     ascending: Tensor, x: Tensor, *, right: bool = False, side: str = "", out_int32: bool = False
 ) -> Tensor:
-    ascending = ascending[..., None, :] if ascending.dim() > 1 else ascending
+    """Compute `searchsorted` by counting the entries of `ascending` that come before each value of `x`."""
+    if ascending.dim() > 1:
+        ascending = ascending[..., None, :]
     below = ascending <= x[..., None] if right or side == "right" else ascending < x[..., None]
     return below.sum(-1, dtype=torch.int32 if out_int32 else torch.int64)
 
 
 def _expanded(x: Tensor, axis: int, count: Any) -> Tensor:
+    """Insert an axis at `axis`, with `count` copies along it."""
     return x.unsqueeze(axis).expand(*x.shape[:axis], count, *x.shape[axis:])

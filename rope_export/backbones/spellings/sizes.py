@@ -1,4 +1,4 @@
-"""float(size), int(tensor) and math.sqrt(size) keep a size symbolic, where Python's own would bake it in."""
+"""Makes float(size), int(tensor) and math.sqrt(size) keep a size symbolic, where Python's own bake it in."""
 
 import dis
 import itertools
@@ -17,31 +17,47 @@ from torch.fx.experimental.sym_node import SymNode
 SYMBOLIC = (torch.SymInt, torch.SymFloat)
 # What follows the last keyword argument of a call, before Python 3.13 and since.
 KEYWORD_NAMES = ("KW_NAMES", "LOAD_CONST")
-Told = Callable[[str], None]
+# Such a function takes a few words that say what was mended.
+ReportMend = Callable[[str], None]
 
 
 def converts_numbers(code: CodeType) -> bool:
-    """Whether it calls float or int. Other modules are left alone, since they may compare types with them."""
-    return not {"float", "int"}.isdisjoint(code.co_names) and any(
-        instruction.opname == "LOAD_GLOBAL"
-        and instruction.argval in ("float", "int")
-        and "NULL" in instruction.argrepr
+    """Tell whether the code calls float or int.
+
+    Modules that do not are left alone, since they may compare types with them.
+    """
+    if {"float", "int"}.isdisjoint(code.co_names):
+        return False
+    return any(
+        _loads_number_type(instruction) and _is_for_call(instruction)
         for instruction in dis.get_instructions(code)
     )
 
 
 def names_types(code: CodeType) -> bool:
-    """As in dtype=float, where torch takes nothing but the real one."""
-    return ("dtype",) in [const[-1:] for const in code.co_consts if isinstance(const, tuple)] and any(
-        instruction.opname == "LOAD_GLOBAL"
-        and instruction.argval in ("float", "int")
-        and "NULL" not in instruction.argrepr
-        and after.opname in KEYWORD_NAMES
+    """Tell whether the code passes float or int as in `dtype=float`, where torch takes no stand-in."""
+    # A call's keywords are stored as a tuple of names.
+    last_keywords = [constant[-1:] for constant in code.co_consts if isinstance(constant, tuple)]
+    if ("dtype",) not in last_keywords:
+        return False
+    return any(
+        _loads_number_type(instruction) and not _is_for_call(instruction) and after.opname in KEYWORD_NAMES
         for instruction, after in itertools.pairwise(dis.get_instructions(code))
     )
 
 
-def _stand_in(kind: type, symbolic: Callable[[Any], Any], told: Told) -> type:
+def _loads_number_type(instruction: dis.Instruction) -> bool:
+    return instruction.opname == "LOAD_GLOBAL" and instruction.argval in ("float", "int")
+
+
+def _is_for_call(instruction: dis.Instruction) -> bool:
+    """Tell whether a global is loaded in order to be called. Python then pushes a NULL beside it."""
+    return "NULL" in instruction.argrepr
+
+
+def _stand_in(kind: type, symbolic: Callable[[Any], Any], report: ReportMend) -> type:
+    """Return a class that passes for `kind`, float or int, but converts a symbolic size with `symbolic`."""
+
     class StandIn(type):
         def __instancecheck__(cls, value: object) -> bool:
             return isinstance(value, kind)
@@ -56,52 +72,62 @@ def _stand_in(kind: type, symbolic: Callable[[Any], Any], told: Told) -> type:
             return hash(kind)
 
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-            value = args[0].item() if args and isinstance(args[0], Tensor) else next(iter(args), None)
+            value = args[0] if args else None
+            if isinstance(value, Tensor):
+                value = value.item()
             if not isinstance(value, SYMBOLIC):
                 return kind(*args, **kwargs)
-            told(f"{kind.__name__}() keeps a size dynamic")
+            report(f"{kind.__name__}() keeps a size dynamic")
             return symbolic(value)
 
     return StandIn(kind.__name__, (kind,), {})
 
 
 @contextmanager
-def watching_sizes(baked: Callable[[], None]) -> Iterator[None]:
-    """Calls `baked` wherever a dynamic size must become a plain number, as for range(size)."""
+def watching_sizes(on_baked: Callable[[], None]) -> Iterator[None]:
+    """Call `on_baked` wherever a dynamic size must become a plain number, as for range(size)."""
 
-    def watched(own: Callable[..., Any]) -> Callable[..., Any]:
+    def watched(original: Callable[..., Any]) -> Callable[..., Any]:
         def guard(node: SymNode, *place: Any) -> Any:
             if node.expr.free_symbols:
-                baked()
-            return own(node, *place)
+                on_baked()
+            return original(node, *place)
 
         return guard
 
-    guards = {"guard_int": watched(SymNode.guard_int), "guard_float": watched(SymNode.guard_float)}
-    with ExitStack() as stack:
-        for name, guard in guards.items():
-            stack.enter_context(mock.patch.object(SymNode, name, guard))
+    with (
+        mock.patch.object(SymNode, "guard_int", watched(SymNode.guard_int)),
+        mock.patch.object(SymNode, "guard_float", watched(SymNode.guard_float)),
+    ):
         yield
 
 
 @contextmanager
-def symbolic_numbers(converting: Iterable[str], running: Iterable[str], told: Told) -> Iterator[None]:
-    """The arguments name Python modules: those that call float or int, and all whose code runs."""
-    root = math.sqrt
+def symbolic_numbers(converting: Iterable[str], running: Iterable[str], report: ReportMend) -> Iterator[None]:
+    """Replace float, int and math.sqrt in the model's code with versions that keep a size symbolic.
+
+    Args:
+        converting: The names of the Python modules that call float or int.
+        running: The names of all the Python modules whose code runs in the model.
+        report: Is called whenever a size is kept symbolic.
+    """
+    original_sqrt = math.sqrt
 
     def sqrt(value: Any) -> Any:
         if not isinstance(value, SYMBOLIC):
-            return root(value)
-        told("math.sqrt() keeps a size dynamic")
+            return original_sqrt(value)
+        report("math.sqrt() keeps a size dynamic")
         return torch.sym_float(value) ** 0.5
 
     with ExitStack() as stack:
         for kind, symbolic in ((float, torch.sym_float), (int, torch.sym_int)):
-            stand_in = _stand_in(kind, symbolic, told)
+            stand_in = _stand_in(kind, symbolic, report)
             for module in (sys.modules[name] for name in converting):
                 if kind.__name__ not in vars(module):
                     stack.enter_context(mock.patch.object(module, kind.__name__, stand_in, create=True))
+
+        # A module that imported sqrt from math has a reference of its own.
         for module in (math, *(sys.modules[name] for name in running)):
-            if vars(module).get("sqrt") is root:
+            if vars(module).get("sqrt") is original_sqrt:
                 stack.enter_context(mock.patch.object(module, "sqrt", sqrt))
         yield

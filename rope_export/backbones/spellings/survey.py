@@ -23,14 +23,22 @@ def spellings_of(model: nn.Module, arrays: Arrays) -> Spellings:
     spare = spare_copy(model)
     run_watched(spare, arrays, lambda frame, *_: spellings.note(frame, seen))
     spellings.functions = {code.co_name for code in seen}
+    spellings.counters = _changed_counters(model, spare)
+    return spellings
 
-    # A whole number that the run changed is the length of a table that the module has cached.
-    for (path, before), after in zip(model.named_modules(), spare.modules(), strict=False):
+
+def _changed_counters(model: nn.Module, used_copy: nn.Module) -> dict[tuple[str, str], int | None]:
+    """Return the earlier value of each whole number that a run changed, by module path and attribute.
+
+    Such a number is the length of a table that the module has cached.
+    """
+    counters = {}
+    for (path, before), after in zip(model.named_modules(), used_copy.modules(), strict=False):
         for name, old in vars(before).items():
             new = vars(after).get(name)
             if (old is None or type(old) is int) and type(new) is int and new != old:
-                spellings.counters[path, name] = old
-    return spellings
+                counters[path, name] = old
+    return counters
 
 
 def run_watched(model: nn.Module, arrays: Arrays, watch: Watch) -> None:

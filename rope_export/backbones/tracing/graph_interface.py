@@ -1,8 +1,8 @@
-"""What an exported graph takes and gives, and how the model is called with that."""
+"""Describes what an exported graph takes and gives, and how the model is called with that: its form."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from rope_export.backbones.calling import call, named_tensors
 from rope_export.backbones.input_axes import dynamic_dims, traced_size
-from rope_export.backbones.inputs import Custom, Tokens
+from rope_export.backbones.inputs import Custom, Inputs, Tokens
 from rope_export.backbones.reference.backbone import Backbone
 from rope_export.backbones.reference.decoding import Decoder, ModelStep
 from rope_export.backbones.spellings.stored_values import as_fixed
@@ -22,12 +22,14 @@ from rope_export.core.scenarios import Step
 from rope_export.core.sizes import Size
 
 Tensors = dict[str, Tensor]
-# Unlike any other length of the trace.
+# This length of the cache is unlike any other length of the trace.
 TRACED_PAST = 9
 
 
 @dataclass(frozen=True)
 class Form:
+    """A graph's inputs and outputs. `call(model, inputs)` gives the outputs' tensors, in their order."""
+
     examples: Arrays
     # The name of each dynamic axis, and the length of each other one.
     dims: dict[str, Dims]
@@ -40,63 +42,115 @@ class Form:
 
 
 def plain_form(backbone: Backbone, size: Size | None) -> Form:
+    """Return the form of a graph without a KV cache. It is fixed at `size`, or dynamic if that is None.
+
+    Raises:
+        RequestError: The model does not run at the size that is traced.
+    """
     inputs = backbone.inputs
-    at = size or traced_size(backbone.inputs)
-    examples = inputs.make(at)
-    outputs = _running(at, lambda: backbone.exported(backbone.run(examples, own_outputs_only=True)[0]))
-    dims = {name: array.shape for name, array in examples.items()} if size else dynamic_dims(inputs)
-    if isinstance(inputs, Custom) and not size:
-        dims = {
-            name: tuple(map(partial(inputs.axis_name, name), range(len(own)), own))
-            for name, own in dims.items()
-        }
-    names = [f"output.{name}" if name in examples else name for name in outputs]
-    if not isinstance(inputs, Patches):
-        return Form(examples, dims, names, lambda model, x: backbone.exported(named_tensors(call(model, x))))
-    taken = [PIXELS] if size else list(examples)
-    constants = {name: as_fixed(torch.tensor(examples[name])) for name in examples if name not in taken}
+    example_size = size or traced_size(inputs)
+    examples = inputs.make(example_size)
+    with _explaining_failure(example_size):
+        all_outputs, _ = backbone.run(examples, own_outputs_only=True)
+        outputs = backbone.exported(all_outputs)
+    output_names = [f"output.{name}" if name in examples else name for name in outputs]
+    dims = _fixed_dims(examples) if size else _named_dims(inputs)
+
+    if isinstance(inputs, Patches):
+        return _tower_form(examples, dims, output_names, is_fixed=bool(size))
+
+    def call_model(model: nn.Module, tensors: Tensors) -> Tensors:
+        return backbone.exported(named_tensors(call(model, tensors)))
+
+    return Form(examples, dims, output_names, call_model)
+
+
+def _fixed_dims(examples: Arrays) -> dict[str, Dims]:
+    return {name: array.shape for name, array in examples.items()}
+
+
+def _named_dims(inputs: Inputs) -> dict[str, Dims]:
+    """Return the axes of dynamic inputs. A `Custom` may have its own names for them."""
+    dims = dynamic_dims(inputs)
+    if isinstance(inputs, Custom):
+        for name in dims:
+            dims[name] = tuple(inputs.axis_name(name, axis, dim) for axis, dim in enumerate(dims[name]))
+    return dims
+
+
+def _tower_form(examples: Arrays, dims: dict[str, Dims], output_names: list[str], is_fixed: bool) -> Form:
+    """Return the form of a vision tower. At a fixed size, every input but the pixels is a constant."""
+    input_names = [PIXELS] if is_fixed else list(examples)
+    constants = {name: as_fixed(torch.tensor(examples[name])) for name in examples if name not in input_names}
     return Form(
-        {name: examples[name] for name in taken},
-        {name: dims[name] for name in taken},
-        names,
-        lambda model, x: named_tensors(model.laid_out(**x, **constants)),
-        optional=taken[1:],
+        {name: examples[name] for name in input_names},
+        {name: dims[name] for name in input_names},
+        output_names,
+        lambda tower, tensors: named_tensors(tower.laid_out(**tensors, **constants)),
+        optional=input_names[1:],
     )
 
 
 def cached_form(backbone: Backbone, size: Size | None, past: int | None) -> Form:
+    """Return the form of a decoder's graph that takes and gives its KV cache.
+
+    Args:
+        size: The size of the new tokens, or None for a dynamic graph.
+        past: The number of tokens in the cache that is traced.
+
+    Raises:
+        UnsupportedError: The model is no decoder, gives no logits, or caches more than keys and values.
+        RequestError: The model does not run.
+    """
     inputs = backbone.inputs
-    at = size or traced_size(backbone.inputs)
+    example_size = size or traced_size(inputs)
     if not isinstance(inputs, Tokens) or not backbone.takes("cache") or not backbone.causal:
         raise UnsupportedError(
             "--cache is for transformers' decoders, and this model is none.", "Leave it out."
         )
     past = past or TRACED_PAST
+    batch = example_size.batch
+    tokens = example_size.tokens
+
+    # A short run shows the outputs, and the shapes of the cache.
     decoder = Decoder(backbone, keeps_cache=True)
-    short = Size(2, batch=at.batch)
-    if "logits" not in _running(short, lambda: decoder.run(ModelStep(Step(short), inputs.make(short)))):
+    short = Size(2, batch=batch)
+    with _explaining_failure(short):
+        outputs = decoder.run(ModelStep(Step(short), inputs.make(short)))
+    if "logits" not in outputs:
         raise UnsupportedError(
             "The model gives no logits.", "Return one with its head, such as LlamaForCausalLM."
         )
+
     examples = {
-        "input_ids": inputs.make(at)[inputs.name],
-        "attention_mask": np.ones((at.batch, past + at.tokens), np.int64),
-        "position_ids": np.tile(np.arange(at.tokens), (at.batch, 1)),
+        "input_ids": inputs.make(example_size)[inputs.name],
+        "attention_mask": np.ones((batch, past + tokens), np.int64),
+        "position_ids": np.tile(np.arange(tokens), (batch, 1)),
     }
-    dims: dict[str, Dims] = {name: ("batch", "total" if "mask" in name else "tokens") for name in examples}
+    dims: dict[str, Dims] = {
+        "input_ids": ("batch", "tokens"),
+        "attention_mask": ("batch", "total"),
+        "position_ids": ("batch", "tokens"),
+    }
     presents: dict[str, Dims] = {}
-    for index, kind, kept in decoder.keys_and_values():
-        heads = kept.shape[1]
-        width = kept.shape[3]
-        examples[f"past_key_values.{index}.{kind}"] = np.zeros((at.batch, heads, past, width), np.float32)
-        dims[f"past_key_values.{index}.{kind}"] = "batch", heads, "past", width
-        presents[f"present.{index}.{kind}"] = "batch", heads, "total", width
-    dims = {name: array.shape for name, array in examples.items()} if size else dims
+    for layer, kind, cached in decoder.keys_and_values():
+        heads = cached.shape[1]
+        width = cached.shape[3]
+        past_name = f"past_key_values.{layer}.{kind}"
+        examples[past_name] = np.zeros((batch, heads, past, width), np.float32)
+        dims[past_name] = "batch", heads, "past", width
+        presents[f"present.{layer}.{kind}"] = "batch", heads, "total", width
+
+    if size:
+        dims = _fixed_dims(examples)
     return Form(examples, dims, ["logits", *presents], _step, presents)
 
 
 def _step(model: nn.Module, inputs: Mapping[str, Tensor]) -> Tensors:
-    """Every layer keeps every token. The mask that the model makes holds a sliding layer to its window."""
+    """Run one step of decoding, and return the logits and then each layer's keys and values.
+
+    Every layer keeps every token. The mask that the model makes holds a sliding layer to its window.
+    """
     from transformers import DynamicCache
 
     ids, mask, positions, *pasts = inputs.values()
@@ -106,9 +160,11 @@ def _step(model: nn.Module, inputs: Mapping[str, Tensor]) -> Tensors:
     return {str(index): tensor for index, tensor in enumerate([result.logits, *presents])}
 
 
-def _running(size: Size, run: Callable[[], Arrays]) -> Arrays:
+@contextmanager
+def _explaining_failure(size: Size) -> Iterator[None]:
+    """Turn whatever the eager model raises in the block into a RequestError."""
     try:
-        return run()
+        yield
     except RequestError:
         raise
     except Exception as error:  # a model raises whatever its code does

@@ -14,6 +14,7 @@ from rope_export.backbones.calling import spare_copy
 from rope_export.backbones.spellings.mending import Spellings
 from rope_export.backbones.spellings.stored_values import short_buffers
 from rope_export.backbones.tracing.graph_interface import Form
+from rope_export.backbones.tracing.mended_model import MendedModel
 from rope_export.core.dtypes import FP16, Dims, DType, Interface
 from rope_export.core.targets import Target
 from rope_export.graphs.finishing import anonymise, name_axes
@@ -21,42 +22,56 @@ from rope_export.graphs.module import to_torch, torch_dtype
 from rope_export.graphs.opsets import lower_opset
 from rope_export.graphs.tracing import export_arguments, traced_program
 
+# At opset 23 the exporter fuses RoPE with tables that fail at batch 2.
+MAX_TRACED_OPSET = 22
 
-class _Exported(nn.Module):
+
+class _Exported(MendedModel):
+    """Gives the model the inputs and outputs of `form`, with floats in the graph's type."""
+
     def __init__(self, model: nn.Module, form: Form, spellings: Spellings, dtype: DType) -> None:
-        super().__init__()
-        self.model = model
+        super().__init__(model, list(form.examples), spellings)
         self.form = form
-        self.spellings = spellings
         self.dtype = torch_dtype(dtype)
         self.inner_type = torch.float16 if dtype == FP16 else torch.float32
         self.eval()
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        inputs = tuple(x.to(self.inner_type) if x.is_floating_point() else x for x in inputs)
-        named = dict(zip(self.form.examples, inputs, strict=True))
-        outputs = self.spellings.call(self.model, self.form.call, self.model, named)
+        inputs = tuple(_cast_if_float(x, self.inner_type) for x in inputs)
+        outputs = self.run_mended(self.form.call, inputs)
         # Each output needs a tensor of its own to bear its name, even if the model returns one twice.
-        return tuple((y.to(self.dtype) if y.is_floating_point() else y).clone() for y in outputs.values())
+        return tuple(_cast_if_float(y, self.dtype).clone() for y in outputs.values())
+
+
+def _cast_if_float(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
 
 def exportable_copy(module: nn.Module, dtype: DType) -> nn.Module:
-    """It shares the weights, or has them in fp16. onnxruntime has no bf16 arithmetic, so bf16 keeps fp32."""
-    result = spare_copy(
-        module, lambda own: nn.Parameter(own.half()) if dtype == FP16 and own.is_floating_point() else own
-    )
-    for each in result.modules():
-        config: Any = getattr(each, "config", None)
+    """Return a copy of a model to export. It shares the weights, or has them in fp16.
+
+    onnxruntime has no bf16 arithmetic, so the copy for bf16 keeps fp32.
+    """
+
+    def exported_weight(weight: nn.Parameter) -> nn.Parameter:
+        if dtype == FP16 and weight.is_floating_point():
+            return nn.Parameter(weight.half())
+        return weight
+
+    result = spare_copy(module, exported_weight)
+    for submodule in result.modules():
+        config: Any = getattr(submodule, "config", None)
         if hasattr(config, "_experts_implementation"):
-            # The one form of transformers' mixture of experts that the exporter can translate.
+            # This is the one form of transformers' mixture of experts that the exporter can translate.
             config._experts_implementation = "batched_mm"
-        for name, buffer in each.named_buffers(recurse=False):
+        for name, buffer in submodule.named_buffers(recurse=False):
             if buffer.dtype in (torch.float64, torch.bfloat16):
-                setattr(each, name, buffer.float())
+                setattr(submodule, name, buffer.float())
     return result
 
 
 def interface_of(form: Form, target: Target, dtype: DType) -> Interface:
+    """Return the type and the axes of each of the graph's inputs."""
     types = {"f": np.dtype(dtype.numpy), "i": np.dtype(target.index_type)}
     return {name: (types.get(x.dtype.kind, x.dtype), form.dims[name]) for name, x in form.examples.items()}
 
@@ -64,50 +79,65 @@ def interface_of(form: Form, target: Target, dtype: DType) -> Interface:
 def export_copy(
     module: nn.Module, form: Form, spellings: Spellings, target: Target, dtype: DType
 ) -> tuple[ir.Model, torch.export.ExportedProgram]:
+    """Export a model, and return the ONNX model with the traced program that it was made from.
+
+    Args:
+        module: The result of `exportable_copy`.
+        form: The graph's inputs and outputs, and how the model is called with them.
+        spellings: What to mend. The trace adds to it what it did mend.
+
+    Raises:
+        Exception: Whatever the model or the exporter raises.
+    """
     interface = interface_of(form, target, dtype)
     examples = {name: to_torch(array.astype(interface[name][0])) for name, array in form.examples.items()}
-    # Never at opset 23, where the exporter fuses RoPE with tables that fail at batch 2.
-    arguments = export_arguments(examples, form.dims, form.outputs, min(target.opset, 22))
+    arguments = export_arguments(examples, form.dims, form.outputs, min(target.opset, MAX_TRACED_OPSET))
     spellings.buffers = short_buffers(module)
     program = traced_program(_Exported(module, form, spellings, dtype), arguments)
-    model = program.model
-    dims = _named_apart(form)
     assert program.exported_program is not None
-    for value in [each for each in model.graph.inputs if each.name in form.optional and not each.uses()]:
+
+    model = program.model
+    unread_inputs = [
+        value for value in model.graph.inputs if value.name in form.optional and not value.uses()
+    ]
+    for value in unread_inputs:
         model.graph.inputs.remove(value)
     anonymise(model)
     lower_opset(model, target.opset)
-    name_axes(model.graph, dims | _output_dims(model.graph, dims) | form.output_dims)
+
+    input_dims = _named_apart(form)
+    name_axes(model.graph, input_dims | _output_dims(model.graph, input_dims) | form.output_dims)
     model.ir_version = target.ir_version
     return model, program.exported_program
 
 
 def _named_apart(form: Form) -> dict[str, Dims]:
-    """onnxruntime takes two axes of one name to have one length, which two that follow one size need not."""
-    names = dict[tuple[int | str, int], int | str]()
-    counts = Counter[int | str]()
-    for name, dims in form.dims.items():
-        for dim, length in zip(dims, form.examples[name].shape, strict=True):
-            if (dim, length) not in names:
-                counts[dim] += 1
-                names[dim, length] = dim if counts[dim] == 1 else f"{dim}_{counts[dim]}"
-    return {
-        name: tuple(names[each] for each in zip(dims, form.examples[name].shape, strict=True))
-        for name, dims in form.dims.items()
-    }
+    """Return the inputs' axes, with a number after each name that an axis of another length already has.
+
+    onnxruntime takes two axes of one name to have one length, which two that follow one size need not.
+    """
+    axis_names: dict[tuple[int | str, int], int | str] = {}
+    lengths_seen = Counter[int | str]()
+    renamed: dict[str, Dims] = {}
+    for input_name, dims in form.dims.items():
+        axes = list(zip(dims, form.examples[input_name].shape, strict=True))
+        for dim, length in axes:
+            if (dim, length) not in axis_names:
+                lengths_seen[dim] += 1
+                axis_names[dim, length] = dim if lengths_seen[dim] == 1 else f"{dim}_{lengths_seen[dim]}"
+        renamed[input_name] = tuple(axis_names[axis] for axis in axes)
+    return renamed
 
 
-def _output_dims(graph: ir.Graph, dims: Mapping[str, Dims]) -> dict[str, Dims]:
-    """The exporter's formulas, in the inputs' public names."""
-    names = {
-        str(traced): str(named)
-        for value in graph.inputs
-        for traced, named in zip(value.shape or (), dims[str(value.name)], strict=True)
-    }
-    return {
-        str(value.name): tuple(
-            re.sub(r"\bs\d+\b", lambda symbol: names.get(symbol[0], symbol[0]), str(each))
-            for each in value.shape or ()
-        )
-        for value in graph.outputs
-    }
+def _output_dims(graph: ir.Graph, input_dims: Mapping[str, Dims]) -> dict[str, Dims]:
+    """Return the exporter's formulas for the outputs' axes, in the public names of the inputs' axes."""
+    public_names = {}
+    for value in graph.inputs:
+        for traced, public in zip(value.shape or (), input_dims[str(value.name)], strict=True):
+            public_names[str(traced)] = str(public)
+
+    def in_public_names(dim: object) -> str:
+        # The exporter's symbols are s0, s1 and so on.
+        return re.sub(r"\bs\d+\b", lambda symbol: public_names.get(symbol[0], symbol[0]), str(dim))
+
+    return {str(value.name): tuple(map(in_public_names, value.shape or ())) for value in graph.outputs}
