@@ -1,4 +1,4 @@
-"""The rules that hold for any graph, whoever wrote it."""
+"""Applies all the rules that hold for any graph, whoever wrote it."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +14,13 @@ from rope_export.verdict.findings import Finding
 
 
 def rule_findings(content: bytes | Path, model: ir.Model, target: Target) -> list[Finding]:
-    """In time that is proportional to the nodes. External weights are not read."""
+    """Return what the rules find, in time that is proportional to the nodes. External weights are not read.
+
+    Args:
+        content: The serialised model or its path, for the ONNX checker.
+        model: The same model, loaded.
+        target: Where it is meant to run. This adds rules, and turns some findings into warnings.
+    """
     findings = [
         *validity_findings(content, model, target),
         *structure_findings(model),
@@ -22,5 +28,6 @@ def rule_findings(content: bytes | Path, model: ir.Model, target: Target) -> lis
         *target_findings(model, target),
     ]
     return [
-        replace(found, severity="warning") if found.code in target.warnings else found for found in findings
+        replace(finding, severity="warning") if finding.code in target.warnings else finding
+        for finding in findings
     ]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from rope_export.onnx_files.nodes import all_nodes, operator
+from rope_export.onnx_files.nodes import all_nodes, input_at, operator
 from rope_export.onnx_files.operator_groups import RANDOM_OPERATORS
 from rope_export.verdict import codes
 from rope_export.verdict.findings import Finding, finding
@@ -18,20 +18,24 @@ WIDE_TYPES = (ir.DataType.DOUBLE, ir.DataType.COMPLEX64, ir.DataType.COMPLEX128)
 
 
 def structure_findings(model: ir.Model) -> Iterator[Finding]:
+    """Yield a finding for each forbidden operator, random node, and float64 or complex tensor."""
     for value in model.graph.inputs:
         if value.dtype in WIDE_TYPES:
             yield finding(codes.WIDE_TYPE, f"Input {value.name} is {value.dtype}.")
+
     for node in all_nodes(model):
         if operator(node) in FORBIDDEN:
             yield finding(FORBIDDEN[operator(node)], f"The graph holds a {node.op_type} node.", node)
-        elif operator(node) == "Dropout" and _drops(node):
+        elif operator(node) == "Dropout" and _may_be_training(node):
             yield finding(codes.RANDOM, "A Dropout node may run in training mode.", node)
-        if wide := next((dtype for dtype in _introduced_types(node) if dtype in WIDE_TYPES), None):
-            yield finding(codes.WIDE_TYPE, f"A {node.op_type} node brings in a {wide} tensor.", node)
+        for dtype in _introduced_types(node):
+            if dtype in WIDE_TYPES:
+                yield finding(codes.WIDE_TYPE, f"A {node.op_type} node brings in a {dtype} tensor.", node)
+                break
 
 
-def _drops(node: ir.Node) -> bool:
-    training = node.inputs[2] if len(node.inputs) > 2 else None
+def _may_be_training(node: ir.Node) -> bool:
+    training = input_at(node, 2)
     if training is None:
         return False
     flag = ir.convenience.get_const_tensor(training)
@@ -39,7 +43,7 @@ def _drops(node: ir.Node) -> bool:
 
 
 def _introduced_types(node: ir.Node) -> Iterator[int | None]:
-    """A type enters a graph through an initializer, a tensor attribute or an attribute that names it."""
+    """Yield the types that a node brings in: by an initializer, a tensor attribute or a type attribute."""
     yield from (value.dtype for value in node.inputs if value is not None and value.is_initializer())
     for attribute in node.attributes.values():
         if attribute.is_ref():

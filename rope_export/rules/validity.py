@@ -1,4 +1,4 @@
-"""Whether a graph is valid ONNX, with onnxruntime's own operators told apart from unknown ones."""
+"""Checks that a graph is valid ONNX, and tells onnxruntime's own operators apart from unknown ones."""
 
 import re
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ from rope_export.verdict.findings import Finding, finding
 RUNTIME_DOMAIN = "com.microsoft"
 # The checker also says this of an initializer's value_info, which is no fault.
 STALE = re.compile(r"Inferred (shape and existing shape differ|elem type differs)")
-# By what the checker says.
+# Each key is a pattern in the checker's message.
 REMEDIES = {
     r"No Op registered|No opset import": "Use only operators that its opset and domains have.",
     r"topologically sorted": "`rope-export fix` sorts the nodes. So does onnx_ir's TopologicalSortPass.",
@@ -42,44 +42,73 @@ def _runtime_schemas() -> frozenset[tuple[str, str]]:
 
 
 def is_runtime_operator(node: ir.Node, opset: int) -> bool:
-    """Some of them stand in the standard domain, such as SimplifiedLayerNormalization."""
+    """Tell whether the node's operator is onnxruntime's own, and no part of ONNX at this opset."""
     if node.domain:
         return node.domain.startswith("com.m") and (node.domain, node.op_type) in _runtime_schemas()
     if onnx.defs.has(node.op_type, opset):
         return False
-    # It has the standard ones too, from the same opsets as ONNX, but for this one.
-    return node.op_type == "LayerNormalization" or (
-        not onnx.defs.has(node.op_type) and ("", node.op_type) in _runtime_schemas()
-    )
+    # onnxruntime has the standard operators from the same opsets as ONNX, but has this one earlier.
+    if node.op_type == "LayerNormalization":
+        return True
+    # Some of its own stand in the standard domain, such as SimplifiedLayerNormalization.
+    return not onnx.defs.has(node.op_type) and ("", node.op_type) in _runtime_schemas()
 
 
 def validity_findings(content: bytes | Path, model: ir.Model, target: Target) -> Iterator[Finding]:
+    """Yield a finding for each of onnxruntime's operators that the target lacks, and if the checker objects.
+
+    Args:
+        content: The serialised model or its path, for the ONNX checker.
+        model: The same model, loaded.
+        target: Where it is meant to run.
+    """
+    runtime_nodes = _runtime_nodes(model)
+    # A vendor's target has its own list, and reports what is not on it.
+    if not target.runtime_operators and target.operators is None:
+        for name, nodes in runtime_nodes.items():
+            message = f"{name} is onnxruntime's own ({counted(len(nodes), 'node')})."
+            yield finding(codes.RUNTIME_OPERATOR, message, nodes[0])
+
+    if error := _checker_error(content, model, target, runtime_nodes):
+        message = f"The full ONNX checker rejects the graph. {summary(error)}"
+        yield finding(codes.INVALID, message, remedy=_remedy_for(error))
+
+
+def _runtime_nodes(model: ir.Model) -> dict[str, list[ir.Node]]:
+    """Return the nodes of onnxruntime's own operators, by operator."""
     opset = model.opset_imports.get("", 1)
     by_operator = dict[str, list[ir.Node]]()
     for node in all_nodes(model):
         if is_runtime_operator(node, opset):
             by_operator.setdefault(operator(node), []).append(node)
-    # A vendor's target has its own list, and reports what is not on it.
-    if not target.runtime_operators and target.operators is None:
-        for name, nodes in by_operator.items():
-            message = f"{name} is onnxruntime's own ({counted(len(nodes), 'node')})."
-            yield finding(codes.RUNTIME_OPERATOR, message, nodes[0])
-    misplaced = {name for name, nodes in by_operator.items() if not nodes[0].domain}
-    # A location is absolute once its link was followed, and the checker refuses links.
-    as_it_is = not by_operator and not any(
-        is_absent(tensor) or Path(tensor.location).is_absolute() for tensor in external_tensors(model)
-    )
-    error = _rejection(content) if as_it_is else None
-    if not as_it_is or (error and STALE.search(str(error))):
+    return by_operator
+
+
+def _checker_error(
+    content: bytes | Path, model: ir.Model, target: Target, runtime_nodes: dict[str, list[ir.Node]]
+) -> Exception | None:
+    """Return the checker's objection to the file, or to a copy if it cannot take the file as it is."""
+    if runtime_nodes or _has_uncheckable_weights(model):
+        misplaced = {name for name, nodes in runtime_nodes.items() if not nodes[0].domain}
+        return _rejection(_checkable(content, misplaced, keeps_shapes=False))
+
+    error = _rejection(content)
+    if error and STALE.search(str(error)):
         # onnxruntime infers the inner shapes anew, so stale ones matter only to other runtimes.
-        error = _rejection(
-            _checkable(content, misplaced, keeps_shapes=as_it_is and not target.runtime_operators)
-        )
-    if error:
-        remedy = next((text for cause, text in REMEDIES.items() if re.search(cause, str(error))), None)
-        yield finding(
-            codes.INVALID, f"The full ONNX checker rejects the graph. {summary(error)}", remedy=remedy
-        )
+        return _rejection(_checkable(content, misplaced=set(), keeps_shapes=not target.runtime_operators))
+    return error
+
+
+def _has_uncheckable_weights(model: ir.Model) -> bool:
+    # A location is absolute once its link was followed, and the checker refuses links.
+    return any(is_absent(tensor) or Path(tensor.location).is_absolute() for tensor in external_tensors(model))
+
+
+def _remedy_for(error: Exception) -> str | None:
+    for cause, remedy in REMEDIES.items():
+        if re.search(cause, str(error)):
+            return remedy
+    return None
 
 
 def _rejection(model: bytes | Path | onnx.ModelProto) -> Exception | None:
@@ -91,39 +120,55 @@ def _rejection(model: bytes | Path | onnx.ModelProto) -> Exception | None:
 
 
 def _stand_in(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-    """The checker wants the bytes of a tensor inside a subgraph, and looks at none of them."""
+    """Return a tensor in memory to stand for one in a subgraph: zeros, if it is large or absent.
+
+    The checker wants the bytes of such a tensor, and looks at none of them.
+    """
     if is_absent(tensor) or tensor.nbytes > SMALLEST_WEIGHT_BYTES:
         return ir.tensor(np.zeros(tensor.shape.numpy(), tensor.dtype.numpy()), name=tensor.name)
     return ir.tensor(tensor.numpy().copy(), name=tensor.name)
 
 
 def _checkable(content: bytes | Path, misplaced: set[str], keeps_shapes: bool) -> onnx.ModelProto:
-    """A file for onnxruntime as the checker can take it, and with inputs in place of its weights."""
-    model = (
-        ir.load(content, "protobuf")
-        if isinstance(content, Path)
-        else ir.from_proto(onnx.load_from_string(content))
-    )
+    """Return a copy of a file for onnxruntime that the checker can take, with inputs in place of its weights.
+
+    Args:
+        content: The serialised model or its path.
+        misplaced: onnxruntime's operators in the standard domain, which are moved to its own.
+        keeps_shapes: Whether the declared shapes of inner values stay.
+    """
+    if isinstance(content, Path):
+        model = ir.load(content, "protobuf")
+    else:
+        model = ir.from_proto(onnx.load_from_string(content))
     forget_stale_declarations(model)
+
     for node in all_nodes(model):
         if operator(node) in misplaced:
             node.domain = RUNTIME_DOMAIN
         # onnxruntime-genai declares some shapes wrongly, and onnxruntime infers them anew.
-        for value in (value for value in node.outputs if not value.is_graph_output() and not keeps_shapes):
-            value.shape = None
-    for imports in (model.opset_imports, *(function.opset_imports for function in model.functions.values())):
-        imports.setdefault(RUNTIME_DOMAIN, 1)
-    for name, value in list(model.graph.initializers.items()):
+        for value in node.outputs:
+            if not keeps_shapes and not value.is_graph_output():
+                value.shape = None
+    model.opset_imports.setdefault(RUNTIME_DOMAIN, 1)
+    for function in model.functions.values():
+        function.opset_imports.setdefault(RUNTIME_DOMAIN, 1)
+
+    _turn_weights_into_inputs(model.graph)
+    follow_links(model)
+    load_nested_tensors(model, _stand_in)
+    return ir.to_proto(model)
+
+
+def _turn_weights_into_inputs(graph: ir.Graph) -> None:
+    for name, value in list(graph.initializers.items()):
         tensor = value.const_value
-        if tensor is not None and (
-            isinstance(tensor, ir.ExternalTensor) or tensor.nbytes > SMALLEST_WEIGHT_BYTES
-        ):
-            del model.graph.initializers[name]
+        if tensor is None:
+            continue
+        if isinstance(tensor, ir.ExternalTensor) or tensor.nbytes > SMALLEST_WEIGHT_BYTES:
+            del graph.initializers[name]
             value.const_value = None
             value.dtype = tensor.dtype
             value.shape = ir.Shape(tensor.shape.numpy())
             if not value.is_graph_input():
-                model.graph.inputs.append(value)
-    follow_links(model)
-    load_nested_tensors(model, _stand_in)
-    return ir.to_proto(model)
+                graph.inputs.append(value)

@@ -1,6 +1,7 @@
-"""Cuts an attention layer out of a graph, from the results of its projections to its output projection.
+"""Cuts an attention layer out of a graph, so that it can run without the model's weights.
 
-The cut keeps the file's own nodes for the positions, the tables, the mask and the cache.
+A cut is the nodes from the results of the q, k and v projections to the input of the output projection. It
+keeps the file's own nodes for the positions, the tables, the mask and the cache.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -11,8 +12,9 @@ import onnx_ir as ir
 
 from rope_export.core.errors import RunError
 from rope_export.core.layer_probes import OTHER, K, Q, Roles, V
-from rope_export.detect.attention.projections import Projection, Projections
-from rope_export.detect.attention.search import Attention
+from rope_export.detect.attention.projections import Projection, Projections, channel_axis_of
+from rope_export.detect.attention.search import Attention, exits_from_subgraph
+from rope_export.detect.rotations.regions import content_inputs
 from rope_export.detect.sites import Detection
 from rope_export.onnx_files.dataflow import SHAPE_READERS, Flow, operands, upstream, value_inputs
 from rope_export.onnx_files.interface.signature import CacheEntry
@@ -29,6 +31,8 @@ class NoCutError(RunError):
 
 @dataclass(frozen=True, eq=False)
 class Cut:
+    """One attention layer as a part of its graph: where it starts, where it ends, and the nodes between."""
+
     flow: Flow
     attentions: Sequence[Attention]
     # For each If around the attention, the branch that holds it.
@@ -47,22 +51,28 @@ class Cut:
 
     @cached_property
     def starts(self) -> set[ir.Value]:
+        """The projected values that the cut takes as its inputs."""
         return {projection.result for projection in (*self.sources, *self.bystanders)}
 
     @cached_property
     def _expanded(self) -> dict[ir.Node | None, ir.Value]:
+        """For the last node of each expansion, the value that is expanded."""
         return {projection.result.producer(): projection.operand for projection in self.expansions}
 
     def elements_of(self, node: ir.Node) -> list[ir.Value]:
         """Return the values whose elements the node reads in this cut."""
         if node in self._expanded:
             return [self._expanded[node]]
-        # What follows from the sizes and the mask is computed even for its shape, since it may hold a limit.
-        sources = node.inputs if operator(node) in SHAPE_READERS else ()
-        computed = [
-            source for source in sources if source and source.producer() and source not in self.flow.content
-        ]
-        return [self.resolved(value) for value in computed or value_inputs(node)]
+
+        inputs = value_inputs(node)
+        if operator(node) in SHAPE_READERS:
+            # What follows from the sizes and the mask is computed even for its shape: it may hold a limit.
+            inputs = [
+                value
+                for value in node.inputs
+                if value and value.producer() and value not in self.flow.content
+            ]
+        return [self.resolved(value) for value in inputs]
 
     def resolved(self, value: ir.Value) -> ir.Value:
         """Look through each If around the attention, to the branch that holds it."""
@@ -85,51 +95,66 @@ class Cut:
 
     @cached_property
     def _read_by_role(self) -> dict[str, tuple[set[ir.Node], set[ir.Value]]]:
+        """For each of q, k and v, the nodes and the values that it is computed from."""
+        operands_by_role: dict[str, list[ir.Value]] = {Q: [], K: [], V: []}
+        for attention in self.attentions:
+            operands_by_role[Q] += attention.queries
+            operands_by_role[K] += attention.keys
+            operands_by_role[V] += attention.values
+
         read = {}
-        for role, side in ((Q, "queries"), (K, "keys"), (V, "values")):
-            values = [value for attention in self.attentions for value in getattr(attention, side)]
+        for role, values in operands_by_role.items():
             nodes = self.behind(values)
-            read[role] = set(nodes), {*values, *(value for node in nodes for value in self.elements_of(node))}
+            inputs = [value for node in nodes for value in self.elements_of(node)]
+            read[role] = set(nodes), {*values, *inputs}
         return read
 
     def roles_of(self, source: Projection) -> Roles:
+        """Return which of q, k and v a projection feeds."""
         roles = [role for role, (_, values) in self._read_by_role.items() if source.result in values]
         return frozenset(roles or [OTHER])
 
     def roles_at(self, slot: Slot) -> Roles:
+        """Return which of q, k and v the slot's node helps to compute."""
         node, _ = slot
-        return frozenset(
-            [role for role, (nodes, _) in self._read_by_role.items() if node in nodes] or [OTHER]
-        )
+        roles = [role for role, (nodes, _) in self._read_by_role.items() if node in nodes]
+        return frozenset(roles or [OTHER])
 
     @cached_property
     def constants(self) -> dict[Slot, ir.Value]:
         """Every use of a value that no input decides."""
-        return {
-            (node, index): value
-            for node in self.nodes
-            if node not in self._expanded and operator(node) not in SHAPE_READERS
-            for index, value in enumerate(node.inputs)
-            if value is not None and value not in self.flow.dependent
-        }
+        constants = {}
+        for node in self.nodes:
+            if node in self._expanded or operator(node) in SHAPE_READERS:
+                continue
+            for index, value in enumerate(node.inputs):
+                if value is not None and value not in self.flow.dependent:
+                    constants[node, index] = value
+        return constants
 
     def reads_shape_from_outside(self, node: ir.Node) -> bool:
-        """Such a shape is inferred, since the tensor that has it is not computed here."""
+        """Tell whether the node reads the shape of a tensor that the cut lacks, which must be inferred."""
         return operator(node) in SHAPE_READERS and node.inputs[0] not in self._computed
 
     @cached_property
     def _computed(self) -> set[ir.Value]:
-        expanded = {projection.result for projection in self.expansions}
-        own = (output for node in self.nodes if node not in self._expanded for output in node.outputs)
-        return {*self.starts, *expanded, *own}
+        """The values that exist when the cut runs."""
+        computed = self.starts | {projection.result for projection in self.expansions}
+        for node in self.nodes:
+            if node not in self._expanded:
+                computed.update(node.outputs)
+        return computed
 
 
 class Cutter:
-    def __init__(self, found: Detection) -> None:
-        self._flow = found.evaluator.flow
-        self._graph = found.evaluator.model.graph
-        self._signature = found.evaluator.feeder.signature
-        self._projections = Projections(found.probes[0], self._signature.two_dimensional)
+    """Makes the cuts of one graph's attention layers."""
+
+    def __init__(self, detection: Detection) -> None:
+        evaluator = detection.evaluator
+        self._flow = evaluator.flow
+        self._graph = evaluator.model.graph
+        self._signature = evaluator.feeder.signature
+        self._projections = Projections(detection.probes[0], self._signature.two_dimensional)
         self._live = set(upstream(self._graph.outputs, inputs_of=operands))
 
     def cuts(self, attentions: Sequence[Attention]) -> list[Cut]:
@@ -142,21 +167,28 @@ class Cutter:
         for attention in attentions:
             by_graph.setdefault(attention.node.graph, []).append(attention)
         cuts = [self._cut(group) for group in by_graph.values()]
-        # The branch for prompts reads no past, and still has to fill the cache.
-        read = {value.name for cut in cuts for node in cut.nodes for value in cut.elements_of(node)}
-        cache = [entry for entry in self._signature.cache if entry.past in read and entry.present]
+
+        # The branches share one cache: the one for prompts reads no past, and still has to fill it.
+        names_read = set[str | None]()
+        for cut in cuts:
+            for node in cut.nodes:
+                names_read.update(value.name for value in cut.elements_of(node))
+        cache = [entry for entry in self._signature.cache if entry.past in names_read and entry.present]
         return [self._with_cache(cut, cache) for cut in cuts]
 
     def _cut(self, attentions: Sequence[Attention]) -> Cut:
         cut = Cut(self._flow, attentions, dict(self._branches_around(attentions[0].node)))
         cut = self._with_end(cut)
         [end] = cut.outputs
+
+        # An expansion lies inside the layer, so the sources are looked for again behind it.
         sources = self._projections_behind(cut, [end])
         expansions = [projection for projection in sources if self._expands(cut, projection, sources)]
         cut = replace(cut, expansions=expansions)
         return replace(cut, sources=self._projections_behind(cut, [end]))
 
     def _with_cache(self, cut: Cut, cache: Sequence[CacheEntry]) -> Cut:
+        """Return the cut with the presents among its outputs, and any other projections that those need."""
         by_name = {value.name: value for value in self._graph.outputs}
         presents = [cut.resolved(by_name[entry.present]) for entry in cache]
         bystanders = [
@@ -167,6 +199,7 @@ class Cutter:
         return replace(cut, bystanders=bystanders, outputs=[*cut.outputs, *presents], cache=cache)
 
     def _branches_around(self, node: ir.Node) -> Iterator[tuple[ir.Node, ir.Graph]]:
+        """Yield each If around the node, innermost first, with the branch that holds it."""
         while node.graph is not None and (owner := self._flow.owners.get(node.graph)):
             if operator(owner) != "If":
                 raise NoCutError(f"it stands inside a {owner.op_type} node")
@@ -177,19 +210,21 @@ class Cutter:
         """Follow attention's result to the output projection, or else to the residual stream or an output."""
         pending = [attention.node.outputs[0] for attention in cut.attentions]
         seen = set(pending)
+        # The operands of the projections that are reached, each with its channel axis.
         projected: dict[ir.Value, int] = {}
-        added = set[ir.Value]()
+        added_to_residual = set[ir.Value]()
         while pending:
             value = pending.pop()
             for reader, results in self._readers(value):
                 if self._projections.is_projection(reader):
-                    projected[self._projections.operand_of(reader)] = 1 if "Conv" in reader.op_type else -1
+                    projected[self._projections.operand_of(reader)] = channel_axis_of(reader)
                 elif self._adds_residual(reader, seen, cut):
-                    added.add(value)
+                    added_to_residual.add(value)
                 else:
                     pending += [result for result in results if result not in seen]
                     seen.update(results)
-        ends = {*projected, *added} or seen.intersection(self._graph.outputs)
+
+        ends = {*projected, *added_to_residual} or seen.intersection(self._graph.outputs)
         if len(ends) != 1:
             name = node_name(cut.attentions[0].node)
             raise NoCutError(f"the result of {name} goes to {len(ends)} places, and not to one projection")
@@ -198,51 +233,54 @@ class Cutter:
             cut,
             outputs=[cut.resolved(end)],
             output_channel_axis=projected.get(end, -1),
-            has_output_projection=not added and bool(projected),
+            has_output_projection=not added_to_residual and bool(projected),
         )
 
-    def _adds_residual(self, node: ir.Node, of_attention: Collection[ir.Value], cut: Cut) -> bool:
+    def _adds_residual(self, node: ir.Node, from_attention: Collection[ir.Value], cut: Cut) -> bool:
         """Tell whether the node adds something that was there before the softmax."""
+        if operator(node) != "Add":
+            return False
         order = self._flow.order
         softmax = cut.attentions[0].node
-        others = (
-            value for value in value_inputs(node) if value in self._flow.content and value not in of_attention
-        )
-        producers = (value.producer() for value in others)
-        return operator(node) == "Add" and any(
-            producer is None or order[producer] < order[softmax] for producer in producers
-        )
+        addends = [value for value in content_inputs(node, self._flow) if value not in from_attention]
+        producers = [value.producer() for value in addends]
+        return any(producer is None or order[producer] < order[softmax] for producer in producers)
 
     def _readers(self, value: ir.Value) -> Iterator[tuple[ir.Node, Sequence[ir.Value]]]:
+        """Yield each node that passes the value's elements on, with the outputs that carry them."""
         for node in value.consumers():
-            if node in self._live and value in value_inputs(node):
+            if node not in self._live or value not in value_inputs(node):
+                continue
+            if operator(node) == "DynamicQuantizeLinear":
                 # The scale of a dynamic quantizer goes around the projection that takes its integers.
-                yield node, node.outputs[:1] if operator(node) == "DynamicQuantizeLinear" else node.outputs
-        if value.graph is not None and (owner := self._flow.owners.get(value.graph)):
-            pairs = zip(value.graph.outputs, owner.outputs, strict=False)
-            yield owner, [outer for inner, outer in pairs if inner is value]
+                yield node, node.outputs[:1]
+            else:
+                yield node, node.outputs
+        for owner, result in exits_from_subgraph(value, self._flow):
+            yield owner, [result]
 
     def _projections_behind(self, cut: Cut, values: Sequence[ir.Value]) -> list[Projection]:
+        """Return the nearest projections that the values come from, past any expansion, in graph order."""
         expanded = {expansion.result for expansion in cut.expansions}
         pending = list(values)
         seen = set(values)
-        found = []
+        projections = []
         while pending:
             value = pending.pop()
             node = value.producer()
             if node is None or value not in self._flow.content:
                 continue
-            if value not in expanded and (projection := self._projections.giving(value)):
-                found.append(projection)
+            if value not in expanded and (projection := self._projections.with_result(value)):
+                projections.append(projection)
                 continue
             inputs = cut.elements_of(node)
-            pending += [each for each in inputs if each not in seen]
+            pending += [operand for operand in inputs if operand not in seen]
             seen.update(inputs)
-        return sorted(found, key=lambda each: self._flow.order[each.node])
+        return sorted(projections, key=lambda projection: self._flow.order[projection.node])
 
     def _expands(self, cut: Cut, projection: Projection, sources: Sequence[Projection]) -> bool:
         """Tell whether it projects another of the sources, and not the residual stream."""
         if len({source.operand for source in sources}) == 1:
             return False
         behind = self._projections_behind(cut, [projection.operand])
-        return bool(behind) and all(each in sources for each in behind)
+        return bool(behind) and all(earlier in sources for earlier in behind)

@@ -1,4 +1,4 @@
-"""What a layer's nodes say about its scores. This names causes and guides repairs."""
+"""Reads what a layer's nodes do to its attention scores and weights, to name causes and guide repairs."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -22,6 +22,7 @@ class Setting:
     """A number in which a layer differs from the model's. None stands for no cap, or no window."""
 
     name: Literal["scale", "softcap", "window"]
+    # The file's number, and the model's.
     own: float | None
     wanted: float | None
 
@@ -29,27 +30,36 @@ class Setting:
 def score_nodes(cut: Cut, attention: Attention) -> list[ir.Node]:
     """Return the nodes between the products of q and k and the softmax, in order."""
     products = [product.outputs[0] for product in attention.products]
-    nodes = cut.behind(filter(None, attention.node.inputs), products) if products else []
+    if not products:
+        return []
+    nodes = cut.behind(filter(None, attention.node.inputs), stop=products)
     return [node for node in nodes if node.outputs[0] in cut.flow.content]
 
 
 def soft_cap(cut: Cut, probe: Evaluation) -> float | None:
+    """Return the cap in `cap * tanh(scores / cap)`, or None if the layer does not cap its scores."""
     attention = cut.attentions[0]
     if not attention.products:
         return attention.node.attributes.get_float("softcap") or None
-    for tanh in (node for node in score_nodes(cut, attention) if operator(node) == "Tanh"):
-        for node, index in readers(tanh.outputs[0], ("Cast", "Identity")):
-            factor = node.inputs[1 - index] if operator(node) in ("Mul", "Div") else None
-            if factor is not None and factor not in cut.flow.dependent:
-                number = float(probe.value(factor).flat[0])
-                return number if operator(node) == "Mul" else 1 / number
-        return 1.0
-    return None
+    tanh_nodes = [node for node in score_nodes(cut, attention) if operator(node) == "Tanh"]
+    if not tanh_nodes:
+        return None
+
+    for node, index in readers(tanh_nodes[0].outputs[0], ("Cast", "Identity")):
+        if operator(node) not in ("Mul", "Div"):
+            continue
+        factor = node.inputs[1 - index]
+        if factor is not None and factor not in cut.flow.dependent:
+            number = float(probe.value(factor).flat[0])
+            return number if operator(node) == "Mul" else 1 / number
+    return 1.0
 
 
 def weight_nodes(cut: Cut, attention: Attention) -> list[ir.Node]:
     """Return the nodes between the softmax and the product with v, in order."""
-    reached = set(attention.node.outputs if attention.products else ())
+    if not attention.products:
+        return []
+    reached = set(attention.node.outputs)
     nodes = []
     for node in cut.nodes:
         if not reached.isdisjoint(value_inputs(node)) and not PRODUCTS.search(node.op_type):
@@ -59,19 +69,27 @@ def weight_nodes(cut: Cut, attention: Attention) -> list[ir.Node]:
 
 
 def erasing_quantizer(cut: Cut, scale: float) -> tuple[ir.Node, float] | None:
-    """Return a quantizer that leaves nothing of the scores or the weights, with its step."""
+    """Return a quantizer that leaves nothing of the scores or the weights, with its step.
+
+    `scale` is the factor by which the layer multiplies its scores.
+    """
     for attention in cut.attentions:
-        scores = score_nodes(cut, attention)
-        last_scaling = max(
-            (at for at, node in enumerate(scores) if operator(node) in ("Mul", "Div")), default=-1
-        )
-        limits = {
-            node: COARSEST_SCORE_STEP / (1 if at > last_scaling else min(scale, 1))
-            for at, node in enumerate(scores)
-        }
-        limits |= dict.fromkeys(weight_nodes(cut, attention), COARSEST_WEIGHT_STEP)
-        for node, limit in limits.items():
+        for node, limit in _coarsest_steps(cut, attention, scale).items():
             quantization = Quantization.of(node) if node.op_type == "QuantizeLinear" else None
             if quantization and quantization.scale > limit:
                 return node, float(quantization.scale)
     return None
+
+
+def _coarsest_steps(cut: Cut, attention: Attention, scale: float) -> dict[ir.Node, float]:
+    """Return the coarsest quantization step that is bearable at each node on the scores and the weights."""
+    nodes = score_nodes(cut, attention)
+    scalings = [index for index, node in enumerate(nodes) if operator(node) in ("Mul", "Div")]
+    last_scaling = max(scalings, default=-1)
+
+    limits = {}
+    for index, node in enumerate(nodes):
+        # An error before the last scaling shrinks with the scores.
+        shrinkage = 1 if index > last_scaling else min(scale, 1)
+        limits[node] = COARSEST_SCORE_STEP / shrinkage
+    return limits | dict.fromkeys(weight_nodes(cut, attention), COARSEST_WEIGHT_STEP)

@@ -1,5 +1,6 @@
-"""The operators that hold a whole rotation: which channels they pair, and which rows of their tables they
-read.
+"""Reads the fused operators, which hold a whole rotation in one node.
+
+This says which channels they pair, and which rows of their cos and sin tables they read.
 """
 
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ ONNX_ROTARY = "RotaryEmbedding"
 RUNTIME_ROTARY = "com.microsoft:RotaryEmbedding"
 MULTIMODAL_ROTARY = "com.microsoft:MRotaryEmbedding"
 ROTARY_OPERATORS = (ONNX_ROTARY, RUNTIME_ROTARY, MULTIMODAL_ROTARY)
+# GroupQueryAttention takes the index of each row's last token, and the total length, at these inputs.
 LAST_INDEX = 5
 TOTAL_LENGTH = 6
 
@@ -40,10 +42,12 @@ SLOTS = {
 
 
 def rotates_inside(node: ir.Node) -> bool:
+    """Tell whether an attention operator rotates q and k itself."""
     return bool(node.attributes.get_int("do_rotary"))
 
 
 def caches(node: ir.Node) -> tuple[ir.Value, ir.Value]:
+    """Return the operator's cos and sin tables. Raise RunError if it has none."""
     slots = SLOTS[operator(node)]
     cos = input_at(node, slots.cos)
     sin = input_at(node, slots.sin)
@@ -53,23 +57,39 @@ def caches(node: ir.Node) -> tuple[ir.Value, ir.Value]:
 
 
 def position_inputs(node: ir.Node) -> list[ir.Value]:
-    """Empty if the tables have a row for each token already."""
-    counts = (LAST_INDEX, TOTAL_LENGTH) if operator(node) == GROUP_QUERY_ATTENTION else ()
-    return list(filter(None, (input_at(node, at) for at in (SLOTS[operator(node)].positions, *counts))))
+    """Return the inputs that decide the positions. There are none if the tables have a row for each token."""
+    indices = [SLOTS[operator(node)].positions]
+    if operator(node) == GROUP_QUERY_ATTENTION:
+        indices += [LAST_INDEX, TOTAL_LENGTH]
+    inputs = [input_at(node, index) for index in indices]
+    return [value for value in inputs if value is not None]
 
 
 def layout_of(node: ir.Node, evaluation: Evaluation) -> Layout:
+    """Return the channels that the operator pairs. Raise RunError if its tables do not fit its heads."""
     shape = _input_shape(node, evaluation)
-    columns = evaluation.shape(caches(node)[0])[-1]
+    cos, _ = caches(node)
+    columns = evaluation.shape(cos)[-1]
+    width = 2 * columns
     heads = node.attributes.get_int("num_heads")
-    width = node.attributes.get_int("rotary_embedding_dim")
+    declared_width = node.attributes.get_int("rotary_embedding_dim")
     if operator(node) == GROUP_QUERY_ATTENTION:
-        # With no separate k and v, the first input holds all three.
-        heads = (heads or 1) + (0 if input_at(node, 1) else 2 * node.attributes.get_int("kv_num_heads", 0))
-        width = 2 * columns
-    head_dim = shape[-1] if len(shape) == 4 else shape[-1] // heads if heads else 2 * columns
+        declared_width = width
+        heads = heads or 1
+        if input_at(node, 1) is None:
+            # With no separate k and v, the first input holds all three.
+            heads += 2 * node.attributes.get_int("kv_num_heads", 0)
+
+    if len(shape) == 4:
+        head_dim = shape[-1]
+    elif heads:
+        head_dim = shape[-1] // heads
+    else:
+        head_dim = width
+
     is_adjacent = node.attributes.get_int(SLOTS[operator(node)].interleaved)
-    if (width or head_dim) != 2 * columns or not 0 < 2 * columns <= head_dim or shape[-1] % head_dim:
+    tables_fit = (declared_width or head_dim) == width and 0 < width <= head_dim
+    if not tables_fit or shape[-1] % head_dim != 0:
         raise RunError(f"{operator(node)} has tables of {columns} columns for heads of {head_dim} channels.")
     return Layout(head_dim, columns, "adjacent" if is_adjacent else "half")
 
@@ -88,39 +108,58 @@ def _input_shape(node: ir.Node, evaluation: Evaluation) -> tuple[int, ...]:
 
 
 def positions(node: ir.Node, evaluation: Evaluation) -> np.ndarray:
-    """`[batch or 1, tokens]`, or `[3, batch, tokens]`, as onnxruntime's kernels count them."""
+    """Return `[batch or 1, tokens]` or `[3, batch, tokens]` positions, as onnxruntime counts them."""
     given = input_at(node, SLOTS[operator(node)].positions)
     ids = None if given is None else evaluation.value(given).astype(np.int64)
-    if operator(node) != GROUP_QUERY_ATTENTION:
-        assert ids is not None
-        if operator(node) == RUNTIME_ROTARY and ids.size == 1:
-            # A lone number is the position of the first token.
-            return ids.reshape(1, 1) + np.arange(_tokens(node, evaluation))
-        return np.atleast_2d(ids)
-    last, total = (evaluation.value(value).astype(np.int64) for value in position_inputs(node)[-2:])
+    if operator(node) == GROUP_QUERY_ATTENTION:
+        return _group_query_positions(node, ids, evaluation)
+
+    assert ids is not None
+    if operator(node) == RUNTIME_ROTARY and ids.size == 1:
+        # A lone number is the position of the first token.
+        return ids.reshape(1, 1) + np.arange(_tokens(node, evaluation))
+    return np.atleast_2d(ids)
+
+
+def _group_query_positions(node: ir.Node, ids: np.ndarray | None, evaluation: Evaluation) -> np.ndarray:
+    last_index, total = (evaluation.value(value).astype(np.int64) for value in position_inputs(node)[-2:])
     tokens = _tokens(node, evaluation)
-    if total.max() == tokens:
-        return np.arange(tokens)[None] + (0 if ids is None else ids.flat[0])
-    return last.reshape(-1, 1) + 1 - tokens + np.arange(tokens) if ids is None else np.atleast_2d(ids)
+    is_prompt = total.max() == tokens
+    if is_prompt:
+        first = 0 if ids is None else ids.flat[0]
+        return np.arange(tokens)[None] + first
+    if ids is None:
+        return last_index.reshape(-1, 1) + 1 - tokens + np.arange(tokens)
+    return np.atleast_2d(ids)
 
 
 def _tokens(node: ir.Node, evaluation: Evaluation) -> int:
-    """A step in a sequence says so itself, which saves inferring the shapes of every earlier layer."""
     size = evaluation.step.size
-    return batch_and_tokens(node, evaluation)[1] if size.grid else size.tokens
+    if not size.grid:
+        # A step in a sequence knows its own tokens, which saves inferring the shapes of every earlier layer.
+        return size.tokens
+    _, tokens = batch_and_tokens(node, evaluation)
+    return tokens
 
 
 def rows(node: ir.Node, cache: np.ndarray, evaluation: Evaluation) -> np.ndarray:
-    """`[batch or 1, tokens, pairs]`. Raises RunError for a position outside the table."""
+    """Return the rows of a table that the operator reads, as `[batch or 1, tokens, pairs]`.
+
+    Raises:
+        RunError: A position lies outside the table, or the sections of a multimodal operator do not fit.
+    """
     ids = positions(node, evaluation)
     if ids.min() < 0 or ids.max() >= len(cache):
         asked = ids.min() if ids.min() < 0 else ids.max()
         raise RunError(f"{operator(node)} asks for row {asked:,} of a table of {len(cache):,}.")
     if operator(node) != MULTIMODAL_ROTARY:
         return cache[ids]
+
     sections = node.attributes.get_ints("mrope_section") or ()
     pairs = np.arange(cache.shape[-1])
     if ids.ndim != 3 or len(ids) != 3 or len(sections) != 3 or sum(sections) != len(pairs):
         raise RunError(f"{operator(node)} needs three axes of positions, and sections that cover its pairs.")
     bands: Bands = "interleaved" if node.attributes.get_int("mrope_layout") else "contiguous"
-    return cache[np.moveaxis(ids, 0, -1)[..., mrope_axes(bands, list(sections), len(pairs))], pairs]
+    axis_of_pair = mrope_axes(bands, list(sections), len(pairs))
+    position_of_pair = np.moveaxis(ids, 0, -1)[..., axis_of_pair]
+    return cache[position_of_pair, pairs]

@@ -1,7 +1,8 @@
-"""Every rotation in a graph, and every look-alike with the reason that it is none."""
+"""Finds every rotation in a graph, and every look-alike: a node that resembles one, and is none."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -18,12 +19,34 @@ from rope_export.runtimes.weightless.evaluator import Evaluation
 from rope_export.runtimes.weightless.operators import form_of
 
 MAX_TRACED_TOKENS = 4096
-# The region among those around a seed, its pattern, and each table as a place among the region's own.
-Reading = tuple[int, Pattern, tuple[int, ...]]
+
+
+class Decoded(NamedTuple):
+    """The pattern and the tables of one of the regions around a seed."""
+
+    region_index: int
+    pattern: Pattern
+    tables: tuple[Table, ...]
+
+
+class Reading(NamedTuple):
+    """A decoded region that names no value, and so holds for every seed whose regions have the same form."""
+
+    region_index: int
+    pattern: Pattern
+    # These are indices into the region's `_possible_tables`.
+    table_indices: tuple[int, ...]
+
+    def rotation(self, seed: ir.Node, regions: Sequence[Region]) -> "Rotation":
+        region = regions[self.region_index]
+        possible = _possible_tables(region)
+        return Rotation(seed, self.pattern, tuple(possible[index] for index in self.table_indices), region)
 
 
 @dataclass(frozen=True, eq=False)
 class Rotation:
+    """One place at which a graph rotates q or k."""
+
     # The sum of its two terms, or the operator that holds it.
     node: ir.Node
     pattern: Pattern
@@ -39,16 +62,25 @@ class Rotation:
 
 
 class RotationFinder:
+    """Finds the rotations of a graph.
+
+    Args:
+        probes: The graph at small sizes.
+        far: The graph at a large size, for the branches that small ones do not take.
+        fingerprints: These tell which tables are the same.
+    """
+
     def __init__(self, probes: Sequence[Evaluation], far: Evaluation, fingerprints: Fingerprints) -> None:
         self._probes = probes
         self._far = far
         self._fingerprints = fingerprints
         self._flow = far.flow
-        # The layers of a model are alike, so each form is decoded once.
+        # The layers of a model are alike, so each form is decoded once. A string says why it is no rotation.
         self._answers: dict[Hashable, list[Reading] | str] = {}
         self.look_alikes: dict[ir.Node, str] = {}
 
     def rotations(self) -> Iterator[Rotation]:
+        """Yield the rotations in the order of the graph, and record the look-alikes on the way."""
         taken = set[ir.Node]()
         for node in self._flow.order:
             is_attention = operator(node) == GROUP_QUERY_ATTENTION and fused.rotates_inside(node)
@@ -59,19 +91,21 @@ class RotationFinder:
             except (NotRopeError, RunError) as error:
                 self.look_alikes[node] = str(error)
                 continue
-            taken.update(rotation.region.nodes if rotation.region else ())
+            if rotation.region:
+                taken.update(rotation.region.nodes)
             yield rotation
 
-    def _running(self, node: ir.Node) -> list[Evaluation]:
-        running = [probe for probe in self._probes if probe.runs(node)]
-        if not running and self._far.step.size.tokens <= MAX_TRACED_TOKENS and self._far.runs(node):
+    def _probes_running(self, node: ir.Node) -> list[Evaluation]:
+        """Return the probes that take the branch which holds the node."""
+        if running := [probe for probe in self._probes if probe.runs(node)]:
+            return running
+        if self._far.step.size.tokens <= MAX_TRACED_TOKENS and self._far.runs(node):
             return [self._far]
-        if not running:
-            raise NotRopeError("it stands in a branch that small inputs do not take")
-        return running
+        raise NotRopeError("it stands in a branch that small inputs do not take")
 
     def _inside(self, node: ir.Node) -> Rotation:
-        evaluation = self._running(node)[0]
+        """Return the rotation that an attention operator does itself."""
+        evaluation = self._probes_running(node)[0]
         tables = fused_tables(node)
         if any(value in self._flow.content for table in tables for value in table.sources):
             raise NotRopeError("its positions depend on the tokens")
@@ -79,42 +113,44 @@ class RotationFinder:
         return Rotation(node, Pattern.of(fused.layout_of(node, evaluation), "pairs", rows), tables, None)
 
     def _around(self, seed: ir.Node) -> Rotation:
-        if not (regions := regions_around(seed, self._flow)):
+        """Return the rotation whose terms the seed adds up, or raise NotRopeError."""
+        regions = regions_around(seed, self._flow)
+        if not regions:
             raise NotRopeError("it adds up different tensors")
-        probes = self._running(seed)
+        probes = self._probes_running(seed)
         regions = _worth_decoding(regions, probes[0])
+
         key = tuple(self._form(region, probes) for region in regions)
         if key not in self._answers:
             try:
-                self._answers[key] = _best(regions, probes)
+                self._answers[key] = _best_readings(regions, probes)
             except NotRopeError as error:
                 self._answers[key] = str(error)
-        if isinstance(answer := self._answers[key], str):
+        answer = self._answers[key]
+        if isinstance(answer, str):
             raise NotRopeError(answer)
-        whole, *core = (
-            Rotation(
-                seed, pattern, tuple(_possible_tables(regions[index])[at] for at in places), regions[index]
-            )
-            for index, pattern, places in answer
-        )
-        return replace(whole, core=core[0] if core else None)
+
+        whole, *cores = (reading.rotation(seed, regions) for reading in answer)
+        return replace(whole, core=cores[0] if cores else None)
 
     def _form(self, region: Region, probes: list[Evaluation]) -> Hashable:
-        inner = {
-            value: at for at, value in enumerate((region.x, *(v for n in region.nodes for v in n.outputs)))
-        }
+        """Return a key that is equal for regions with the same nodes, wiring, tables and shapes."""
+        outputs = [value for node in region.nodes for value in node.outputs]
+        inner_numbers = {value: number for number, value in enumerate([region.x, *outputs])}
 
-        def operand(value: ir.Value | None) -> Hashable:
-            if value is None or value in inner:
-                return inner.get(value) if value else None
+        def operand_key(value: ir.Value | None) -> Hashable:
+            if value is None:
+                return None
+            if value in inner_numbers:
+                return inner_numbers[value]
             return self._fingerprints.of(Table(value))
 
-        nodes = tuple((form_of(node), tuple(map(operand, node.inputs))) for node in region.nodes)
+        nodes = tuple((form_of(node), tuple(map(operand_key, node.inputs))) for node in region.nodes)
         return nodes, tuple(probe.shape(region.x) for probe in probes)
 
 
 def _possible_tables(region: Region) -> list[Table]:
-    """In an order that is the same for regions of one form."""
+    """Return whatever may be a table of the region, in an order that is the same for regions of one form."""
     tables: list[Table] = []
     for node in region.nodes:
         if operator(node) in fused.ROTARY_OPERATORS:
@@ -124,65 +160,83 @@ def _possible_tables(region: Region) -> list[Table]:
 
 
 def _worth_decoding(regions: list[Region], probe: Evaluation) -> list[Region]:
-    """For each end: the starts of its shape that differ by more than views, or else the nearest."""
+    """Return, for each y, the regions whose x has its shape, or else the smallest.
+
+    Of regions that differ only by views, only the smallest is kept.
+    """
     by_end: dict[ir.Value, list[Region]] = {}
     for region in regions:
         by_end.setdefault(region.y, []).append(region)
+
     chosen: list[Region] = []
-    for end, around in by_end.items():
-        alike = [region for region in around if probe.shape(region.x) == probe.shape(end)] or around[:1]
-        moves = {
-            sum(operator(node) not in VIEWS for node in region.nodes): region for region in reversed(alike)
-        }
-        chosen += reversed(moves.values())
+    for end, candidates in by_end.items():
+        same_shape = [region for region in candidates if probe.shape(region.x) == probe.shape(end)]
+        by_work: dict[int, Region] = {}
+        for region in same_shape or candidates[:1]:
+            working_nodes = sum(operator(node) not in VIEWS for node in region.nodes)
+            by_work.setdefault(working_nodes, region)
+        chosen += by_work.values()
     return chosen
 
 
-def _best(regions: list[Region], probes: list[Evaluation]) -> list[Reading]:
-    """The one that shows the most: all pairs, the channels that pass, the prefix, and any reordering.
+def _best_readings(regions: list[Region], probes: list[Evaluation]) -> list[Reading]:
+    """Return the reading that shows the most, and then the best that can be replaced, if any can."""
+    ranked = _ranked(_decode_all(regions, probes[0]), regions)
+    best = ranked[0]
+    for probe in probes[1:]:
+        _confirm(best.pattern, regions[best.region_index], probe)
+    cores = [decoded for decoded in ranked if _is_core(decoded.pattern, best.pattern)]
 
-    Then the best of those that can be replaced, if any can.
-    """
-    tracer = Tracer(probes[0])
+    readings = []
+    for index, pattern, tables in [best, *cores[:1]]:
+        possible = _possible_tables(regions[index])
+        readings.append(Reading(index, pattern, tuple(possible.index(table) for table in tables)))
+    return readings
+
+
+def _decode_all(regions: list[Region], probe: Evaluation) -> list[Decoded]:
+    """Return the regions that are rotations. If none is, raise NotRopeError with the first one's reason."""
+    tracer = Tracer(probe)
     reasons = []
     decoded = []
     for index, region in enumerate(regions):
         try:
-            decoded.append((index, *decode(tracer, region)))
+            decoded.append(Decoded(index, *decode(tracer, region)))
         except (NotRopeError, RunError) as error:
             reasons.append(str(error))
     if not decoded:
         raise NotRopeError(reasons[0])
-    innermost = decoded[0][1]
+    return decoded
 
-    def shown(each: tuple[int, Pattern, tuple[Table, ...]]) -> tuple[int, ...]:
-        index, pattern, _ = each
+
+def _ranked(candidates: list[Decoded], regions: list[Region]) -> list[Decoded]:
+    """Sort by how much each shows: all pairs, the channels that pass, the prefix, and any reordering."""
+    innermost = candidates[0].pattern
+
+    def merit(decoded: Decoded) -> tuple[int, ...]:
+        pattern = decoded.pattern
         extent = "tokens" in pattern.rows, len(pattern.read), pattern.head_dim, pattern.has_prefix
         reordering = pattern.read != innermost.read, pattern.write != innermost.write
-        return *extent, *reordering, pattern.arrangement is not None, -len(regions[index].nodes)
+        node_count = len(regions[decoded.region_index].nodes)
+        return *extent, *reordering, pattern.arrangement is not None, -node_count
 
-    decoded.sort(key=shown, reverse=True)
-    index, pattern, _ = decoded[0]
-    for probe in probes[1:]:
-        try:
-            other, _ = decode(Tracer(probe), regions[index])
-        except RunError as error:
-            if probe.runs(regions[index].nodes[-1]):
-                raise NotRopeError(f"it could not be read at a second size. {error}") from error
-            continue
-        if (other.read, other.write, other.cos, other.sin) != (
-            pattern.read,
-            pattern.write,
-            pattern.cos,
-            pattern.sin,
-        ):
-            raise NotRopeError("it pairs its channels in another way at another size")
-    cores = [
-        each
-        for each in decoded
-        if each[1].layout and each[1].arrangement and len(each[1].read) == len(pattern.read)
-    ]
-    return [
-        (at, own, tuple(map(_possible_tables(regions[at]).index, tables)))
-        for at, own, tables in decoded[:1] + cores[:1]
-    ]
+    return sorted(candidates, key=merit, reverse=True)
+
+
+def _confirm(pattern: Pattern, region: Region, probe: Evaluation) -> None:
+    """Raise NotRopeError unless the region has this pattern at another probe too, or does not run there."""
+    try:
+        other, _ = decode(Tracer(probe), region)
+    except RunError as error:
+        if probe.runs(region.nodes[-1]):
+            raise NotRopeError(f"it could not be read at a second size. {error}") from error
+        return
+    same_pairs = other.read == pattern.read and other.write == pattern.write
+    same_entries = other.cos == pattern.cos and other.sin == pattern.sin
+    if not (same_pairs and same_entries):
+        raise NotRopeError("it pairs its channels in another way at another size")
+
+
+def _is_core(part: Pattern, whole: Pattern) -> bool:
+    """Tell whether a part rotates all the pairs of the whole, in a way that can be replaced."""
+    return part.layout is not None and part.arrangement is not None and len(part.read) == len(whole.read)

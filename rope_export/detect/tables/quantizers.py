@@ -1,4 +1,4 @@
-"""The Q/DQ pairs among the nodes that make a site's tables, and whether their ranges can hold those."""
+"""Finds the quantizers among the nodes that make a site's tables, and whether their ranges hold those."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ SHORTFALL = 2**-7
 
 @dataclass(frozen=True)
 class Quantization:
-    """Of a whole tensor."""
+    """The scale and the zero point with which a whole tensor is quantized."""
 
     domain: str
     scale: np.floating
@@ -28,16 +28,22 @@ class Quantization:
 
     @classmethod
     def of(cls, node: ir.Node | None) -> Self | None:
+        """Return those of a quantizer or a dequantizer, if it has one constant scale and an integer type."""
         if node is None or operator(node) not in QUANTIZERS:
             return None
-        given = (input_at(node, at) for at in (1, 2))
-        scale, zero = (ir.convenience.get_const_tensor(value) if value else None for value in given)
-        if scale is None or scale.size != 1 or (zero is not None and zero.numpy().dtype.kind not in "iu"):
+        scale = _constant_input(node, 1)
+        zero_point = _constant_input(node, 2)
+        if scale is None or scale.size != 1:
             return None
-        return cls(node.domain, scale.numpy().flat[0], np.uint8(0) if zero is None else zero.numpy().flat[0])
+        if zero_point is None:
+            return cls(node.domain, scale.numpy().flat[0], np.uint8(0))
+        if zero_point.numpy().dtype.kind not in "iu":
+            return None
+        return cls(node.domain, scale.numpy().flat[0], zero_point.numpy().flat[0])
 
     @property
     def ends(self) -> tuple[float, float]:
+        """The numbers that the smallest and the largest integer stand for."""
         limits = np.iinfo(type(self.zero_point))
         zero = int(self.zero_point)
         return (limits.min - zero) * float(self.scale), (limits.max - zero) * float(self.scale)
@@ -52,14 +58,23 @@ class Quantization:
         return np.clip(np.rint(values / step) * step, min(self.ends), max(self.ends))
 
     def holds(self, bound: float) -> bool:
-        return min(-self.ends[0], self.ends[1]) >= bound * (1 - SHORTFALL)
+        """Tell whether the range covers -bound to bound, or falls only just short."""
+        low, high = self.ends
+        return min(-low, high) >= bound * (1 - SHORTFALL)
 
     def symmetric(self, bound: float) -> Self:
-        limits = np.iinfo(type(self.zero_point))
+        """Return a quantization of the same types whose range is -bound to bound."""
+        float_type = type(self.scale)
+        integer_type = type(self.zero_point)
+        limits = np.iinfo(integer_type)
         zero = (limits.min + limits.max + 1) // 2
-        return type(self)(
-            self.domain, type(self.scale)(bound / (limits.max - zero)), type(self.zero_point)(zero)
-        )
+        scale = bound / (limits.max - zero)
+        return type(self)(self.domain, float_type(scale), integer_type(zero))
+
+
+def _constant_input(node: ir.Node, index: int) -> ir.TensorProtocol | None:
+    value = input_at(node, index)
+    return ir.convenience.get_const_tensor(value) if value else None
 
 
 def activation_quantizers(nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
@@ -67,51 +82,67 @@ def activation_quantizers(nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
 
 
 def angle_nodes(tables: Iterable[Table]) -> list[ir.Node]:
-    """Those that make the positions, the frequencies and their products."""
+    """Return the nodes that make the positions, the frequencies and their products."""
     angles = [node.inputs[0] for node in cone(tables) if operator(node) in TRIGONOMETRY]
     return upstream(filter(None, angles), inputs_of=value_inputs)
 
 
 def has_quantized_frequencies(tables: Iterable[Table]) -> bool:
-    return bool([*_stored_whole_numbers(angle_nodes(tables))])
+    return bool(_stored_integers(angle_nodes(tables)))
 
 
 def joins_8_bit_lookups(tables: Iterable[Table]) -> bool:
-    """Their roundings add up to more than one step of the finished table."""
-    return any(
-        sum(number.dtype.itemsize <= 1 for number in _stored_whole_numbers(cone([table]))) > 1
-        for table in tables
-    )
+    """Tell whether a table is made from several stored tensors of 8 bits or fewer.
+
+    Their roundings add up to more than one step of the finished table.
+    """
+    for table in tables:
+        narrow = [tensor for tensor in _stored_integers(cone([table])) if tensor.dtype.itemsize <= 1]
+        if len(narrow) > 1:
+            return True
+    return False
 
 
-def _stored_whole_numbers(nodes: Iterable[ir.Node]) -> Iterator[ir.TensorProtocol]:
-    stored = (node.inputs[0] for node in nodes if node.op_type == "DequantizeLinear")
-    return (each for value in stored if value and (each := value.const_value) is not None and each.size > 1)
+def _stored_integers(nodes: Iterable[ir.Node]) -> list[ir.TensorProtocol]:
+    """Return the stored tensors, other than scalars, that these nodes dequantize."""
+    values = [node.inputs[0] for node in nodes if node.op_type == "DequantizeLinear"]
+    tensors = [value.const_value for value in values if value]
+    return [tensor for tensor in tensors if tensor is not None and tensor.size > 1]
 
 
 def amplitude_bound(tables: list[Table], evaluation: Evaluation) -> float:
-    """No entry of cos or sin is larger, at any position: the largest number that goes into them, or 1."""
+    """Return a bound on cos and sin at any position: the largest constant that goes into them, or 1."""
     angles = set(angle_nodes(tables))
-    flow = evaluation.flow
-    nodes = [node for node in cone(tables) if node not in angles and node.outputs[0] in flow.dependent]
-    operands = (
-        value
-        for node in nodes
-        if operator(node) not in (*QUANTIZERS, *TRIGONOMETRY)
-        for value in value_inputs(node)
-    )
-    arrays = (evaluation.value(value) for value in operands if value not in flow.dependent)
-    return max([1.0, *(float(np.abs(array).max(initial=0)) for array in arrays if array.dtype.kind == "f")])
+    dependent = evaluation.flow.dependent
+    bound = 1.0
+    for node in cone(tables):
+        if (
+            node in angles
+            or node.outputs[0] not in dependent
+            or operator(node) in (*QUANTIZERS, *TRIGONOMETRY)
+        ):
+            continue
+        for value in value_inputs(node):
+            if value in dependent:
+                continue
+            constant = evaluation.value(value)
+            if constant.dtype.kind == "f":
+                bound = max(bound, float(np.abs(constant).max(initial=0)))
+    return bound
 
 
 def moved_from(node: ir.Node) -> list[ir.Value]:
-    """The inputs whose elements the node only moves."""
+    """Return the inputs whose elements the node only moves."""
     name = operator(node)
-    return list(filter(None, node.inputs[MOVES.get(name, slice(1 if name in VIEWS else 0))]))
+    if name in MOVES:
+        return list(filter(None, node.inputs[MOVES[name]]))
+    if name in VIEWS:
+        return list(filter(None, node.inputs[:1]))
+    return []
 
 
 def too_narrow(tables: list[Table], evaluation: Evaluation) -> ir.Node | None:
-    """A quantizer whose range is what some positions gave, and not what all can."""
+    """Return a quantizer of the tables whose range is what some positions gave, and not what all can."""
     angles = set(angle_nodes(tables))
     dependent = evaluation.flow.dependent
     nodes = [
@@ -119,11 +150,22 @@ def too_narrow(tables: list[Table], evaluation: Evaluation) -> ir.Node | None:
         for quantizer in activation_quantizers(cone(tables))
         if quantizer not in angles and quantizer.outputs[0] in dependent
     ]
-    bound = amplitude_bound(tables, evaluation) if nodes else 1.0
+    if not nodes:
+        return None
+
+    bound = amplitude_bound(tables, evaluation)
     for node in nodes:
-        own = Quantization.of(node)
-        producer = node.inputs[0].producer() if node.inputs[0] else None
-        before = {Quantization.of(value.producer()) for value in moved_from(producer)} if producer else set()
-        if own and not own.holds(bound) and before != {own}:
+        quantization = Quantization.of(node)
+        earlier = _earlier_quantizations(node)
+        # A quantizer that only repeats the one before it clips nothing more.
+        if quantization and not quantization.holds(bound) and earlier != {quantization}:
             return node
     return None
+
+
+def _earlier_quantizations(quantizer: ir.Node) -> set[Quantization | None]:
+    """Return how the tensors that were just moved into the quantizer's input had been quantized."""
+    producer = quantizer.inputs[0].producer() if quantizer.inputs[0] else None
+    if producer is None:
+        return set()
+    return {Quantization.of(value.producer()) for value in moved_from(producer)}

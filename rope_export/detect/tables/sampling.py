@@ -1,4 +1,7 @@
-"""A site's cos and sin at any step, also at those that a file of fixed sizes would need many runs for."""
+"""Computes a site's cos and sin at any step, also one that a file of fixed sizes needs many runs for.
+
+A sample is the phasors, cos + i sin, that the file gives for each token of a step.
+"""
 
 import re
 from collections.abc import Iterator
@@ -14,12 +17,16 @@ from rope_export.detect.sites import RopeSite
 from rope_export.detect.tables.fitting import Allowance
 from rope_export.detect.tables.table import cone_inputs
 from rope_export.onnx_files.dataflow import downstream
-from rope_export.onnx_files.interface.signature import Role
+from rope_export.onnx_files.interface.signature import Role, TensorInfo
 from rope_export.runtimes.weightless.evaluator import Evaluation, PartialEvaluator, UnknownError
 from rope_export.system.memory import available_memory
 
-# Tables of one size that are held at a time, each of 4 bytes an entry.
+# This many tables of one size are held at a time.
 TABLES_IN_MEMORY = 12
+BYTES_PER_ENTRY = 4
+# Tables of up to this many entries are taken to fit, without asking how much memory is free.
+FEW_ENTRIES = 2**20
+# A widened file is tried on this many of its own steps, with positions below the second number.
 TRIAL_STEPS = 3
 TRIAL_POSITIONS = 7
 # Where a step rotates the past again, the rows of a past up to this length are looked at too.
@@ -32,13 +39,15 @@ COUNTERS = (Role.PAST_LENGTH, Role.TOTAL_LENGTH, Role.LAST_INDEX, Role.CACHE_POS
 @dataclass(frozen=True)
 class Sample:
     step: Step
-    # `[batch or 1, tokens, pairs]`: cos + i sin for each pair's first channel, and its second if that
-    # differs.
+    # `[batch or 1, tokens, pairs]`: cos + i sin for each pair's first channel.
     phasors: np.ndarray
+    # The same for its second channel, if that differs.
     second: np.ndarray | None = None
 
 
 class Sampler:
+    """Takes samples of one site's tables."""
+
     def __init__(self, evaluator: PartialEvaluator, site: RopeSite, probes: list[Evaluation]) -> None:
         self.site = site
         self.signature = evaluator.feeder.signature
@@ -46,6 +55,7 @@ class Sampler:
         self._probes = probes
         self.probe = next(filter(site.runs_in, probes), probes[0])
         names = {value.name for value in cone_inputs(site.tables)}
+        # The roles of the inputs that the tables are computed from.
         self.roles = {info.role for info in self.signature.inputs if info.name in names}
 
     @property
@@ -60,28 +70,33 @@ class Sampler:
     @cached_property
     def rotates_past(self) -> bool:
         """Whether the keys are kept unrotated, and all are rotated at each step."""
-        probe = next((each for each in self._probes if each.step.past and self.site.runs_in(each)), None)
+        with_past = (probe for probe in self._probes if probe.step.past)
+        probe = next(filter(self.site.runs_in, with_past), None)
         if probe is None or "tokens" not in self.site.pattern.rows:
             return False
-        return self.site.phasors(probe)[0].shape[1] in (probe.step.total, self.signature.slots)
+        phasors, _ = self.site.phasors(probe)
+        return phasors.shape[1] in (probe.step.total, self.signature.slots)
 
     @cached_property
     def allowance(self) -> Allowance:
         return self.site.allowance(self.probe)
 
     def samples(self, step: Step) -> Iterator[Sample]:
-        """One, or one for each run that the file needs. None where the site's branch is not taken.
+        """Yield the step's sample, or one for each run that the file needs.
 
-        Raises RunError where the file has no tables, and NotRunError where they would not fit in memory.
+        There is none where the site's branch is not taken.
+
+        Raises:
+            RunError: The file has no tables there.
+            NotRunError: The tables would not fit in memory.
         """
-        each = None if step.size.grid else self.signature.fixed("tokens")
-        if each in (None, step.size.tokens):
+        fixed_tokens = None if step.size.grid else self.signature.fixed("tokens")
+        if fixed_tokens in (None, step.size.tokens):
             yield from self._sample(self._evaluator, step)
         elif self._widened:
             yield from self._sample(self._widened, step)
         else:
-            for part in self._parts(step, each or 1):
-                yield from self._sample(self._evaluator, part)
+            yield from self._samples_in_parts(step, fixed_tokens or 1)
 
     def refuses(self, step: Step) -> bool:
         """Tell whether the step's last token gets an error, or a NaN that reaches the outputs.
@@ -101,81 +116,87 @@ class Sampler:
 
     @cached_property
     def _keeps_nan(self) -> bool:
+        """Whether a NaN in the tables meets no node that would turn it into a number."""
         reached = downstream(self._evaluator.model.graph, (table.value for table in self.site.tables))
         scrubbing = (node for node in self._evaluator.flow.order if SCRUBS_NAN.search(node.op_type))
         return reached.isdisjoint(node.outputs[0] for node in scrubbing)
 
     def runs_needed(self, tokens: int) -> int:
-        each = self.signature.fixed("tokens")
-        return 1 if each is None or self._widened else -(-tokens // each)
+        """Return how many evaluations it takes to sample this many tokens."""
+        fixed_tokens = self.signature.fixed("tokens")
+        if fixed_tokens is None or self._widened:
+            return 1
+        return _divided_up(tokens, fixed_tokens)
 
     @cached_property
     def _widened(self) -> PartialEvaluator | None:
-        """With any number of tokens, if the tables then come out as they do in the file's own steps."""
+        """An evaluator that takes any number of tokens, if its tables are those of the file's own steps."""
         signature = self.signature
-        each = self.signature.fixed("tokens") or 1
+        fixed_tokens = signature.fixed("tokens") or 1
         # A fixed cache or length leaves few enough steps, unless the positions are free to go past it.
         if signature.capacity and self.roles != {Role.POSITIONS}:
             return None
-        freed = ("tokens",) if signature.decodes else ("tokens", "total")
-        inputs = tuple(
-            replace(
-                info,
-                shape=tuple(None if a in freed else n for a, n in zip(info.axes, info.shape, strict=True)),
-            )
-            for info in signature.inputs
-        )
+
+        freed_axes = ("tokens",) if signature.decodes else ("tokens", "total")
+        inputs = tuple(_with_dynamic_axes(info, freed_axes) for info in signature.inputs)
         feeder = replace(self._evaluator.feeder, signature=replace(signature, inputs=inputs, settled={}))
-        widened = self._evaluator.widened(feeder, each)
-        size = signature.fitted(Size(each))
-        size = replace(size, tokens=TRIAL_STEPS * each)
-        # They stay small, so that no threshold lies between the parts.
+        widened = self._evaluator.widened(feeder, fixed_tokens)
+        return widened if self._agrees_with_parts(widened, fixed_tokens) else None
+
+    def _agrees_with_parts(self, widened: PartialEvaluator, fixed_tokens: int) -> bool:
+        """Tell whether one long step of the widened file gives the tables of several of the file's own."""
+        size = replace(self.signature.fitted(Size(fixed_tokens)), tokens=TRIAL_STEPS * fixed_tokens)
+        # The positions stay small, so that no threshold lies between the parts.
         positions = np.indices((3, size.batch, size.tokens)).sum(axis=0) % TRIAL_POSITIONS
         step = Step(size, positions if Role.POSITIONS in self.roles else None)
         try:
             [whole] = self._sample(widened, step)
-            parts = [one for part in self._parts(step, each) for one in self._sample(self._evaluator, part)]
+            parts = list(self._samples_in_parts(step, fixed_tokens))
         except (RunError, NotRunError, ValueError):
-            return None
-        return (
-            widened
-            if np.array_equal(whole.phasors, np.concatenate([one.phasors for one in parts], axis=1))
-            else None
-        )
+            return False
+        return np.array_equal(whole.phasors, np.concatenate([part.phasors for part in parts], axis=1))
 
-    def _parts(self, step: Step, each: int) -> Iterator[Step]:
-        room = self.signature.capacity
-        for start in range(0, step.size.tokens, each):
-            past = step.past + start if self.continues else 0
-            positions = None
-            if step.positions is not None or not self.continues or self.signature.needs_full_past:
-                positions = step.positions_on(3)[
-                    ..., np.minimum(np.arange(start, start + each), step.size.tokens - 1)
-                ]
+    def _samples_in_parts(self, step: Step, tokens: int) -> Iterator[Sample]:
+        for part in self._parts(step, tokens):
+            yield from self._sample(self._evaluator, part)
+
+    def _parts(self, step: Step, tokens: int) -> Iterator[Step]:
+        """Split a step into steps that have this many tokens."""
+        capacity = self.signature.capacity
+        for start in range(0, step.size.tokens, tokens):
+            if step.positions is None and self.continues and not self.signature.needs_full_past:
+                positions = None
+                past = step.past + start
+            else:
+                # The last part is filled up with copies of the last token.
+                indices = np.minimum(np.arange(start, start + tokens), step.size.tokens - 1)
+                positions = step.positions_on(3)[..., indices]
                 past = step.past
-            mask = None if step.mask is None else np.pad(step.mask, ((0, 0), (0, each)), constant_values=True)
-            past = min(past, room - each) if room else past
-            yield Step(
-                replace(step.size, tokens=each),
-                positions,
-                past,
-                None if mask is None else mask[:, : past + each],
-            )
+            if capacity:
+                past = min(past, capacity - tokens)
+
+            mask = None
+            if step.mask is not None:
+                padded = np.pad(step.mask, ((0, 0), (0, tokens)), constant_values=True)
+                mask = padded[:, : past + tokens]
+            yield Step(replace(step.size, tokens=tokens), positions, past, mask)
 
     def _sample(self, evaluator: PartialEvaluator, step: Step) -> Iterator[Sample]:
+        """Yield the sample of one run, and then one of the whole sequence if the run rotates its past too."""
         size = step.size
-        pattern = self.site.pattern
-        entries = size.batch * size.tokens * max(form.width for form in pattern.forms)
-        if entries > 2**20 and 4 * TABLES_IN_MEMORY * entries > available_memory():
+        entries = size.batch * size.tokens * max(form.width for form in self.site.pattern.forms)
+        if entries > FEW_ENTRIES and BYTES_PER_ENTRY * TABLES_IN_MEMORY * entries > available_memory():
             raise NotRunError(f"the tables for {size} would not fit in memory")
+
         fed = step
         if self.signature.needs_full_past and Role.POSITIONS in self.roles:
-            fed = replace(
-                step, positions=step.positions_on(3), past=self.signature.fixed("past") or 0, mask=None
-            )
-        if (stretch := self.signature.positions_per_token) > 1:
-            fed = replace(step, size=size.with_tokens(-(-size.tokens // stretch)))
+            full_past = self.signature.fixed("past") or 0
+            fed = replace(step, positions=step.positions_on(3), past=full_past, mask=None)
+        stretch = self.signature.positions_per_token
+        if stretch > 1:
+            fed = replace(step, size=size.with_tokens(_divided_up(size.tokens, stretch)))
             step = replace(step, size=size.with_tokens(stretch * fed.size.tokens))
+
         evaluation = evaluator.at(fed)
         try:
             if not self.site.runs_in(evaluation):
@@ -185,17 +206,21 @@ class Sampler:
             raise NotRunError(f"the tables for {size} do not fit in memory") from error
         except RequestError as error:
             raise NotRunError(error.cause.rstrip(".")) from error
-        if size.grid and phasors.shape[1] >= size.tokens:
-            step = replace(step, size=replace(size, tokens=phasors.shape[1]))
-        yield Sample(
-            step, self._by_token(phasors, step), None if second is None else self._by_token(second, step)
-        )
+
+        rows = phasors.shape[1]
+        if size.grid and rows >= size.tokens:
+            step = replace(step, size=replace(size, tokens=rows))
+        first_by_token = self._by_token(phasors, step)
+        second_by_token = None if second is None else self._by_token(second, step)
+        yield Sample(step, first_by_token, second_by_token)
+
         is_plain = step.positions is None and step.mask is None and 0 < step.past <= PAST_ROWS_COMPARED
-        if is_plain and phasors.shape[1] == step.total and self.rotates_past:
+        if is_plain and rows == step.total and self.rotates_past:
             yield Sample(Step(size.with_tokens(step.total)), phasors, second)
 
     def _by_token(self, phasors: np.ndarray, step: Step) -> np.ndarray:
-        (batch, rows, pairs) = phasors.shape
+        """Return the phasors with one row for each of the step's tokens, or raise RunError."""
+        batch, rows, pairs = phasors.shape
         size = step.size
         if rows == size.tokens:
             return phasors
@@ -204,11 +229,20 @@ class Sampler:
             return np.broadcast_to(phasors, (batch, size.tokens, pairs))
         if (batch, rows) == (1, size.batch * size.tokens) and not self.rotates_past:
             return phasors.reshape(size.batch, size.tokens, pairs)
-        is_last = self.signature.cache_layout == "left-padded"
-        if (
-            self.signature.decodes
-            and rows in (step.total, self.signature.slots)
-            and (is_last or rows >= step.total)
-        ):
-            return phasors[:, -size.tokens :] if is_last else phasors[:, step.past : step.total]
+
+        covers_the_cache = self.signature.decodes and rows in (step.total, self.signature.slots)
+        if covers_the_cache and self.signature.cache_layout == "left-padded":
+            return phasors[:, -size.tokens :]
+        if covers_the_cache and rows >= step.total:
+            return phasors[:, step.past : step.total]
         raise RunError(f"The tables have {rows:,} rows for {size.tokens:,} tokens.")
+
+
+def _with_dynamic_axes(info: TensorInfo, axes: tuple[str, ...]) -> TensorInfo:
+    lengths = zip(info.axes, info.shape, strict=True)
+    return replace(info, shape=tuple(None if axis in axes else length for axis, length in lengths))
+
+
+def _divided_up(count: int, divisor: int) -> int:
+    """Divide, and round up."""
+    return (count + divisor - 1) // divisor

@@ -1,4 +1,4 @@
-"""How a site's tables behave along a sequence: their frequencies, where those change, and where they end."""
+"""Surveys a site's tables along a sequence: their frequencies, where those change, and where they end."""
 
 import bisect
 from collections.abc import Callable
@@ -15,75 +15,93 @@ from rope_export.detect.tables.sampling import Sample, Sampler
 from rope_export.onnx_files.interface.signature import Role
 
 SHORT = 16
+# A fit looks at no more tokens than this.
 WINDOW = 4096
-# Where each token takes a run of its own.
+# A step is cut to this many tokens where it would otherwise need more runs than this.
 FEW_RUNS = 64
 LONGEST_PROMPT = 2**17
 SAMPLES_PAST_THE_END = 12
 
 
 def flattened(samples: list[Sample], axes: int) -> tuple[Floats, np.ndarray]:
-    """`[axes, tokens]` and `[tokens, pairs]`, of the first row of the batch."""
+    """Return the positions, `[axes, tokens]`, and phasors, `[tokens, pairs]`, of the batch's first row."""
     coordinates = np.concatenate([sample.step.positions_on(axes)[:, 0] for sample in samples], axis=1)
-    return coordinates.astype(np.float64), np.concatenate([sample.phasors[0] for sample in samples])
+    phasors = np.concatenate([sample.phasors[0] for sample in samples])
+    return coordinates.astype(np.float64), phasors
 
 
 @dataclass(frozen=True)
 class Survey:
+    """Asks about one site's tables at chosen sequence lengths."""
+
     sampler: Sampler
     # Whether a length is reached after a past, where the file can have one, or in a prompt.
     cached: bool = True
 
     def step_to(self, length: int, tokens: int) -> Step:
-        """One that ends at `length`, and has that many tokens if it need not have more."""
+        """Return a step that ends at `length`, and has that many tokens if it need not have more."""
         sampler = self.sampler
-        signature = self.sampler.signature
-        tokens = min(tokens if sampler.runs_needed(tokens) <= FEW_RUNS else FEW_RUNS, length)
-        is_fixed = signature.fixed("tokens")
-        is_free = Role.POSITIONS in sampler.roles
-        has_room = length <= (signature.capacity or length)
-        if sampler.continues and (self.cached or is_fixed) and has_room:
-            return Step(signature.fitted(Size(1)).with_tokens(tokens), past=length - tokens)
+        signature = sampler.signature
+        if sampler.runs_needed(tokens) > FEW_RUNS:
+            tokens = FEW_RUNS
+        tokens = min(tokens, length)
         size = signature.fitted(Size(1))
-        if is_free and (is_fixed or length > LONGEST_PROMPT or not has_room):
-            return Step(
-                size.with_tokens(tokens), np.tile(np.arange(length - tokens, length), (3, size.batch, 1))
-            )
+        has_fixed_tokens = bool(signature.fixed("tokens"))
+        has_room = length <= (signature.capacity or length)
+
+        # The length is reached after a past, or else by given positions, or else by one whole prompt.
+        if sampler.continues and (self.cached or has_fixed_tokens) and has_room:
+            return Step(size.with_tokens(tokens), past=length - tokens)
+        prompt_is_unfit = has_fixed_tokens or length > LONGEST_PROMPT or not has_room
+        if Role.POSITIONS in sampler.roles and prompt_is_unfit:
+            positions = np.tile(np.arange(length - tokens, length), (3, size.batch, 1))
+            return Step(size.with_tokens(tokens), positions)
         return Step(size.with_tokens(length))
 
     def samples(self, length: int, tokens: int) -> list[Sample]:
         return list(self.sampler.samples(self.step_to(length, tokens)))
 
     def fit_at(self, length: int) -> Fit | None:
-        """None unless fixed frequencies give the tables of a step that ends there."""
+        """Return the fixed frequencies that give the tables of a step which ends at `length`, if any do."""
+        # A cached step leaves at least one token for its past.
+        most_tokens = length - 1 if self.cached else length
         try:
-            samples = self.samples(length, min(WINDOW, length - self.cached))
+            samples = self.samples(length, min(WINDOW, most_tokens))
         except (RunError, NotRunError):
             return None
-        found = fit(*flattened(samples, 1), self.sampler.allowance) if samples else None
-        return found if found and found.explains(*flattened(samples, 1)).all() else None
+        if not samples:
+            return None
+
+        coordinates, phasors = flattened(samples, 1)
+        fitted = fit(coordinates, phasors, self.sampler.allowance)
+        if fitted and fitted.explains(coordinates, phasors).all():
+            return fitted
+        return None
 
     def first_fit(self, count: int) -> Fit | None:
-        """That of short sequences, measured over the longest for which it holds."""
+        """Return the fit of short sequences, measured over the longest for which it holds, up to `count`."""
         best = None
-        for length in sorted({min(each, count) for each in (4, SHORT, SHORT**2, WINDOW)}):
-            found = self.fit_at(length)
-            if found is None or (best and not best.agrees_with(found.frequencies)):
+        for length in sorted({min(length, count) for length in (4, SHORT, SHORT**2, WINDOW)}):
+            fitted = self.fit_at(length)
+            if fitted is None or (best and not best.agrees_with(fitted.frequencies)):
                 break
-            best = found
-        # A rotation in the branch for cached steps has no prompts.
-        return best if best or self.cached else Survey(self.sampler).first_fit(count)
+            best = fitted
+
+        if best is None and not self.cached:
+            # A rotation in the branch for cached steps has no prompts.
+            return Survey(self.sampler, cached=True).first_fit(count)
+        return best
 
     def reach(self, count: int) -> int:
-        """How many of the first `count` positions the tables have."""
+        """Return how many of the first `count` positions the tables have."""
 
-        def has(length: int) -> bool:
+        def has_last_row(length: int) -> bool:
             try:
                 return all(np.isfinite(sample.phasors[:, -1]).all() for sample in self.samples(length, 1))
             except RunError:
                 return False
 
-        return _longest(has, count)
+        return _longest(has_last_row, count)
 
     def stops_from(self, first: int, count: int) -> bool:
         """Tell whether the tables give an error or NaN from position `first` on, sampled up to `count`.
@@ -96,28 +114,29 @@ class Survey:
         spread = np.geomspace(first + 1, max(count, first + 2), SAMPLES_PAST_THE_END).round().astype(int)
         steps = [self.step_to(length, 1) for length in sorted({first + 2, *spread.tolist()})]
         # A step that straddles the end may be served by broadcasting.
-        return all(map(self.sampler.refuses, [self.step_to(first + 1, 2), *steps]))
+        straddling = self.step_to(first + 1, 2)
+        return all(self.sampler.refuses(step) for step in [straddling, *steps])
 
-    def steady_length(self, found: Fit, count: int) -> int:
-        """The longest sequence whose last token still follows `found`."""
+    def steady_length(self, fitted: Fit, count: int) -> int:
+        """Return the longest length, up to `count`, at which the last token still follows the fit."""
+
+        def explains_last_token(sample: Sample) -> bool:
+            coordinates = sample.step.positions_on(1)[:, 0, -1:].astype(np.float64)
+            return bool(fitted.explains(coordinates, sample.phasors[0, -1:]).all())
 
         def follows(length: int) -> bool:
             try:
                 samples = self.samples(length, 1)
             except RunError:
                 return False
-            return all(
-                found.explains(
-                    sample.step.positions_on(1)[:, 0, -1:].astype(np.float64), sample.phasors[0, -1:]
-                ).all()
-                for sample in samples
-            )
+            return all(map(explains_last_token, samples))
 
         return _longest(follows, count)
 
 
 def _longest(holds: Callable[[int], bool], count: int) -> int:
-    """Short lengths go first, since they are cheap."""
+    """Return the longest length up to `count` for which `holds` is true, given that it stays false after."""
+    # Short lengths go first, since they are cheap.
     low = 0
     high = min(SHORT, count)
     while holds(high):
@@ -125,4 +144,6 @@ def _longest(holds: Callable[[int], bool], count: int) -> int:
             return count
         low = high
         high = min(4 * high + 1, count)
-    return bisect.bisect_left(range(high), True, low + 1, key=lambda length: not holds(length)) - 1
+
+    first_failure = bisect.bisect_left(range(high), True, lo=low + 1, key=lambda length: not holds(length))
+    return first_failure - 1
