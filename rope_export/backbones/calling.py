@@ -98,5 +98,6 @@ def spare_copy(
         return copy.deepcopy(model, memo).eval()
     except Exception as error:  # whatever an attribute raises when it is copied
         raise RequestError(
-            f"The model cannot be copied. {summary(error)}", "Remove the attribute that holds this."
+            f"The model cannot be copied. {summary(error)}",
+            "Remove the attribute on which copy.deepcopy(model) fails.",
         ) from error

@@ -139,7 +139,7 @@ def with_own_sizes(signature: Signature, inputs: Inputs, asked: list[Size]) -> S
             unknown.remove("batch")
         if len(unknown) > 1 and not asked:
             raise RequestError(
-                f"The file fixes {axis.input_name} at {axis.length}, which several grids give.",
+                f"An axis of {axis.input_name} is fixed at {axis.length}, which several grids give.",
                 "Say which with --grid HxW.",
             )
         if not unknown:

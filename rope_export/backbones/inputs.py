@@ -110,7 +110,8 @@ class Custom:
                 return {name: np.asarray(value) for name, value in self.function(size).items()}
             except Exception as error:  # a user's function raises whatever its code does
                 raise InputsError(
-                    f"At {size}, the inputs' function raised {summary(error)}", "Mend it."
+                    f"At {size}, the inputs' function raised {summary(error)}",
+                    "Make it return inputs at every size.",
                 ) from error
 
     def axis_name(self, name: str, axis: int, default: int | str) -> int | str:

@@ -48,7 +48,7 @@ def withdraw_reports(arguments: Sequence[str], cause: str) -> None:
             continue
         path = Path(name)
         if _is_report(kind, path) and not is_read_only(path):
-            from rope_export.cli.results import RENDERERS
+            from rope_export.cli.reporting import RENDERERS
             from rope_export.verdict.results import Report
 
             refusal = RENDERERS[kind](Report(refused=cause))

@@ -88,7 +88,7 @@ class Plan:
     def __post_init__(self) -> None:
         if self.packing and self.kind != "apply":
             raise RequestError(
-                "--layout is that of q and k, which a graph of tables does not take.", "Leave it out."
+                "--layout applies to q and k, and --graph tables takes neither.", "Leave it out."
             )
         if self.dtype.name not in self.target.dtypes:
             raise UnsupportedError(

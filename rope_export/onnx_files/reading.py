@@ -83,7 +83,10 @@ def _parse(path: Path) -> ir.Model:
         raise RequestError(f"The file is damaged. {error}", AGAIN) from error
     for value in (*model.graph.inputs, *model.graph.outputs):
         if not isinstance(value.type, ir.TensorType | None) or value.dtype == ir.DataType.STRING:
-            raise RequestError(f"{value.name} is not a tensor of numbers.", "Give the backbone alone.")
+            raise RequestError(
+                f"{value.name} is not a tensor of numbers.",
+                "Export the model without the tokenizer or other steps on strings, sequences or maps.",
+            )
     return model
 
 

@@ -157,11 +157,11 @@ def _node_fault(node: ir.Node, attributes: dict[str, ir.Attr], model: ir.Model) 
         return fault
 
     if node.op_type == "If" and any(len(body.outputs) != len(node.outputs) for body in subgraphs(node)):
-        return "has other outputs than its branches"
+        return "has another number of outputs than its branches"
     if node.op_type == "Constant":
         has_one_value = len(attributes) == 1 and all(name in schema.attribute_types for name in attributes)
         if not has_one_value:
-            return "has no one value"
+            return "does not have exactly one value"
     return None
 
 

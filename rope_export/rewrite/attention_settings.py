@@ -96,7 +96,7 @@ class MendAttention(Rewrite):
         name = operator(attention.node)
         setting = self._repair.setting.name
         if name not in ("Softmax", GROUP_QUERY_ATTENTION, *MASK_AND_PAST):
-            raise CannotMendError(f"its {attention.node.op_type} is not edited here")
+            raise CannotMendError(f"rope-export cannot edit {attention.node.op_type} nodes")
         if (name, setting) == (MULTI_HEAD_ATTENTION, "softcap"):
             raise CannotMendError("MultiHeadAttention has none")
         is_in_place = self.file.signature.cache_layout == "written in place"
@@ -131,7 +131,7 @@ class MendAttention(Rewrite):
                 if _holds_window(slot[0], array, file_window):
                     constants[slot] = (array + np.sign(array) * growth).astype(array.dtype)
         if not constants:
-            raise CannotMendError("the number that its own window comes from was not found")
+            raise CannotMendError("the constant that holds the file's window was not found")
         return constants
 
 

@@ -110,4 +110,4 @@ class RemoteSession(Session):
             yield
         except WorkerLostError as error:
             self.close(is_sound=False)
-            raise kind(f"The {self._name} runtime was lost. {error}") from error
+            raise kind(f"The {self._name} runtime stopped. {error}") from error

@@ -65,7 +65,10 @@ def located(source: Source, revision: str | None, subfolder: str | None) -> Sour
     subfolder = subfolder or given.subfolder
     chosen = str(HubName(given.repository, revision, subfolder.strip("/")))
     if not is_hub_id(chosen):
-        raise RequestError(f"{brief(chosen)} names no revision and subfolder.", "Check their spelling.")
+        raise RequestError(
+            f"The revision or the subfolder in {brief(chosen)} has a character that is not allowed.",
+            "Check their spelling.",
+        )
     return chosen
 
 

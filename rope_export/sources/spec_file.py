@@ -42,7 +42,11 @@ def parse_spec(text: str) -> list[Variant]:
     if len(text) > MAX_SPEC_CHARACTERS:
         raise RequestError(f"A spec file may have {MAX_SPEC_CHARACTERS} characters at most.", "Shorten it.")
     if any(line.count(".") > MAX_LINE_DOTS for line in text.splitlines()):
-        raise too_deep()
+        # A key with that many dots would be nested too deeply for the parser.
+        raise RequestError(
+            f"A line has more than {MAX_LINE_DOTS:,} dots, as only a deeply nested key or a long list has.",
+            "Break a long list into several lines.",
+        )
 
     try:
         table = tomllib.loads(text)

@@ -156,7 +156,10 @@ def _rotated_pairs(spec: TransformersSpec, values: Mapping[str, Any], family: Fa
 
 
 def _scaled_context(spec: TransformersSpec, values: Mapping[str, Any]) -> int:
-    """Return the number of positions that the spec declares, or that its scaling reaches if that is more."""
+    """Return the length of lookup tables: what the spec declares, or what its scaling reaches.
+
+    That may be more than `context_of` gives, since users run a scaled model past its declared length.
+    """
     declared = spec.max_position_embeddings or 0
     unscaled = declared if values["rope_type"] in ("linear", "dynamic") else values.get(ORIGINAL, 0)
     scaled = int(unscaled * values.get("factor", 1))

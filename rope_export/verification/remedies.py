@@ -100,5 +100,5 @@ def remedy(scenario: Scenario, step: Step, signature: Signature, context: Contex
         return OUTSIDE_ROPE
     if step.past and scenario.suspect == SETTINGS:
         # With one token a step, no prompt can have shown the settings to be right.
-        return f"{SETTINGS} Or else the cache is not carried rightly."
+        return f"{SETTINGS} Or the presents do not continue the pasts."
     return scenario.suspect if signature.decodes else f"{scenario.suspect} {EXPORT_AGAIN}"

@@ -40,7 +40,9 @@ def run_function(path: Path, name: str) -> tuple[nn.Module, Inputs | None]:
                 spec.loader.exec_module(namespace)
                 result = getattr(namespace, name)() if hasattr(namespace, name) else None
         except (Exception, SystemExit) as error:
-            raise RequestError(f"Running it raised {summary(error)}", "Mend the file.") from error
+            raise RequestError(
+                f"Running it raised {summary(error)}", "Run that function by itself to see where it fails."
+            ) from error
 
     if not hasattr(namespace, name):
         functions = [key for key, value in vars(namespace).items() if callable(value)]

@@ -51,7 +51,7 @@ def soft_cap(cut: Cut, probe: Evaluation) -> float | None:
         factor = node.inputs[1 - index]
         if factor is not None and factor not in cut.flow.dependent:
             number = float(probe.value(factor).flat[0])
-            return number if operator(node) == "Mul" else 1 / number
+            return number if operator(node) == "Mul" or not number else 1 / number
     return 1.0
 
 

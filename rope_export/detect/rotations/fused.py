@@ -103,7 +103,7 @@ def _input_shape(node: ir.Node, evaluation: Evaluation) -> tuple[int, ...]:
     assert node.inputs[0] is not None
     shape = evaluation.shape(node.inputs[0])
     if len(shape) not in (3, 4) or node.attributes.get_int("is_packed_batching"):
-        raise RunError(f"{operator(node)} takes its tokens in a form that is not known here.")
+        raise RunError(f"{operator(node)} must take three or four axes, without packed batching.")
     return shape
 
 

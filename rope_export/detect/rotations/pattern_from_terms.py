@@ -26,7 +26,7 @@ ARRANGEMENTS: dict[int, tuple[Axes, ...]] = {
 # This many random rows are compared with the last one.
 CHECKED_ROWS = 24
 NO_PAIRS = "it does not rotate pairs of channels"
-IRREGULAR = "its angles do not follow the tokens alone"
+IRREGULAR = "its angles depend on more than the position of a token"
 # The fields of a term in a row. The offset leads from the channel that is written to the one that is read.
 FIELDS = 3
 OFFSET, COLUMN, FACTOR = range(FIELDS)
@@ -237,7 +237,9 @@ def _first_head(description: np.ndarray) -> np.ndarray:
         heads = description.reshape(-1, length, TERMS_PER_CHANNEL, FIELDS)
         return bool((heads == heads[0]).all())
 
-    head_dim = next(filter(repeats_every, range(2, channels + 1)))
+    head_dim = next(filter(repeats_every, range(2, channels + 1)), None)
+    if head_dim is None:
+        raise NotRopeError("it has no pair of channels with finite factors")
     return description[:head_dim]
 
 

@@ -116,7 +116,7 @@ class RotationFinder:
         """Return the rotation whose terms the seed adds up, or raise NotRopeError."""
         regions = regions_around(seed, self._flow)
         if not regions:
-            raise NotRopeError("it adds up different tensors")
+            raise NotRopeError("it adds up several tensors, and a rotation reads only one")
         probes = self._probes_running(seed)
         regions = _worth_decoding(regions, probes[0])
 

@@ -147,7 +147,7 @@ class Tracer:
             if value in self._flow.content:
                 yield value, value_terms
             elif len(value_terms.sample) and self.evaluation.value(value).ravel()[value_terms.element].any():
-                raise NotRopeError("it mixes constants in")
+                raise NotRopeError("it puts constants among the channels")
 
     def _run_with(self, node: ir.Node, replacements: dict[int, np.ndarray]) -> list[np.ndarray]:
         """Run the node with these arrays in place of the inputs at their indices."""
@@ -262,7 +262,7 @@ def _spelt_out(equation: str, ranks: list[int]) -> list[str]:
     parts = equation.replace(" ", "").replace("->", ",").split(",")
     ellipsis_ranks = [rank - len(part.replace("...", "")) for part, rank in zip(parts, ranks, strict=False)]
     if len(parts) != 3 or any(rank < 0 for rank in ellipsis_ranks):
-        raise NotRopeError("its product has a form that is not known here")
+        raise NotRopeError("rope-export cannot follow this form of matrix product")
 
     result_ellipsis_rank = max(ellipsis_ranks)
     ellipsis_ranks.append(result_ellipsis_rank)

@@ -398,5 +398,5 @@ def _or_zero(zero_point: np.ndarray | None) -> np.ndarray:
 
 def _unknown_form(node: ir.Node) -> NoTwinError:
     return NoTwinError(
-        f"the {node.op_type} node {node_name(node)} is quantized in a form that is not read here"
+        f"the {node.op_type} node {node_name(node)} has a quantization that rope-export cannot read"
     )

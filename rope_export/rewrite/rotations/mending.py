@@ -143,7 +143,7 @@ def _mend(
     others = [rotation for rotation in repair.rotations if rotation.node not in in_place]
     for rotation in others:
         if rotation.core is None:
-            raise CannotMendError(f"{node_name(rotation.node)} is laid out in a way that is not rebuilt")
+            raise CannotMendError(f"rope-export cannot rebuild the layout of {node_name(rotation.node)}")
     replaced = [places[rotation.node] for rotation in others]
 
     if rope is None:

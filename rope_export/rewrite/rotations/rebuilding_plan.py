@@ -164,9 +164,9 @@ def _obstacle(rotation: Rotation, model: ir.Model) -> str | None:
     """Return why the rotation cannot be rebuilt, or None if it can."""
     core = rotation.core
     if core is None or core.region is None or any(form.order for form in core.pattern.forms):
-        return "its channels or axes are laid out in a way that is not rebuilt"
+        return "rope-export cannot rebuild this order of channels or axes"
     if core.pattern.rows not in REBUILT_ROWS:
-        return "its tables are laid out in a way that is not rebuilt"
+        return "rope-export cannot rebuild tables with these axes"
     if any(operator(node) in QUANTIZERS for node in core.region.nodes):
         return "it is quantized"
     if rotation.node.graph is not model.graph:

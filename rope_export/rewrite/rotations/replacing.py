@@ -56,7 +56,7 @@ def tracer_elsewhere(stack: ExitStack) -> Tracer:
             return worker().call(trace_piece, *arguments)
         except WorkerLostError as error:
             raise RequestError(
-                f"The exporter was lost. {error}", "Check the machine's free memory."
+                f"Tracing the new RoPE failed. {error}", "Check the machine's free memory."
             ) from error
 
     return cache(trace)

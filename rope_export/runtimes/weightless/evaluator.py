@@ -107,7 +107,7 @@ class Evaluation:
         if owner is None:
             return True
         if operator(owner) != "If" or owner.inputs[0] is None:
-            raise UnknownError(f"It stands inside a {owner.op_type} node.")
+            raise UnknownError(f"A {node.op_type} node is inside a {owner.op_type} node.")
         # The outer Ifs go first, since an inner condition may not exist on the other branch.
         return self.runs(owner) and _branch(owner, self.value(owner.inputs[0])) is node.graph
 

@@ -10,9 +10,9 @@ from onnx.reference import ReferenceEvaluator
 from rope_export.core.errors import RunError, summary
 from rope_export.onnx_files.nodes import operator
 
-QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
+STANDARD_QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 # onnx has no code for their first versions. This one also has the 16-bit integers of onnxruntime's own.
-QUANTIZERS_OPSET = 21
+STANDARD_QUANTIZERS_OPSET = 21
 INDEXING = ("GatherElements", "GatherND", "ScatterElements", "ScatterND")
 
 
@@ -96,9 +96,9 @@ class Operators:
     def _evaluator(self, node: ir.Node) -> ReferenceEvaluator:
         proto = bare_proto(node)
         opsets = self._opsets
-        if node.op_type in QUANTIZERS:
+        if node.op_type in STANDARD_QUANTIZERS:
             proto.domain = ""
-            opsets = {"": max(QUANTIZERS_OPSET, opsets[""])}
+            opsets = {"": max(STANDARD_QUANTIZERS_OPSET, opsets[""])}
         # Given a lone node, onnx takes its newest opset, in which some attributes have become inputs.
         inputs = [onnx.ValueInfoProto(name=name) for name in proto.input if name]
         outputs = [onnx.ValueInfoProto(name=name) for name in proto.output]

@@ -107,7 +107,9 @@ class ModelComparison:
         observed.outcomes = [outcome for outcome in observed.outcomes if outcome.claim != RUNS]
         for outcome in run_outcomes:
             if isinstance(outcome, Failed):
-                message = f"The file could not be run without its rounding. {outcome.finding.message}"
+                message = (
+                    f"The file could not be run with its quantizers taken out. {outcome.finding.message}"
+                )
                 not_checked = finding(codes.NOT_CHECKED, message)
                 observed.outcomes.append(
                     Unknown(OUTPUTS, "it does not run without its rounding", not_checked)

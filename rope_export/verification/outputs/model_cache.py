@@ -87,8 +87,12 @@ def hand_over(decoder: Decoder, signature: Signature, cache: Cache, step: Step, 
         if from_model is None:
             raise NotRunError(f"the file needs {entry.past} from the model's cache, which has no such entry")
         from_file = cache.tensors.get(entry.past) if step.skipped and step.past else None
-        if from_file is not None and entry.axis and not _starts_with(from_model, from_file, entry.axis):
-            raise NotRunError("it needs the model's cache, and the file keeps its own in another form")
+        if (
+            from_file is not None
+            and entry.axis is not None
+            and not _starts_with(from_model, from_file, entry.axis)
+        ):
+            raise NotRunError(f"{entry.past} would come from the model's cache, which has another layout")
         cache.tensors[entry.past] = from_model
 
 

@@ -159,7 +159,7 @@ class _Matching:
     @property
     def complaint(self) -> str:
         if self.unlike:
-            return f"{_sentence_start(self.unlike)} none of the model's, or too coarse to tell."
+            return f"{_sentence_start(self.unlike)} not the model's, or rounded too coarsely to match."
         return (
             f"{_sentence_start(self.too_far)} like the model's, but further off than the quantizer explains."
         )

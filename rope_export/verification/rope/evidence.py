@@ -347,9 +347,11 @@ def _on_one_axis(variant: Variant) -> Variant:
 def _gaps(detection: Detection, site: RopeSite, comparison: SiteComparison) -> Iterator[Difference]:
     """Yield what a sweep that has run left uncompared."""
     if not any(case.steps or not case.was_run for case in comparison.cases):
-        yield Difference(codes.ROPE_UNREADABLE, "it is in a branch that no step took")
+        yield Difference(
+            codes.ROPE_UNREADABLE, "its rotation is in a branch of an If that no tested input takes"
+        )
     if _has_rows_on_other_axes(detection, site):
-        text = "its positions follow an axis that was not taken for the tokens'"
+        text = "its positions change along an input axis that was not recognised as the token axis"
         yield Difference(codes.ROPE_UNREADABLE, text)
     for case in comparison.cases:
         if not case.was_run and case.label != SPARSE:

@@ -143,7 +143,7 @@ def _table_length(evidence: RopeEvidence, variant: Variant, max_position: int | 
 def _obstacle(sampler: Sampler) -> str:
     """Return why the site cannot be mended, or "" if it can."""
     if sampler.tables_are_inputs:
-        return "its tables are inputs, whose columns are the caller's affair"
+        return "cos and sin are inputs, so the code that calls the file must compute them differently"
     return "it rotates the whole cache at each step" if sampler.rotates_past else ""
 
 

@@ -49,7 +49,7 @@ def rope_observations(
 
     takes_tables = any(use.tables_are_inputs for use in evidence.uses)
     if takes_tables:
-        reason = "cos and sin are inputs, so only the pairing was"
+        reason = "cos and sin are inputs, so only the pairing was checked"
         observed.outcomes.append(Unknown(ROPE, reason, gap=Gap.TABLES_ARE_INPUTS))
         observed.notes.append(TABLES_ARE_INPUTS)
 
