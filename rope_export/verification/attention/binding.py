@@ -1,4 +1,4 @@
-"""Which of the model's columns and small weights each of a cut's stands for.
+"""Lists the bindings of a cut. A binding says which of the model's columns and small weights are the cut's.
 
 An exporter may pack or split the projections. It keeps the order of the columns within q, k and v.
 
@@ -24,7 +24,7 @@ from rope_export.detect.rotations.regions import VIEWS
 from rope_export.onnx_files.nodes import operator
 from rope_export.runtimes.weightless.evaluator import Evaluation
 
-ORDER = (Q, K, V, OTHER)
+ROLE_ORDER = (Q, K, V, OTHER)
 MAX_WEIGHT_CHOICES = 8
 # These may give a weight the shape or the type of the tokens.
 RESHAPE_WEIGHTS = ("Expand", "Tile", "Reshape", "CastLike")
@@ -43,18 +43,19 @@ class Binding:
     biases: Sequence[Slot] = ()
 
 
-def possible_weights(cut: Cut, probe: Evaluation, rotating: Collection[ir.Node]) -> list[Slot]:
+def possible_weights(cut: Cut, probe: Evaluation, rotation_nodes: Collection[ir.Node]) -> list[Slot]:
     """Return the uses of float vectors in the cut, apart from those in the rotations that were recognised."""
     slots = []
     for (node, index), value in cut.constants.items():
-        own = fused.SLOTS.get(operator(node))
-        if node in rotating or node.op_type in NO_WEIGHTS or (own and index in (own.cos, own.sin)):
+        fused_inputs = fused.SLOTS.get(operator(node))
+        is_fused_table = fused_inputs and index in (fused_inputs.cos, fused_inputs.sin)
+        if node in rotation_nodes or node.op_type in NO_WEIGHTS or is_fused_table:
             continue
         # What is computed from the positions is a table or a mask.
         if node.outputs[0] not in cut.flow.content and node.op_type not in RESHAPE_WEIGHTS:
             continue
-        kind = probe.type(value)
-        if ir.DataType(kind.dtype).is_floating_point() and kind.size > 1:
+        value_type = probe.type(value)
+        if ir.DataType(value_type.dtype).is_floating_point() and value_type.size > 1:
             slots.append((node, index))
     return slots
 
@@ -62,33 +63,45 @@ def possible_weights(cut: Cut, probe: Evaluation, rotating: Collection[ir.Node])
 def bindings(cut: Cut, shape: LayerShape, probe: Evaluation, slots: Sequence[Slot]) -> list[Binding]:
     """Return the ways to set the cut beside the model's layer, the likeliest first.
 
+    Args:
+        cut: The file's layer.
+        shape: The model's layer.
+        probe: A small step at which the cut runs.
+        slots: The cut's `possible_weights`.
+
     Raises:
         NotRunError: There is none.
     """
     widths = [probe.shape(projection.result)[projection.channel_axis] for projection in cut.sources]
     roles = [cut.roles_of(projection) for projection in cut.sources]
     biases = late_biases(cut, probe, slots)
-    others = {slot: cut.roles_at(slot) for slot in slots if slot not in biases}
-    layouts = [_as_the_model_packs(widths, roles, shape), _by_role(widths, roles, shape)]
-    readings = [(layouts, others)]
+    weight_roles = {slot: cut.roles_at(slot) for slot in slots if slot not in biases}
+
+    # Each reading has its layouts of the columns, and the roles of the slots that may be weights.
+    readings = [([_as_the_model_packs(widths, roles, shape), _by_role(widths, roles, shape)], weight_roles)]
     if cut.attentions[0].products:
         # The scores may be computed transposed, with k as the first operand.
-        transposed = _by_role(widths, list(map(_exchanged, roles)), shape)
-        readings.append(([transposed], {slot: _exchanged(own) for slot, own in others.items()}))
-    found = {}
-    for own_layouts, slot_roles in readings:
+        transposed = _by_role(widths, list(map(_with_q_and_k_swapped, roles)), shape)
+        swapped_roles = {slot: _with_q_and_k_swapped(weight_roles[slot]) for slot in weight_roles}
+        readings.append(([transposed], swapped_roles))
+
+    distinct = {}
+    for layouts, slot_roles in readings:
         choices = list(islice(_weight_choices(cut, shape, probe, slot_roles), MAX_WEIGHT_CHOICES)) or [{}]
-        for weights, columns in product(choices, filter(None, own_layouts)):
+        for weights, columns in product(choices, filter(None, layouts)):
             key = np.concatenate(columns).tobytes(), tuple(weights.items())
-            found[key] = Binding(columns, weights, biases)
-    if not found or len(cut.expansions) != len(shape.expansions):
-        own = _listed(zip(roles, widths, strict=True))
-        wanted = _listed((projection.roles, projection.width) for projection in shape.projections)
-        raise NotRunError(f"its projections ({own}) could not be matched with the model's ({wanted})")
-    return list(found.values())
+            distinct[key] = Binding(columns, weights, biases)
+
+    if not distinct or len(cut.expansions) != len(shape.expansions):
+        in_file = _projections_in_words(zip(roles, widths, strict=True))
+        in_model = _projections_in_words(
+            (projection.roles, projection.width) for projection in shape.projections
+        )
+        raise NotRunError(f"its projections ({in_file}) could not be matched with the model's ({in_model})")
+    return list(distinct.values())
 
 
-def _exchanged(roles: Roles) -> Roles:
+def _with_q_and_k_swapped(roles: Roles) -> Roles:
     return frozenset({Q: K, K: Q}.get(role, role) for role in roles)
 
 
@@ -98,88 +111,123 @@ def late_biases(cut: Cut, probe: Evaluation, slots: Sequence[Slot]) -> list[Slot
     def is_bias(slot: Slot) -> bool:
         node, index = slot
         shape = probe.shape(cut.constants[slot])
-        if (operator(node), index) != PACKED_BIAS and operator(node) != "Add":
+        if operator(node) == "Add":
+            operand = node.inputs[1 - index]
+        elif (operator(node), index) == PACKED_BIAS:
+            operand = node.inputs[0]
+        else:
             return False
-        operand = node.inputs[1 - index if operator(node) == "Add" else 0]
-        way = cut.behind([operand] if operand else [])
-        steps = (each for each in way if each.outputs[0] in cut.flow.content)
-        is_projected = operand in cut.flow.content and all(operator(step) in SPLITS for step in steps)
+
+        earlier_nodes = cut.behind([operand] if operand else [])
+        between = (earlier for earlier in earlier_nodes if earlier.outputs[0] in cut.flow.content)
+        is_projected = operand in cut.flow.content and all(operator(step) in SPLITS for step in between)
         return is_projected and math.prod(shape) == shape[-1]
 
     return list(filter(is_bias, slots))
 
 
-def _listed(projections: Iterable[tuple[Roles, int]]) -> str:
-    names = (("".join(role for role in ORDER if role in roles), width) for roles, width in projections)
-    return ", ".join(f"{name} of {width}" for name, width in names) or "none"
+def _projections_in_words(projections: Iterable[tuple[Roles, int]]) -> str:
+    """Return a text such as "q of 8, kv of 8"."""
+    texts = []
+    for roles, width in projections:
+        name = "".join(role for role in ROLE_ORDER if role in roles)
+        texts.append(f"{name} of {width}")
+    return ", ".join(texts) or "none"
 
 
 def _as_the_model_packs(widths: list[int], roles: list[Roles], shape: LayerShape) -> list[np.ndarray]:
-    """Each source is one of the model's projections, whole. A split may blur its roles, but not lose one."""
+    """Return each source's columns if each is one of the model's projections, whole, or else nothing."""
     free = list(shape.projections)
     layout = []
-    for width, own in zip(widths, roles, strict=True):
-        match = next(
-            (projection for projection in free if projection.width == width and projection.roles <= own), None
-        )
-        if match is None:
+    for width, source_roles in zip(widths, roles, strict=True):
+        # A split may blur a source's roles, but not lose one.
+        matches = [
+            projection
+            for projection in free
+            if projection.width == width and projection.roles <= source_roles
+        ]
+        if not matches:
             return []
-        free.remove(match)
-        layout.append(np.arange(shape.width)[match.span])
+        free.remove(matches[0])
+        layout.append(np.arange(shape.width)[matches[0].span])
     return [] if free else layout
 
 
 def _by_role(widths: list[int], roles: list[Roles], shape: LayerShape) -> list[np.ndarray]:
-    """Each source takes the next columns of its role. A packed one has q, then k, then v."""
-    free = {role: shape.columns(role) for role in ORDER}
+    """Give each source the next columns of its roles. Return nothing unless they come out even.
+
+    A packed source has q, then k, then v.
+    """
+    free = {role: shape.columns(role) for role in ROLE_ORDER}
     layout = []
-    for width, own in zip(widths, roles, strict=True):
+    for width, source_roles in zip(widths, roles, strict=True):
         parts = [np.empty(0, int)]
-        for role in (each for each in ORDER if each in own or each == OTHER):
-            taken = free[role][: width - sum(map(len, parts))]
-            free = {name: columns[~np.isin(columns, taken)] for name, columns in free.items()}
-            parts.append(taken)
+        for role in ROLE_ORDER:
+            if role in source_roles or role == OTHER:
+                lacking = width - sum(map(len, parts))
+                taken = free[role][:lacking]
+                free = {name: columns[~np.isin(columns, taken)] for name, columns in free.items()}
+                parts.append(taken)
         layout.append(np.concatenate(parts))
-    is_complete = [len(array) for array in layout] == widths and not any(map(len, free.values()))
+
+    is_complete = [len(columns) for columns in layout] == widths and not any(map(len, free.values()))
     return layout if is_complete else []
 
 
 def _weight_choices(
-    cut: Cut, shape: LayerShape, probe: Evaluation, slots: Mapping[Slot, Roles]
+    cut: Cut, shape: LayerShape, probe: Evaluation, slot_roles: Mapping[Slot, Roles]
 ) -> Iterator[dict[Slot, SmallWeight]]:
-    """Weights of one role and size are taken in order. The file may have further constants among them."""
+    """Yield the ways to assign the model's small weights to slots of the cut.
+
+    Weights of one role and size are taken in order. The file may have more constants among them.
+    """
     groups: dict[tuple[str, int], list[SmallWeight]] = {}
     for weight in shape.weights:
         for role in sorted(weight.roles):
             groups.setdefault((role, math.prod(weight.shape)), []).append(weight)
-    options = []
+
+    options_by_group = []
     for (role, size), weights in groups.items():
-        sized = [slot for slot in slots if probe.type(cut.constants[slot]).size == size]
-        own = [each for each in sized if role in slots[each]]
+        of_that_size = [slot for slot in slot_roles if probe.type(cut.constants[slot]).size == size]
+        fitting = [slot for slot in of_that_size if role in slot_roles[slot]]
         # A constant that serves q and k alike is more likely a table than a weight of either.
-        own = [each for each in own if slots[each] <= weights[0].roles] or own
-        chosen = combinations(own, min(len(own), len(weights)))
-        options.append(
-            [dict(zip(each, weights, strict=False)) for each in islice(chosen, MAX_WEIGHT_CHOICES)]
-        )
-    for choice in product(*options):
-        merged = {slot: weight for each in choice for slot, weight in each.items()}
+        fitting = [slot for slot in fitting if slot_roles[slot] <= weights[0].roles] or fitting
+        selections = islice(combinations(fitting, min(len(fitting), len(weights))), MAX_WEIGHT_CHOICES)
+        options_by_group.append([dict(zip(slots, weights, strict=False)) for slots in selections])
+
+    for options in product(*options_by_group):
+        pairs = [pair for option in options for pair in option.items()]
+        assigned = dict(pairs)
         # One use of a constant cannot stand for two weights.
-        if all(merged[slot] is weight for each in choice for slot, weight in each.items()):
-            # Each branch of an If may read the same weight.
-            by_use = {(cut.constants[slot], slots[slot]): weight for slot, weight in merged.items()}
-            inner = (slot for slot in slots if slot[0].graph in cut.flow.owners)
-            uses = {slot: (cut.constants[slot], slots[slot]) for slot in inner}
-            yield {slot: by_use[use] for slot, use in uses.items() if use in by_use} | merged
+        if all(assigned[slot] is weight for slot, weight in pairs):
+            yield _uses_in_branches(cut, assigned, slot_roles) | assigned
 
 
-def paired_otherwise(binding: Binding, shape: LayerShape, layout: Layout) -> Binding | None:
-    """Reorder the channels of q and k as weights are that were made for the other usual pairing."""
+def _uses_in_branches(
+    cut: Cut, assigned: Mapping[Slot, SmallWeight], slot_roles: Mapping[Slot, Roles]
+) -> dict[Slot, SmallWeight]:
+    """Return the uses of the assigned constants inside an If, since each branch may read the same weight."""
+    by_use = {(cut.constants[slot], slot_roles[slot]): weight for slot, weight in assigned.items()}
+    in_branches = {}
+    for slot, roles in slot_roles.items():
+        node, _ = slot
+        use = cut.constants[slot], roles
+        if node.graph in cut.flow.owners and use in by_use:
+            in_branches[slot] = by_use[use]
+    return in_branches
+
+
+def with_other_pairing(binding: Binding, shape: LayerShape, layout: Layout) -> Binding | None:
+    """Return the binding for weights that were made for the other usual pairing, or None if there is none.
+
+    It reorders the channels of q and k.
+    """
     if layout.head_dim != shape.head_dim or shape.weights:
         return None
     other = replace(layout, pairing="adjacent" if layout.pairing == "half" else "half")
     channels = np.arange(layout.head_dim)
     channels[np.concatenate(other.read)] = np.concatenate(layout.read)
+
     moved = np.arange(shape.width)
     for role in (Q, K):
         moved[shape.columns(role)] = shape.columns(role).reshape(-1, layout.head_dim)[:, channels].ravel()

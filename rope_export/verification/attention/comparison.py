@@ -10,7 +10,7 @@ import numpy as np
 from rope_export.core.dtypes import FP32, Arrays
 from rope_export.core.errors import NotRunError
 from rope_export.core.float64 import ANGLE_NOISE
-from rope_export.core.layer_probes import Answer, K, Probes, Q, State, V
+from rope_export.core.layer_probes import Answer, K, LayerShape, Probes, Q, State, V
 from rope_export.core.margins import Margin, shares
 from rope_export.core.scenarios import Scenario, Step
 from rope_export.onnx_files.interface.cache import along
@@ -21,10 +21,13 @@ from rope_export.verification.attention.references import LayerReference
 TAIL = 8
 # One key more or less among n moves the result by about 1 / sqrt(n). The budget must be this share of that.
 SHOWS_ONE_KEY = 0.1
+# After a longer past than this, the mask is always compared on its own too.
 LONG_PAST = 256
 # With more scores than this in a step, the model computes only some of the queries.
 ALL_ROWS_UP_TO = 2**20
 SAMPLED_ROWS = 48
+# Those include this many on each side of a mark.
+ROWS_BESIDE_MARK = 3
 # A made-up past is mixed from the keys of this many real tokens.
 MIXED_TOKENS = 8
 
@@ -44,9 +47,11 @@ class Style:
 
 @dataclass(frozen=True, eq=False)
 class Mismatch:
+    """The first step in which the file's layer differs from the reference, with what a diagnosis needs."""
+
     scenario: Scenario
     style: Style
-    # With as many tokens as reach attention.
+    # This step has as many tokens as reach attention.
     step: Step
     probes: Probes
     state: State
@@ -60,9 +65,17 @@ class Mismatch:
     without_scores: bool = False
 
 
+def neutral_weights(shape: LayerShape) -> Arrays:
+    """Return small weights that change nothing: ones, or zeros for a bias."""
+    return {weight.name: np.full(weight.shape, weight.neutral, np.float32) for weight in shape.weights}
+
+
 @dataclass
 class Comparison:
-    """Its methods raise RunError where the file's layer fails, and NotRunError where it cannot be tried."""
+    """A file's layer, bound to a reference.
+
+    Its methods raise RunError where the file's layer fails, and NotRunError where it cannot be tried.
+    """
 
     file: FileLayer
     reference: LayerReference
@@ -76,57 +89,75 @@ class Comparison:
     # The file's own settings, where they were found to differ. The reference takes them over.
     settings: Mapping[str, Any] = field(default_factory=dict)
     steps_compared: list[Step] = field(default_factory=list)
-    # Of the latest scenario.
+    # The worst margin of the latest scenario.
     margin: Margin | None = None
 
     def play(self, scenario: Scenario, style: Style) -> Mismatch | None:
+        """Run the scenario on both sides, and return the first mismatch, if there is one."""
+        # These are the file's cache and the reference's.
         past = Arrays()
         state = State()
         self.margin = None
         for step in scenario.steps:
             if step.skipped:
-                past, state = self._made_up(step, scenario, style, past, state)
+                past, state = self._made_up_caches(step, scenario, style, past, state)
                 continue
+
             attended = self.file.attended(step)
             probes = self._probes(attended, scenario, style)
             actual, next_past = self.file.run(step, probes, past)
             answer, next_state = self.reference.answer(attended, self.file.inputs, probes, state, actual)
             mismatch = self._mismatch(scenario, style, attended, probes, state, actual, answer)
-            is_loose = self._relative_budget(attended, answer) * math.sqrt(attended.total) > SHOWS_ONE_KEY
-            # After a long past there are few queries, and each may happen to give that key little weight.
-            is_loose |= attended.past > LONG_PAST
-            if self.reference.is_model and not style.only_mask and (mismatch or is_loose):
+
+            may_hide_a_key = self._may_hide_a_key(attended, answer)
+            if self.reference.is_model and not style.only_mask and (mismatch or may_hide_a_key):
                 mismatch = self._mask_mismatch(scenario, style, step, probes, past, state) or mismatch
             if mismatch:
                 return replace(mismatch, without_scores=True) if style.only_mask else mismatch
+
             self.steps_compared.append(attended)
             past = next_past
             state = next_state
         return None
+
+    def _may_hide_a_key(self, step: Step, answer: Answer) -> bool:
+        """Tell whether one key too many or too few could stay within the budget."""
+        is_loose = self._relative_budget(step, answer) * math.sqrt(step.total) > SHOWS_ONE_KEY
+        # After a long past there are few queries, and each may happen to give that key little weight.
+        return is_loose or step.past > LONG_PAST
 
     def _mask_mismatch(
         self, scenario: Scenario, style: Style, step: Step, probes: Probes, past: Arrays, state: State
     ) -> Mismatch | None:
         """Run the step again with q at zero."""
         attended = self.file.attended(step)
-        probes = self._silenced(probes)
+        probes = self._with_q_at_zero(probes)
         actual, _ = self.file.run(step, probes, past)
         # A norm with no epsilon makes NaN of a q of zeros, which no real input is.
         if not np.isfinite(actual).all():
             return None
         answer, _ = self.reference.answer(attended, self.file.inputs, probes, state, actual)
         mismatch = self._mismatch(scenario, style, attended, probes, state, actual, answer)
-        return mismatch and replace(mismatch, without_scores=True)
+        return replace(mismatch, without_scores=True) if mismatch else None
 
-    def error_with(self, mismatch: Mismatch, settings: Mapping[str, Any]) -> tuple[float, bool]:
-        """Try other settings in the reference. Return the squared error, and whether it is in budget."""
+    def squared_error_with(self, mismatch: Mismatch, settings: Mapping[str, Any]) -> float:
+        """Return the squared error of the mismatch's step, with these settings in the reference."""
+        errors, _ = self._errors_with(mismatch, settings)
+        return float(np.square(errors).sum())
+
+    def agrees_with(self, mismatch: Mismatch, settings: Mapping[str, Any]) -> bool:
+        """Tell whether the mismatch's step is in budget, with these settings in the reference."""
+        errors, budgets = self._errors_with(mismatch, settings)
+        return bool((errors <= budgets).all())
+
+    def _errors_with(self, mismatch: Mismatch, settings: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
         step = mismatch.step
         probes = replace(mismatch.probes, settings={**self.settings, **settings})
         answer, _ = self.reference.answer(step, self.file.inputs, probes, mismatch.state, mismatch.actual)
-        errors, budgets = self._errors(step, probes, mismatch.actual, answer)
-        return float(np.square(errors).sum()), bool((errors <= budgets).all())
+        return self._errors(step, probes, mismatch.actual, answer)
 
     def _probes(self, step: Step, scenario: Scenario, style: Style) -> Probes:
+        """Draw the results of the projections and the small weights for one step."""
         shape = self.reference.shape
         size = step.size
         columns = step.random().standard_normal((size.batch, size.tokens, shape.width), np.float32)
@@ -137,37 +168,49 @@ class Comparison:
         columns = self.reference.columns(columns, step, scenario)
         if style.same_values:
             columns[..., shape.columns(V)] = np.random.default_rng(0).standard_normal(len(shape.columns(V)))
+
         weights = dict(self.weights)
         if self.reference.is_model:
             for weight in shape.weights:
-                weights[weight.name] = weights[weight.name] * np.float32(gain if weight.roles & {Q, K} else 1)
-        probes = Probes(columns, weights, None if style.every_row else self._rows(step), self.settings)
-        return self._silenced(probes) if style.only_mask else probes
+                factor = gain if weight.roles & {Q, K} else 1
+                weights[weight.name] = weights[weight.name] * np.float32(factor)
 
-    def _silenced(self, probes: Probes) -> Probes:
+        rows = None if style.every_row else self._compared_rows(step)
+        probes = Probes(columns, weights, rows, self.settings)
+        return self._with_q_at_zero(probes) if style.only_mask else probes
+
+    def _with_q_at_zero(self, probes: Probes) -> Probes:
         shape = self.reference.shape
         columns = probes.columns.copy()
         columns[..., shape.columns(Q)] = 0
-        biases = {
+        q_weights = {
             weight.name: 0 * probes.weights[weight.name] for weight in shape.weights if weight.roles == {Q}
         }
-        return replace(probes, columns=columns, weights={**probes.weights, **biases})
+        return replace(probes, columns=columns, weights={**probes.weights, **q_weights})
 
-    def _rows(self, step: Step) -> np.ndarray | None:
+    def _compared_rows(self, step: Step) -> np.ndarray | None:
+        """Return the indices of the queries to compare, or None for all of them."""
         tokens = step.size.tokens
         if step.size.batch * self.reference.shape.heads * tokens * step.total <= ALL_ROWS_UP_TO:
             return None
-        near = np.add.outer([*self.marks, step.past, step.total - 1], np.arange(-3, 4)).ravel() - step.past
+        marks = [*self.marks, step.past, step.total - 1]
+        offsets = np.arange(-ROWS_BESIDE_MARK, ROWS_BESIDE_MARK + 1)
+        near = np.add.outer(marks, offsets).ravel() - step.past
         spread = np.linspace(0, tokens - 1, SAMPLED_ROWS).astype(int)
         return np.union1d(near[(near >= 0) & (near < tokens)], spread)
 
     def _relative_budget(self, step: Step, answer: Answer) -> float:
-        """An error in a score moves the result by about that share of its length."""
+        """Return the error that rounding may cause, as a share of the result's length.
+
+        An error in a score moves the result by about that share of its length.
+        """
         unit = self.score_unit
         rope = self.reference.rope
         if rope is not None:
-            frequencies = np.sqrt(np.square(rope.schedule.at(step.length)).sum() / rope.layout.head_dim * 2)
-            unit += ANGLE_NOISE * frequencies * (step.length if rope.integer_positions else 1)
+            frequencies = rope.schedule.at(step.length)
+            rms_frequency = np.sqrt(np.square(frequencies).sum() / rope.layout.head_dim * 2)
+            largest_position = step.length if rope.integer_positions else 1
+            unit += ANGLE_NOISE * rms_frequency * largest_position
         return TAIL * (unit * answer.spread + self.value_unit)
 
     def _errors(
@@ -179,6 +222,7 @@ class Comparison:
             raise NotRunError(
                 f"its result has {actual.shape[-1]} channels, and the model's {expected.shape[-1]}"
             )
+
         rows = slice(None) if probes.rows is None else probes.rows
         errors = np.zeros(actual.shape[:2])
         lengths = np.zeros(actual.shape[:2])
@@ -190,6 +234,7 @@ class Comparison:
             raise NotRunError("the model's own layer gives no finite result for the probes")
         # Even a padding token's NaN reaches the real ones, through the next layer's keys.
         errors[~np.isfinite(actual).all(axis=-1)] = np.inf
+
         floor = TAIL * FP32.roundoff * np.abs(answer.values[:, :, -MIXED_TOKENS:]).max()
         return errors, self._relative_budget(step, answer) * lengths + floor
 
@@ -203,19 +248,28 @@ class Comparison:
         actual: np.ndarray,
         answer: Answer,
     ) -> Mismatch | None:
+        """Record the step's margin, and return a mismatch if any query is over its budget."""
         errors, budgets = self._errors(step, probes, actual, answer)
         used = shares(errors, budgets)
         is_wrong = bool((used > 1).any())
-        token, row = np.unravel_index((used.T > 1).argmax() if is_wrong else used.T.argmax(), used.T.shape)
+        # The margin is that of the first token that is wrong, or else of the one that comes closest.
+        by_token = used.T
+        flat_index = (by_token > 1).argmax() if is_wrong else by_token.argmax()
+        token, row = np.unravel_index(flat_index, by_token.shape)
         against = "the model's layer" if self.reference.is_model else "the rotation alone"
-        numbers = (float(array[row, token]) for array in (errors, budgets, used))
-        margin = Margin(against, *numbers, where=f"token {step.past + token:,}")  # type: ignore[arg-type,misc]
+        margin = Margin(
+            against,
+            error=float(errors[row, token]),
+            budget=float(budgets[row, token]),
+            share=float(used[row, token]),
+            where=f"token {step.past + token:,}",
+        )
         self.margin = self.margin.worse(margin) if self.margin else margin
         if not is_wrong:
             return None
         return Mismatch(scenario, style, step, probes, state, actual, answer, int(row), int(token), margin)
 
-    def _made_up(
+    def _made_up_caches(
         self, step: Step, scenario: Scenario, style: Style, past: Arrays, state: State
     ) -> tuple[Arrays, State]:
         """Fill both caches without running, with the same random mixtures of their real entries.
@@ -224,45 +278,58 @@ class Comparison:
         """
         is_seeded = not state
         if is_seeded:
-            past, state = self._seeds(step, scenario, style)
-        axes = {str(entry.past): entry.axis for entry in self.file.cache_entries if entry.axis is not None}
+            past, state = self._seed_caches(scenario, style)
+
+        axes = self.file.token_axes
         lengths = [past[name].shape[axis] for name, axis in axes.items()]
         lengths += [array.shape[-2] for pair in state.values() for array in pair]
         count = min([MIXED_TOKENS, *lengths])
         if not axes or not state or not count:
             raise NotRunError("its cache has no axis for the tokens")
-        mixture = step.random().standard_normal((count, step.size.tokens), np.float32) / np.float32(
-            count**0.5
-        )
+        mixture = step.random().standard_normal((count, step.size.tokens), np.float32)
+        mixture /= np.float32(count**0.5)
 
         def extended(entries: np.ndarray, axis: int) -> np.ndarray:
-            mixed = np.moveaxis(along(entries, axis, slice(-count, None)), axis, -1) @ mixture
+            last_entries = along(entries, axis, slice(-count, None))
+            mixed = np.moveaxis(last_entries, axis, -1) @ mixture
             mixed = np.moveaxis(mixed, -1, axis).astype(entries.dtype)
             return mixed if is_seeded else np.concatenate([entries, mixed], axis)
 
         # A counter in the cache is left out, and the feeder then gives it the length of the past.
         next_past = {name: extended(past[name], axis) for name, axis in axes.items()}
-        return next_past, {name: tuple(extended(array, -2) for array in pair) for name, pair in state.items()}
+        next_state = {name: tuple(extended(array, -2) for array in pair) for name, pair in state.items()}
+        return next_past, next_state
 
-    def _seeds(self, skipped: Step, scenario: Scenario, style: Style) -> tuple[Arrays, State]:
+    def _seed_caches(self, scenario: Scenario, style: Style) -> tuple[Arrays, State]:
         """Return real entries for a file whose cache can never be empty. Nothing is compared here."""
-        following = next(each for each in scenario.steps if not each.skipped)
-        axes = {str(entry.past): entry.axis for entry in self.file.cache_entries if entry.axis is not None}
+        first_real_step = next(step for step in scenario.steps if not step.skipped)
+        axes = self.file.token_axes
         pasts = []
         states = []
         for seed in range(1, MIXED_TOKENS + 1):
-            step = replace(following, seed=seed)
-            probes = self._probes(step, replace(scenario, steps=(replace(step, skipped=True),)), style)
+            step = replace(first_real_step, seed=seed)
+            skipping_scenario = replace(scenario, steps=(replace(step, skipped=True),))
+            probes = self._probes(step, skipping_scenario, style)
             actual, past = self.file.run(step, probes, {})
             pasts.append({name: along(past[name], axis, slice(-1, None)) for name, axis in axes.items()})
-            alone = replace(step, positions=step.positions_on(3), past=0, mask=None)
-            states.append(self.reference.answer(alone, self.file.inputs, probes, {}, actual)[1])
-        past = {name: np.concatenate([each[name] for each in pasts], axis) for name, axis in axes.items()}
-        state = {
-            name: tuple(
-                np.concatenate([each[name][at][..., -1:, :] for each in states], -2)
-                for at in range(len(pair))
-            )
-            for name, pair in states[0].items()
+
+            without_past = replace(step, positions=step.positions_on(3), past=0, mask=None)
+            _, state = self.reference.answer(without_past, self.file.inputs, probes, {}, actual)
+            states.append(state)
+
+        joined_past = {
+            name: np.concatenate([past[name] for past in pasts], axis) for name, axis in axes.items()
         }
-        return past, state
+        return joined_past, _last_tokens_joined(states)
+
+
+def _last_tokens_joined(states: Sequence[State]) -> State:
+    """Return a state that holds the last token of each of these."""
+    joined = State()
+    for name, pair in states[0].items():
+        arrays = []
+        for index in range(len(pair)):
+            last_tokens = [state[name][index][..., -1:, :] for state in states]
+            arrays.append(np.concatenate(last_tokens, -2))
+        joined[name] = tuple(arrays)
+    return joined

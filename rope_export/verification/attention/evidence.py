@@ -13,6 +13,7 @@ from rope_export.detect.probes import far_probe
 from rope_export.onnx_files.interface.feeding import Feeder
 from rope_export.onnx_files.interface.signature import Role
 from rope_export.sources.variant import Variant
+from rope_export.verification.attention.binder import LayerBinder
 from rope_export.verification.attention.equal_layers import Likeness
 from rope_export.verification.attention.layer import LayerJudge
 from rope_export.verification.attention.references import LayerReference, ModelReference
@@ -48,12 +49,19 @@ class AttentionEvidence:
 
 
 def prove_attention(rope: RopeEvidence, variants: Sequence[Variant]) -> AttentionEvidence:
-    """Run each layer. Whatever keeps one from running becomes a gap in its result."""
+    """Run each layer. Whatever keeps one from running becomes a gap in its result.
+
+    Args:
+        rope: What reading the file has shown of its RoPE and its layers.
+        variants: The model's RoPEs. If the first has no transformers model, only the rotation is compared.
+    """
     return _Prover(rope, variants).run()
 
 
 @dataclass(frozen=True)
 class _Proven:
+    """A result that also holds for later layers with the same nodes and the same `kept` constants."""
+
     result: LayerResult
     # The contents of those small constants that kept their own values, by their place among them all.
     kept: dict[int, Hashable]
@@ -62,7 +70,7 @@ class _Proven:
 class _Prover:
     def __init__(self, rope: RopeEvidence, variants: Sequence[Variant]) -> None:
         self._rope = rope
-        self._found = rope.found
+        self._detection = rope.found
         self._variants = variants
         self._signature = rope.found.evaluator.feeder.signature
         self._likeness = Likeness(
@@ -71,59 +79,54 @@ class _Prover:
         self._proven: dict[Hashable, list[_Proven]] = {}
 
     def run(self) -> AttentionEvidence:
-        evidence = AttentionEvidence(self._variants[0].upstream is not None)
-        if self._found.outputs:
-            evidence.bare = self._bare()
+        evidence = AttentionEvidence(has_model=self._variants[0].upstream is not None)
+        if self._detection.outputs:
+            evidence.bare = self._prove_bare()
+
         by_layer: dict[int, list[Attention]] = {}
-        for attention in self._found.attentions:
+        for attention in self._detection.attentions:
             by_layer.setdefault(attention.layer, []).append(attention)
-        cutter = Cutter(self._found)
+
+        cutter = Cutter(self._detection)
         for place, (number, attentions) in enumerate(sorted(by_layer.items())):
             layer = self._rope.layers.get(number)
             if layer is None or layer.is_extra:
                 continue
             try:
-                evidence.cuts[layer.index] = cutter.cuts(attentions)
-                result = self._layer(evidence.cuts[layer.index], place, layer, evidence.cuts)
+                cuts = cutter.cuts(attentions)
+                evidence.cuts[layer.index] = cuts
+                result = self._prove_layer(cuts, place, layer, evidence.cuts)
             except (RunError, NotRunError) as error:
                 result = _unknown(error)
             evidence.layers[layer.index] = result
         return evidence
 
-    def _bare(self) -> LayerResult:
+    def _prove_bare(self) -> LayerResult:
         used = [use.variant for use in self._rope.uses] or self._variants
         try:
             return BareProof(self._setup, used[0].rope).run()
         except (RunError, NotRunError) as error:
             return _unknown(error)
 
-    def _layer(
-        self, cuts: Sequence[Cut], place: int, layer: Layer, earlier: dict[int, Sequence[Cut]]
+    def _prove_layer(
+        self, cuts: Sequence[Cut], place: int, layer: Layer, cuts_so_far: dict[int, Sequence[Cut]]
     ) -> LayerResult:
+        """Prove the layer at this place among the file's, or return the result of an equal one."""
         if reason := own_order(self._signature, self._variants[0]):
             raise NotRunError(reason)
         if self._follows_other_axis:
             raise NotRunError("its tokens follow an axis of the input whose role is not known")
         if self._signature.having(Role.TABLES):
-            return replace(
-                LayerResult.unknown("its tables are inputs, in a form that is not known"), takes_tables=True
-            )
-        judge = LayerJudge(self._setup, cuts)
+            unknown = LayerResult.unknown("its tables are inputs, in a form that is not known")
+            return replace(unknown, takes_tables=True)
+
+        binder = LayerBinder(self._setup, cuts)
         models = self._model_layers(place, layer)
-        others = {
-            source
-            for index, own in earlier.items()
-            if index != layer.index
-            for cut in own
-            for source in cut.sources
-        }
-        borrows = any(source in others for cut in cuts for source in cut.sources)
-        key = (
-            tuple(self._likeness.of(cut, judge.slots[cut]) for cut in cuts),
-            tuple(model.kind for model in models) or tuple(variant.rope for variant in layer.variants),
-            borrows,
-        )
-        slots = [(cut, slot) for cut in cuts for slot in judge.slots[cut]]
+        borrows = _reads_another_layer(cuts, layer.index, cuts_so_far)
+        file_form = tuple(self._likeness.of(cut, binder.slots[cut]) for cut in cuts)
+        model_kinds = tuple(model.kind for model in models)
+        key = file_form, model_kinds or tuple(variant.rope for variant in layer.variants), borrows
+        slots = [(cut, slot) for cut in cuts for slot in binder.slots[cut]]
 
         def content(number: int) -> Hashable:
             cut, slot = slots[number]
@@ -132,30 +135,34 @@ class _Prover:
         for proven in self._proven.get(key, ()):
             if all(content(number) == kept for number, kept in proven.kept.items()):
                 return proven.result
-        try:
-            if borrows and not any(
-                not projection.is_own for model in models for projection in model.shape.projections
-            ):
-                raise NotRunError("it reads a projection of an earlier layer, and the model's does not")
-            result = judge.prove(self._references(judge, models, layer))
-        except (RunError, NotRunError) as error:
-            result = _unknown(error)
+
+        result = self._judge(binder, models, layer, borrows)
         kept = {
             number: content(number) for number, (_, slot) in enumerate(slots) if slot not in result.stand_ins
         }
         self._proven.setdefault(key, []).append(_Proven(result, kept))
         return result
 
+    def _judge(
+        self, binder: LayerBinder, models: Sequence["ModelLayer"], layer: Layer, borrows: bool
+    ) -> LayerResult:
+        try:
+            projections = (projection for model in models for projection in model.shape.projections)
+            if borrows and all(projection.is_own for projection in projections):
+                raise NotRunError("it reads a projection of an earlier layer, and the model's does not")
+            return LayerJudge(self._setup, binder).prove(self._references(binder, models, layer))
+        except (RunError, NotRunError) as error:
+            return _unknown(error)
+
     def _references(
-        self, judge: LayerJudge, models: Sequence["ModelLayer"], layer: Layer
+        self, binder: LayerBinder, models: Sequence["ModelLayer"], layer: Layer
     ) -> list[LayerReference]:
         upstream = self._variants[0].upstream
         if upstream is None:
-            return [
-                layer_reference
-                for variant in layer.variants
-                for layer_reference in judge.rotation_references(variant.rope)
-            ]
+            references = []
+            for variant in layer.variants:
+                references += binder.rotation_references(variant.rope)
+            return references
         rope = layer.variants[0].rope if layer.variants else None
         return [ModelReference(model, rope, upstream.family.axis_count) for model in models]
 
@@ -166,25 +173,28 @@ class _Prover:
         stacks = self._stacks
         if isinstance(stacks, NotRunError):
             raise stacks
-        everything = [each for stack in stacks for each in stack]
-        if not everything:
-            raise NotRunError("none of transformers' layers could be called alone")
-        if len(stacks) == 1 and len(everything) == len(self._rope.layers):
-            return [everything[place]]
-        own = [each for each in everything if each.index == layer.index]
-        is_known = len(stacks) == 1 and own and layer.is_placed
+
         # Where an encoder and a decoder share a config, the nearer one names the cause.
-        everything = [
-            each for stack in (stacks[::-1] if self._signature.decodes else stacks) for each in stack
-        ]
-        return list({each.kind: each for each in reversed(own if is_known else everything)}.values())[::-1]
+        nearest_first = stacks[::-1] if self._signature.decodes else stacks
+        models = [model for stack in nearest_first for model in stack]
+        if not models:
+            raise NotRunError("none of transformers' layers could be called alone")
+
+        if len(stacks) == 1:
+            if len(models) == len(self._rope.layers):
+                return [models[place]]
+            with_same_index = [model for model in models if model.index == layer.index]
+            if with_same_index and layer.is_placed:
+                return _one_of_each_kind(with_same_index)
+        return _one_of_each_kind(models)
 
     @cached_property
     def _follows_other_axis(self) -> bool:
-        return follows_other_axis(self._found)
+        return follows_other_axis(self._detection)
 
     @cached_property
     def _stacks(self) -> "list[list[ModelLayer]] | NotRunError":
+        """The layers of the model's encoder and decoder, or the error, which is then cached too."""
         from rope_export.sources.upstream.attention import model_layers
 
         assert self._variants[0].upstream is not None
@@ -196,26 +206,31 @@ class _Prover:
     @cached_property
     def _setup(self) -> Setup:
         rope = self._rope
-        found = self._found
         swept = [rotation for use in rope.uses if use.is_judged for rotation in use.rotations]
-        regions = (rotation.region for site in found.sites for rotation in site.rotations if rotation.region)
+        rotations = [rotation for site in self._detection.sites for rotation in site.rotations]
+        regions = [rotation.region for rotation in rotations if rotation.region]
         return Setup(
-            found,
-            self._feeder(),
-            rope.count,
-            rope.fixed_grid,
-            {table.value for rotation in swept for table in rotation.tables},
-            {rotation.node for rotation in swept},
-            {node for region in regions for node in region.nodes},
+            detection=self._detection,
+            feeder=self._feeder(),
+            count=rope.count,
+            fixed_grid=rope.fixed_grid,
+            swept_tables={table.value for rotation in swept for table in rotation.tables},
+            swept_nodes={rotation.node for rotation in swept},
+            rotation_nodes={node for region in regions for node in region.nodes},
         )
 
     def _feeder(self) -> Feeder:
-        """A mask with an axis of queries is made by the caller, who must then know the model's window."""
-        feeder = self._found.evaluator.feeder
+        """Return the file's feeder, with the model's window if the mask needs it.
+
+        A mask with an axis of queries is made by the caller, who must then know that window.
+        """
+        feeder = self._detection.evaluator.feeder
         has_queries = any("tokens" in info.axes for info in self._signature.having(Role.MASK))
         if not has_queries or self._variants[0].upstream is None or isinstance(self._stacks, NotRunError):
             return feeder
-        shapes = [layer.shape for layer in {each.kind: each for each in self._stacks[-1]}.values()]
+
+        by_kind = {model.kind: model for model in self._stacks[-1]}
+        shapes = [model.shape for model in by_kind.values()]
         windows = [layer_shape.window for layer_shape in shapes if layer_shape.window]
         return replace(
             feeder,
@@ -225,7 +240,23 @@ class _Prover:
         )
 
 
+def _reads_another_layer(cuts: Sequence[Cut], index: int, cuts_by_layer: dict[int, Sequence[Cut]]) -> bool:
+    """Tell whether the cuts of layer `index` read a projection that another layer reads too."""
+    sources = {source for cut in cuts for source in cut.sources}
+    for other_index, other_cuts in cuts_by_layer.items():
+        if other_index != index and any(not sources.isdisjoint(cut.sources) for cut in other_cuts):
+            return True
+    return False
+
+
+def _one_of_each_kind(models: Sequence["ModelLayer"]) -> list["ModelLayer"]:
+    """Return the first layer of each kind. The kinds are in the order of their last layers."""
+    by_kind = {model.kind: model for model in reversed(models)}
+    return list(reversed(by_kind.values()))
+
+
 def _unknown(error: Exception) -> LayerResult:
+    """Return the result of a layer that this error kept from running."""
     text = str(error).rstrip(".")
     if isinstance(error, NoCutError):
         return LayerResult.unknown(f"its attention could not be cut out, since {text}")

@@ -26,13 +26,15 @@ from rope_export.verification.attention.few_queries import PLACES, ROWS, FewQuer
 from rope_export.verification.attention.inputs import LayerInputs
 
 
-def probe_for(found: Detection, cut: Cut) -> Evaluation:
+def probe_for(detection: Detection, cut: Cut) -> Evaluation:
     """Return a small step at which the cut's branch is taken."""
-    return probe_that_runs(cut.attentions[0].node, found.probes)
+    return probe_that_runs(cut.attentions[0].node, detection.probes)
 
 
 @dataclass(frozen=True)
 class _Branch:
+    """One cut of a layer, ready to run. A layer has several only if its attention is inside an If."""
+
     cut: Cut
     binding: Binding
     excerpt: Excerpt
@@ -45,16 +47,18 @@ class _Branch:
 class FileLayer:
     """Building or running one raises RunError, or NotRunError where it cannot be fed."""
 
-    def __init__(self, found: Detection, bound: Mapping[Cut, Binding], inputs: LayerInputs) -> None:
+    def __init__(self, detection: Detection, bound: Mapping[Cut, Binding], inputs: LayerInputs) -> None:
         self.bound = bound
         self.inputs = inputs
-        self._evaluator = found.evaluator
-        self._branches = [_branch(found, cut, binding) for cut, binding in bound.items()]
-        self.cache_entries = self._branches[0].cut.cache
-        self._signature = replace(inputs.feeder.signature, cache=tuple(self.cache_entries))
+        self._evaluator = detection.evaluator
+        self._branches = [_branch(detection, cut, binding) for cut, binding in bound.items()]
+        entries = self._branches[0].cut.cache
+        # The axis of the tokens in each past that has one.
+        self.token_axes = {str(entry.past): entry.axis for entry in entries if entry.axis is not None}
+        self._signature = replace(inputs.feeder.signature, cache=tuple(entries))
         # The shapes of the projections follow from a step's size alone.
         self._shapes: dict[tuple[ir.Value, object], tuple[int, ...]] = {}
-        self._at = cache(self._evaluator.at)
+        self._evaluation_at = cache(self._evaluator.at)
 
     @property
     def takes_few_queries(self) -> bool:
@@ -79,7 +83,8 @@ class FileLayer:
         cut = branch.cut
         binding = branch.binding
         excerpt = branch.few_queries() if branch.few_queries and probes.rows is not None else branch.excerpt
-        given = self.inputs.given(excerpt, self._at(step), carried)
+
+        given = self.inputs.given(excerpt, self._evaluation_at(step), carried)
         if probes.rows is not None:
             given[ROWS] = probes.rows
             given[PLACES] = np.searchsorted(probes.rows, np.arange(probes.columns.shape[1]))
@@ -88,29 +93,32 @@ class FileLayer:
         for source in cut.bystanders:
             given[source.result] = step.random().standard_normal(self._shape(source, step), np.float32)
         for slot, weight in binding.weights.items():
-            given[slot] = probes.weights[weight.name].reshape(self._at(step).shape(cut.constants[slot]))
+            given[slot] = probes.weights[weight.name].reshape(
+                self._evaluation_at(step).shape(cut.constants[slot])
+            )
         for slot in binding.biases:
-            given[slot] = np.zeros(self._at(step).shape(cut.constants[slot]), np.float32)
+            given[slot] = np.zeros(self._evaluation_at(step).shape(cut.constants[slot]), np.float32)
+
         result, *presents = excerpt.run(given)
-        carried.update(
-            step, {str(entry.present): array for entry, array in zip(cut.cache, presents, strict=True)}
-        )
-        self._at.cache_clear()
+        by_name = {str(entry.present): array for entry, array in zip(cut.cache, presents, strict=True)}
+        carried.update(step, by_name)
+        self._evaluation_at.cache_clear()
         return _by_token(result, probes.columns.shape[:2], branch), carried.tensors
 
     def _branch_for(self, step: Step) -> _Branch:
         for branch in self._branches:
-            if not branch.cut.branches or self._at(step).runs(branch.cut.attentions[0].node):
+            if not branch.cut.branches or self._evaluation_at(step).runs(branch.cut.attentions[0].node):
                 return branch
         raise RunError("It is in a branch that this step does not take.")
 
     def _shape(self, source: Projection, step: Step) -> tuple[int, ...]:
         key = source.result, step.size
         if key not in self._shapes:
-            self._shapes[key] = self._at(step).shape(source.result)
+            self._shapes[key] = self._evaluation_at(step).shape(source.result)
         return self._shapes[key]
 
     def _laid_out(self, columns: np.ndarray, source: Projection, step: Step, branch: _Branch) -> np.ndarray:
+        """Turn `[batch, tokens, width]` into the shape that the file's projection gives."""
         shape = list(self._shape(source, step))
         width = shape.pop(source.channel_axis)
         if math.prod(shape) * width != columns.size:
@@ -119,30 +127,35 @@ class FileLayer:
         return np.moveaxis(columns.reshape(*shape, width), -1, source.channel_axis)
 
 
-def _branch(found: Detection, cut: Cut, binding: Binding) -> _Branch:
-    model = found.evaluator.model
-    probe = probe_for(found, cut)
-    for node in (
-        attention.node
-        for attention in cut.attentions
-        if attention.node.domain and not has_cpu_kernel(attention.node)
-    ):
-        raise NotRunError(f"{node.op_type} has no kernel for the CPU, and is not read in this form")
-    arguments = cut, probe, model.opset_imports, model.ir_version, {*binding.weights, *binding.biases}
+def _branch(detection: Detection, cut: Cut, binding: Binding) -> _Branch:
+    model = detection.evaluator.model
+    probe = probe_for(detection, cut)
+    for attention in cut.attentions:
+        node = attention.node
+        if node.domain and not has_cpu_kernel(node):
+            raise NotRunError(f"{node.op_type} has no kernel for the CPU, and is not read in this form")
+
+    fed_slots = {*binding.weights, *binding.biases}
+    arguments = cut, probe, model.opset_imports, model.ir_version, fed_slots
     excerpt = Excerpt(*arguments)
-    signature = found.evaluator.feeder.signature
-    unknown = {info.name for info in signature.having(*CONTENT) if not info.says_where}
-    if strange := [value.name for value in excerpt.graph_inputs if value.name in unknown]:
-        raise NotRunError(f"it reads the input {strange[0]}, whose meaning is not known")
+
+    signature = detection.evaluator.feeder.signature
+    unknown_inputs = {info.name for info in signature.having(*CONTENT) if not info.says_where}
+    for value in excerpt.graph_inputs:
+        if value.name in unknown_inputs:
+            raise NotRunError(f"it reads the input {value.name}, whose meaning is not known")
+
     shape = probe.shape(cut.sources[0].result)
     batch = probe.step.size.batch
+    is_sequence_first = len(shape) == 3 and shape[1] == batch and shape[0] != batch and shape[0] > 1
     thinning = row_slots(cut, probe)
     few_queries = cache(partial(FewQueries, *thinning, *arguments)) if thinning else None
-    return _Branch(cut, binding, excerpt, few_queries, len(shape) == 3 and shape[1] == batch != shape[0] > 1)
+    return _Branch(cut, binding, excerpt, few_queries, is_sequence_first)
 
 
-def _by_token(result: np.ndarray, leading: Sequence[int], branch: _Branch) -> np.ndarray:
-    batch, tokens = leading
+def _by_token(result: np.ndarray, batch_and_tokens: Sequence[int], branch: _Branch) -> np.ndarray:
+    """Turn the input of the file's output projection into `[batch, tokens, width]`."""
+    batch, tokens = batch_and_tokens
     result = np.moveaxis(result, branch.cut.output_channel_axis, -1)
     if not result.size or result.size % (batch * tokens):
         raise NotRunError(f"its output projection takes {list(result.shape)} for {tokens:,} tokens")

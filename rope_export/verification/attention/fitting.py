@@ -15,6 +15,7 @@ def best_factor(error: Callable[[float], float]) -> float:
     errors = {float(exponent): error(2.0**exponent) for exponent in EXPONENTS.tolist()}
     best = min(errors, key=errors.__getitem__)
     for halvings in range(1, REFINEMENTS + 1):
-        errors |= {each: error(2.0**each) for each in (best - 0.5**halvings, best + 0.5**halvings)}
+        for exponent in (best - 0.5**halvings, best + 0.5**halvings):
+            errors[exponent] = error(2.0**exponent)
         best = min(errors, key=errors.__getitem__)
     return 2.0**best

@@ -30,20 +30,23 @@ class LayerInputs:
     tiles_tables: bool = False
 
     @cached_property
-    def _in_fp32(self) -> Feeder:
-        """The excerpt's cache holds floats of full width, whatever the file's does."""
+    def _fp32_feeder(self) -> Feeder:
+        """A feeder for the excerpt's cache, which holds floats of full width whatever the file's does."""
 
         def widened(info: TensorInfo) -> TensorInfo:
             is_narrow = ir.DataType.from_numpy(info.dtype) in (*HALF_TYPES, *BYTES)
             return replace(info, dtype=np.dtype(np.float32)) if info.role == Role.PAST and is_narrow else info
 
         signature = self.feeder.signature
-        return replace(
-            self.feeder, signature=replace(signature, inputs=tuple(map(widened, signature.inputs)))
-        )
+        inputs = tuple(map(widened, signature.inputs))
+        return replace(self.feeder, signature=replace(signature, inputs=inputs))
 
     def given(self, excerpt: Excerpt, evaluation: Evaluation, cache: Cache | None = None) -> Given:
-        """Raises NotRunError if the inputs would be too large."""
+        """Return the graph inputs and the shapes that the excerpt reads, at the evaluation's step.
+
+        Raises:
+            NotRunError: The inputs would be too large.
+        """
         step = evaluation.step
         given = Given()
         try:
@@ -56,25 +59,30 @@ class LayerInputs:
         return given
 
     def _input(self, name: str, step: Step, cache: Cache | None) -> np.ndarray:
-        info = next(each for each in self.feeder.signature.inputs if each.name == name)
+        info = next(candidate for candidate in self.feeder.signature.inputs if candidate.name == name)
         if info.role in (Role.COS, Role.SIN):
             return self._table(info, step)
-        return self._in_fp32.input(name, step, cache)
+        return self._fp32_feeder.input(name, step, cache)
 
     def positions(self, step: Step, axes: int) -> np.ndarray:
         """Return `[axes, batch, tokens]` as the file was given them. Prefix tokens on a grid are at -1."""
         size = step.size
         signature = self.feeder.signature
         if size.grid and step.positions is None:
-            indices = np.pad(
-                np.indices(size.grid).reshape(2, -1), ((0, 0), (size.prefix, 0)), constant_values=-1
-            )
+            patch_indices = np.indices(size.grid).reshape(2, -1)
+            indices = np.pad(patch_indices, ((0, 0), (size.prefix, 0)), constant_values=-1)
             return indices[:, None].repeat(size.batch, axis=1)
+
         positions = step.positions_on(axes)
-        info = next(iter(signature.having(Role.POSITIONS, Role.COS)), None)
-        if info and info.role == Role.POSITIONS and "axes" not in info.axes:
+        position_inputs = signature.having(Role.POSITIONS, Role.COS)
+        if not position_inputs:
+            return positions
+
+        # An input that lacks an axis gets only the first entry along it.
+        info = position_inputs[0]
+        if info.role == Role.POSITIONS and "axes" not in info.axes:
             positions = positions[:1].repeat(axes, axis=0)
-        if info and ("batch" not in info.axes or info.length("batch") == 1):
+        if "batch" not in info.axes or info.length("batch") == 1:
             positions = positions[:, :1].repeat(size.batch, axis=1)
         return positions
 
@@ -84,12 +92,14 @@ class LayerInputs:
         return phasors_of(self.rope, angles_of(self.rope, self.coordinates(step), step.length))
 
     def coordinates(self, step: Step) -> np.ndarray:
+        """Return the positions that the model's RoPE turns into angles."""
         assert self.rope is not None
         if step.size.grid and step.positions is None:
             return coordinates(self.rope, step)
         return self.positions(step, self.rope.axis_count).astype(np.float64)
 
     def _table(self, info: TensorInfo, step: Step) -> np.ndarray:
+        """Return the model's cos or sin, for a file that takes it as an input."""
         if self.rope is None:
             raise NotRunError(f"it reads {info.name}, and the model's layer has no RoPE")
         layout = self.rope.layout

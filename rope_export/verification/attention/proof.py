@@ -14,92 +14,121 @@ from rope_export.verification.running.cases import Case
 from rope_export.verification.scenarios.layers import Need, Planner
 
 # Large probes show a clip, a cap or a weak mask, and small ones a norm's epsilon.
-GAINS = (4.0, 0.25)
+LARGE_GAIN = 4.0
+SMALL_GAIN = 0.25
 MOST_BOUNDARIES = 64
 EVERY_POSITION = "every position"
 
 
 class LayerProof:
-    """The first scenario must have been found to run."""
+    """Runs the scenarios of one comparison. The first scenario must have been found to run."""
 
-    def __init__(self, comparison: Comparison, planner: Planner, own_cap: float | None) -> None:
+    def __init__(self, comparison: Comparison, planner: Planner, file_cap: float | None) -> None:
         self._comparison = comparison
         self._planner = planner
-        self._own_cap = own_cap
-        self._result = LayerResult(has_scores=True, has_scale=comparison.reference.is_model)
-        self._played: dict[tuple[str, float], bool] = {}
+        self._file_cap = file_cap
+        self._result = LayerResult(has_scale=comparison.reference.is_model)
+        # After a fault of unknown cause in the scores, the later scenarios compare only the mask.
+        self._only_mask = False
+        # Whether each scenario that was attempted could be run, by its label and gain.
+        self._was_run: dict[tuple[str, float], bool] = {}
         self._was_right = False
         self._can_skip: bool | None = None
 
     def run(self, needs: Sequence[Need], table_routes: Collection[Route]) -> LayerResult:
-        planner = self._planner
+        """Run every scenario, and return what they showed.
+
+        Args:
+            needs: What must be run around the boundaries.
+            table_routes: How to reach the rows of the tables that the sweep has not judged.
+        """
         result = self._result
-        usual = planner.usual()
-        padded = [each for each in usual if each.steps[0].mask is not None]
-        gains = dict.fromkeys(padded[:1], GAINS[:1]) | {usual[0]: GAINS}
-        for scenario in usual:
-            self._attempt(scenario, is_required=planner.requires(scenario, usual))
-            if self._comparison.reference.is_model:
-                for gain in gains.get(scenario, ()):
-                    self._attempt(
-                        replace(scenario, label=f"{scenario.label}, probes times {gain:g}"), Style(gain)
-                    )
+        self._run_usual()
+
         if len(needs) > MOST_BOUNDARIES:
             text = f"it has {len(needs)} boundaries, and at most {MOST_BOUNDARIES} are tried"
             result.add_gap(text, codes.UNTESTED_RANGE)
         for need in needs[:MOST_BOUNDARIES]:
             self._meet(need)
-        for scenario in planner.longest():
+
+        for scenario in self._planner.longest():
             self._attempt(scenario)
-        # The sweep compares every query, so it costs the full square of a prompt.
-        with_all_queries = replace(planner, has_few_queries=False)
-        everywhere = with_all_queries.every_position(table_routes) if result.has_scores else None
-        result.has_all_positions = everywhere is not None and self._sweep(everywhere)
+
+        if not self._only_mask:
+            result.has_all_positions = self._run_every_position(table_routes)
+
+        result.has_scores = not self._only_mask
         result.require_all_positions()
         result.steps = self._comparison.steps_compared
         return result
 
+    def _run_usual(self) -> None:
+        """Run the usual scenarios. With a model, repeat the first and the first padded one at other gains."""
+        usual = self._planner.usual()
+        padded = [scenario for scenario in usual if scenario.steps[0].mask is not None]
+        gains: dict[Scenario, tuple[float, ...]] = {}
+        if padded:
+            gains[padded[0]] = (LARGE_GAIN,)
+        gains[usual[0]] = (LARGE_GAIN, SMALL_GAIN)
+
+        for scenario in usual:
+            self._attempt(scenario, is_required=self._planner.requires(scenario, usual))
+            if self._comparison.reference.is_model:
+                for gain in gains.get(scenario, ()):
+                    label = f"{scenario.label}, probes times {gain:g}"
+                    self._attempt(replace(scenario, label=label), Style(gain))
+
     def _meet(self, need: Need) -> None:
-        """Every cheap scenario is run. A costly one is run only where no other reaches the boundary."""
+        """Run every cheap scenario of a need, and a costly one only if no other reaches the boundary."""
         cheap = [scenario for scenario in need.scenarios if self._planner.is_cheap(scenario)]
         has_run = [self._attempt(scenario) for scenario in cheap]
-        costly = (scenario for scenario in need.scenarios if scenario not in cheap)
-        if not (need.is_optional or any(has_run)) and not any(map(self._attempt, costly)):
-            reason = self._result.cases[-1].reason.rstrip(".")
-            self._result.add_gap(f"{need.what} could not be tried: {reason}", codes.UNTESTED_RANGE)
+        if need.is_optional or any(has_run):
+            return
+        for scenario in need.scenarios:
+            if scenario not in cheap and self._attempt(scenario):
+                return
+        reason = self._result.cases[-1].reason.rstrip(".")
+        self._result.add_gap(f"{need.what} could not be tried: {reason}", codes.UNTESTED_RANGE)
 
-    def _sweep(self, scenarios: Sequence[Scenario]) -> bool:
+    def _run_every_position(self, table_routes: Collection[Route]) -> bool:
+        """Run the scenarios that read every row of the tables, and tell whether they all ran."""
+        # Every query is compared here, so a prompt costs its full square.
+        scenarios = replace(self._planner, has_few_queries=False).every_position(table_routes)
+        if scenarios is None:
+            return False
+
         cases = self._result.cases
         start = len(cases)
         has_run = all(self._attempt(scenario, Style(every_row=True), once=False) for scenario in scenarios)
-        # One case stands for them all.
-        worst = max(
-            cases[start:],
-            key=lambda case: (case.status != "passed", case.margin.share if case.margin else 0),
-            default=None,
-        )
-        cases[start:] = [replace(worst, label=EVERY_POSITION)] if worst else []
+        if len(cases) > start:
+            # The worst case stands for them all.
+            worst = max(cases[start:], key=_badness)
+            cases[start:] = [replace(worst, label=EVERY_POSITION)]
         return has_run
 
     def _attempt(
         self, scenario: Scenario, style: Style | None = None, is_required: bool = False, once: bool = True
     ) -> bool:
-        """Tell whether the scenario was run, whatever it showed."""
-        if not self._result.has_scores and not self._comparison.reference.is_model:
+        """Try a scenario, and tell whether it was run, whatever it showed.
+
+        With `once`, it is not run again if one with the same label and gain was tried before.
+        """
+        if self._only_mask and not self._comparison.reference.is_model:
             # With no model there is no mask to go on with, and the fault that was found stands.
             return True
         style = style or Style()
         key = scenario.label, style.gain
-        if once and key in self._played:
-            return self._played[key]
+        if once and key in self._was_run:
+            return self._was_run[key]
 
         def run(case: Case) -> None:
             self._judge(self._runnable(scenario), style, case)
 
-        self._played[key] = attempt(scenario, run, self._result, is_required)
-        return self._played[key]
+        self._was_run[key] = attempt(scenario, run, self._result, is_required)
+        return self._was_run[key]
 
     def _runnable(self, scenario: Scenario) -> Scenario:
+        """Return the scenario in a form that the file takes, or raise NotRunError if it costs too much."""
         if any(step.skipped for step in scenario.steps) and not self._takes_made_up_past():
             whole = self._planner.without_skips(scenario)
             if whole is None:
@@ -110,30 +139,34 @@ class LayerProof:
         return scenario
 
     def _takes_made_up_past(self) -> bool:
-        """A file that keeps its keys unrotated does not, nor one whose cache has no plain form."""
         if self._can_skip is None:
-            scenario = self._planner.short_skip()
-            style = Style(only_mask=not self._result.has_scores)
-            try:
-                self._can_skip = (
-                    scenario is None
-                    or replace(self._comparison, steps_compared=[]).play(scenario, style) is None
-                )
-            except (
-                RunError,
-                NotRunError,
-            ):  # Every token is then really run, which meets any true fault again.
-                self._can_skip = False
+            self._can_skip = self._try_made_up_past()
         return self._can_skip
 
+    def _try_made_up_past(self) -> bool:
+        """Tell whether the layer is right after a short past that was made up.
+
+        A file that keeps its keys unrotated is not, nor one whose cache has no plain form.
+        """
+        scenario = self._planner.short_skip()
+        if scenario is None:
+            return True
+        trial = replace(self._comparison, steps_compared=[])
+        try:
+            return trial.play(scenario, Style(only_mask=self._only_mask)) is None
+        except (RunError, NotRunError):  # Every token is then really run, which meets any true fault again.
+            return False
+
     def _judge(self, scenario: Scenario, style: Style, case: Case) -> None:
+        """Play a scenario and record it in `case`. Play it again if the reference took over a setting."""
         comparison = self._comparison
-        result = self._result
-        mismatch = comparison.play(scenario, replace(style, only_mask=not result.has_scores))
+        mismatch = comparison.play(scenario, replace(style, only_mask=self._only_mask))
         if comparison.margin:
             case.add_margin(comparison.margin)
         if mismatch is None:
-            self._was_right |= scenario.steps[-1].total > 1
+            # A lone token shows nothing of the scores.
+            if scenario.steps[-1].total > 1:
+                self._was_right = True
             return
         case.fail(str(mismatch.margin))
         if self._explain(mismatch):
@@ -143,24 +176,33 @@ class LayerProof:
         """Record the cause. Tell whether the reference now follows the file, so that the run can go on."""
         comparison = self._comparison
         result = self._result
-        diagnosis = Diagnosis(comparison, mismatch, self._own_cap, self._was_right)
-        if mismatch.without_scores and any(each.is_beside_scores for each in result.differences):
+        diagnosis = Diagnosis(comparison, mismatch, self._file_cap, self._was_right)
+        if mismatch.without_scores and any(earlier.is_beside_scores for earlier in result.differences):
             self._refine_window(diagnosis)
             return False
+
         cause = diagnosis.cause()
         for difference in cause.differences:
             result.add_difference(replace(difference, is_beside_scores=mismatch.without_scores))
         comparison.settings = {**comparison.settings, **cause.settings}
         if not mismatch.without_scores and not cause.settings:
-            result.has_scores = False
+            self._only_mask = True
         return bool(cause.settings)
 
     def _refine_window(self, diagnosis: Diagnosis) -> None:
-        """A window that is too long looks like none, until a sequence goes past it too."""
+        """Replace "no window" with the file's window, if the step's last token shows one.
+
+        A window that is too long looks like none, until a sequence goes past it too.
+        """
         differences = self._result.differences
-        for place, difference in enumerate(differences):
-            if difference.setting and difference.setting.name == "window" and difference.setting.own is None:
-                last = replace(diagnosis.mismatch, token=diagnosis.mismatch.step.size.tokens - 1)
-                later = replace(diagnosis, mismatch=last).other_range()
-                if later and later.setting and later.setting.own:
-                    differences[place] = replace(later, is_beside_scores=True)
+        for index, difference in enumerate(differences):
+            setting = difference.setting
+            if setting and setting.name == "window" and setting.own is None:
+                at_last_token = replace(diagnosis.mismatch, token=diagnosis.mismatch.step.size.tokens - 1)
+                refined = replace(diagnosis, mismatch=at_last_token).other_range()
+                if refined and refined.setting and refined.setting.own:
+                    differences[index] = replace(refined, is_beside_scores=True)
+
+
+def _badness(case: Case) -> tuple[bool, float]:
+    return case.status != "passed", case.margin.share if case.margin else 0

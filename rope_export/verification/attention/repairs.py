@@ -1,4 +1,4 @@
-"""From the settings in which layers differ to the repairs that mend them."""
+"""Turns the settings in which layers differ into the repairs that mend them."""
 
 import numpy as np
 
@@ -10,21 +10,23 @@ from rope_export.verification.attention.evidence import AttentionEvidence
 
 def setting_repairs(evidence: AttentionEvidence) -> list[SettingRepair]:
     """Return one repair for all the layers that differ in the same way."""
-    layers: dict[Setting, tuple[str, list[int]]] = {}
+    faults: dict[Setting, str] = {}
+    layers: dict[Setting, list[int]] = {}
     for index, result in evidence.layers.items():
         for difference in result.differences:
             if difference.setting:
-                layers.setdefault(difference.setting, (difference.text.partition("; they")[0], []))[1].append(
-                    index
-                )
-    return [
-        SettingRepair(
-            named_layers(own), fault, [cut for index in own for cut in evidence.cuts[index]], setting
-        )
-        for setting, (fault, own) in layers.items()
-    ]
+                # The rest of the text says where the file and the model first differ.
+                fault, _, _ = difference.text.partition("; they")
+                faults.setdefault(difference.setting, fault)
+                layers.setdefault(difference.setting, []).append(index)
+
+    repairs = []
+    for setting, indices in layers.items():
+        cuts = [cut for index in indices for cut in evidence.cuts[index]]
+        repairs.append(SettingRepair(named_layers(indices), faults[setting], cuts, setting))
+    return repairs
 
 
 def may_be_folded(setting: Setting) -> bool:
-    """A file with no scale at all has most likely multiplied it into the weights of q or k."""
+    """Tell whether the file has no scale at all, and so most likely has it in the weights of q or k."""
     return setting.name == "scale" and bool(np.isclose(setting.own or 0, 1, rtol=1e-2))

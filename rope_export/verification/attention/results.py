@@ -21,7 +21,7 @@ class LayerResult:
     gaps: list[Difference] = field(default_factory=list)
     cases: list[Case] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
-    # Whether the scores were compared throughout. After a fault of unknown cause, only the mask is.
+    # Whether the scores were compared in every scenario. A fault of unknown cause ends their comparison.
     has_scores: bool = False
     # Whether their scale was compared too, as it is with a model.
     has_scale: bool = False
@@ -36,6 +36,7 @@ class LayerResult:
 
     @classmethod
     def unknown(cls, reason: str) -> "LayerResult":
+        """Return the result of a layer that could not be run."""
         return cls(gaps=[Difference(codes.ATTENTION_UNREADABLE, reason)])
 
     @property
@@ -43,8 +44,8 @@ class LayerResult:
         return self.has_scores and not self.differences and not self.gaps
 
     def add_difference(self, difference: Difference) -> None:
-        """Keep the first difference of each code, and every one that names a setting."""
-        if difference.setting or all(each.code != difference.code for each in self.differences):
+        """Keep the first difference of earlier code, and every one that names a setting."""
+        if difference.setting or all(earlier.code != difference.code for earlier in self.differences):
             self.differences.append(difference)
 
     def add_gap(self, text: str, code: codes.Code = codes.ATTENTION_UNREADABLE) -> None:
@@ -57,11 +58,12 @@ class LayerResult:
 
 
 def _may_refuse(scenario: Scenario, error: RunError) -> bool:
-    """A model may not take every grid, and a file that cuts its tables takes no far positions."""
-    step = scenario.steps[0]
-    if step.size.grid and isinstance(error, ShapeError):
+    """Tell whether a right file may fail in this scenario."""
+    # A model may not take every grid.
+    if scenario.steps[0].size.grid and isinstance(error, ShapeError):
         return True
-    return any(each.positions is not None and each.length > each.total for each in scenario.steps)
+    # A file that cuts its tables takes no far positions.
+    return any(step.positions is not None and step.length > step.total for step in scenario.steps)
 
 
 def attempt(scenario: Scenario, run: Callable[[Case], None], result: LayerResult, is_required: bool) -> bool:

@@ -27,32 +27,32 @@ from rope_export.verification.rope_graphs.budget import per_channel
 from rope_export.verification.running.cases import Case
 from rope_export.verification.scenarios.layers import Planner
 
-# One head could not be mixed up with another.
+# There are several heads, so that a graph which mixes them up shows it.
 HEADS = 6
 KV_HEADS = 3
 PREFIX_TOKENS = 5
-# Beside the tables' own: those of two products and their sum.
+# An output is rounded in its tables, in two products and in their sum.
 ROUNDINGS = 4
 
 
 class BareProof:
-    """Its methods raise RunError or NotRunError if the graph cannot be run."""
+    """Runs a graph of the RoPE alone. Its methods raise RunError or NotRunError if it cannot be run."""
 
     def __init__(self, setup: Setup, rope: Rope) -> None:
-        evaluator = setup.found.evaluator
-        probe = setup.found.probes[0]
+        evaluator = setup.detection.evaluator
+        probe = setup.detection.probes[0]
         model = evaluator.model
         signature = setup.feeder.signature
         self._setup = setup
         self._rope = rope
-        self._outputs = [output for output in model.graph.outputs if output.name in setup.found.outputs]
+        self._outputs = [output for output in model.graph.outputs if output.name in setup.detection.outputs]
         self._cut = Cut(evaluator.flow, (), {}, outputs=self._outputs)
         self._excerpt = Excerpt(self._cut, probe, model.opset_imports, model.ir_version, ())
         self._inputs = LayerInputs(setup.feeder, rope)
         self._unit = max(units_of(self._cut, probe, ()))
         self._content = signature.having(*CONTENT)
         self._planner = Planner(
-            signature, setup.count, HEADS, rope.layout.head_dim, None, setup.fixed_grid, attends=False
+            signature, setup.count, HEADS, rope.layout.head_dim, fixed_grid=setup.fixed_grid, attends=False
         )
 
     def run(self) -> LayerResult:
@@ -62,7 +62,7 @@ class BareProof:
         result = LayerResult(has_scores=True, has_scale=True)
 
         usual = planner.usual()
-        for scenario in self._varied(usual):
+        for scenario in self._with_variations(usual):
             self._attempt(scenario, result, is_required=planner.requires(scenario, usual))
         for scenario in planner.longest():
             self._attempt(scenario, result)
@@ -70,20 +70,21 @@ class BareProof:
         boundaries = dict.fromkeys(finder.boundaries(self._cut, setup.swept_tables))
         needs = [need for boundary in boundaries for need in planner.around(boundary) if not need.is_optional]
         for need in needs:
-            has_run = [self._attempt(each, result) for each in need.scenarios]
+            has_run = [self._attempt(scenario, result) for scenario in need.scenarios]
             if not any(has_run):
                 result.add_gap(f"{need.what} could not be tried", codes.UNTESTED_RANGE)
 
         routes = finder.table_routes(self._cut, setup.swept_tables, setup.swept_nodes)
         everywhere = planner.every_position(routes)
         if everywhere is not None:
-            result.has_all_positions = all(self._attempt(each, result) for each in everywhere)
+            result.has_all_positions = all(self._attempt(scenario, result) for scenario in everywhere)
         if not result.steps and not result.differences:
             raise NotRunError(result.cases[0].reason)
         result.require_all_positions()
         return result
 
-    def _varied(self, scenarios: list[Scenario]) -> Iterator[Scenario]:
+    def _with_variations(self, scenarios: list[Scenario]) -> Iterator[Scenario]:
+        """Yield the scenarios, then the plain ones again from position 1, and a grid with prefix tokens."""
         yield from scenarios
         # Nothing rotates at position 0, so a lone token must be tried elsewhere too.
         if self._setup.feeder.signature.takes_positions:
@@ -98,6 +99,7 @@ class BareProof:
             yield Scenario.of(size.with_tokens(size.tokens + PREFIX_TOKENS))
 
     def _attempt(self, scenario: Scenario, result: LayerResult, is_required: bool = False) -> bool:
+        """Tell whether the scenario was run. After the first difference, each counts as run."""
         if result.differences:
             return True
 
@@ -111,29 +113,31 @@ class BareProof:
         return attempt(scenario, run, result, is_required)
 
     def _compare(self, step: Step, case: Case, result: LayerResult) -> None:
-        given = self._inputs.given(self._excerpt, self._setup.found.evaluator.at(step))
+        """Run one step, and record either the step or its first wrong output in `result`."""
+        given = self._inputs.given(self._excerpt, self._setup.detection.evaluator.at(step))
         fed = {value.name: array for value, array in given.items() if isinstance(value, ir.Value)}
         for place, (output, actual) in enumerate(zip(self._outputs, self._excerpt.run(given), strict=True)):
             name = str(output.name)
-            source = self._source_of(str(output.name), place)
-            margin = (
-                self._margin(name, actual, fed[source.name], source, step) if source.name in fed else None
-            )
-            if margin:
+            source = self._source_of(name, place)
+            if source.name in fed:
+                margin = self._margin(name, actual, fed[source.name], source, step)
                 case.add_margin(margin)
-            if margin is None or not margin.passed:
-                case.fail(str(margin or f"{name} does not depend on {source.name}"))
-                text = (
-                    f"the output {name} is not {source.name} rotated in its place; "
-                    f"at {case.label}, {case.reason}"
-                )
-                result.differences.append(Difference(codes.ROPE_LAYERS, text))
-                result.has_scores = False
-                return
+                if margin.passed:
+                    continue
+                case.fail(str(margin))
+            else:
+                case.fail(f"{name} does not depend on {source.name}")
+
+            text = (
+                f"the output {name} is not {source.name} rotated in its place; at {case.label}, {case.reason}"
+            )
+            result.differences.append(Difference(codes.ROPE_LAYERS, text))
+            result.has_scores = False
+            return
         result.steps.append(step)
 
     def _source_of(self, output: str, place: int) -> TensorInfo:
-        """An output belongs to the input that it is named after, or else to the one in its place."""
+        """Return the input that an output is named after, or else the one in its place."""
         namesakes = [
             info
             for info in self._content
@@ -142,11 +146,13 @@ class BareProof:
         return namesakes[0] if namesakes else self._content[min(place, len(self._content) - 1)]
 
     def _margin(self, name: str, actual: np.ndarray, x: np.ndarray, source: TensorInfo, step: Step) -> Margin:
+        """Return the worst element of the output `name`, against the input `x` rotated in float64."""
         rope = self._rope
         # A graph may take the rotated part of each head alone.
         head_dim = rope.layout.head_dim if x.shape[-1] % rope.layout.head_dim == 0 else rope.layout.width
         if "tokens" not in source.axes or x.shape[-1] % head_dim or actual.size != x.size:
             raise NotRunError(f"{source.name} and {name} are not the same heads of {head_dim} channels")
+
         rope = replace(rope, layout=replace(rope.layout, head_dim=head_dim))
         heads = _heads_first(x.astype(np.float32), source, head_dim)
         step = replace(step, size=step.size.with_tokens(heads.shape[2]))
@@ -154,6 +160,7 @@ class BareProof:
         angles = angles_of(rope, self._inputs.coordinates(step), step.length)
         relative = ROUNDINGS * self._unit + 2 * FP32.roundoff * angle_roundings(angles, rope)
         budget = per_channel(rope, heads, relative, self._unit, FP32.smallest_normal)
+
         if actual.shape == x.shape:
             actual = _heads_first(actual, source, head_dim)
         elif actual.shape != heads.shape:
@@ -166,6 +173,6 @@ class BareProof:
 
 def _heads_first(x: np.ndarray, info: TensorInfo, head_dim: int) -> np.ndarray:
     """Return `[batch, heads, tokens, head_dim]`."""
-    tokens = info.axes.index("tokens")
-    x = np.moveaxis(x, tokens, 1) if "batch" in info.axes else np.moveaxis(x, tokens, 0)[None]
+    token_axis = info.axes.index("tokens")
+    x = np.moveaxis(x, token_axis, 1) if "batch" in info.axes else np.moveaxis(x, token_axis, 0)[None]
     return x.reshape(*x.shape[:2], -1, head_dim).swapaxes(1, 2)

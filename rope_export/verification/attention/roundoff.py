@@ -1,4 +1,7 @@
-"""What the rounding of a file's own constants and tables may cost a layer, as a relative error."""
+"""Estimates what the rounding of a file's own constants and tables may cost a layer.
+
+A *unit* is such a relative error.
+"""
 
 from collections.abc import Collection, Iterator
 
@@ -21,38 +24,40 @@ ROUNDING = ("Cast", "CastLike", "DequantizeLinear", "If")
 
 def units_of(cut: Cut, probe: Evaluation, weights: Collection[Slot]) -> tuple[float, float]:
     """Return the unit of the scores, and that of the values. `weights` get stand-ins, which are exact."""
-    scores = [LEAST_UNIT, *_computed_units(cut, probe)]
-    values = [LEAST_UNIT]
+    score_units = [LEAST_UNIT, *_computed_units(cut, probe)]
+    value_units = [LEAST_UNIT]
     softmaxes = [attention.node for attention in cut.attentions]
-    before = {*softmaxes, *cut.behind(value for node in softmaxes for value in node.inputs if value)}
+    up_to_softmax = {*softmaxes, *cut.behind(value for node in softmaxes for value in node.inputs if value)}
     for slot, value in cut.constants.items():
         if slot in weights:
             continue
-        acts_on_scores = slot[0] in before and cut.roles_at(slot) != {V}
-        (scores if acts_on_scores else values).extend(_stored_units(value, probe))
-    return max(scores), max(values)
+        reader, _ = slot
+        if reader in up_to_softmax and cut.roles_at(slot) != {V}:
+            score_units.extend(_stored_units(value, probe))
+        else:
+            value_units.extend(_stored_units(value, probe))
+    return max(score_units), max(value_units)
 
 
 def _computed_units(cut: Cut, probe: Evaluation) -> Iterator[float]:
-    """What follows from the positions keeps its casts and quantizers in the excerpt."""
+    """Yield the units of what follows from the positions, whose casts and quantizers the excerpt keeps."""
     for node in cut.nodes:
-        if node.outputs[0] not in cut.flow.content and node.op_type in ROUNDING:
-            stored = (
-                output
-                for body in subgraphs(node)
-                for output in body.outputs
-                if output not in cut.flow.dependent
-            )
-            for value in (node.outputs[0], *stored):
-                yield from _stored_units(value, probe)
+        if node.outputs[0] in cut.flow.content or node.op_type not in ROUNDING:
+            continue
+        yield from _stored_units(node.outputs[0], probe)
+        for body in subgraphs(node):
+            for output in body.outputs:
+                if output not in cut.flow.dependent:
+                    yield from _stored_units(output, probe)
 
 
 def _stored_units(value: ir.Value, probe: Evaluation) -> Iterator[float]:
-    """A value acts on q and on k, so each rounding counts twice."""
+    """Yield a unit for each rounding of the value, and of the constant that it is made from."""
     while True:
         dtype = ir.DataType(probe.type(value).dtype)
         node = value.producer()
         if dtype in HALF_TYPES:
+            # A value acts on q and on k, so each rounding counts twice.
             yield 2 * roundoff(dtype.numpy())
         if node is None or not node.inputs or node.inputs[0] is None:
             return

@@ -19,36 +19,43 @@ def settled(rope: RopeEvidence, attention: AttentionEvidence) -> RopeEvidence:
     """Return the evidence on the RoPE without the doubts and suspicions that running has cleared."""
 
     def results_of(layers: Iterable[int]) -> list[LayerResult]:
-        return [attention.layers[each] for each in layers if each in attention.layers] or attention.results
+        """Return the results of these layers, or all the results if none of them has one."""
+        return [attention.layers[index] for index in layers if index in attention.layers] or attention.results
 
     def stands(layer: int | None, difference: Difference) -> bool:
-        results = results_of([] if layer is None else [layer])
-        if layer is None and not difference.is_gap:
-            return True
-        return not _is_cleared(difference, results)
+        if layer is not None:
+            return not _is_cleared(difference, results_of([layer]))
+        return not (difference.is_gap and _is_cleared(difference, attention.results))
 
     uses = [_settled_use(use, results_of(use.sides)) for use in rope.uses]
     results = attention.results
     has_run = bool(results) and all(result.has_scores and result.has_all_positions for result in results)
-    differences = [each for each in rope.layer_differences if stands(*each)]
+    differences = [
+        (layer, difference) for layer, difference in rope.layer_differences if stands(layer, difference)
+    ]
     return replace(
         rope, uses=[use for use in uses if use], layer_differences=differences, is_shown_by_running=has_run
     )
 
 
 def _is_cleared(difference: Difference, results: list[LayerResult]) -> bool:
-    has_scores = bool(results) and all(result.has_scores for result in results)
+    """Tell whether running these layers has shown that a gap or a suspicion is no fault."""
+    if not results or not all(result.has_scores for result in results):
+        return False
     if difference.is_gap:
-        return has_scores and all(result.has_all_positions for result in results)
-    # Scores that agree only once the channels are reordered or scaled do not clear the file.
-    needed_help = any(each.excusable for own in results for each in own.differences)
+        return all(result.has_all_positions for result in results)
     if difference.code is codes.ROPE_AMPLITUDE and not all(result.has_scale for result in results):
         return False
-    return has_scores and not (difference.excusable and needed_help)
+    # Scores that agree only once the channels are reordered or scaled do not clear the file.
+    needed_help = any(measured.excusable for result in results for measured in result.differences)
+    return not (difference.excusable and needed_help)
 
 
 def _settled_use(use: Use, results: list[LayerResult]) -> Use | None:
-    """Return None for a use that was misread, and whose layers were then run at every position."""
+    """Return the use without what running has cleared.
+
+    Return None for a use that was misread, and whose layers were then run at every position.
+    """
     if use.is_judged:
         use.differences = [
             difference
@@ -67,14 +74,14 @@ def _settled_use(use: Use, results: list[LayerResult]) -> Use | None:
 
 def explained_by_rope(difference: Difference, faults: list[Difference]) -> bool:
     """Tell whether a difference in a layer's result says no more than these faults in its RoPE do."""
-    found = {fault.code for fault in faults}
+    fault_codes = {fault.code for fault in faults}
     if difference.code is codes.RUN_FAILED:
-        return codes.ROPE_RANGE in found
+        return codes.ROPE_RANGE in fault_codes
     # No RoPE can change a result that does not depend on the scores.
     if difference.is_beside_scores:
         return False
     if difference.setting:
-        return difference.setting.name == "scale" and codes.ROPE_AMPLITUDE in found
+        return difference.setting.name == "scale" and codes.ROPE_AMPLITUDE in fault_codes
     if any(not fault.excusable for fault in faults):
         return True
     # The weights may yet excuse these faults, so they must not hide a difference that weights cannot excuse.

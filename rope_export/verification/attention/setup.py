@@ -14,7 +14,7 @@ from rope_export.onnx_files.interface.feeding import Feeder
 
 @dataclass(frozen=True)
 class Setup:
-    found: Detection
+    detection: Detection
     feeder: Feeder
     # The positions in range, or the patches along a side.
     count: int
@@ -23,8 +23,8 @@ class Setup:
     swept_tables: Collection[ir.Value]
     swept_nodes: Collection[ir.Node]
     # The nodes of every rotation that was recognised.
-    rotating: Collection[ir.Node]
+    rotation_nodes: Collection[ir.Node]
 
     @cached_property
     def boundary_finder(self) -> BoundaryFinder:
-        return BoundaryFinder(self.found.evaluator, self.count)
+        return BoundaryFinder(self.detection.evaluator, self.count)

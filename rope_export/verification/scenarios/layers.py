@@ -1,9 +1,13 @@
-"""The scenarios for a layer: the usual ones, both sides of each boundary, and the longest cheap ones."""
+"""Plans the scenarios for a layer: the usual ones, both sides of each boundary, and the longest cheap ones.
+
+A *boundary* is a length past which a layer may behave in another way. A *route* is a way to reach it: with a
+long prompt, with a long past, or with positions that are given.
+"""
 
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 import numpy as np
 
@@ -38,6 +42,8 @@ MOST_STEPS = 2048
 MANY_ROWS = 9
 # An element of a mask costs as much as this many scores, with the indices that it is made from.
 MASK_COST = 4
+# A step that needs fewer bytes is run without asking how much memory is free.
+SURELY_FREE_BYTES = 2**26
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,8 @@ class Need:
 
 @dataclass(frozen=True)
 class Planner:
+    """Makes the scenarios that one layer of a file can take, and knows what they cost."""
+
     signature: Signature
     # The positions in range, or the patches along a side.
     count: int
@@ -68,33 +76,53 @@ class Planner:
 
     @property
     def _room(self) -> int:
+        """The most tokens that a sequence can have."""
         return min(self.count // self.signature.positions_per_token, self.signature.capacity or self.count)
+
+    @property
+    def _longest_side(self) -> int:
+        """The most patches along a side of a grid, or the most tokens in a sequence."""
+        return self.count if self._is_grid else self._room
 
     @property
     def _takes_past(self) -> bool:
         return self.signature.decodes and not self.signature.needs_full_past
 
     def usual(self) -> list[Scenario]:
-        """The first of them has several tokens, so that it shows the scores."""
+        """Return the short scenarios that every layer gets. The first has several tokens, to show the scores.
+
+        Raises:
+            NotRunError: The file takes no size within the range.
+        """
         signature = self.signature
         if self.fixed_grid:
             return [Scenario.of(self.fixed_grid)]
-        # A decoder may take the threshold from its length, and not from the positions that it is given.
-        last = min(self.count // signature.positions_per_token, FARTHEST)
-        last = min(last, max(self.threshold, 2 * SHORT)) if self.threshold and signature.decodes else last
-        # One step of a file with fixed sizes may be longer than either.
-        full_past = (signature.fixed("past") or 0) if signature.needs_full_past else 0
-        last = max(last, full_past + (signature.fixed("tokens") or 0))
-        reach = Reach(last - 1, long_inputs=False, takes_positions=not signature.is_resampled)
-        scenarios = model_scenarios(signature, signature.two_dimensional, [], reach)
-        scenarios = [
-            scenario for scenario in scenarios if self.is_cheap(scenario) or signature.fixed("tokens")
-        ] or scenarios[:1]
-        if not scenarios:
+
+        reach = Reach(self._usual_length() - 1, long_inputs=False, takes_positions=not signature.is_resampled)
+        candidates = model_scenarios(signature, signature.two_dimensional, [], reach)
+        if not candidates:
             raise NotRunError("the file takes no size within the range")
-        first = next((scenario for scenario in scenarios if scenario.steps[-1].total > 2), scenarios[0])
+        affordable = [
+            scenario for scenario in candidates if self.is_cheap(scenario) or signature.fixed("tokens")
+        ]
+        scenarios = affordable or candidates[:1]
+
+        with_several_tokens = [scenario for scenario in scenarios if scenario.steps[-1].total > 2]
+        first = with_several_tokens[0] if with_several_tokens else scenarios[0]
         others = [scenario for scenario in scenarios if scenario is not first]
         return [first, *others, *self._wide_batch(), *self._steps_after_right_padding()]
+
+    def _usual_length(self) -> int:
+        """Return the number of positions that the usual scenarios stay within."""
+        signature = self.signature
+        length = min(self.count // signature.positions_per_token, FARTHEST)
+        if self.threshold and signature.decodes:
+            # A decoder may take the threshold from its length, and not from the positions that it is given.
+            length = min(length, max(self.threshold, 2 * SHORT))
+
+        # One step of a file with fixed sizes may be longer than either.
+        full_past = (signature.fixed("past") or 0) if signature.needs_full_past else 0
+        return max(length, full_past + (signature.fixed("tokens") or 0))
 
     def requires(self, scenario: Scenario, usual: Sequence[Scenario]) -> bool:
         """Tell whether one of the usual scenarios must run. A vision model need not take every grid."""
@@ -103,38 +131,46 @@ class Planner:
     def longest(self) -> Iterator[Scenario]:
         """Yield the longest prompt and the longest past that are cheap."""
         tokens = math.isqrt(CHEAP_SCORES // self.heads) if self.attends else LEAST_FAR_PAST
-        yield from self._prompts(
-            min(math.isqrt(tokens), self.count) if self._is_grid else min(tokens, self._room), True
-        )
-        if self._takes_past:
-            past = max(CHEAP_PAST // (self.heads * self.head_dim), LEAST_FAR_PAST)
-            yield from self._cached(min(past, self._room))
-            slots = self.signature.slots
-            if self.signature.recycles_cache and slots and slots <= CHUNK:
-                # Every slot is really written, since the order in which a ring fills them is its own affair.
-                yield from self._stepwise(
-                    min(2 * slots + SHORT, self._room), self.signature.fixed("tokens") or 1
-                )
+        side = math.isqrt(tokens) if self._is_grid else tokens
+        yield from self._prompts(min(side, self._longest_side), is_square=True)
+        if not self._takes_past:
+            return
+
+        past = max(CHEAP_PAST // (self.heads * self.head_dim), LEAST_FAR_PAST)
+        yield from self._cached(min(past, self._room))
+
+        slots = self.signature.slots
+        if self.signature.recycles_cache and slots and slots <= CHUNK:
+            # Every slot is really written, since the order in which a ring fills them is its own affair.
+            two_laps = min(2 * slots + SHORT, self._room)
+            yield from self._stepwise(two_laps, self.signature.fixed("tokens") or 1)
 
     def around(self, boundary: Boundary, needs_prompt: bool = False) -> list[Need]:
-        """Return nothing if the boundary lies out of range, or the usual scenarios have both its sides.
+        """Return what must be run to see both sides of a boundary.
 
-        Any route that runs will do, unless `needs_prompt`: a file may treat a prompt otherwise than a step.
+        That is nothing if it lies out of range, or the usual scenarios have both its sides. Any route that
+        runs will do, unless `needs_prompt`: a file may treat a prompt otherwise than a step.
         """
         by_route: dict[Route, list[Scenario]] = {}
         for route, length in boundary.lengths:
             if length > SHORT or (length > 1 and boundary.is_point):
-                lengths = (length, 2 * length) if boundary.repeats else (length,)
-                by_route[route] = [scenario for each in lengths for scenario in self._across(route, each)]
-        length = max((length for _, length in boundary.lengths), default=0)
+                by_route[route] = list(self._across(route, length))
+                if boundary.repeats:
+                    by_route[route] += self._across(route, 2 * length)
+
+        longest = max((length for _, length in boundary.lengths), default=0)
+        by_positions = Route.POSITIONS in by_route
         # A boundary at the very end of the range has no other side.
-        is_optional = (
-            length >= (self.count if self._is_grid else self._room) and Route.POSITIONS not in by_route
-        )
-        prompts = by_route.pop(Route.PROMPT, []) if needs_prompt and Route.POSITIONS not in by_route else []
-        others = [scenario for each in by_route.values() for scenario in each]
-        needs = {f"both sides of {length:,} tokens": others, f"a prompt past {length:,} tokens": prompts}
-        return [Need(what, scenarios, is_optional) for what, scenarios in needs.items() if scenarios]
+        is_optional = longest >= self._longest_side and not by_positions
+        prompts = by_route.pop(Route.PROMPT, []) if needs_prompt and not by_positions else []
+        others = [scenario for scenarios in by_route.values() for scenario in scenarios]
+
+        needs = []
+        if others:
+            needs.append(Need(f"both sides of {longest:,} tokens", others, is_optional))
+        if prompts:
+            needs.append(Need(f"a prompt past {longest:,} tokens", prompts, is_optional))
+        return needs
 
     def every_position(self, routes: Collection[Route]) -> list[Scenario] | None:
         """Return scenarios in which each position is a query's and a key's, or None if they cost too much."""
@@ -154,6 +190,7 @@ class Planner:
         return all(self._scores(step) <= 2 * CHEAP_SCORES for step in scenario.steps)
 
     def can_run(self, *scenarios: Scenario) -> bool:
+        """Tell whether these scenarios together stay within the limits on time and memory."""
         steps = [step for scenario in scenarios for step in scenario.steps if not step.skipped]
         if len(steps) > MOST_STEPS or sum(map(self._scores, steps)) > MOST_SCORES:
             return False
@@ -163,24 +200,40 @@ class Planner:
             for step in steps
         )
         most = max(needed, default=0)
-        return most < 2**26 or most < available_memory()
+        return most < SURELY_FREE_BYTES or most < available_memory()
 
     def without_skips(self, scenario: Scenario) -> Scenario | None:
-        """Return a scenario that runs every token, for a file whose past cannot be made up."""
-        each = self.signature.fixed("tokens") or (1 if self.signature.recycles_cache else CHUNK)
+        """Return a scenario that runs every token, for a file whose past cannot be made up.
+
+        Return None if the file cannot run it, or it costs too much.
+        """
+        if self.signature.needs_full_past:
+            return None
+        step_tokens = self._forced_step_tokens or CHUNK
         steps = []
         for step in scenario.steps:
-            starts = range(step.past, step.total, each) if step.skipped else ()
-            steps += [_part(step, start, min(start + each, step.total)) for start in starts] or [step]
-        result = replace(scenario, steps=tuple(steps))
-        return result if not self.signature.needs_full_past and self.can_run(result) else None
+            starts = range(step.past, step.total, step_tokens)
+            if step.skipped and starts:
+                steps += [_part(step, start, min(start + step_tokens, step.total)) for start in starts]
+            else:
+                steps.append(step)
+        whole = replace(scenario, steps=tuple(steps))
+        return whole if self.can_run(whole) else None
 
     def short_skip(self) -> Scenario | None:
         """Return a short scenario that shows whether the file takes a past that was made up."""
         length = min(4 * FIRST_TOKENS * (self.signature.fixed("tokens") or 1), self._room)
         length = min(length, self.signature.slots or length)
-        scenario = next(self._cached(length), None) if self._takes_past else None
-        return scenario if scenario and any(step.skipped for step in scenario.steps) else None
+        if self._takes_past:
+            for scenario in self._cached(length):
+                if any(step.skipped for step in scenario.steps):
+                    return scenario
+        return None
+
+    @property
+    def _forced_step_tokens(self) -> int | None:
+        """The tokens that each cached step must have, if the file leaves no choice."""
+        return self.signature.fixed("tokens") or (1 if self.signature.recycles_cache else None)
 
     @property
     def _is_grid(self) -> bool:
@@ -190,14 +243,14 @@ class Planner:
         return self.signature.slots or step.total * self.signature.positions_per_token
 
     def _scores(self, step: Step) -> int:
+        """Return the cost of a step, as a number of attention scores."""
         if step.skipped:
             return 0
         tokens = step.size.batch * step.size.tokens * self.signature.positions_per_token
         if not self.attends:
             return tokens * self.heads * self.head_dim
-        return (
-            tokens * self._keys(step) * (min(self.heads, MASK_COST) if self.has_few_queries else self.heads)
-        )
+        cost_per_key = min(self.heads, MASK_COST) if self.has_few_queries else self.heads
+        return tokens * self._keys(step) * cost_per_key
 
     def _wide_batch(self) -> Iterator[Scenario]:
         size = self.signature.fitted(Size(4, (2, 2) if self._is_grid else None, MANY_ROWS))
@@ -205,51 +258,54 @@ class Planner:
             yield Scenario.of(size)
 
     def _steps_after_right_padding(self) -> Iterator[Scenario]:
-        """An operator that is told each row's length puts the next token where that row's padding began."""
+        """Yield a prompt that is padded on the right with two steps after it, if the file takes only that.
+
+        An operator that is told each row's length puts the next token where that row's padding began.
+        """
         signature = self.signature
         prompt = 4
         total = 6
-        is_free = not (signature.fixed("batch") or signature.fixed("tokens") or signature.having(*COUNTERS))
+        if not signature.decodes or signature.pads != ("right",) or signature.scatters_cache:
+            return
+        if signature.fixed("batch") or signature.fixed("tokens") or signature.having(*COUNTERS):
+            return
         # The model's window would count the padding, which such a cache no longer holds.
-        is_short = total <= min(self._room, self.window or total)
-        if (
-            is_free
-            and is_short
-            and signature.decodes
-            and signature.pads == ("right",)
-            and not signature.scatters_cache
-        ):
-            mask = (np.arange(total) < np.array([[1], [3], [prompt]])) | (np.arange(total) >= prompt)
-            positions = np.stack([mask.cumsum(axis=1) - 1] * 3)
-            spans = pairwise([0, *range(prompt, total + 1)])
-            steps = (
-                Step(Size(end - at, batch=3), positions[..., at:end], at, mask[:, :end]) for at, end in spans
-            )
-            yield Scenario("4 tokens, padded on the right, then 2 x 1 cached, batch 3", tuple(steps))
+        if total > min(self._room, self.window or total):
+            return
+
+        indices = np.arange(total)
+        real_prompt_tokens = np.array([[1], [3], [prompt]])
+        mask = (indices < real_prompt_tokens) | (indices >= prompt)
+        positions = np.stack([mask.cumsum(axis=1) - 1] * 3)
+        steps = tuple(
+            Step(Size(end - start, batch=3), positions[..., start:end], start, mask[:, :end])
+            for start, end in pairwise([0, *range(prompt, total + 1)])
+        )
+        yield Scenario("4 tokens, padded on the right, then 2 x 1 cached, batch 3", steps)
 
     def _across(self, route: Route, length: int) -> Iterator[Scenario]:
+        """Yield the scenarios that go a little past `length` by this route, as far as the range allows."""
         if route is Route.POSITIONS and length <= self.count:
             yield from self._given(min(length + 3, self.count))
         elif route is Route.PAST and self._takes_past and length <= self._room:
             yield from self._cached(min(length + 3, self._room))
-        elif route is Route.PROMPT and length <= (self.count if self._is_grid else self._room):
-            for each in sorted(
-                {min(length + 2, self.count if self._is_grid else self._room), length}, reverse=True
-            ):
-                yield from self._prompts(each)
+        elif route is Route.PROMPT and length <= self._longest_side:
+            beyond = min(length + 2, self._longest_side)
+            if beyond > length:
+                yield from self._prompts(beyond)
+            yield from self._prompts(length)
             if "left" in self.signature.pads and length + SHORT < self._room and not self._is_grid:
                 padded = self._sequence(TokenSequence([length + SHORT, 1], 2, "left"))
                 if self.is_cheap(padded) and not self.signature.fixed("tokens"):
                     yield padded
 
     def _prompts(self, length: int, is_square: bool = False) -> Iterator[Scenario]:
+        """Yield a prompt of this length, or a tall and a wide grid with such a side."""
         signature = self.signature
         if self._is_grid:
-            other = length if is_square else min(3, self.count)
-            sizes = {
-                signature.fitted(Size(length * other, grid)): None
-                for grid in ((length, other), (other, length))
-            }
+            other_side = length if is_square else min(3, self.count)
+            grids = ((length, other_side), (other_side, length))
+            sizes = dict.fromkeys(signature.fitted(Size(length * other_side, grid)) for grid in grids)
             yield from (Scenario.of(size) for size in sizes if size.longest_side >= length)
         elif not signature.fixed("tokens") and not signature.needs_full_past:
             # A ring takes no step that would write over its own first tokens.
@@ -262,60 +318,69 @@ class Planner:
         return Scenario(sequence.label(steps), steps)
 
     def _given(self, end: int) -> Iterator[Scenario]:
-        size = self.signature.fitted(Size(SHORT, (2, SHORT // 2) if self._is_grid else None))
-        counts = [size.tokens] if self._is_grid or size.tokens > 1 else [1] * SHORT
-        if (
-            end > sum(counts)
-            and not self._is_grid
-            and not (self.threshold and self.signature.decodes and end > self.threshold)
-        ):
+        """Yield a few tokens whose given positions stop just before `end`."""
+        if self._is_grid:
+            return
+        # A decoder may take the threshold from its length, and not from the positions that it is given.
+        if self.threshold and self.signature.decodes and end > self.threshold:
+            return
+        tokens = self.signature.fitted(Size(SHORT)).tokens
+        counts = [tokens] if tokens > 1 else [1] * SHORT
+        if end > sum(counts):
             yield self._sequence(TokenSequence(counts, end=end))
 
     def _given_chunks(self) -> Iterator[Scenario]:
-        """Each chunk starts with the last position of the one before, so that no shift goes unseen."""
-        signature = self.signature
-        size = signature.fitted(Size(CHUNK, (2, CHUNK // 2) if self._is_grid else None))
-        each = size.tokens
-        steps = 1 if size.tokens > 1 or not self._takes_past else min(CHUNK, self._room)
-        span = each * steps
-        for start in range(0, max(self.count - 1, 1), max(span - 1, 1)):
-            positions = np.tile(np.arange(start, start + span).clip(max=self.count - 1), (3, size.batch, 1))
-            parts = [Step(size, positions[..., at : at + each], at) for at in range(0, span, each)]
-            yield Scenario("every position", tuple(parts))
+        """Yield chunks of given positions that cover the range.
 
-    def _stepwise(self, length: int, each: int) -> Iterator[Scenario]:
-        counts = [each] * (length // each)
-        if length % each and not self.signature.fixed("tokens"):
-            counts.append(length % each)
+        Each chunk starts with the last position of the one before, so that no shift goes unseen.
+        """
+        size = self.signature.fitted(Size(CHUNK, (2, CHUNK // 2) if self._is_grid else None))
+        step_count = 1 if size.tokens > 1 or not self._takes_past else min(CHUNK, self._room)
+        span = size.tokens * step_count
+        for start in range(0, max(self.count - 1, 1), max(span - 1, 1)):
+            run = np.arange(start, start + span).clip(max=self.count - 1)
+            positions = np.tile(run, (3, size.batch, 1))
+            pasts = range(0, span, size.tokens)
+            steps = tuple(Step(size, positions[..., past : past + size.tokens], past) for past in pasts)
+            yield Scenario("every position", steps)
+
+    def _stepwise(self, length: int, step_tokens: int) -> Iterator[Scenario]:
+        """Yield a sequence in which every token is really run."""
+        whole_steps, rest = divmod(length, step_tokens)
+        counts = [step_tokens] * whole_steps
+        if rest and not self.signature.fixed("tokens"):
+            counts.append(rest)
         if counts:
-            yield from self._steps(counts, None)
+            yield self._scenario_of(counts, skipped_index=None)
 
     def _cached(self, length: int) -> Iterator[Scenario]:
-        each = self.signature.fixed("tokens") or (1 if self.signature.recycles_cache else None)
-        if each is None:
+        """Yield a sequence whose first and last steps are run, and whose middle is skipped if it has one."""
+        step_tokens = self._forced_step_tokens
+        if step_tokens is None:
             first = [FIRST_TOKENS]
             last = list(LAST_STEPS)
         else:
-            length = min(math.ceil(length / each), self._room // each) * each
-            first = [each] * math.ceil(FIRST_TOKENS / each)
-            last = [each] * (len(LAST_STEPS) if each == 1 else 2)
+            length = min(math.ceil(length / step_tokens), self._room // step_tokens) * step_tokens
+            first = [step_tokens] * math.ceil(FIRST_TOKENS / step_tokens)
+            last = [step_tokens] * (len(LAST_STEPS) if step_tokens == 1 else 2)
         middle = length - sum(first) - sum(last)
         if middle > 0:
-            yield from self._steps([*first, middle, *last], skipped=len(first))
+            yield self._scenario_of([*first, middle, *last], skipped_index=len(first))
         else:
-            yield from self._stepwise(length, each or 1)
+            yield from self._stepwise(length, step_tokens or 1)
 
-    def _steps(self, counts: list[int], skipped: int | None) -> Iterator[Scenario]:
+    def _scenario_of(self, counts: list[int], skipped_index: int | None) -> Scenario:
         size = self.signature.fitted(Size(1))
-        starts = accumulate([0, *counts[:-1]])
-        steps = tuple(
-            Step(size.with_tokens(tokens), past=start, skipped=at == skipped)
-            for at, (start, tokens) in enumerate(zip(starts, counts, strict=True))
-        )
-        yield Scenario(TokenSequence(counts).label(steps), steps)
+        steps = []
+        past = 0
+        for index, tokens in enumerate(counts):
+            steps.append(Step(size.with_tokens(tokens), past=past, skipped=index == skipped_index))
+            past += tokens
+        return Scenario(TokenSequence(counts).label(steps), tuple(steps))
 
 
 def _part(step: Step, start: int, end: int) -> Step:
+    """Return a step that runs the tokens of `step` from index `start` up to `end` of the sequence."""
     positions = None if step.positions is None else step.positions[..., start - step.past : end - step.past]
     mask = None if step.mask is None else step.mask[:, :end]
     return Step(step.size.with_tokens(end - start), positions, start, mask)

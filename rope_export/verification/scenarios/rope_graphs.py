@@ -1,4 +1,7 @@
-"""The sweep: sizes and positions chosen so that each known way of being wrong shows."""
+"""Makes the scenarios for a graph of the RoPE alone.
+
+The *sweep* is its sizes and positions, which are chosen so that each known way of being wrong shows.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,32 +16,39 @@ from rope_export.graphs.plan import Plan, lookup_radices
 from rope_export.onnx_files.interface.feeding import Feeder
 from rope_export.onnx_files.interface.signature import Role, Signature, TensorInfo
 
+LONGEST_TRIED_SIDE = 2**16
+OFFSET = 1000
+SPREAD_SAMPLES = 96
+
 
 def _scenario(steps: Sequence[Step], purpose: str = "", invalid: bool = False) -> Scenario:
-    """Several steps are draws of one check, which has too many positions for a single run."""
+    """Return one check. Several steps are draws of it, where it has too many positions for a single run."""
     size = steps[0].size
     label = f"{size}, {purpose}" if purpose else str(size)
     return Scenario(label, tuple(steps), invalid, asked=not invalid)
 
 
 def sweep(plan: Plan, sizes: Sequence[Size] = ()) -> list[Scenario]:
-    """For the sizes given, else for the plan's fixed size, else the default sweep."""
-    sizes = [plan.fixed] if plan.fixed else sizes
-    scenarios = (
-        _grid_scenarios(plan, sizes) if plan.rope.kind == "grid" else _PositionScenarios(plan).all(sizes)
-    )
-    if (packing := plan.packing) is None:
-        return list(scenarios)
-    return [
-        replace(
-            scenario, steps=tuple(replace(step, size=packing.fitted(step.size)) for step in scenario.steps)
-        )
-        for scenario in scenarios
-    ]
+    """Return the scenarios for the plan's fixed size, or else for `sizes`, or else for the default sizes."""
+    if plan.fixed:
+        sizes = [plan.fixed]
+    if plan.rope.kind == "grid":
+        scenarios = list(_grid_scenarios(plan, sizes))
+    else:
+        scenarios = list(_PositionScenarios(plan).all(sizes))
+
+    packing = plan.packing
+    if packing is None:
+        return scenarios
+    packed = []
+    for scenario in scenarios:
+        steps = tuple(replace(step, size=packing.fitted(step.size)) for step in scenario.steps)
+        packed.append(replace(scenario, steps=steps))
+    return packed
 
 
 def _as_taken(plan: Plan, size: Size) -> Size:
-    """The tables of a grid have no batch, and no rows for prefix tokens."""
+    """Return the size as the graph takes it. A grid's tables have no batch, and no rows for prefix tokens."""
     if plan.kind == "tables" and plan.rope.two_dimensional:
         return replace(size, tokens=size.tokens - size.prefix, batch=1)
     return size
@@ -51,7 +61,7 @@ def _grid_scenarios(plan: Plan, sizes: Sequence[Size]) -> Iterator[Scenario]:
             yield _scenario([Step(_as_taken(plan, size))])
     if plan.fixed:
         return
-    if isinstance(side, int) and side <= 2**16:
+    if isinstance(side, int) and side <= LONGEST_TRIED_SIDE:
         if not sizes:
             for grid in ((side, 1), (1, side)):
                 yield _scenario([Step(Size(side, grid))], "every lookup row")
@@ -61,10 +71,13 @@ def _grid_scenarios(plan: Plan, sizes: Sequence[Size]) -> Iterator[Scenario]:
 
 
 def grid_indices(grid: Grid) -> Positions:
+    """Return the row and the column of each patch, as `[2, 1, patches]`."""
     return np.indices(grid).reshape(2, 1, -1)
 
 
 class _PositionScenarios:
+    """Makes the scenarios for a graph that takes its positions as an input."""
+
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.rope = plan.rope
@@ -77,12 +90,14 @@ class _PositionScenarios:
         else:
             yield from (self._from_start(size) for size in self._default_sizes())
             yield self._ending_at(Size(1), self.last, "the last position")
+
         short = self.plan.fixed or ROPE_GRAPH_POSITIONS
         if self.rope.kind == "axial":
             short = replace(short, grid=None)
-        if self.last > 1000:
-            yield self._ending_at(short, min(1000 + short.tokens, self.last), "offset")
+        if self.last > OFFSET:
+            yield self._ending_at(short, min(OFFSET + short.tokens, self.last), "offset")
         yield self._ending_at(short, self.last, "the last positions")
+
         threshold = self.rope.schedule.threshold
         if threshold:
             for length in range(threshold - 1, min(threshold + 1, self.last + 1) + 1):
@@ -91,6 +106,7 @@ class _PositionScenarios:
             yield self._lone_crossings(short, threshold)
             yield self._spread(threshold - 1)
         yield self._spread(self.last)
+
         for position, purpose in ((self.last + 1, "past the range"), (-1, "negative position")):
             positions = self._zeros(short)
             positions[-1, -1, -1] = position
@@ -118,7 +134,7 @@ class _PositionScenarios:
         return self._ending_at(size, min(size.tokens - 1, self.last), "")
 
     def _ending_at(self, size: Size, last: int, purpose: str) -> Scenario:
-        """A run of positions up to `last`. Each row and each axis is rolled, so that no two are alike."""
+        """Return a run of positions up to `last`. Each row and axis is rolled, so that no two are alike."""
         positions = self._zeros(size)
         for axis, row in np.ndindex(positions.shape[:2]):
             run = np.maximum(np.arange(last - size.tokens + 1, last + 1) - axis, 0)
@@ -126,42 +142,44 @@ class _PositionScenarios:
         return self._of(size, [positions], purpose)
 
     def _lone_crossings(self, size: Size, threshold: int) -> Scenario:
-        """The length comes from the largest position anywhere: in any token, row or axis."""
+        """Return a draw for each axis, in which a single position is past the threshold.
+
+        The length comes from the largest position anywhere: in any token, row or axis.
+        """
         draws = self.random.integers(0, threshold, (self.rope.axis_count, *self._zeros(size).shape))
         for axis, positions in enumerate(draws):
             positions[axis, -1, 0] = min(threshold + threshold // 2, self.last)
         return self._of(size, draws, "one position past the threshold")
 
     def _spread(self, last: int) -> Scenario:
-        """Positions all over 0..last that read every row of every lookup table, on every axis."""
-        wanted = [np.geomspace(1, last + 1, 96).astype(np.int64) - 1]
+        """Return positions all over 0..last that read every row of every lookup table, on every axis."""
+        wanted = [np.geomspace(1, last + 1, SPREAD_SAMPLES).astype(np.int64) - 1]
         for count in {last + 1, self.last + 1}:
             radices = lookup_radices(count)
             starts = [np.arange(radix) * math.prod(radices[:level]) for level, radix in enumerate(radices)]
             # Just under a digit's boundary, a runtime that divides through floats takes the next row.
             wanted += [*starts, *(array[1:] - 1 for array in starts[1:])]
         values = np.unique(np.minimum(np.concatenate(wanted), last))
+
         size = replace(self.plan.fixed, grid=None) if self.plan.fixed else Size(len(values))
-        shape = self._zeros(size).shape
-        draws = math.ceil(len(values) / (shape[1] * shape[2]))
-        per_axis = [np.resize(self.random.permutation(values), (draws, *shape[1:])) for _ in range(shape[0])]
+        axes, batch, tokens = self._zeros(size).shape
+        draws = math.ceil(len(values) / (batch * tokens))
+        per_axis = [np.resize(self.random.permutation(values), (draws, batch, tokens)) for _ in range(axes)]
         return self._of(size, np.stack(per_axis, axis=1), f"spread over 0..{last}")
 
 
 def feeder_of(plan: Plan) -> Feeder:
-    """From the plan and not from the file, so that a graph with another interface fails."""
+    """Return a feeder from the plan and not from the file, so that a graph with another interface fails."""
     roles = {"q": Role.DATA, "k": Role.DATA, "grid": Role.GRID, "position_ids": Role.POSITIONS}
-    positions = {"mrope": ("axes", "batch", "tokens"), "axial": ("tokens", "axes")}
+    position_axes = {"mrope": ("axes", "batch", "tokens"), "axial": ("tokens", "axes")}
     axes = {
         "q": ("batch", "heads", "tokens", ""),
         "k": ("batch", "kv_heads", "tokens", ""),
         "grid": ("",),
-        "position_ids": positions.get(plan.rope.kind, ("batch", "tokens")),
+        "position_ids": position_axes.get(plan.rope.kind, ("batch", "tokens")),
     }
-    inputs = tuple(
-        TensorInfo(
-            name, roles[name], dtype, axes[name], tuple(d if isinstance(d, int) else None for d in dims)
-        )
-        for name, (dtype, dims) in plan.heads_first.inputs.items()
-    )
-    return Feeder(Signature(inputs))
+    inputs = []
+    for name, (dtype, dims) in plan.heads_first.inputs.items():
+        shape = tuple(dim if isinstance(dim, int) else None for dim in dims)
+        inputs.append(TensorInfo(name, roles[name], dtype, axes[name], shape))
+    return Feeder(Signature(tuple(inputs)))

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import accumulate, groupby
+from dataclasses import dataclass
+from itertools import accumulate, groupby, pairwise
 from typing import Literal
 
 import numpy as np
@@ -33,29 +33,33 @@ class TokenSequence:
     end: int | None = None
 
     def steps(self, signature: Signature, room: float) -> tuple[Step, ...]:
-        """As far as the file's fixed axes allow. A file with a fixed number of tokens stays within `room`."""
-        counts, skipped = _allowed(list(self.counts), signature, room)
+        """Return the steps, as near to `counts` as the file's fixed axes allow.
+
+        A file with a fixed number of tokens a step gets at most `room` tokens in all.
+        """
+        counts, skipped = _allowed_counts(list(self.counts), signature, room)
         # GroupQueryAttention takes several tokens after a past only at a batch of 1.
-        alone = signature.attends_by_length and max(counts[1:], default=1) > 1
-        size = signature.fitted(Size(counts[0], batch=1 if alone else self.batch))
+        needs_one_row = signature.attends_by_length and max(counts[1:], default=1) > 1
+        size = signature.fitted(Size(counts[0], batch=1 if needs_one_row else self.batch))
         total = sum(counts)
+        prompt = counts[0] if counts[0] > 1 else total - 1
         positions = self._positions(size.batch, total)
-        mask = self._mask(size.batch, counts[0] if counts[0] > 1 else total - 1, total)
-        return tuple(
-            Step(
-                replace(size, tokens=end - start),
-                None if positions is None else positions[..., start:end],
-                start,
-                None if mask is None else mask[:, :end],
+        mask = self._mask(size.batch, prompt, total)
+
+        steps = []
+        for index, (start, end) in enumerate(pairwise(accumulate([0, *counts]))):
+            step = Step(
+                size.with_tokens(end - start),
+                positions=None if positions is None else positions[..., start:end],
+                past=start,
+                mask=None if mask is None else mask[:, :end],
                 skipped=index in skipped,
             )
-            for index, (start, end) in enumerate(
-                zip(accumulate([0, *counts]), accumulate(counts), strict=False)
-            )
-        )
+            steps.append(step)
+        return tuple(steps)
 
     def label(self, steps: Sequence[Step]) -> str:
-        """Such as "5 tokens, then 3 x 1 + 4 cached, batch 2". Steps in brackets are skipped."""
+        """Return a text such as "5 tokens, then 3 x 1 + 4 cached, batch 2". Steps in brackets are skipped."""
 
         def bracketed(text: str, skipped: bool) -> str:
             return f"({text})" if skipped else text
@@ -64,30 +68,37 @@ class TokenSequence:
         for (tokens, skipped), run in groupby(steps[1:], lambda step: (step.size.tokens, step.skipped)):
             times = len(list(run))
             later.append(bracketed(f"{times} x {tokens}" if times > 1 else str(tokens), skipped))
-        details = [
-            bracketed(counted(steps[0].size.tokens, "token"), steps[0].skipped),
-            later and f"then {' + '.join(later)} cached",
-            steps[0].size.batch > 1 and f"batch {steps[0].size.batch}",
-            self.padding and f"padded on the {self.padding}",
-            self.spacing,
-            self.end and f"up to position {self.end - 1}",
-        ]
-        return ", ".join(str(detail) for detail in details if detail)
+
+        first = steps[0]
+        details = [bracketed(counted(first.size.tokens, "token"), first.skipped)]
+        if later:
+            details.append(f"then {' + '.join(later)} cached")
+        if first.size.batch > 1:
+            details.append(f"batch {first.size.batch}")
+        if self.padding:
+            details.append(f"padded on the {self.padding}")
+        if self.spacing:
+            details.append(self.spacing)
+        if self.end:
+            details.append(f"up to position {self.end - 1}")
+        return ", ".join(details)
 
     def _positions(self, batch: int, tokens: int) -> Positions | None:
+        """Return `[3, batch, tokens]`, or None if the positions are the tokens' indices."""
         if self.end is None:
             return uneven_positions(batch, tokens) if self.spacing else None
         run = np.arange(self.end - tokens, self.end)
         if self.spacing:
             # Adjacent positions hide any shift of them all, so these come in pairs from 0 to the end.
-            seconds = np.geomspace(1, self.end - 1, max(math.ceil(tokens / 2), 2)).round().astype(np.int64)
-            run = np.stack([seconds - 1, seconds], -1).ravel()
+            pair_count = max(math.ceil(tokens / 2), 2)
+            pair_ends = np.geomspace(1, self.end - 1, pair_count).round().astype(np.int64)
+            run = np.stack([pair_ends - 1, pair_ends], -1).ravel()
             run = np.concatenate([run[:1], run[len(run) - tokens + 1 :]])
         # The other rows and axes stay below the first, which decides the length.
         return np.maximum(run - np.indices((3, batch, 1)).sum(axis=0), 0)
 
     def _mask(self, batch: int, prompt: int, total: int) -> np.ndarray | None:
-        """Each row has another amount of padding, and the last of several has none."""
+        """Return a mask in which each row has another amount of padding, and the last of several has none."""
         if self.padding is None:
             return None
         amounts = np.minimum(prompt // 3 + np.arange(batch) + 1, prompt - 1)
@@ -100,30 +111,41 @@ class TokenSequence:
 
 
 def chunks(tokens: int) -> list[int]:
+    """Return the tokens of each step of a long prompt."""
     return [min(MAX_CHUNK, tokens - start) for start in range(0, tokens, MAX_CHUNK)]
 
 
 def uneven_positions(batch: int, tokens: int) -> Positions:
-    """RoPE hides a shift of a whole row or axis. Uneven steps show a graph that mixes those up."""
+    """Return `[3, batch, tokens]` of positions that rise by random gaps.
+
+    RoPE hides a shift of a whole row or axis. Uneven steps show a graph that mixes those up.
+    """
     return np.random.default_rng(tokens).integers(1, MAX_GAP + 1, (3, batch, tokens)).cumsum(-1) - 1
 
 
-def _allowed(counts: list[int], signature: Signature, room: float) -> tuple[list[int], range]:
-    """In steps of the file's own number of tokens, and the indices of those that it skips."""
-    each = signature.fixed("tokens")
+def _allowed_counts(counts: list[int], signature: Signature, room: float) -> tuple[list[int], range]:
+    """Return the tokens of each step as the file takes them, and the indices of the steps that it skips."""
+    none_skipped = range(0)
+    step_tokens = signature.fixed("tokens")
     if not signature.decodes:
-        return [each or counts[0]], range(0)
+        return [step_tokens or counts[0]], none_skipped
     if signature.needs_full_past:
-        return [signature.fixed("past") or 1, each or counts[-1]], range(1)
+        # The first step only fills the past, so it is skipped.
+        return [signature.fixed("past") or 1, step_tokens or counts[-1]], range(1)
+
     # No step may write over keys that its own first tokens still need.
-    if each is None and signature.recycles_cache and sum(counts) > (signature.fixed("past") or 0):
-        each = 1
-    if each is None:
-        return counts, range(0)
-    steps = max(int(min(math.ceil(sum(counts) / each) * each, room)) // each, 1)
+    if step_tokens is None and signature.recycles_cache and sum(counts) > (signature.fixed("past") or 0):
+        step_tokens = 1
+    if step_tokens is None:
+        return counts, none_skipped
+
+    rounded_up = math.ceil(sum(counts) / step_tokens) * step_tokens
+    step_count = max(int(min(rounded_up, room)) // step_tokens, 1)
     # A state or a buffer in the file's own form cannot come from the reference.
     has_own_state = any(info.shape and "past" not in info.axes for info in signature.having(Role.PAST))
-    if steps <= (MAX_UNSKIPPED_STEPS if has_own_state else MAX_STEPS):
-        return [each] * steps, range(0)
-    middle = chunks((steps - FIRST_STEPS - LAST_STEPS) * each)
-    return [each] * FIRST_STEPS + middle + [each] * LAST_STEPS, range(FIRST_STEPS, FIRST_STEPS + len(middle))
+    if step_count <= (MAX_UNSKIPPED_STEPS if has_own_state else MAX_STEPS):
+        return [step_tokens] * step_count, none_skipped
+
+    middle = chunks((step_count - FIRST_STEPS - LAST_STEPS) * step_tokens)
+    skipped = range(FIRST_STEPS, FIRST_STEPS + len(middle))
+    return [step_tokens] * FIRST_STEPS + middle + [step_tokens] * LAST_STEPS, skipped

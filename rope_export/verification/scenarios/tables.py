@@ -1,4 +1,7 @@
-"""The steps that take a site's tables through every position or grid in range."""
+"""Makes the steps that take a RoPE's cos and sin tables through every position or grid in range.
+
+A *mark* is a length at which a step must end, such as a threshold of the RoPE's frequencies.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -19,74 +22,113 @@ from rope_export.verification.scenarios.sequences import TokenSequence
 CHUNK = 2**14
 SPARSE_TOKENS = 24
 FAR_SAMPLES = 12
+SPREAD_SIDES = 32
+# The square with this side has a batch of two.
+BATCHED_SIDE = 7
+# These are labels of scenarios.
 SPARSE = "near and far positions"
 BY_INDEX = "padded on the left"
 BY_COUNT = "padded on the left, counting real tokens"
 
 
 def grid_scenarios(signature: Signature, count: int, fixed: Size | None) -> list[Scenario]:
-    """A square goes first, since it shows the frequencies whichever way the sides are scaled."""
-    sides = sorted(
-        {*range(1, min(count, IMAGE_SIDE) + 1), *np.geomspace(1, count, 32).round().astype(int).tolist()}
-    )
-    other = min(count, 2)
-    patch = signature.patch_size
+    """Return squares, tall and wide grids, and odd images, with up to `count` patches along a side.
+
+    A file that takes only one grid gets that alone. `fixed` is that grid, if its inputs do not show it.
+    """
+    if fixed:
+        return [Scenario.of(fixed)]
+
+    spread_sides = np.geomspace(1, count, SPREAD_SIDES).round().astype(int).tolist()
+    sides = sorted({*range(1, min(count, IMAGE_SIDE) + 1), *spread_sides})
+    square_sides = [min(side, count) for side in (*TABLE_SQUARES, IMAGE_SIDE)]
+    short_side = min(count, 2)
+    # A square goes first, since it shows the frequencies whichever way the sides are scaled.
     groups = {
         "square grids": [
-            Size(n * n, (n, n), 2 if n == 7 else 1)
-            for n in (min(each, count) for each in (*TABLE_SQUARES, IMAGE_SIDE))
+            Size(side * side, (side, side), batch=2 if side == BATCHED_SIDE else 1) for side in square_sides
         ],
-        "heights": [Size(n * other, (n, other)) for n in sides],
-        "widths": [Size(n * other, (other, n)) for n in sides],
-        "sides that are no multiple of the patch": [
-            Size(height * width, (height, width), remainder=remainder)
-            for height, width in ((min(count, 5), min(count, 8)), (min(count, 14), min(count, 9)))
-            for remainder in ((patch - 1, patch // 2), (1, patch - 1))
-            if patch > 1
-        ],
+        "heights": [Size(side * short_side, (side, short_side)) for side in sides],
+        "widths": [Size(side * short_side, (short_side, side)) for side in sides],
+        "sides that are no multiple of the patch": _odd_images(signature.patch_size, count),
     }
-    if fixed or (signature.fixed("height") and signature.fixed("width")):
-        size = fixed or signature.fitted(groups["heights"][0])
+    if signature.fixed("height") and signature.fixed("width"):
+        size = signature.fitted(groups["heights"][0])
         groups = {str(size): [size]}
-    fitted = {
-        label: dict.fromkeys(sizes if fixed else map(signature.fitted, sizes))
-        for label, sizes in groups.items()
-    }
-    return [Scenario(label, tuple(map(Step, sizes))) for label, sizes in fitted.items() if sizes]
+
+    scenarios = []
+    for label, sizes in groups.items():
+        distinct_sizes = dict.fromkeys(map(signature.fitted, sizes))
+        if distinct_sizes:
+            scenarios.append(Scenario(label, tuple(map(Step, distinct_sizes))))
+    return scenarios
+
+
+def _odd_images(patch: int, count: int) -> list[Size]:
+    """Return sizes with pixels left over past the last whole patch."""
+    if patch <= 1:
+        return []
+    sizes = []
+    for height, width in ((min(count, 5), min(count, 8)), (min(count, 14), min(count, 9))):
+        for remainder in ((patch - 1, patch // 2), (1, patch - 1)):
+            sizes.append(Size(height * width, (height, width), remainder=remainder))
+    return sizes
 
 
 def sequence_scenarios(sampler: Sampler, variant: Variant, count: int) -> Iterator[Scenario]:
-    """Lengths ascend, so that the first step to fail holds the first position that is wrong."""
+    """Yield prompts, cached steps, given positions and padding, which together cover `count` positions.
+
+    Lengths ascend, so that the first step to fail holds the first position that is wrong.
+    """
     signature = sampler.signature
     rope = variant.rope
-    threshold = rope.schedule.threshold
-    each = signature.fixed("tokens")
-    one, two = (signature.fitted(Size(1, batch=batch)) for batch in (1, 2))
-    near = [threshold - 1, threshold, threshold + 1, 2 * threshold] if threshold else []
-    marks = [SHORT, SHORT**2, WINDOW, *near]
-    room = 0 if rope.two_dimensional else min(count, signature.capacity or count)
+    one_row = signature.fitted(Size(1))
+    two_rows = signature.fitted(Size(1, batch=2))
     if signature.needs_full_past and not signature.takes_positions:
-        yield Scenario("its one step", (Step(one, past=signature.fixed("past") or 0),))
+        yield Scenario("its one step", (Step(one_row, past=signature.fixed("past") or 0),))
         return
-    longest = room if not (sampler.continues or signature.takes_positions) else min(room, LONGEST_PROMPT)
-    if signature.recycles_cache:
-        longest = min(longest, signature.fixed("past") or longest)
-    lengths = [each] if each else [*_ends(marks, longest), 1]
+
+    marks = [SHORT, SHORT**2, WINDOW]
+    if threshold := rope.schedule.threshold:
+        marks += [threshold - 1, threshold, threshold + 1, 2 * threshold]
+    # A sequence can have this many tokens.
+    room = 0 if rope.two_dimensional else min(count, signature.capacity or count)
+
+    # The prompts and the cached steps reach this many positions.
+    covered = 0
     if room and not signature.needs_full_past:
-        sizes = [(two if length <= SHORT else one).with_tokens(length) for length in lengths]
+        lengths = _prompt_lengths(sampler, marks, room)
+        sizes = [(two_rows if length <= SHORT else one_row).with_tokens(length) for length in lengths]
         yield Scenario("prompts", tuple(map(Step, sizes)))
-    if room and sampler.continues and not signature.needs_full_past:
-        ends = _ends([*marks, *range(0, room, CHUNK)], room)
-        steps = [Step(one.with_tokens(end - start), past=start) for start, end in pairwise([0, *ends])]
-        steps += [Step(two.with_tokens(1), past=end - 1) for end in _ends([2, 3, *marks], room)]
-        yield Scenario("cached steps", tuple(steps))
+        covered = max(lengths)
+
+        if sampler.continues:
+            ends = _ends([*marks, *range(0, room, CHUNK)], room)
+            steps = [
+                Step(one_row.with_tokens(end - start), past=start) for start, end in pairwise([0, *ends])
+            ]
+            steps += [Step(two_rows.with_tokens(1), past=end - 1) for end in _ends([2, 3, *marks], room)]
+            yield Scenario("cached steps", tuple(steps))
+            covered = room
+
     if signature.takes_positions:
-        covered = (
-            0 if signature.needs_full_past else room if sampler.continues else max(lengths) if room else 0
-        )
         yield from _given_positions(sampler, variant, marks, covered, count)
     if Role.MASK in sampler.roles and "left" in signature.pads and room > 2:
         yield from _padded(signature, room)
+
+
+def _prompt_lengths(sampler: Sampler, marks: Sequence[int], room: int) -> list[int]:
+    signature = sampler.signature
+    if fixed_tokens := signature.fixed("tokens"):
+        return [fixed_tokens]
+
+    longest = room
+    if sampler.continues or signature.takes_positions:
+        # Cached steps or given positions reach the rest.
+        longest = min(longest, LONGEST_PROMPT)
+    if signature.recycles_cache:
+        longest = min(longest, signature.fixed("past") or longest)
+    return [*_ends(marks, longest), 1]
 
 
 def far_scenario(sampler: Sampler, first: int, count: int) -> Scenario | None:
@@ -98,13 +140,17 @@ def far_scenario(sampler: Sampler, first: int, count: int) -> Scenario | None:
 
 
 def _ends(marks: Sequence[int], count: int) -> list[int]:
+    """Return the marks between 0 and `count` in order, and then `count`."""
     return sorted({count, *(mark for mark in marks if 0 < mark < count)})
 
 
 def _given_positions(
     sampler: Sampler, variant: Variant, marks: list[int], covered: int, count: int
 ) -> Iterator[Scenario]:
-    """Shuffled on each row and axis. They keep a step's largest, which some files take from its length."""
+    """Yield steps that give their positions, for all that the first `covered` positions have not shown.
+
+    They are shuffled on each row and axis. A step keeps its largest, which some files take from its length.
+    """
     signature = sampler.signature
     rope = variant.rope
     random = np.random.default_rng(0)
@@ -113,40 +159,49 @@ def _given_positions(
     def shuffled(start: int, end: int) -> Step:
         batch = size.batch if end - start <= SHORT else signature.fitted(Size(1)).batch
         positions = np.tile(np.arange(start, end), (3, batch, 1))
-        positions = random.permuted(positions, axis=-1) if rope.axis_count > 1 or end <= SHORT else positions
-        # GroupQueryAttention heeds only the first position of a prompt.
-        past = (
-            max(start, signature.attends_by_length)
-            if sampler.continues and end < covered + (start > 0)
-            else 0
-        )
+        if rope.axis_count > 1 or end <= SHORT:
+            positions = random.permuted(positions, axis=-1)
+
+        past = 0
+        if sampler.continues:
+            if start > 0 and end <= covered:
+                past = start
+            elif start == 0 and end < covered and signature.attends_by_length:
+                # GroupQueryAttention heeds only the first position of a prompt, so this step gets a past.
+                past = 1
         return Step(replace(size, tokens=end - start, batch=batch), positions, past)
 
-    spans = pairwise([0, *_ends([*marks, *range(0, count, CHUNK), covered], count)])
-    steps = [
-        shuffled(start, end) for start, end in spans if not start or rope.axis_count > 1 or end > covered
-    ]
+    steps = []
+    for start, end in pairwise([0, *_ends([*marks, *range(0, count, CHUNK), covered], count)]):
+        if start == 0 or rope.axis_count > 1 or end > covered:
+            steps.append(shuffled(start, end))
     yield Scenario("given positions", tuple(steps))
+
     # A decoder is free to take its threshold from the length of its sequence.
     if not (rope.schedule.threshold and sampler.continues) and count > SPARSE_TOKENS:
         ends = [end for end in _ends(marks, count) if end > SPARSE_TOKENS]
-        sparse = (np.geomspace(1, end, SPARSE_TOKENS).round().astype(np.int64) - 1 for end in ends)
-        steps = [
-            Step(size.with_tokens(SPARSE_TOKENS), np.tile(array, (3, size.batch, 1))) for array in sparse
-        ]
-        yield Scenario(SPARSE, tuple(steps))
+        yield Scenario(SPARSE, tuple(_sparse_step(size, end) for end in ends))
+
+
+def _sparse_step(size: Size, end: int) -> Step:
+    """Return a step whose few positions are spread from 0 to just before `end`."""
+    positions = np.geomspace(1, end, SPARSE_TOKENS).round().astype(np.int64) - 1
+    return Step(size.with_tokens(SPARSE_TOKENS), np.tile(positions, (3, size.batch, 1)))
 
 
 def _padded(signature: Signature, room: int) -> Iterator[Scenario]:
-    """A file with no positions input may count all tokens or the real ones, if it always does the same."""
+    """Yield a prompt that is padded on the left, with each way to number its tokens.
+
+    A file with no positions input may count all tokens or the real ones, if it always does the same.
+    """
     tokens = min(7, room - 1)
-    steps = TokenSequence([tokens, 1] if signature.decodes else [tokens], 3, "left").steps(signature, room)
+    counts = [tokens, 1] if signature.decodes else [tokens]
+    steps = TokenSequence(counts, batch=3, padding="left").steps(signature, room)
     if not signature.takes_positions:
         yield Scenario(BY_INDEX, steps)
-    counted = ((step.real_tokens.cumsum(-1) - 1).clip(0)[:, step.past :] for step in steps)
-    yield Scenario(
-        BY_COUNT,
-        tuple(
-            replace(step, positions=np.stack([each] * 3)) for step, each in zip(steps, counted, strict=True)
-        ),
-    )
+
+    counting_steps = []
+    for step in steps:
+        positions = (step.real_tokens.cumsum(-1) - 1).clip(0)[:, step.past :]
+        counting_steps.append(replace(step, positions=np.stack([positions] * 3)))
+    yield Scenario(BY_COUNT, tuple(counting_steps))
