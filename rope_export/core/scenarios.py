@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rope_export.core.dtypes import Arrays
-from rope_export.core.sizes import Size
+from rope_export.core.sizes import Grid, Size
 
 Positions = NDArray[np.int64]
 
@@ -46,7 +46,7 @@ class Step:
         if self.positions is not None:
             return self.positions[:axes]
         if self.size.grid and axes == 2 and not self.size.prefix:
-            return np.indices(self.size.grid).reshape(2, 1, -1).repeat(self.size.batch, axis=1)
+            return grid_indices(self.size.grid).repeat(self.size.batch, axis=1)
         return np.tile(np.arange(self.past, self.total), (axes, self.size.batch, 1))
 
     @property
@@ -91,3 +91,8 @@ class Scenario:
             step.positions is None and step.mask is None and not step.given and not any(step.size.remainder)
             for step in self.steps
         )
+
+
+def grid_indices(grid: Grid) -> Positions:
+    """Return the row and the column of each patch, as `[2, 1, patches]`."""
+    return np.indices(grid).reshape(2, 1, -1)

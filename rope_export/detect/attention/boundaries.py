@@ -87,7 +87,7 @@ class BoundaryFinder:
         signature = evaluator.feeder.signature
         is_grid = signature.two_dimensional
         size = signature.fitted(Size(SHORT**2, (SHORT, SHORT)) if is_grid else Size(SHORT))
-        past = (signature.fixed("past") or 0) if signature.needs_full_past else 0
+        past = signature.least_past
         start = Step(size, past=past)
         self._start = evaluator.at(start)
 

@@ -250,6 +250,11 @@ class Signature:
         """Tell whether no slot of the past can be empty: it has a fixed size, and there is no mask."""
         return self.cache_layout == "left-padded" and not self.having(Role.MASK)
 
+    @property
+    def least_past(self) -> int:
+        """The fewest tokens that can come before a step."""
+        return (self.fixed("past") or 0) if self.needs_full_past else 0
+
     @cached_property
     def takes_positions(self) -> bool:
         """Tell whether any position can be given to any token."""

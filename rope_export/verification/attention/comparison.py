@@ -231,7 +231,7 @@ class Comparison:
         if step.mask is not None:
             errors[~step.mask[:, step.past :]] = 0
         if not np.isfinite(lengths).all():
-            raise NotRunError("the model's own layer gives no finite result for the probes")
+            raise NotRunError("the model's own layer gives NaN or infinity for random q, k and v")
         # Even a padding token's NaN reaches the real ones, through the next layer's keys.
         errors[~np.isfinite(actual).all(axis=-1)] = np.inf
 
@@ -285,7 +285,7 @@ class Comparison:
         lengths += [array.shape[-2] for pair in state.values() for array in pair]
         count = min([MIXED_TOKENS, *lengths])
         if not axes or not state or not count:
-            raise NotRunError("its cache has no axis for the tokens")
+            raise NotRunError("the token axis of its KV cache was not found")
         mixture = step.random().standard_normal((count, step.size.tokens), np.float32)
         mixture /= np.float32(count**0.5)
 

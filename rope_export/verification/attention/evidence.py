@@ -115,7 +115,7 @@ class _Prover:
         if reason := own_order(self._signature, self._variants[0]):
             raise NotRunError(reason)
         if self._follows_other_axis:
-            raise NotRunError("its tokens follow an axis of the input whose role is not known")
+            raise NotRunError("its tokens lie along an input axis that was not recognised as the token axis")
         if self._signature.having(Role.TABLES):
             unknown = LayerResult.unknown("its tables are inputs, in a form that is not known")
             return replace(unknown, takes_tables=True)
@@ -178,7 +178,7 @@ class _Prover:
         nearest_first = stacks[::-1] if self._signature.decodes else stacks
         models = [model for stack in nearest_first for model in stack]
         if not models:
-            raise NotRunError("none of transformers' layers could be called alone")
+            raise NotRunError("transformers' attention module for this model cannot be run by itself")
 
         if len(stacks) == 1:
             if len(models) == len(self._rope.layers):

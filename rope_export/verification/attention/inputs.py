@@ -9,7 +9,7 @@ import onnx_ir as ir
 from rope_export.core.errors import NotRunError, RequestError
 from rope_export.core.float64 import angles_of, phasors_of
 from rope_export.core.rope import Rope
-from rope_export.core.scenarios import Step
+from rope_export.core.scenarios import Step, grid_indices
 from rope_export.onnx_files.interface.cache import Cache
 from rope_export.onnx_files.interface.feeding import Feeder, as_table
 from rope_export.onnx_files.interface.signature import Role, TensorInfo
@@ -69,7 +69,7 @@ class LayerInputs:
         size = step.size
         signature = self.feeder.signature
         if size.grid and step.positions is None:
-            patch_indices = np.indices(size.grid).reshape(2, -1)
+            patch_indices = grid_indices(size.grid)[:, 0]
             indices = np.pad(patch_indices, ((0, 0), (size.prefix, 0)), constant_values=-1)
             return indices[:, None].repeat(size.batch, axis=1)
 

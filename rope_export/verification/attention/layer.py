@@ -65,7 +65,7 @@ class LayerJudge:
         if any(node.op_type == "TopK" for cut in self._cuts for node in cut.nodes):
             raise NotRunError("it chooses its keys by their content")
         if reference.is_model and not all(cut.has_output_projection for cut in self._cuts):
-            raise NotRunError("its result does not go to an output projection alone")
+            raise NotRunError("something other than an output projection reads its result")
 
         planner = self._planner(reference)
         candidate = self._binder.best_candidate(reference, planner.usual()[0])

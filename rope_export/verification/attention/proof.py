@@ -75,7 +75,7 @@ class LayerProof:
             self._attempt(scenario, is_required=self._planner.requires(scenario, usual))
             if self._comparison.reference.is_model:
                 for gain in gains.get(scenario, ()):
-                    label = f"{scenario.label}, probes times {gain:g}"
+                    label = f"{scenario.label}, q, k and v times {gain:g}"
                     self._attempt(replace(scenario, label=label), Style(gain))
 
     def _meet(self, need: Need) -> None:
@@ -87,7 +87,10 @@ class LayerProof:
         for scenario in need.scenarios:
             if scenario not in cheap and self._attempt(scenario):
                 return
-        reason = self._result.cases[-1].reason.rstrip(".")
+        labels = {scenario.label for scenario in need.scenarios}
+        reason = next(case.reason for case in reversed(self._result.cases) if case.label in labels).rstrip(
+            "."
+        )
         self._result.add_gap(f"{need.what} could not be tried: {reason}", codes.UNTESTED_RANGE)
 
     def _run_every_position(self, table_routes: Collection[Route]) -> bool:

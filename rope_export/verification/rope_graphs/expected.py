@@ -8,10 +8,9 @@ import numpy as np
 from rope_export.core.dtypes import Arrays
 from rope_export.core.float64 import Angles, angles_of, phasors_of, rotate
 from rope_export.core.rope import Rope
-from rope_export.core.scenarios import Step
+from rope_export.core.scenarios import Step, grid_indices
 from rope_export.core.schedules import Floats
 from rope_export.graphs.plan import Plan
-from rope_export.verification.scenarios.rope_graphs import grid_indices
 
 
 def coordinates(rope: Rope, step: Step) -> Floats:

@@ -12,7 +12,7 @@ import numpy as np
 from rope_export.core.dtypes import Arrays
 from rope_export.core.float64 import angles_of, phasors_of, rotate
 from rope_export.core.margins import Margin, shares, worst_element
-from rope_export.core.scenarios import Scenario, Step
+from rope_export.core.scenarios import Scenario, Step, grid_indices
 from rope_export.core.schedules import Floats
 from rope_export.graphs.plan import Plan
 from rope_export.sources.upstream.capture import Observation
@@ -24,7 +24,6 @@ from rope_export.verification.rope_graphs.budget import Arithmetic, per_channel
 from rope_export.verification.rope_graphs.diagnosis import what_would_match
 from rope_export.verification.rope_graphs.expected import coordinates
 from rope_export.verification.running.reference import Reference
-from rope_export.verification.scenarios.rope_graphs import grid_indices
 
 UPSTREAM = "transformers"
 SAMPLED_TOKENS = 12

@@ -121,7 +121,7 @@ class Planner:
             length = min(length, max(self.threshold, 2 * SHORT))
 
         # One step of a file with fixed sizes may be longer than either.
-        full_past = (signature.fixed("past") or 0) if signature.needs_full_past else 0
+        full_past = signature.least_past
         return max(length, full_past + (signature.fixed("tokens") or 0))
 
     def requires(self, scenario: Scenario, usual: Sequence[Scenario]) -> bool:
@@ -337,7 +337,8 @@ class Planner:
         size = self.signature.fitted(Size(CHUNK, (2, CHUNK // 2) if self._is_grid else None))
         step_count = 1 if size.tokens > 1 or not self._takes_past else min(CHUNK, self._room)
         span = size.tokens * step_count
-        for start in range(0, max(self.count - 1, 1), max(span - 1, 1)):
+        overlap = 1 if span > 1 else 0
+        for start in range(0, max(self.count - overlap, 1), span - overlap):
             run = np.arange(start, start + span).clip(max=self.count - 1)
             positions = np.tile(run, (3, size.batch, 1))
             pasts = range(0, span, size.tokens)

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from rope_export.core.scenarios import Positions, Scenario, Step
-from rope_export.core.sizes import Grid, Size
+from rope_export.core.scenarios import Positions, Scenario, Step, grid_indices
+from rope_export.core.sizes import Size
 from rope_export.core.trial_sizes import ROPE_GRAPH, ROPE_GRAPH_POSITIONS
 from rope_export.graphs.plan import Plan, lookup_radices
 from rope_export.onnx_files.interface.feeding import Feeder
@@ -68,11 +68,6 @@ def _grid_scenarios(plan: Plan, sizes: Sequence[Size]) -> Iterator[Scenario]:
         yield _scenario([Step(Size(side + 1, (1, side + 1)))], "past the range", invalid=True)
     if plan.kind == "apply":
         yield _scenario([Step(Size(5, (2, 3)))], "too few tokens", invalid=True)
-
-
-def grid_indices(grid: Grid) -> Positions:
-    """Return the row and the column of each patch, as `[2, 1, patches]`."""
-    return np.indices(grid).reshape(2, 1, -1)
 
 
 class _PositionScenarios:

@@ -103,7 +103,7 @@ def _axis_lengths(
 
 def _size_of(lengths: dict[str, int], signature: Signature, is_grid: bool) -> Size:
     batch = lengths.get("batch", 1)
-    if "height" not in lengths:
+    if "height" not in lengths or "width" not in lengths:
         return Size(lengths.get("tokens", 1), (1, 1) if is_grid else None, batch)
     height, pixels_below = divmod(lengths["height"], signature.patch_size)
     width, pixels_beside = divmod(lengths["width"], signature.patch_size)

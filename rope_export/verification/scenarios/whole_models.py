@@ -76,7 +76,7 @@ def model_scenarios(signature: Signature, grid: bool, asked: Sequence[Size], rea
 def step_at_given_position(signature: Signature, position: int) -> Step:
     """Return the smallest step that gives every token this position."""
     size = signature.fitted(Size(1, (1, 1) if signature.two_dimensional else None))
-    past = (signature.fixed("past") or 0) if signature.needs_full_past else 0
+    past = signature.least_past
     return Step(size, np.full((3, size.batch, size.tokens), position), past)
 
 
