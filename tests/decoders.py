@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import torch
 from onnx import helper, numpy_helper
+from support import declared_shapes, run_as_declared
 from torch import nn
 
 HEADS = 4
@@ -242,3 +243,30 @@ def grouped_query_export(model, path, interleaved=0, rows=512, theta=1e4, window
         proto = quantizer.model.model
     onnx.save(proto, path)
     return path
+
+
+def prompt_logits(file, ids):
+    """The logits of a file whose cache grows, in onnxruntime."""
+    empty = np.zeros((len(ids), KV_HEADS, 0, HEAD_DIM))
+    feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": [np.arange(ids.shape[1])]}
+    return run_as_declared(file, **dict.fromkeys(declared_shapes(file), empty) | feeds)[0]
+
+
+def assert_gives_the_logits(file, model, tokens=60):
+    ids = np.random.default_rng(0).integers(100, size=(1, tokens))
+    np.testing.assert_allclose(
+        prompt_logits(file, ids), model(torch.from_numpy(ids)).logits.detach(), atol=2e-4
+    )
+
+
+def assert_steps_give_the_logits(file, model, past):
+    """For a file that takes one token a step, after a cache of this length that is padded on the left."""
+    ids = torch.arange(3, 9)[None]
+    names = [name for name in declared_shapes(file) if name.startswith("past_key_values")]
+    cache = dict.fromkeys(names, np.zeros((1, KV_HEADS, past, HEAD_DIM)))
+    for index, expected in enumerate(model(ids).logits[0].detach()):
+        mask = np.arange(past + 1)[None] >= past - index
+        feeds = {"input_ids": ids[:, index, None], "position_ids": [[index]], "attention_mask": mask}
+        logits, *presents = run_as_declared(file, **feeds, **cache)
+        cache = {name: each[:, :, 1:] for name, each in zip(names, presents, strict=True)}
+        np.testing.assert_allclose(logits[0, 0], expected, atol=1e-4)

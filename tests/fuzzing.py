@@ -13,7 +13,8 @@ from collections import Counter
 from pathlib import Path
 
 import onnx
-from nets import Net, net_file
+from net_reference import Net
+from nets import net_file
 
 import rope_export.api.check
 import rope_export.api.fix  # noqa: F401 - once, and not in every process

@@ -3,8 +3,9 @@
 import math
 import warnings
 
+import numpy as np
 import torch
-from support import LLAMA, write_json
+from support import LLAMA, declared_shapes, run_as_declared, write_json
 from torch import nn
 
 from rope_export import Image
@@ -59,6 +60,29 @@ def model_of(name, parent, logits=False, **changes):
     return load_backbone(
         folder_of(name, parent, **changes), file_outputs={"logits": None} if logits else {}
     ).module
+
+
+def assert_gives_the_first_output(file, model, atol=2e-4, pixels=(20, 28)):
+    """Run a file in onnxruntime beside its model. 60 tokens are past every threshold in `CONFIGS`."""
+    shapes = declared_shapes(file)
+    random = torch.Generator().manual_seed(0)
+
+    def shape_of(name, *usual):
+        return [declared or length for declared, length in zip(shapes[name], usual, strict=True)]
+
+    if "pixel_values" in shapes:
+        inputs = {"pixel_values": torch.randn(shape_of("pixel_values", 1, 3, *pixels), generator=random)}
+    else:
+        ids = torch.randint(3, 100, shape_of("input_ids", 2, 60), generator=random)
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        if "position_ids" in shapes:
+            positions = torch.arange(ids.shape[1]).expand_as(ids)
+            is_mrope = len(shapes["position_ids"]) == 3
+            axes = torch.stack([positions, positions // 5, positions % 5])
+            inputs["position_ids"] = axes if is_mrope else positions
+    expected = model(**inputs)
+    expected = expected if isinstance(expected, torch.Tensor) else expected[0]
+    np.testing.assert_allclose(run_as_declared(file, **inputs)[0], expected.detach(), atol=atol)
 
 
 class Outputs(nn.Module):

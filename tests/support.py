@@ -62,6 +62,36 @@ def run(content, **feeds):
     return onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"]).run(None, feeds)
 
 
+def declared_shapes(file):
+    """Each input's shape, with None for a dynamic axis."""
+    inputs = onnx.load(file).graph.input
+    return {each.name: [dim.dim_value or None for dim in each.type.tensor_type.shape.dim] for each in inputs}
+
+
+def run_as_declared(file, **values):
+    """Like `run`, with those of the values that the file takes, in its types. bf16 comes back as fp32."""
+    model = onnx.load(file)
+    graph = model.graph
+    for index, value in enumerate([*graph.input, *graph.output]):
+        # onnxruntime takes no bf16 from numpy, so a Cast goes between.
+        if value.type.tensor_type.elem_type == onnx.TensorProto.BFLOAT16:
+            inner = value.name
+            value.name = f"{inner}:fp32"
+            value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+            if index < len(graph.input):
+                values[value.name] = values[inner]
+                cast = onnx.helper.make_node("Cast", [value.name], [inner], to=onnx.TensorProto.BFLOAT16)
+                graph.node.insert(0, cast)
+            else:
+                cast = onnx.helper.make_node("Cast", [inner], [value.name], to=onnx.TensorProto.FLOAT)
+                graph.node.append(cast)
+    feeds = {}
+    for each in graph.input:
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(each.type.tensor_type.elem_type)
+        feeds[each.name] = np.asarray(values[each.name]).astype(dtype)
+    return run(model.SerializeToString(), **feeds)
+
+
 def operators(content):
     model = onnx.load_from_string(content) if isinstance(content, bytes) else onnx.load(content)
     return [node.op_type for node in model.graph.node]

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from small_models import folder_of, model_of, vit
+from small_models import assert_gives_the_first_output, folder_of, model_of, vit
 from support import ROOT, cli, codes_of, needs, operators, run
 
 import rope_export
@@ -36,6 +36,7 @@ def test_small_models(name, tmp_path):
     if name == "dynamic":
         assert {"47 tokens", "48 tokens", "49 tokens"} <= {case.size for case in report.cases}
     assert str(ROOT).encode() not in (tmp_path / "m.onnx").read_bytes()
+    assert_gives_the_first_output(tmp_path / "m.onnx", model_of(name, tmp_path))
 
 
 @pytest.mark.slow
@@ -65,6 +66,8 @@ def test_targets_and_dtypes(name, options, tmp_path):
         folder_of(name, tmp_path), tmp_path / "m.onnx", random_weights=True, **options
     ).raise_for_failure()
     assert operators(tmp_path / "m.onnx").count("RotaryEmbedding") == 4 * ("fused" in options.values())
+    tolerance = {"fp16": 0.05, "bf16": 0.3}.get(options.get("dtype"), 2e-4)
+    assert_gives_the_first_output(tmp_path / "m.onnx", model_of(name, tmp_path), tolerance)
 
 
 @needs("qnn")
@@ -132,6 +135,9 @@ def test_custom_inputs(tmp_path):
         "tokens",
         64,
     ]
+    embeddings = torch.randn(3, 21, 64)
+    [actual] = run(tmp_path / "m.onnx", inputs_embeds=embeddings.numpy())
+    np.testing.assert_allclose(actual, model(inputs_embeds=embeddings)[0].detach(), atol=2e-4)
 
 
 @pytest.mark.sampled(every=2)

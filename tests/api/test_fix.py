@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from small_models import image_export, model_of, stock_export, text_export
+from small_models import assert_gives_the_first_output, image_export, model_of, stock_export, text_export
 from support import cli, codes_of, needs, operators, run
 
 from rope_export import RequestError, check, fix
@@ -98,6 +98,7 @@ def test_fixed_sizes_turn_a_grids_tables_into_constants(tmp_path):
         fix(file, out, target="rknn")
     fix(file, out, target="rknn", grid="5x3", against=model_of("dinov3", tmp_path)).raise_for_failure()
     assert not {"Sin", "Cos", "Neg", "Range", "Shape"} & set(operators(out))
+    assert_gives_the_first_output(out, model_of("dinov3", tmp_path))
 
 
 def test_names_weights_metadata_and_external_data_are_kept(tmp_path):

@@ -5,11 +5,43 @@ import pytest
 import torch
 from other_packages import CONFIGS, SMALL, TIMM, import_timm, package_folder
 from small_models import image_export
-from support import codes_of, needs, operators, run, tool_runs, without
+from support import codes_of, declared_shapes, needs, operators, run, run_as_declared, tool_runs, without
 
 import rope_export
 from rope_export import RequestError
 from rope_export.backbones.loading.resolve import load_backbone
+
+DIFFUSERS_SHAPES = {
+    "flux": {"hidden_states": (1, 6, 8), "encoder_hidden_states": (1, 2, 24), "pooled_projections": (1, 12)}
+    | {"timestep": (1,), "img_ids": (6, 3), "txt_ids": (2, 3)},
+    "wan": {"hidden_states": (1, 4, 3, 6, 10), "encoder_hidden_states": (1, 5, 24), "timestep": (1,)},
+}
+
+
+def assert_gives_its_packages_output(file, name, grid=((2, 10, 2), (1, 6, 14))):
+    """Run the file in onnxruntime, beside the package's own class with the same seeded weights."""
+    from transformers.exporters.utils import precompute_export_inputs
+
+    module = load_backbone(file.parent / name).module
+    torch.manual_seed(0)
+    if name in TIMM:
+        inputs = {"pixel_values": torch.randn(2, 3, 112, 224)}
+        expected = module.model.forward_features(inputs["pixel_values"])
+    elif name in DIFFUSERS_SHAPES:
+        inputs = {key: 3 * torch.rand(shape) for key, shape in DIFFUSERS_SHAPES[name].items()}
+        inputs["timestep"] = torch.ones(1)
+        expected = module(**inputs)[0]
+    elif name.startswith("qwen"):
+        inputs = {"grid_thw": torch.tensor(grid)}
+        pixels = torch.randn(int(inputs["grid_thw"].prod(1).sum()), 24)
+        expected = module.model(pixels, **inputs).last_hidden_state
+        precompute_export_inputs(module.model, inputs)
+        inputs["pixel_values"] = pixels
+    else:
+        inputs = {"pixel_values": torch.randn(declared_shapes(file)["pixel_values"])}
+        expected = module(**inputs).last_hidden_state
+    feeds = {key: value.detach() for key, value in inputs.items() if torch.is_tensor(value)}
+    np.testing.assert_allclose(run_as_declared(file, **feeds)[0], expected.detach(), atol=1e-3)
 
 
 @pytest.mark.sampled(every=3)
@@ -19,6 +51,7 @@ def test_at_any_size(name, tmp_path):
         package_folder(name, tmp_path), tmp_path / "m.onnx", random_weights=True
     ).raise_for_failure()
     assert not {"Tile", "If"} & set(operators(tmp_path / "m.onnx"))
+    assert_gives_its_packages_output(tmp_path / "m.onnx", name)
 
 
 @pytest.mark.sampled(every=3)
@@ -26,8 +59,7 @@ def test_at_any_size(name, tmp_path):
 def test_at_a_fixed_grid(name, grid, tmp_path):
     folder = package_folder(name, tmp_path)
     rope_export.backbone(folder, tmp_path / "m.onnx", random_weights=True, grid=grid).raise_for_failure()
-    loaded = load_backbone(folder)
-    rope_export.check(tmp_path / "m.onnx", against=(loaded.module, loaded.inputs)).raise_for_failure()
+    assert_gives_its_packages_output(tmp_path / "m.onnx", name, [(1, *map(int, grid.split("x")))])
 
 
 @pytest.mark.parametrize(
@@ -65,9 +97,7 @@ def test_a_folder_that_diffusers_saved_with_a_users_inputs(tmp_path):
 
     model = diffusers.FluxTransformer2DModel.from_config(CONFIGS["flux"]).eval()
     model.save_pretrained(tmp_path / "transformer")
-    shapes = {"hidden_states": (1, 6, 8), "encoder_hidden_states": (1, 2, 24), "pooled_projections": (1, 12)}
-    shapes |= {"timestep": (1,), "img_ids": (6, 3), "txt_ids": (2, 3)}
-    inputs = {name: 3 * torch.rand(shape) for name, shape in shapes.items()}
+    inputs = {name: 3 * torch.rand(shape) for name, shape in DIFFUSERS_SHAPES["flux"].items()}
     np.savez(tmp_path / "in.npz", **inputs)
     report = rope_export.backbone(tmp_path / "transformer", tmp_path / "m.onnx", inputs=tmp_path / "in.npz")
     report.raise_for_failure()

@@ -30,6 +30,9 @@ def test_the_graph_holds_at_a_size_that_was_never_tried(rotate, tmp_path):
 def test_the_operator_is_fused_again(tmp_path):
     rope_export.backbone(encoder(spelled.operator), tmp_path / "m.onnx", target="fused").raise_for_failure()
     assert operators(tmp_path / "m.onnx").count("RotaryEmbedding") == 2
+    ids = torch.randint(0, 9, (3, 41))
+    [actual] = run(tmp_path / "m.onnx", input_ids=ids.numpy())
+    np.testing.assert_allclose(actual, encoder(spelled.operator)[0](ids).detach(), atol=1e-4)
 
 
 @pytest.mark.parametrize(

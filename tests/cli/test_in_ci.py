@@ -9,7 +9,8 @@ from xml.etree import ElementTree as xml
 
 import onnx
 import pytest
-from nets import Net, net_file, spec_file
+from net_reference import Net, spec_file
+from nets import net_file
 from small_models import image_export, vit
 from support import cli, graph_of
 

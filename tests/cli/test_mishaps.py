@@ -10,12 +10,14 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import onnx
 import psutil
 import pytest
-from nets import Net, net_file
+from net_reference import Net, in_float64
+from nets import feeds_for, net_file
 from small_models import model_of
-from support import ROOT, cli, codes_of, parse_graph
+from support import ROOT, cli, codes_of, parse_graph, run
 
 import rope_export
 from rope_export.system.workers import core_count, run_all
@@ -64,6 +66,10 @@ def test_an_output_that_is_an_input(file):
     onnx.save(model, file)
     rope_export.check(file).raise_for_failure()
     rope_export.fix(file, file.with_stem("out"), target="fused").raise_for_failure()
+    net = Net(layers=1)
+    hidden, *_, ids = run(file.with_stem("out"), **feeds_for(net, [3, 1, 4]))
+    np.testing.assert_allclose(hidden[0], in_float64(net, [3, 1, 4]), atol=1e-4)
+    assert ids.tolist() == [[3, 1, 4]]
 
 
 def test_a_path_that_is_not_utf_8(file, tmp_path):

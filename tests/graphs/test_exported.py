@@ -4,6 +4,7 @@ import re
 import numpy as np
 import onnx
 import pytest
+from formulas import assert_rotates, ladder, turned
 from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
@@ -76,6 +77,7 @@ def test_a_fixed_grid_becomes_constants(tmp_path):
     assert [value.name for value in graph.input] == ["q", "k"]
     assert [dim.dim_value for dim in graph.input[0].type.tensor_type.shape.dim] == [1, 6, 201, 64]
     assert not {"Sin", "Cos", "Range"} & set(operators(tmp_path / "g.onnx"))
+    assert_rotates(tmp_path / "g.onnx", "dinov3-vits16", "fp16", (14, 14))
 
 
 def test_device_data_is_in_onnxs_layout(tmp_path):
@@ -89,6 +91,9 @@ def test_device_data_is_in_onnxs_layout(tmp_path):
         actual = run(graph, **{tensor.name: numpy_helper.to_array(tensor) for tensor in inputs})
         expected = numpy_helper.to_array(onnx.load_tensor(data_set / "output_1.pb"))
         np.testing.assert_allclose(actual[1], expected, atol=2e-6)
+        k, positions = map(numpy_helper.to_array, inputs[1:])
+        phasors = np.exp(1j * positions[:, None, :, None] * ladder(1e4, 64))
+        np.testing.assert_allclose(expected, turned(k, phasors), atol=2e-6)
     assert rope_export.export("llama-2", graph, target="rknn", length=8, heads=2, test_data=folder).passed
     assert sorted(folder.iterdir()) == data_sets
     onnx.save_tensor(numpy_helper.from_array(expected), data_sets[0] / "output_1.pb")

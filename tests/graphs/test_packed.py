@@ -4,9 +4,10 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from formulas import assert_rotates
 from hypothesis import given
 from hypothesis import strategies as st
-from small_models import folder_of
+from small_models import assert_gives_the_first_output, folder_of, model_of
 from support import needs, operators, run
 
 import rope_export
@@ -49,8 +50,11 @@ def test_q_and_k_as_the_projections_give_them(target, tmp_path):
         pytest.param("tarflow", "qnn", marks=needs("qnn")),
     ],
 )
-def test_other_pairings(source, target):
-    rope_export.verify(source, target=target, layout="packed", dtype="fp16").raise_for_failure()
+def test_other_pairings(source, target, tmp_path):
+    options = {"target": target, "layout": "packed", "dtype": "fp16", "heads": 2, "kv_heads": 2}
+    size = {"grid": "3x5", "batch": 3} if target == "qnn" else {}
+    rope_export.export(source, tmp_path / "g.onnx", **options, **size).raise_for_failure()
+    assert_rotates(tmp_path / "g.onnx", source, "fp16", packed_heads=2)
 
 
 def test_tables_have_no_layout():
@@ -66,6 +70,7 @@ def test_a_whole_model_rotates_ahead_of_the_transpose(tmp_path):
     nodes = onnx.load(tmp_path / "m.onnx").graph.node
     makers = {name: node.op_type for node in nodes for name in node.output}
     assert [makers[node.input[0]] for node in nodes if node.op_type == "RotaryEmbedding"] == ["Reshape"] * 4
+    assert_gives_the_first_output(tmp_path / "m.onnx", model_of("dinov3", tmp_path))
     assert not rope_export.fix(tmp_path / "m.onnx", tmp_path / "again.onnx", target="fused").changed
 
 
@@ -98,4 +103,5 @@ def test_a_batch_of_images_that_share_their_positions_passes_check(tmp_path):
     file = tmp_path / "g.onnx"
     rope_export.export("gemma-4-vision", file, target="fused", layout="packed").raise_for_failure()
     assert "Transpose" not in operators(file)
+    assert_rotates(file, "gemma-4-vision", packed_heads=16)
     rope_export.check(file, against="gemma-4-vision", target="fused").raise_for_failure()

@@ -1,4 +1,5 @@
 import pytest
+from formulas import assert_gives_tables, assert_rotates
 from support import graph_of, operators
 
 import rope_export
@@ -9,10 +10,12 @@ LAYOUTS = ["phi-2", "glm-4", "deepseek-v3", "qwen3-vl", "gemma-4-vision", "dinov
 
 @pytest.mark.sampled(every=5)
 @pytest.mark.parametrize("name", builtin_texts())
-def test_every_builtin_passes(name):
-    report = rope_export.verify(name, dtype="fp32")
-    assert report.passed, report.findings
-    assert all(case.status == "passed" for case in report.cases)
+def test_every_builtin_passes(name, tmp_path):
+    for variant in rope_export.load(name):
+        report = rope_export.export(name, tmp_path / "g.onnx", layer_type=variant.layer_type)
+        assert report.passed, report.findings
+        assert all(case.status == "passed" for case in report.cases)
+        assert_rotates(tmp_path / "g.onnx", name, layer_type=variant.layer_type)
 
 
 @pytest.mark.sampled(every=3)
@@ -27,8 +30,9 @@ def test_every_builtin_passes(name):
         ("pixtral", "fp32", "tables"),
     ],
 )
-def test_other_dtypes_and_tables(name, dtype, graph):
-    rope_export.verify(name, dtype=dtype, graph=graph).raise_for_failure()
+def test_other_dtypes_and_tables(name, dtype, graph, tmp_path):
+    rope_export.export(name, tmp_path / "g.onnx", dtype=dtype, graph=graph).raise_for_failure()
+    (assert_rotates if graph == "apply" else assert_gives_tables)(tmp_path / "g.onnx", name, dtype)
 
 
 @pytest.mark.sampled(every=3)
@@ -36,6 +40,7 @@ def test_other_dtypes_and_tables(name, dtype, graph):
 def test_fused_is_one_node_each_and_right_at_every_batch(name, tmp_path):
     rope_export.export(name, tmp_path / "g.onnx", target="fused").raise_for_failure()
     assert operators(tmp_path / "g.onnx").count("RotaryEmbedding") == 2
+    assert_rotates(tmp_path / "g.onnx", name)
 
 
 @pytest.mark.parametrize("target", ["rvc4", "coreml", "openvino"])
@@ -44,6 +49,7 @@ def test_fused_is_one_node_each_and_right_at_every_batch(name, tmp_path):
 )
 def test_vendor_targets(target, name, size, tmp_path):
     rope_export.export(name, tmp_path / "g.onnx", target=target, heads=2, **size).raise_for_failure()
+    assert_rotates(tmp_path / "g.onnx", name, grid=(3, 4))
 
 
 def test_dynamic_has_no_branch():

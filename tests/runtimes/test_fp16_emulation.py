@@ -4,8 +4,10 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from nets import Net, feeds_for, in_float64, net_file, spec_file
-from small_models import model_of, stock_export, text_export
+from net_reference import Net, in_float64, spec_file
+from nets import feeds_for, net_file
+from onnx.reference import ReferenceEvaluator
+from small_models import assert_gives_the_first_output, model_of, stock_export, text_export
 from support import codes_of, finding_of, needs, operators, parse_graph, run
 from torch import nn
 from vits import IMAGE, ViT
@@ -100,6 +102,7 @@ def test_a_norm_that_overflows_is_named_and_mended(tmp_path):
     assert ("pow" in found.node.lower(), "9e+08" in found.message) == (True, True)
     fix(file, out, target="qnn", against=model).raise_for_failure()
     assert not {"IsNaN", "GatherND", "Pow"} & set(operators(out))
+    assert_gives_the_first_output(out, model, 1e-3)
     assert fix(out, tmp_path / "again.onnx", target="qnn", provider="cpu").changed == []
 
 
@@ -147,7 +150,15 @@ def test_an_fp16_file_is_judged_in_fp16_for_any_target(tmp_path):
     assert np.abs(run(file, h=X.astype(np.float16))[0]).max() > 1
     assert codes_of(check(file)) == {"fp16-overflow"}
     fix(file, tmp_path / "out.onnx").raise_for_failure()
-    assert check(tmp_path / "out.onnx")
+    # onnx's evaluator is numpy, which rounds each operator to fp16. onnxruntime would widen them.
+    half = X.astype(np.float16)
+    expected = X / np.sqrt(np.mean(X**2, -1, keepdims=True))
+    with np.errstate(over="ignore"):
+        before, after = (
+            ReferenceEvaluator(str(each)).run(None, {"h": half})[0] for each in (file, tmp_path / "out.onnx")
+        )
+    assert not before.any()
+    np.testing.assert_allclose(after, expected, atol=0.01)
 
 
 @pytest.mark.slow
@@ -164,6 +175,7 @@ def test_a_mask_that_is_infinite_in_fp16_is_bounded(tmp_path):
     report = fix(file, out, length=12, batch=2, **options)
     report.raise_for_failure()
     assert any("-30000" in line for line in report.changed)
+    assert_gives_the_first_output(out, model)
 
 
 @needs("qnn")

@@ -1,8 +1,10 @@
 import json
 
+import numpy as np
 import pytest
+from formulas import ladder, turned
 from prove_models import algebra_agrees
-from support import CONFIGS, LLAMA, cli, graph_of, needs_configs, write_json
+from support import CONFIGS, LLAMA, cli, graph_of, needs_configs, run, write_json
 
 import rope_export
 from rope_export import RequestError, load
@@ -96,13 +98,17 @@ def test_defaults_layers_and_ignored_keys_are_told(tmp_path):
 
 
 @pytest.mark.slow
-def test_show_writes_a_spec_that_gives_the_same_graph(tmp_path):
+def test_show_writes_a_spec_that_gives_the_models_rope(tmp_path):
     config = write_json(
         tmp_path / "c.json", LLAMA | {"model_type": "glm4", "head_dim": 16, "pad_token_id": 0}
     )
     result = cli("show", config, "-o", tmp_path / "spec.toml")
     assert "adjacent" in result.stdout
-    assert graph_of(tmp_path / "spec.toml") == graph_of(config)
+    x = np.random.default_rng(0).standard_normal((1, 2, 9, 16), np.float32)
+    actual, _ = run(graph_of(tmp_path / "spec.toml"), q=x, k=x, position_ids=np.arange(9)[None])
+    # GLM-4 rotates half of each head.
+    phasors = np.exp(1j * np.outer(np.arange(9), ladder(1e4, 4)))
+    np.testing.assert_allclose(actual, turned(x, phasors, "adjacent"), atol=2e-6)
 
 
 def test_export_lists_the_parts_when_it_must_choose(tmp_path):

@@ -7,7 +7,8 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from nets import Net, net_file
+from net_reference import Net
+from nets import net_file
 from onnxruntime.quantization import quantize_dynamic
 from small_models import folder_of, model_of
 from support import ROOT, cli, run

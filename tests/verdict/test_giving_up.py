@@ -10,7 +10,8 @@ from contextlib import contextmanager, suppress
 import onnx
 import pytest
 from decoders import decoder_export
-from nets import Net, net_file, spec_file
+from net_reference import Net, spec_file
+from nets import net_file
 from small_models import model_of
 from support import edited, graph_of
 

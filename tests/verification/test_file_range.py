@@ -5,7 +5,8 @@ import onnx
 import pytest
 import torch
 from decoders import decoder_export
-from nets import Net, feeds_for, in_float64, net_file, spec_file
+from net_reference import Net, in_float64, spec_file
+from nets import feeds_for, net_file
 from small_models import folder_of, model_of, stock_export, text_export
 from support import codes_of, finding_of, run
 from vits import IMAGE, ViT, vit_export

@@ -3,12 +3,14 @@
 import numpy as np
 import onnx
 import pytest
-from nets import Net, feeds_for, net_file, spec_file
+from formulas import ladder, text_phasors, turned
+from net_reference import Net, spec_file
+from nets import feeds_for, net_file
 from onnxruntime import quantization
 from onnxruntime.quantization.execution_providers.qnn import get_qnn_qdq_config
 from support import Samples, codes_of, finding_of, graph_of, needs, operators, parse_graph, run
 
-from rope_export import check, fix, load
+from rope_export import check, fix
 from rope_export.core.errors import RunError
 from rope_export.core.sizes import Size
 from rope_export.runtimes.providers import PROVIDERS
@@ -32,13 +34,16 @@ def test_lookups_get_their_true_ranges(provider, tmp_path):
     assert codes_of(check(file, against="llama-3.1", rope_only=True)) == {"rope-range"}
     fix(file, out, target="qnn", provider=provider).raise_for_failure()
     check(out, against="llama-3.1", rope_only=True).raise_for_failure()
-    angles = (positions[0, :, None] + 100_000) * load("llama-3.1")[0].rope.schedule.at(1)
-    turned = (x[..., :64] + 1j * x[..., 64:]) * np.exp(1j * angles)
+    # Llama 3.1 divides its slow frequencies by 8, and blends those between 1 and 4 turns in 8,192 tokens.
+    frequencies = ladder(5e5, 64)
+    blend = np.clip((8192 * frequencies / (2 * np.pi) - 1) / 3, 0, 1)
+    angles = (positions[0, :, None] + 100_000) * frequencies * (blend + (1 - blend) / 8)
+    expected = turned(x, np.exp(1j * angles))
     errors = []
     for path in (file, out):
         with PROVIDERS[provider].open(path) as session:
             q = session.run({"q": x, "k": x, "position_ids": positions + 100_000})["q_rot"]
-        errors.append(np.abs(q - np.concatenate([turned.real, turned.imag], -1)).max())
+        errors.append(np.abs(q - expected).max())
     assert errors[0] > 1
     assert errors[1] < 0.01
     with PROVIDERS[provider].open(out) as session, pytest.raises(RunError):
@@ -76,7 +81,8 @@ def test_lookups_in_int8_are_made_anew_and_fused(tmp_path):
     fix(quantized, out, against="llama-2", target="fused").raise_for_failure()
     feeds["position_ids"] += 980
     step = np.ptp(x) / 255
-    assert np.std(run(out, **feeds)[0] - run(file, **feeds)[0]) < step
+    expected = turned(x, text_phasors("llama-2", feeds["position_ids"]))
+    assert np.std(run(out, **feeds)[0] - expected) < step
 
 
 def test_longropes_choice_stays_exact(tmp_path):
@@ -85,6 +91,11 @@ def test_longropes_choice_stays_exact(tmp_path):
     assert not check(file, against="phi-3-longrope", rope_only=True)
     fix(file, tmp_path / "out.onnx").raise_for_failure()
     check(tmp_path / "out.onnx", against="phi-3-longrope", rope_only=True).raise_for_failure()
+    for length in (4096, 4097):
+        positions = np.arange(length - 16, length, dtype=np.int32)[None]
+        cos, sin = run(tmp_path / "out.onnx", position_ids=positions)
+        expected = np.tile(text_phasors("phi-3-longrope", positions), 2)
+        np.testing.assert_allclose(cos + 1j * sin, expected, atol=3e-3)
 
 
 @pytest.mark.slow

@@ -4,9 +4,10 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from decoders import decoder_export, grouped_query_export
-from nets import Net, feeds_for, in_float64, net_file, spec_file, weights
-from small_models import folder_of, image_export, model_of, text_export
+from decoders import assert_gives_the_logits, decoder_export, grouped_query_export, prompt_logits
+from net_reference import Net, in_float64, spec_file, weights
+from nets import feeds_for, net_file
+from small_models import assert_gives_the_first_output, folder_of, image_export, model_of, text_export
 from support import codes_of, finding_of, operators, run
 
 from rope_export import check, fix
@@ -94,6 +95,9 @@ def test_int4_is_mended_and_then_passes(tmp_path):
     assert after.signal_to_noise["logits"] > before.signal_to_noise["logits"] + 3
     assert operators(out) == operators(file)
     assert check(out, against=tmp_path / "llama")
+    ids = np.arange(60)[None]
+    right = grouped_query_export(model, tmp_path / "right.onnx", int4=True)
+    np.testing.assert_allclose(prompt_logits(out, ids), prompt_logits(right, ids), atol=1e-3)
 
 
 def test_a_pairing_that_suits_the_weights_is_right_and_stays(tmp_path):
@@ -110,6 +114,7 @@ def test_a_pairing_that_suits_the_weights_is_right_and_stays(tmp_path):
     file = grouped_query_export(reordered, tmp_path / "m.onnx", interleaved=1, theta=100)
     fix(file, tmp_path / "out.onnx", against=model).raise_for_failure()
     assert check(tmp_path / "out.onnx").ropes[0].pairing == "adjacent"
+    assert_gives_the_logits(tmp_path / "out.onnx", model)
 
 
 def test_a_layer_that_should_have_no_rope_loses_it(tmp_path):
@@ -118,7 +123,7 @@ def test_a_layer_that_should_have_no_rope_loses_it(tmp_path):
     model = model_of("llama", tmp_path, **settings | {"no_rope_layers": [1, 0]})
     assert codes_of(check(file, against=tmp_path / "llama")) == {"rope-layers"}
     assert "outputs" in fix(file, tmp_path / "out.onnx", against=model).checked
-    assert (tmp_path / "out.onnx").exists()
+    assert_gives_the_first_output(tmp_path / "out.onnx", model)
 
 
 @pytest.mark.slow
@@ -142,4 +147,9 @@ def test_positions_of_batch_1_for_onnxruntimes_operator(tmp_path):
     onnx.save(proto, tmp_path / "m.onnx")
     assert codes_of(check(tmp_path / "m.onnx")) == {"run-failed"}
     fix(tmp_path / "m.onnx", tmp_path / "out.onnx").raise_for_failure()
-    assert check(tmp_path / "out.onnx")
+    ids = np.arange(18).reshape(2, 9) % 11
+    rows = [feeds_for(net, row) for row in ids]
+    hidden = run(
+        tmp_path / "out.onnx", **{name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+    )[0]
+    np.testing.assert_allclose(hidden, [in_float64(net, row) for row in ids], atol=2e-4)

@@ -4,9 +4,14 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from decoders import decoder_export, grouped_query_export
+from decoders import (
+    assert_gives_the_logits,
+    assert_steps_give_the_logits,
+    decoder_export,
+    grouped_query_export,
+)
 from small_models import folder_of, model_of, stock_export, text_export
-from support import codes_of, finding_of, parse_graph, run
+from support import codes_of, finding_of, parse_graph
 
 from rope_export import check, fix
 
@@ -26,14 +31,6 @@ def with_attribute(file, **attributes):
         node.attribute.extend([*kept, *(onnx.helper.make_attribute(*each) for each in attributes.items())])
     onnx.save(model, file)
     return file
-
-
-def assert_gives_the_logits(file, model, tokens=60):
-    ids = np.random.default_rng(0).integers(100, size=(1, tokens))
-    feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": np.arange(tokens)[None]}
-    empty = np.zeros((1, 2, 0, 16), np.float32)
-    feeds = {each.name: feeds.get(each.name, empty) for each in onnx.load(file).graph.input}
-    np.testing.assert_allclose(run(file, **feeds)[0], model(torch.from_numpy(ids)).logits.detach(), atol=2e-4)
 
 
 # By name: the model's settings, the file's fault, and words of the finding.
@@ -134,6 +131,7 @@ def test_positions_of_a_decoder_of_fixed_size_are_mended(tmp_path):
     assert "rope-positions" in codes_of(verdict(file, tmp_path / "llama"))
     report = fix(file, tmp_path / "out.onnx", against=model)
     assert (report.passed, report.checked[-1]) == (True, "outputs")
+    assert_steps_give_the_logits(tmp_path / "out.onnx", model, 15)
 
 
 class Listener(torch.nn.Module):

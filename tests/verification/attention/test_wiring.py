@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from nets import Net, spec_file
+from net_reference import Net, spec_file
 from onnxruntime.quantization import quantize_dynamic
 from support import codes_of, run
 from torch import cat

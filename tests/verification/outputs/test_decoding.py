@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from decoders import decoder_export, grouped_query_export
+from decoders import assert_steps_give_the_logits, decoder_export, grouped_query_export, prompt_logits
 from small_models import Outputs, model_of
-from support import codes_of, finding_of, run
+from support import codes_of, finding_of
 
 from rope_export import RequestError, Tokens, check, fix
 
@@ -143,20 +143,14 @@ def test_fix_never_fixes_a_past_at_0(llama, tmp_path):
         for each in onnx.load(out).graph.input
     }
     assert (shapes["attention_mask"], shapes["past_key_values.1.value"]) == ([1, 8], [1, 2, 7, 16])
-    ids = torch.arange(3, 9)[None]
-    cache = [np.zeros((1, 2, 7, 16), np.float32)] * 4
-    for index in range(6):
-        feeds = {"input_ids": ids[:, index, None].numpy(), "position_ids": np.array([[index]])}
-        feeds["attention_mask"] = (np.arange(8)[None] >= 7 - index).astype(np.int64)
-        logits, *present = run(out, **feeds, **dict(zip(list(shapes)[3:], cache, strict=True)))
-        cache = [each[:, :, 1:] for each in present]
-    np.testing.assert_allclose(logits[0, 0], llama(ids).logits[0, -1].detach(), atol=1e-4)
+    assert_steps_give_the_logits(out, llama, 7)
 
 
 def test_fix_fixes_a_past_of_more_steps_than_it_runs(llama, tmp_path):
     fix(
         decoder_export(llama, tmp_path / "m.onnx"), tmp_path / "out.onnx", length=1, past=127
     ).raise_for_failure()
+    assert_steps_give_the_logits(tmp_path / "out.onnx", llama, 127)
 
 
 def test_fix_refuses_a_fixed_past_that_would_stop_the_positions(llama, tmp_path):
@@ -187,6 +181,7 @@ def test_a_window_that_the_operator_keeps_itself(tmp_path):
 
 @pytest.mark.parametrize("target", ["portable", "fused"])
 def test_fix_holds_an_int4_file_to_itself(target, llama, tmp_path):
-    fix(
-        grouped_query_export(llama, tmp_path / "m.onnx", int4=True), tmp_path / "out.onnx", target=target
-    ).raise_for_failure()
+    file = grouped_query_export(llama, tmp_path / "m.onnx", int4=True)
+    fix(file, tmp_path / "out.onnx", target=target).raise_for_failure()
+    ids = np.arange(60)[None]
+    np.testing.assert_allclose(prompt_logits(tmp_path / "out.onnx", ids), prompt_logits(file, ids), atol=1e-3)

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from small_models import folder_of, model_of
+from small_models import assert_gives_the_first_output, folder_of, model_of
 from support import codes_of, edited, finding_of, run
 from vits import IMAGE, Features, ViT, vit_export
 
@@ -40,10 +40,12 @@ def test_backbone_writes_every_tensor_under_its_own_name(kind, tmp_path):
 def test_a_users_language_model_gives_logits_and_a_folder_its_hidden_state(llama, tmp_path):
     backbone(llama, tmp_path / "m.onnx").raise_for_failure()
     assert output_names(tmp_path / "m.onnx") == ["logits"]
+    assert_gives_the_first_output(tmp_path / "m.onnx", llama)
     backbone(
         folder_of("dinov3", tmp_path), tmp_path / "m.onnx", random_weights=True, grid="2x3"
     ).raise_for_failure()
     assert output_names(tmp_path / "m.onnx") == ["last_hidden_state"]
+    assert_gives_the_first_output(tmp_path / "m.onnx", model_of("dinov3", tmp_path))
 
 
 @pytest.mark.slow

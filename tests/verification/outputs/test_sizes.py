@@ -2,10 +2,11 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
-from small_models import model_of, text_export
-from support import cli, codes_of, finding_of
+from small_models import assert_gives_the_first_output, model_of, text_export
+from support import cli, codes_of, finding_of, run
 from vits import IMAGE, ViT, vit_export
 
 from rope_export import Custom, backbone, check, fix, verify
@@ -66,6 +67,11 @@ def test_the_users_own_inputs_serve_every_step(build, grid, tmp_path):
     report.raise_for_failure()
     assert len(report.ropes[0].outputs) == 4
     assert not grid or [case.size for case in report.cases] == [grid]
+    model, inputs = build()
+    name, frames = ("pixel_values", ()) if inputs is IMAGE else ("clip", (2,))
+    pixels = torch.randn(1, 3, *frames, 12, 28)
+    [actual] = run(tmp_path / "m.onnx", **{name: pixels.numpy()})
+    np.testing.assert_allclose(actual, model(pixels).detach(), atol=2e-4)
 
 
 def test_a_fixed_file_is_fed_its_own_sizes(tmp_path):
@@ -90,6 +96,8 @@ def test_a_size_at_which_the_model_does_not_run_is_its_limit(settings, tmp_path)
     model = ViT(**settings), IMAGE
     backbone(model, tmp_path / "m.onnx").raise_for_failure()
     fix(tmp_path / "m.onnx", tmp_path / "out.onnx", against=model, target="fused").raise_for_failure()
+    for name in ("m.onnx", "out.onnx"):
+        assert_gives_the_first_output(tmp_path / name, model[0], pixels=(24, 40))
     report = check(tmp_path / "m.onnx", against=model, grid=["4x4", "45x45"])
     assert codes_of(report) == {"untested-range"}
     assert "45x45 was asked for" in finding_of(report, "untested-range").message

@@ -6,7 +6,8 @@ import numpy as np
 import onnx
 import pytest
 from decoders import decoder_export
-from nets import Net, feeds_for, net_file, spec_file
+from net_reference import Net, spec_file
+from nets import feeds_for, net_file
 from onnx import helper
 from small_models import folder_of, image_export, model_of, text_export
 from support import beside_stages, cli, codes_of, parse_graph, run, without

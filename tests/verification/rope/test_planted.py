@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from nets import FUSED, PLAIN, POSITIONS, TABLES, Net, feeds_for, in_float64, net_file, spec_file
+from net_reference import Net, in_float64, spec_file
+from nets import FUSED, PLAIN, POSITIONS, TABLES, feeds_for, net_file
 from support import codes_of, finding_of, run
 
 from rope_export import check
