@@ -1,9 +1,13 @@
-"""Findings as lines of text. Those that differ only in their node or their graph are counted."""
+"""Findings as lines of text. Those that differ only in their node, their layer or their graph are counted."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from rope_export.core.sizes import counted
 from rope_export.verdict.findings import Finding
+
+# As in "past_key_values.7.key".
+LAYER_NUMBER = re.compile(r"(?<=[a-z]\.)\d+(?=\.[a-z])")
 
 
 def finding_line(found: Finding) -> str:
@@ -15,7 +19,8 @@ def repeats(findings: Iterable[Finding]) -> list[list[Finding]]:
     """Group the findings that say the same, in the order of the first of each."""
     grouped: dict[tuple[str, str, str], list[Finding]] = {}
     for found in findings:
-        grouped.setdefault((found.code, found.severity, found.message), []).append(found)
+        message = LAYER_NUMBER.sub("N", found.message)
+        grouped.setdefault((found.code, found.severity, message), []).append(found)
     return list(grouped.values())
 
 

@@ -46,7 +46,7 @@ def require_nothing_dropped(document: Mapping[str, Any], config: Any) -> None:
     if dropped:
         named = " and ".join(dropped[:MAX_KEYS_IN_MESSAGE])
         raise UnsupportedError(
-            f"transformers ignores {named}, so its model has another RoPE than the file describes.",
+            f"transformers loads this file without {named}, so its RoPE would not be the one described.",
             "Move each into the rope_parameters of the part that it is for, or remove it if transformers' "
             f"model is what you mean. {START_FROM_SPEC}",
         )

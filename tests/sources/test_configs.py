@@ -127,7 +127,7 @@ def test_export_lists_the_parts_when_it_must_choose(tmp_path):
     ids=range(4),
 )
 def test_a_setting_in_the_wrong_place_is_named(tmp_path, document):
-    with pytest.raises(RequestError, match="transformers ignores"):
+    with pytest.raises(RequestError, match="loads this file without"):
         load(write_json(tmp_path / "c.json", document))
 
 
