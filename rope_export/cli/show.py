@@ -29,49 +29,40 @@ POSITIONS = {
 
 
 def show_catalogue() -> None:
+    """Print the built-ins, the targets and the providers."""
     from rope_export.runtimes.providers import PROVIDERS
 
     screen = terminal.console()
-    rows = [
-        (name, load_builtin(name)[0].rope.kind, text.splitlines()[0].removeprefix("# "))
-        for name, text in builtin_texts().items()
-    ]
+    rows: list[Sequence[object]] = []
+    for name, text in builtin_texts().items():
+        description = text.splitlines()[0].removeprefix("# ")
+        rows.append((name, load_builtin(name)[0].rope.kind, description))
     terminal.table(screen, ["Built-in", "Positions", "What it is"], rows)
     say(screen)
-    terminal.table(
-        screen,
-        ["Target", "Opset", "Sizes", "For", "Run on"],
-        (
-            (
-                t.name,
-                t.opset,
-                "fixed" if t.static else "dynamic",
-                t.summary,
-                t.ran_on or "not run: documents only",
-            )
-            for t in targets().values()
-        ),
-    )
+
+    rows = []
+    for target in targets().values():
+        sizes = "fixed" if target.static else "dynamic"
+        rows.append(
+            (target.name, target.opset, sizes, target.summary, target.ran_on or "not run: documents only")
+        )
+    terminal.table(screen, ["Target", "Opset", "Sizes", "For", "Run on"], rows)
     say(screen)
-    terminal.table(
-        screen,
-        ["Provider", "Tool", "Gives", "Default chip", "Installed"],
-        (
-            (
-                provider.name,
-                provider.tool or "onnxruntime",
-                "compiles only" if provider.compiles_only else "numbers",
-                provider.chip,
-                "" if provider.package is None else "yes" if provider.is_installed else "no",
-            )
-            for provider in PROVIDERS.values()
-        ),
-    )
+
+    rows = []
+    for provider in PROVIDERS.values():
+        gives = "compiles only" if provider.compiles_only else "numbers"
+        installed = ""
+        if provider.package:
+            installed = "yes" if provider.is_installed else "no"
+        rows.append((provider.name, provider.tool or "onnxruntime", gives, provider.chip, installed))
+    terminal.table(screen, ["Provider", "Tool", "Gives", "Default chip", "Installed"], rows)
 
 
 def show_source(
     source: str, part: str | None, layer_type: str | None, output: Path | None, force: bool
 ) -> None:
+    """Print the RoPE of an ONNX file or of a source. `output` gets a source's RoPE as a spec file."""
     if source.lower().endswith(".onnx"):
         if part or layer_type or output:
             raise RequestError(
@@ -95,7 +86,7 @@ def _show_file(name: str) -> None:
     contents = read_contents(Path(name))
     for rope in contents.ropes:
         say(screen, f"{name}, {named_layers(rope.layers)}" if rope.layers else name, "bold")
-        terminal.table(screen, ["Setting", "Value"], _found(rope).items())
+        terminal.table(screen, ["Setting", "Value"], _facts_of_file(rope).items())
         say(screen)
     if not contents.ropes:
         say(screen, f"No RoPE was found in {name}.")
@@ -105,7 +96,8 @@ def _show_file(name: str) -> None:
         say(screen, f"Not read: {doubt}.")
 
 
-def _found(rope: FoundRope) -> dict[str, str]:
+def _facts_of_file(rope: FoundRope) -> dict[str, str]:
+    """Return the rows that describe a RoPE which was found in a file."""
     facts = {"rotated channels": f"{rope.rotated_channels} of {rope.head_dim}", "pairing": rope.pairing}
     if rope.prefix_tokens:
         facts["prefix tokens"] = "passed through"
@@ -153,7 +145,7 @@ def _show_variants(variants: Sequence[Variant]) -> None:
             )
             for key, value in settings.items()
         ]
-        rows += [(key, value, "derived") for key, value in _derived(variant.rope).items()]
+        rows += [(key, value, "derived") for key, value in _derived_facts(variant.rope).items()]
         for name, layers in (
             ("used by layers", variant.layers),
             ("layers with no RoPE", variant.plain_layers),
@@ -167,12 +159,14 @@ def _show_variants(variants: Sequence[Variant]) -> None:
 
 
 def _origin(variant: Variant, key: str) -> str:
+    """Say where the value of a setting came from."""
     if variant.upstream and key in OBSERVED:
         return "observed"
     return "default" if key in variant.defaults else "given"
 
 
-def _derived(rope: Rope) -> dict[str, str]:
+def _derived_facts(rope: Rope) -> dict[str, str]:
+    """Return the rows that follow from a source's settings."""
     layout = rope.layout
     frequencies = rope.schedule.at(1)
     facts = {

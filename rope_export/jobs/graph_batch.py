@@ -1,6 +1,8 @@
 """The steps of `verify`: a job for each RoPE, type and size, and their run on every core."""
 
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from rope_export.core.dtypes import DTYPES, DType, parse_dtype
 from rope_export.core.errors import RequestError, UnsupportedError
@@ -21,6 +23,8 @@ from rope_export.verdict.results import CaseResult, Report
 
 # Another process takes as long to start as this many graphs take to verify.
 GRAPHS_PER_PROCESS = 3
+# A larger size is tried with one row and one head.
+MOST_BATCHED_TOKENS = 4096
 
 
 def plan_verification(options: VerifyOptions) -> tuple[list[GraphJob], list[CaseResult]]:
@@ -86,18 +90,18 @@ def _require_sizes_apply(variants: Sequence[Variant], grids: Sequence[Grid], len
 def _sizes(
     variant: Variant, kind: GraphKind, grids: Sequence[Grid], lengths: Sequence[int], fixed: bool
 ) -> tuple[Size, ...]:
-    """Few heads, since a head's result does not depend on the others; a batch where it is cheap."""
+    """Return the sizes that were asked for. If there are none, fixed graphs get the usual ones."""
     rope = variant.rope
     usual = FIXED_ROPE_GRAPH.of(rope.two_dimensional) if fixed else ()
-    extents: list[tuple[int, Grid | None]]
     if rope.two_dimensional:
         prefix = max(variant.prefix_tokens, 1) if rope.kind == "grid" and kind == "apply" else 0
-        extents = [(prefix + h * w, (h, w)) for h, w in grids or [size.grid for size in usual if size.grid]]
+        grids = grids or [size.grid for size in usual if size.grid]
+        sizes = [Size(prefix + height * width, (height, width)) for height, width in grids]
     else:
-        extents = [(tokens, None) for tokens in lengths or [size.tokens for size in usual]]
+        sizes = [Size(tokens) for tokens in lengths] or list(usual)
+    # Two heads are enough, since a head's result does not depend on the others.
     return tuple(
-        Size(tokens, grid, batch=2, heads=2) if tokens <= 4096 else Size(tokens, grid)
-        for tokens, grid in extents
+        replace(size, batch=2, heads=2) if size.tokens <= MOST_BATCHED_TOKENS else size for size in sizes
     )
 
 
@@ -108,10 +112,10 @@ def verify_all(jobs: Sequence[GraphJob], progress: Progress) -> list[Report]:
     def count(result: Report) -> None:
         finished.append(result)
         progress(len(finished), len(jobs))
-        if len(finished) % -(-len(jobs) // 10) == 0:
+        if len(finished) % math.ceil(len(jobs) / 10) == 0:
             stage(f"Verified {len(finished)} of {counted(len(jobs), 'graph')}")
 
     stage(f"Exporting and verifying {counted(len(jobs), 'graph')}")
     progress(0, len(jobs))
-    processes = min(core_count(), -(-len(jobs) // GRAPHS_PER_PROCESS))
+    processes = min(core_count(), math.ceil(len(jobs) / GRAPHS_PER_PROCESS))
     return run_all(GraphJob.verify, jobs, processes, count)

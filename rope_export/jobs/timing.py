@@ -4,7 +4,7 @@ import importlib.util
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from rope_export.core.dtypes import BF16, DType, parse_dtype
+from rope_export.core.dtypes import BF16, Arrays, DType, parse_dtype
 from rope_export.core.errors import RequestError, missing_extra
 from rope_export.core.packing import Packing
 from rope_export.core.scenarios import Step
@@ -67,13 +67,14 @@ def _jobs(variant: Variant, size: Size, dtype: DType, provider: Provider) -> lis
 def _work(
     variants: Sequence[Variant], grid: Grid | None, length: int | None
 ) -> Iterator[tuple[Variant, Size]]:
-    asked = (
-        FixedSizes(grid=grid or DEFAULT_GRID),
-        FixedSizes(length=DEFAULT_LENGTH if length is None else length),
-    )
-    shaped = [(variant, asked[not variant.rope.two_dimensional]) for variant in variants]
-    for variant, shape in shaped or [(load_builtin(name)[0], shape) for name, shape in STANDARD_WORK]:
-        size = shape.fixed_size(variant, "apply")
+    """Yield each RoPE with the size at which it is timed. With no RoPE given, yield the standard work."""
+    for_grids = FixedSizes(grid=grid or DEFAULT_GRID)
+    for_sequences = FixedSizes(length=DEFAULT_LENGTH if length is None else length)
+    work = [(variant, for_grids if variant.rope.two_dimensional else for_sequences) for variant in variants]
+    if not work:
+        work = [(load_builtin(name)[0], sizes) for name, sizes in STANDARD_WORK]
+    for variant, sizes in work:
+        size = sizes.fixed_size(variant, "apply")
         assert size is not None
         yield variant, size
 
@@ -90,26 +91,28 @@ def run_race(jobs: Sequence[GraphJob], seconds: float) -> Report:
     from rope_export.benchmark.timing import median_seconds, runner
 
     plan = jobs[0].plan
-    provider = jobs[0].gate.provider
-    (size,) = jobs[0].sizes
+    [size] = jobs[0].sizes
     stage(f"Timing {plan.variant.label} at {size}")
     rivals = Rivals(plan, _step(plan, size))
-    results = []
     contenders = list(rivals.stock_exports())
+
+    reports = []
     for job in jobs:
-        content, result = job.build_and_verify()
-        results.append(result)
-        own = job.plan
-        feeds = {name: rivals.feeds[name] for name in job.plan.inputs}
-        name = own.target.name + (", packed" if own.packing else "") + (", fixed" if own.fixed else "")
-        ours = Contender(name, content, own.packing.packed(feeds) if own.packing else feeds)
-        contenders.append(ours if result.passed else replace(ours, feeds=None, remark="failed verification"))
+        content, report = job.build_and_verify()
+        reports.append(report)
+        if report.passed:
+            contenders.append(Contender(_name_of(job.plan), content, _feeds_of(job.plan, rivals.feeds)))
+        else:
+            contenders.append(Contender(_name_of(job.plan), content, None, remark="failed verification"))
     contenders += [rivals.kernel(), rivals.kernel(Packing(size.heads, size.kv_heads)), rivals.copy()]
-    runners = {
-        each.name: runner(each.content, each.feeds, provider.name) for each in contenders if each.feeds
-    }
-    report = combined(results)
+
+    runners = {}
+    for contender in contenders:
+        if contender.feeds:
+            runners[contender.name] = runner(contender.content, contender.feeds, jobs[0].gate.provider.name)
     medians = median_seconds(runners, seconds)
+
+    report = combined(reports)
     work = (
         f"{plan.variant.label}, {size}, {size.heads} + {size.kv_heads} heads of {plan.rope.layout.head_dim}"
     )
@@ -118,3 +121,17 @@ def run_race(jobs: Sequence[GraphJob], seconds: float) -> Report:
         speedup = medians[STOCK] / median if median and STOCK in medians else None
         report.timings.append(Timing(work, contender.name, median, speedup, contender.remark))
     return report
+
+
+def _name_of(plan: Plan) -> str:
+    words = [plan.target.name]
+    if plan.packing:
+        words.append("packed")
+    if plan.fixed:
+        words.append("fixed")
+    return ", ".join(words)
+
+
+def _feeds_of(plan: Plan, all_feeds: Arrays) -> Arrays:
+    feeds = {name: all_feeds[name] for name in plan.inputs}
+    return plan.packing.packed(feeds) if plan.packing else feeds

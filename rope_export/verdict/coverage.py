@@ -30,7 +30,7 @@ class Coverage:
 
     @property
     def last_position(self) -> int:
-        """On a grid, that of the shorter reach among rows and columns."""
+        """The last position that was reached. On a grid, the lesser of the last row and the last column."""
         sides = min(self.max_height or 0, self.max_width or 0)
         return sides - 1 if self.max_position is None else self.max_position
 

@@ -32,44 +32,53 @@ class _Judgement:
 def verdict(
     obligations: Sequence[Obligation], observed: Observations, subject: Subject, ignored: Collection[str] = ()
 ) -> Report:
-    """Judge one graph. This is a pure function of its arguments."""
+    """Judge one graph. This is a pure function of its arguments.
+
+    Args:
+        obligations: What must be shown.
+        observed: What the analyses found.
+        subject: The graph, as the report names it.
+        ignored: The codes that --ignore names.
+    """
     shown = Shown(observed.outcomes, ignored)
     judgements = [_judged(obligation, shown) for obligation in _with_unasked(obligations, observed.outcomes)]
+
     findings = [found for judgement in judgements for found in judgement.findings]
     has_error = any(found.severity == "error" for found in findings)
-    # After one fault, the checks that it cut short need no findings of their own.
-    findings += [
-        _not_shown(judgement)
-        for judgement in judgements
-        if not judgement.is_met and (judgement.obligation.is_demanded or not has_error)
-    ]
-    findings += [
-        replace(found, severity="ignored") if found.code in ignored else found for found in observed.warnings
-    ]
-    known = {judgement.obligation.claim.name for judgement in judgements if not judgement.unknown_because}
+    for judgement in judgements:
+        # After one fault, the checks that it cut short need no findings of their own.
+        if not judgement.is_met and (judgement.obligation.is_demanded or not has_error):
+            findings.append(_not_shown(judgement))
+    for warning in observed.warnings:
+        findings.append(replace(warning, severity="ignored") if warning.code in ignored else warning)
+
     report = Report(
         passed=not has_error and all(judgement.is_met for judgement in judgements),
-        checked=[evidence for evidence in get_args(Evidence) if evidence in known],
-        not_checked=[
-            NotChecked(judgement.obligation.claim.name, judgement.unknown_because)
-            for judgement in judgements
-            # The control only vouches for the outputs, and has a finding of its own.
-            if judgement.unknown_because and judgement.obligation.claim != CONTROL
-        ],
-        coverage=[
-            judgement.coverage
-            for judgement in judgements
-            if judgement.coverage and not judgement.unknown_because
-        ],
         findings=[replace(found, subject=subject.title) for found in findings],
         ignored=list(ignored),
     )
+    _list_evidence(report, judgements)
     report.extend_details(observed)
     return report
 
 
+def _list_evidence(report: Report, judgements: Sequence[_Judgement]) -> None:
+    """Fill in what was checked and how far, and what was not."""
+    known = set()
+    for judgement in judgements:
+        claim = judgement.obligation.claim
+        if not judgement.unknown_because:
+            known.add(claim.name)
+            if judgement.coverage:
+                report.coverage.append(judgement.coverage)
+        # The control only vouches for the outputs, and has a finding of its own.
+        elif claim != CONTROL:
+            report.not_checked.append(NotChecked(claim.name, judgement.unknown_because))
+    report.checked = [evidence for evidence in get_args(Evidence) if evidence in known]
+
+
 def _with_unasked(obligations: Sequence[Obligation], outcomes: Sequence[Outcome]) -> list[Obligation]:
-    """Whatever was examined counts too, so that no fault is lost for want of an obligation.
+    """Add an obligation for each claim that was examined unasked, so that no fault is lost.
 
     Some claims arise only from what a file turns out to be, such as quantized or one part of a model.
     """
@@ -80,22 +89,24 @@ def _with_unasked(obligations: Sequence[Obligation], outcomes: Sequence[Outcome]
 
 
 def _judged(obligation: Obligation, shown: Shown) -> _Judgement:
-    own = [outcome for outcome in shown.outcomes if outcome.claim == obligation.claim]
-    problems: list[Problem] = [outcome for outcome in own if not isinstance(outcome, Passed)]
-    has_fault = any(isinstance(outcome, Failed) and not excuse_for(outcome, shown) for outcome in own)
-    has_ended = any(isinstance(outcome, Passed | Unknown) for outcome in own)
+    """Judge one obligation by the outcomes for its claim."""
+    outcomes = [outcome for outcome in shown.outcomes if outcome.claim == obligation.claim]
+    problems: list[Problem] = [outcome for outcome in outcomes if not isinstance(outcome, Passed)]
+    has_fault = any(isinstance(outcome, Failed) and not excuse_for(outcome, shown) for outcome in outcomes)
+    has_ended = any(isinstance(outcome, Passed | Unknown) for outcome in outcomes)
     # The analysis never ran, or it stopped at a fault that is excused and so says nothing of the rest.
     if not has_fault and not has_ended:
         problems.append(Unknown(obligation.claim, obligation.waiver or NO_RESULT))
     judgement = _Judgement(obligation)
     for problem in problems:
         _add_problem(judgement, problem, shown)
-    coverages = (outcome.coverage for outcome in own if not isinstance(outcome, Unknown))
+    coverages = (outcome.coverage for outcome in outcomes if not isinstance(outcome, Unknown))
     judgement.coverage = next(filter(None, coverages), None)
     return judgement
 
 
 def _add_problem(judgement: _Judgement, problem: Problem, shown: Shown) -> None:
+    """Add a failure or an unknown to a judgement, with the severity that any excuse or waiver leaves it."""
     obligation = judgement.obligation
     excuse = excuse_for(problem, shown)
     is_waived = isinstance(problem, Unknown) and bool(obligation.waiver)
@@ -113,6 +124,7 @@ def _add_problem(judgement: _Judgement, problem: Problem, shown: Shown) -> None:
 
 
 def _not_shown(judgement: _Judgement) -> Finding:
+    """Return the finding for an obligation that is not met, and that has no finding of its own."""
     name = judgement.obligation.claim.name
     reason = judgement.unknown_because
     if judgement.obligation.is_demanded:

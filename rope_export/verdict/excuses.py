@@ -21,6 +21,7 @@ class Shown:
     ignored: Collection[str]
 
     def holds(self, claim: Claim, but_for: Gap | None = None) -> bool:
+        """Tell whether a claim passed with no problem, or with none but unknowns of the kind `but_for`."""
         own = [outcome for outcome in self.outcomes if outcome.claim == claim]
         problems = [outcome for outcome in own if not isinstance(outcome, Passed)]
         is_clean = all(isinstance(outcome, Unknown) and outcome.gap is but_for for outcome in problems)
@@ -28,7 +29,7 @@ class Shown:
 
     @property
     def outputs_are_the_models(self) -> bool:
-        """The outputs agree, in a comparison that a wrong RoPE would have failed."""
+        """Whether the outputs agree, in a comparison that a wrong RoPE would have failed."""
         own = [
             outcome
             for outcome in self.outcomes
@@ -41,7 +42,7 @@ class Shown:
         return problem.finding is not None and problem.finding.code in self.ignored
 
     def _is_extra(self, outcome: Outcome) -> bool:
-        """An output that the model lacks says nothing against those that it has."""
+        """Tell whether it is about an output that the model lacks, which says nothing against the others."""
         return _has_code(outcome, codes.UNMATCHED_OUTPUT)
 
 

@@ -20,6 +20,7 @@ class Observations(Details):
         self.extend_details(other)
 
     def add_findings(self, claim: Claim, findings: Iterable[Finding]) -> None:
+        """Record each error as a failure of the claim, and each other finding as a warning."""
         for found in findings:
             if found.severity == "error":
                 self.outcomes.append(Failed(claim, found))

@@ -191,7 +191,10 @@ class Details:
 
 @dataclass
 class Report(Details):
-    """The result of a command. Only `verdict` makes one that passes."""
+    """The result of a command. It is true only if the run passed.
+
+    docs/formats.md describes the fields, which are those of the JSON report.
+    """
 
     passed: bool = False
     # The kinds of evidence that were obtained in full, whether they speak for the graph or against it.
@@ -206,15 +209,16 @@ class Report(Details):
     refused: str | None = None
 
     def __bool__(self) -> bool:
-        """So that `assert verify(...)` cannot pass by accident."""
+        """Tell whether the run passed, so that `assert verify(...)` cannot pass by accident."""
         return self.passed
 
     def raise_for_failure(self) -> None:
+        """Raise VerificationError, with every finding, unless the run passed."""
         if not self.passed:
             raise VerificationError("\n".join(f"{f.subject}: {f.code}: {f.message}" for f in self.findings))
 
     def after_running(self, *commands: str) -> Self:
-        """Without the advice to run a command whose work has just been done."""
+        """Drop from the remedies any advice to run these commands, whose work has just been done."""
         advice = re.compile(rf"(^|(?<=\. ))[^.]*`rope-export ({'|'.join(commands)})\b[^.]*(\. ?|$)")
         self.findings = [
             replace(found, remedy=advice.sub("", found.remedy).strip() or "That could not be mended here.")
