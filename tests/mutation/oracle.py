@@ -1,5 +1,6 @@
 """Labels a mutant by running it beside its base. It uses nothing of rope_export."""
 
+import json
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,6 +38,12 @@ def context_of(config):
     return int(max(config.get("max_position_embeddings", LONGEST_RUN), stretched))
 
 
+def promised_positions(model):
+    """Return the number of positions that a file's metadata says it takes, or 0."""
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    return json.loads(metadata.get("rope_export.valid_range", "{}")).get("max_position", -1) + 1
+
+
 def thresholds_of(config):
     """Return the lengths at which the model's frequencies may change."""
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
@@ -61,6 +68,7 @@ def text_scenarios(length, thresholds, has_cache, has_mask):
         scenarios.append(text(50, 3, 1, padding=(2, 31)))
         scenarios.append(text(11, padding=(0, 1, 4), side="right"))
         scenarios.append(text(50, 1, 1, padding=(0, 31), side="right"))
+        scenarios.append(text(min(300, length - 2), 1, padding=(0, 9)))
     # RoPE hides a shift of a whole row, so only a leap shows whether each row's positions are read.
     scenarios.append(Text((7, 1, 4) if has_cache else (12,), padding=(0, 0), leap_at=7))
     scenarios.append(text(70, 1, 60, 1))
@@ -90,7 +98,9 @@ class Oracle:
         self.rounding, self.clear_fault = FP16_LIMITS if is_fp16 else FP32_LIMITS
         longest_output = max(len(outputs[0]) for outputs in self.expected.values())
         shows_every_token = longest_output > self.length // 2
-        self.sees_every_fault = shows_every_token and context <= LONGEST_RUN and not is_fp16
+        # A file that promises more positions than the model has can be wrong at those too.
+        reach = max(context, promised_positions(model))
+        self.sees_every_fault = shows_every_token and reach <= LONGEST_RUN and not is_fp16
 
     def results_of_base(self, session):
         feeder = self.feeder
