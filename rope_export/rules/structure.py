@@ -25,7 +25,7 @@ def structure_findings(model: ir.Model) -> Iterator[Finding]:
 
     for node in all_nodes(model):
         if operator(node) in FORBIDDEN:
-            yield finding(FORBIDDEN[operator(node)], f"The graph holds a {node.op_type} node.", node)
+            yield finding(FORBIDDEN[operator(node)], f"The graph holds the operator {node.op_type}.", node)
         elif operator(node) == "Dropout" and _may_be_training(node):
             yield finding(codes.RANDOM, "A Dropout node may run in training mode.", node)
         for dtype in _introduced_types(node):

@@ -91,7 +91,7 @@ def auto_config(document: Mapping[str, Any]) -> Any:
         except Exception as error:  # each config class raises what it likes
             raise RequestError(
                 f"transformers cannot load it. {summary(error).replace(folder, '.')}",
-                "Mend the value that it names.",
+                "Check the config's keys and values against those of this model type.",
             ) from error
 
 

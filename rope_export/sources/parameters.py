@@ -8,7 +8,7 @@ from pydantic import Field
 from rope_export.core import schedules
 from rope_export.core.errors import RequestError, brief, choose
 from rope_export.core.schedules import Dynamic, Fixed, Schedule, Switched, frozen, ladder
-from rope_export.core.sizes import MAX_POSITIONS
+from rope_export.core.sizes import MAX_POSITIONS, counted
 from rope_export.sources.validation import Document, Factor, Length, Theta, Whole
 
 ORIGINAL = "original_max_position_embeddings"
@@ -173,7 +173,7 @@ def schedule_of(values: Mapping[str, Any], pairs: int, max_length: int | None, p
             for key in ("short_factor", "long_factor"):
                 if len(values[key]) != pairs:
                     raise RequestError(
-                        f"{prefix}{key} = {brief(values[key])} has {len(values[key])} entries.",
+                        f"{prefix}{key} = {brief(values[key])} has {counted(len(values[key]), 'value')}.",
                         f"Give {pairs}: one for each rotated pair.",
                     )
             base = ladder(theta, pairs)

@@ -135,7 +135,8 @@ RUN_FAILED = _define(
     "run-failed",
     "The runtime could not load the graph, or failed at some size.",
     "A graph can pass the checker and the traced size, and still fail at another size or batch.",
-    "Read the runtime's message, and look at the node that it names.",
+    "If it runs at other sizes, a size was fixed at export: export it again with dynamic sizes. "
+    "Otherwise mend the node that the message names.",
 )
 RUNTIME_CRASH = _define(
     "runtime-crash",
@@ -339,5 +340,8 @@ NEVER_IGNORED = (
 def parse_ignored(names: str | Iterable[str]) -> list[str]:
     ignored = [parse_code(name) for name in ([names] if isinstance(names, str) else names)]
     for code in set(ignored).intersection(NEVER_IGNORED):
-        raise RequestError(f"{code.name} cannot be ignored: a pass would then mean nothing.", code.remedy)
+        raise RequestError(
+            f"{code.name} cannot be ignored: a pass would then mean nothing.",
+            f"Leave out --ignore {code.name}.",
+        )
     return list(dict.fromkeys(code.name for code in ignored))

@@ -38,7 +38,7 @@ def test_as_people_save_it(tmp_path, saved):
         (HEAD + "factor = 2", "means nothing to rope_type"),
         (HEAD + "rope_theta = nan", "rope_theta = nan"),
         (HEAD + 'rope_theta = "1e4"', "rope_theta = '1e4'"),
-        (HEAD + 'rope_type = "longrope"\nshort_factor = [1]\nlong_factor = [1]', "has 1 entries. Give 4"),
+        (HEAD + 'rope_type = "longrope"\nshort_factor = [1]\nlong_factor = [1]', "has 1 value. Give 4"),
         (HEAD + "mrope_section = [1, 1, 1]", "adds up to 3"),
         (HEAD.replace("= 8", "= 7"), "rotates 7 channels"),
         (HEAD.replace("= 8", "= 1000000"), "head_dim = 1000000"),

@@ -60,7 +60,7 @@ class Diagnosis:
 
     @property
     def _where(self) -> str:
-        return f"they first differ at token {self._token_index:,} of {self.mismatch.scenario.label}"
+        return f"they first differ at token {self._token_index:,} (case: {self.mismatch.scenario.label})"
 
     def other_range(self) -> Difference | None:
         """Return a difference if the query sees another range of keys in the file than in the model.

@@ -13,6 +13,7 @@ from rope_export.core.dtypes import Arrays
 from rope_export.core.errors import (
     CrashError,
     FallbackError,
+    Fp16OverflowError,
     ModelLimitError,
     ModelRaisedError,
     NotRunError,
@@ -187,7 +188,10 @@ class Runner:
             self._report(self._run_faults if error.is_not_finite else self._mismatches, error.finding)
 
         if isinstance(case.error, RunError):
-            fault = self._error_finding(case.error, f"At {scenario.label}")
+            # An overflow, a crash and a fallback each say for themselves what happened.
+            is_named = isinstance(case.error, Fp16OverflowError | CrashError | FallbackError)
+            when = f"At {scenario.label}" if is_named else f"The graph does not run at {scenario.label}"
+            fault = self._error_finding(case.error, when)
             if scenario.is_branch:
                 fault = replace(fault, remedy=BRANCH)
             case.fail(fault.message)
