@@ -19,6 +19,7 @@ def to_json(report: Report) -> str:
         "refused": report.refused,
         "files": [asdict(file) for file in report.files],
         "checked": report.checked,
+        "failed": report.failed,
         "not_checked": [asdict(not_checked) for not_checked in report.not_checked],
         "coverage": [asdict(coverage) for coverage in report.coverage],
         "signatures": [asdict(signature) for signature in report.signatures],

@@ -40,8 +40,11 @@ def evidence_rows(report: Report) -> list[EvidenceRow]:
     """Return a row for each kind of evidence and each vendor's tool, and one that counts the cases."""
     rows = []
     for evidence in report.checked:
-        coverages = [coverage for coverage in report.coverage if coverage.evidence == evidence]
-        rows.append(EvidenceRow(evidence, "checked", _reach(coverages)))
+        if evidence in report.failed:
+            rows.append(EvidenceRow(evidence, "failed", ""))
+        else:
+            coverages = [coverage for coverage in report.coverage if coverage.evidence == evidence]
+            rows.append(EvidenceRow(evidence, "checked", _reach(coverages)))
     for gap in report.not_checked:
         rows.append(EvidenceRow(gap.what, "not checked", gap.reason))
     for run in report.tools:

@@ -17,7 +17,7 @@ from rope_export.sources.rope_keys import settings_in
 from rope_export.sources.spec_file import spec_variants
 from rope_export.sources.upstream.oracle import Layer, Oracle
 from rope_export.sources.upstream.skeleton import NoRotaryError
-from rope_export.sources.variant import Upstream, Variant
+from rope_export.sources.variant import Upstream, Variant, with_shared_context
 
 TEXT_KEYS = ("text", "llm", "language")
 # A config may hold these parameters under an older name, so they are recognised by their values.
@@ -128,10 +128,8 @@ def part_variants(part: Part, family: Family) -> list[Variant]:
         )
 
     plain_layers = _indices([layer for layer in layers if not layer.observation.rotates])
-    return [
-        replace(_variant(part, family, layer_type, groups[layer_type]), plain_layers=plain_layers)
-        for layer_type in sorted(groups, key=str)
-    ]
+    variants = [_variant(part, family, name, groups[name]) for name in sorted(groups, key=str)]
+    return [replace(variant, plain_layers=plain_layers) for variant in with_shared_context(variants)]
 
 
 def _survey(part: Part, family: Family, by_layer_type: Mapping[str, Any] | None) -> list[Layer]:

@@ -12,9 +12,9 @@ from rope_export.core.rope import Rope
 from rope_export.core.schedules import Fixed, frozen
 from rope_export.core.sizes import MAX_POSITIONS
 from rope_export.sources.families import Family, family_of
-from rope_export.sources.parameters import ORIGINAL, Parameters, complete, schedule_of
+from rope_export.sources.parameters import ORIGINAL, Parameters, complete, context_of, schedule_of
 from rope_export.sources.validation import MAX_HEAD_DIM, Document, Heads, Length, Whole
-from rope_export.sources.variant import Variant
+from rope_export.sources.variant import Variant, with_shared_context
 
 MAX_LAYER_TYPES = 64
 
@@ -49,7 +49,8 @@ def transformers_variants(table: Mapping[str, Any]) -> list[Variant]:
             )
     if len(by_layer_type) > MAX_LAYER_TYPES:
         raise RequestError(f"There are {len(by_layer_type)} layer types.", f"Give at most {MAX_LAYER_TYPES}.")
-    return [_variant(spec, by_layer_type[layer_type], layer_type) for layer_type in sorted(by_layer_type)]
+    variants = [_variant(spec, by_layer_type[name], name) for name in sorted(by_layer_type)]
+    return with_shared_context(variants)
 
 
 def _variant(spec: TransformersSpec, given: Mapping[str, Any], layer_type: str | None) -> Variant:
@@ -71,6 +72,7 @@ def _variant(spec: TransformersSpec, given: Mapping[str, Any], layer_type: str |
         notes=tuple(notes),
         heads=heads,
         kv_heads=spec.num_key_value_heads or heads,
+        context=None if rope.two_dimensional else context_of(spec.max_position_embeddings, values),
     )
 
 

@@ -3,13 +3,13 @@
 A source has several variants if its parts or its layer types rotate in different ways.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rope_export.core.position_range import IMAGE_SIDE, PositionRange
 from rope_export.core.rope import Rope
 from rope_export.sources.families import Family
-from rope_export.sources.parameters import context_of
 from rope_export.verdict.results import Subject
 
 
@@ -46,6 +46,8 @@ class Variant:
     # The layers that use this RoPE, and the attention layers of the same part that use none.
     layers: tuple[int, ...] = ()
     plain_layers: tuple[int, ...] = ()
+    # The number of positions that the model is meant for, if it is a text model that says.
+    context: int | None = None
 
     @property
     def label(self) -> str:
@@ -56,13 +58,6 @@ class Variant:
         if self.layer_type:
             details.append(self.layer_type)
         return f"{self.source} ({', '.join(details)})" if details else self.source
-
-    @property
-    def context(self) -> int | None:
-        """The number of positions that the source says it is for, if it says."""
-        if self.rope.two_dimensional:
-            return None
-        return context_of(self.spec.get("max_position_embeddings"), self.spec.get("rope_parameters", {}))
 
     def position_range(self, max_position: int | None = None) -> PositionRange:
         """Return the range over which a file must have this RoPE."""
@@ -89,3 +84,16 @@ class Variant:
             part=self.part,
             layer_type=self.layer_type,
         )
+
+
+def with_shared_context(layer_types: Sequence[Variant]) -> list[Variant]:
+    """Return the variants of one model's layer types, each with the longest context of any.
+
+    A model may scale only some of its layer types, and yet every layer sees every position.
+    """
+    context = max((variant.context or 0 for variant in layer_types), default=0)
+    shared = []
+    for variant in layer_types:
+        rope = replace(variant.rope, context=max(variant.rope.context, context))
+        shared.append(replace(variant, rope=rope, context=context or None))
+    return shared

@@ -65,16 +65,20 @@ def verdict(
 def _list_evidence(report: Report, judgements: Sequence[_Judgement]) -> None:
     """Fill in what was checked and how far, and what was not."""
     known = set()
+    failed = set()
     for judgement in judgements:
         claim = judgement.obligation.claim
         if not judgement.unknown_because:
             known.add(claim.name)
+            if any(found.severity == "error" for found in judgement.findings):
+                failed.add(claim.name)
             if judgement.coverage:
                 report.coverage.append(judgement.coverage)
         # The control only vouches for the outputs, and has a finding of its own.
         elif claim != CONTROL:
             report.not_checked.append(NotChecked(claim.name, judgement.unknown_because))
     report.checked = [evidence for evidence in get_args(Evidence) if evidence in known]
+    report.failed = [evidence for evidence in report.checked if evidence in failed]
 
 
 def _with_unasked(obligations: Sequence[Obligation], outcomes: Sequence[Outcome]) -> list[Obligation]:

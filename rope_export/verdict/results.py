@@ -199,6 +199,8 @@ class Report(Details):
     passed: bool = False
     # The kinds of evidence that were obtained in full, whether they speak for the graph or against it.
     checked: list[Evidence] = field(default_factory=list)
+    # Those of them in which an error was found.
+    failed: list[Evidence] = field(default_factory=list)
     not_checked: list[NotChecked] = field(default_factory=list)
     coverage: list[Coverage] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
@@ -244,4 +246,5 @@ def combined(reports: Sequence[Report]) -> Report:
     whole.tools = list(dict.fromkeys(whole.tools))
     if reports:
         whole.checked = [kind for kind in reports[0].checked if all(kind in each.checked for each in reports)]
+    whole.failed = [kind for kind in whole.checked if any(kind in each.failed for each in reports)]
     return whole

@@ -28,7 +28,7 @@ class Against:
         ranges = [variant.position_range(max_position) for variant in self.variants]
         stated_ranges = [candidate for candidate in ranges if candidate.is_stated]
         if stated_ranges:
-            # A model may stretch the context of only some of its layer types.
+            # The parts of a model have ranges of their own.
             return max(stated_ranges, key=lambda candidate: candidate.count)
         if self.backbone:
             side = IMAGE_SIDE if self.backbone.inputs.grid else None

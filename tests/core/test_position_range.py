@@ -44,6 +44,22 @@ def test_yarn_stretches_the_range_and_a_spec_with_no_length_leaves_it_open(tmp_p
     assert Against().position_range(None) is None
 
 
+def test_a_layer_type_that_is_not_scaled_has_the_whole_models_range(tmp_path):
+    spec = """kind = "transformers"
+head_dim = 8
+max_position_embeddings = 100000
+[rope_parameters.sliding_attention]
+rope_theta = 10000.0
+[rope_parameters.full_attention]
+rope_type = "yarn"
+factor = 4.0
+"""
+    (tmp_path / "spec.toml").write_text(spec)
+    for variant in load(tmp_path / "spec.toml"):
+        assert variant.position_range().count == 400_000
+        assert PositionRange.to_build(variant.rope).count == 400_000
+
+
 @pytest.mark.parametrize(
     ("name", "target", "count"),
     [("llama-2", "portable", 131_072), ("pixtral", "qnn", 16_384), ("llama-3.1", "coreml", 2048)],

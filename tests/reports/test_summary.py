@@ -29,6 +29,11 @@ def test_the_reasons_stand_in_the_table_and_not_in_the_last_line():
     assert evidence_rows(report) == [("rules", "checked", ""), ("outputs", "not checked", "no weights")]
 
 
+def test_evidence_with_an_error_is_shown_as_failed():
+    report = Report(checked=["rules", "rope"], failed=["rope"], coverage=[Coverage("a", "rope", 15, 16)])
+    assert evidence_rows(report) == [("rules", "checked", ""), ("rope", "failed", "")]
+
+
 def test_of_several_graphs_the_table_gives_the_least_reach():
     coverage = [Coverage("a", "rope", 4095, 4096), Coverage("b", "rope", 131071, 600)]
     [row] = evidence_rows(Report(checked=["rope"], coverage=coverage))

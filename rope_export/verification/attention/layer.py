@@ -177,7 +177,7 @@ class LayerJudge:
         for cut in self._cuts:
             if quantizer := erasing_quantizer(cut, scale):
                 node, step = quantizer
-                text = f"{node_name(node)} rounds in steps of {step:.3g}, which is too coarse to leave any attention"
+                text = f"{node_name(node)} rounds in steps of {step:.3g}, too coarse to leave any attention"
                 yield Difference(codes.ATTENTION_SCORES, text, node=node)
 
 

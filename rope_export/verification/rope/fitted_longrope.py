@@ -54,7 +54,7 @@ def _fit_longrope(detection: Detection, site: RopeSite) -> Variant | None:
                 described.amplitude,
             )
             spec = {"kind": "fitted", "max_position_embeddings": count}
-            return Variant(rope, spec, source="the file's own RoPE")
+            return Variant(rope, spec, source="the file's own RoPE", context=count)
     return None
 
 
