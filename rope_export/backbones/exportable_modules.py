@@ -38,22 +38,28 @@ class ExportableRotary(_StaysFp32):
         self.config = config
         self.forms = {layer_type: form for layer_type, (_, form) in tables.items()}
         self.tables = nn.ModuleDict(
-            {f"for_{layer_type}": module for layer_type, (module, _) in tables.items()}
+            {_module_name(layer_type): module for layer_type, (module, _) in tables.items()}
         )
 
     def forward(self, x: Tensor, position_ids: Tensor, layer_type: str | None = None) -> tuple[Tensor, ...]:
         if position_ids.is_floating_point():
             raise TypeError("A patched RoPE takes whole positions, and these are floats.")
         form = self.forms[layer_type]
-        tables = self.tables[f"for_{layer_type}"]
+        tables = self.tables[_module_name(layer_type)]
         assert isinstance(tables, PositionTables)
         if tables.rope.kind == "mrope":
+            # Plain text has one row of positions, which holds for time, height and width alike.
             position_ids = position_ids.expand(3, -1, -1)
 
         cos, sin = tables(position_ids, x.dtype if form.in_input_type else torch.float32)
         ordered = (sin, cos) if form.sin_first else (cos, sin)
         new_axes = (None,) * form.leading_axes
         return tuple(table[new_axes] for table in ordered)
+
+
+def _module_name(layer_type: str | None) -> str:
+    """Return the key of a layer type's tables. A ModuleDict takes neither None nor its own names."""
+    return f"for_{layer_type}"
 
 
 class ExportableImageRotary(_StaysFp32):
@@ -66,8 +72,10 @@ class ExportableImageRotary(_StaysFp32):
         self.patch_size = (
             config.patch_size if isinstance(config.patch_size, list | tuple) else [config.patch_size] * 2
         )
+        # Each frequency turns a pair of channels on each of the two axes.
+        head_dim = 4 * len(original.inv_freq)
         self.rope = RopePositionEmbedding(
-            4 * len(original.inv_freq),
+            head_dim,
             num_heads=1,
             shift_coords=config.pos_embed_shift,
             jitter_coords=config.pos_embed_jitter,
@@ -77,6 +85,7 @@ class ExportableImageRotary(_StaysFp32):
 
     def forward(self, pixel_values: Tensor) -> tuple[Tensor, Tensor]:
         height, width = pixel_values.shape[2:]
+        # DINOv3's own code returns sin first, and transformers expects cos first.
         sin, cos = self.rope(H=height // self.patch_size[0], W=width // self.patch_size[1])
         return cos.to(pixel_values.dtype), sin.to(pixel_values.dtype)
 
@@ -87,6 +96,7 @@ def dinov3_drop_in(original: Any) -> RopePositionEmbedding:
     module = RopePositionEmbedding(
         original.D_head, num_heads=1, dtype=getattr(original, "dtype", None), **settings
     )
+    # The periods are copied, since a checkpoint may hold others than its settings give.
     for name in ("base", "min_period", "max_period"):
         setattr(module, name, getattr(original, name, None))
     module.periods = original.periods

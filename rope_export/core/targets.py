@@ -44,9 +44,10 @@ class Target:
     fused: bool = False
     # Swap channels by Reshape and Gather, which a CPU does faster than Split and Concat.
     swap_by_gather: bool = False
-    # Whether onnxruntime's own operators are at home, and the codes that are only warnings.
+    # Whether onnxruntime's own operators are at home.
     runtime_operators: bool = False
-    warnings: tuple[str, ...] = ()
+    # The findings that are only warnings on this target.
+    warning_codes: tuple[str, ...] = ()
 
     def has(self, *operators: str) -> bool:
         return self.operators is None or set(operators) <= set(self.operators)

@@ -31,7 +31,10 @@ from rope_export.verdict.outcomes import BUILT, Unknown
 
 
 def normalise(workspace: Workspace) -> None:
-    """Inline the file's functions, which every later rewrite relies on, and report that it was sorted."""
+    """Inline the file's functions, which every later rewrite relies on.
+
+    Loading a file puts its nodes in topological order. If that moved any, it is reported here as a change.
+    """
     file = workspace.file
     if file.was_unsorted:
         workspace.observed.changed.append("the nodes were sorted")
@@ -54,7 +57,7 @@ def rewrite_for(
         workspace: The file, and the account of what was changed.
         target: What the graph may contain.
         fixed: The sizes to fix the file at, if any.
-        max_position: The last position of new lookup tables, if not their usual one.
+        max_position: The last position of new lookup tables, if not that of `PositionRange.to_build`.
         tracer: Traces the subgraphs that are put in. By default that is done in this process.
     """
     model = workspace.file.model
@@ -65,7 +68,9 @@ def rewrite_for(
         FixSizes(workspace, fixed)(model)
 
     rebuild = RebuildRotations(workspace, target, max_position, tracer or cache(trace_piece))
-    folds_sizes = workspace.file.signature.static and (fixed is not None or target.static)
+    wants_constant_sizes = fixed is not None or target.static
+    has_constant_sizes = workspace.file.signature.static
+    folds_sizes = wants_constant_sizes and has_constant_sizes
     for rewrite in _rewrites(workspace, target, rebuild, folds_sizes):
         try:
             rewrite(model)
@@ -74,10 +79,11 @@ def rewrite_for(
             if rewrite is rebuild and target.fused:
                 observed.outcomes.append(Unknown(BUILT, "the rotations were not fused", failure))
             else:
-                # The file is left as it was, and the checks of the result find whatever it still needs.
+                # A rewrite raises before it edits. The checks of the result find what is still needed.
                 observed.warnings.append(failure)
 
     if observed.changed:
+        # A rewrite may have put a Reshape or a Transpose between a quantized file's Q/DQ pairs.
         quantize_moved_values(model)
     name_apart(model)
     if not target.allowzero:
@@ -87,7 +93,11 @@ def rewrite_for(
 
 
 def _rewrites(workspace: Workspace, target: Target, rebuild: Rewrite, folds_sizes: bool) -> Iterator[Rewrite]:
-    """Yield the rewrites that a target needs, in their order."""
+    """Yield the rewrites that a target needs, in their order.
+
+    The first three give the graph the plain form in which rotations are found. The rotations come next,
+    while their tables can still be read. What a chip needs comes last, so that it applies to new nodes too.
+    """
     yield BroadcastTables(workspace)
     yield FoldBranches(workspace)
     yield ReplaceTiles(workspace)

@@ -28,6 +28,6 @@ def rule_findings(content: bytes | Path, model: ir.Model, target: Target) -> lis
         *target_findings(model, target),
     ]
     return [
-        replace(finding, severity="warning") if finding.code in target.warnings else finding
+        replace(finding, severity="warning") if finding.code in target.warning_codes else finding
         for finding in findings
     ]

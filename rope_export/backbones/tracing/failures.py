@@ -16,32 +16,37 @@ ADVICE = re.compile(
     r" (Caused by:|For more information|For extended logs|consider using data-dependent|Failure message).*"
 )
 LACKING = re.compile(r"No ONNX function found for <OpOverload\(op='(?:aten|prims)\.(\w+)")
-SPECIALISED = re.compile("static shape|specialized it to be a constant")
-BAKED = "It fixes a size at that of the trace. Write it with tensors, or give --grid or --length."
+# The exporter says so in these words when a line turns a dynamic size into a constant.
+SIZE_WAS_FIXED = re.compile("static shape|specialized it to be a constant")
+FIXED_SIZE_MESSAGE = (
+    "It fixes a size at that of the trace. Write it with tensors, or give --grid or --length."
+)
 
 
 def export_finding(error: BaseException, spellings: Spellings) -> Finding:
     """Turn the exporter's error into a finding that quotes the model's line, if that can be found.
 
-    `spellings` are those that the failed trace used. They know lines that the error does not name.
+    `spellings` is the record of the model's code that the failed trace kept. It knows lines that the error
+    does not name.
     """
     message = ADVICE.sub("", root_cause(error))
     lines = list(_models_lines(error))
 
-    baking_line = spellings.lines.get(FIXES_A_SIZE)
-    if baking_line and SPECIALISED.search(message):
-        message = BAKED
-        lines = [baking_line]
+    fixing_line = spellings.lines.get(FIXES_A_SIZE)
+    if fixing_line and SIZE_WAS_FIXED.search(message):
+        message = FIXED_SIZE_MESSAGE
+        lines = [fixing_line]
 
     if lacking := LACKING.search(message):
         operator = lacking[1]
-        # A node remembers only the frames of `forward`, and none at all under no_grad.
+        # The error's own lines are too vague here: they name only `forward`, and nothing under no_grad.
         if calling_line := _first_call(operator, spellings):
             message = f"The exporter has no ONNX form of {operator}."
             lines = [calling_line]
 
     if not lines:
         return finding(codes.EXPORT_FAILED, message)
+    # The innermost line is the closest to the cause.
     file, number = lines[-1]
     code = traceback.FrameSummary(file, number, "").line
     return finding(
@@ -72,9 +77,13 @@ def _models_lines(error: BaseException | None) -> Iterator[tuple[str, int]]:
 
 
 def _lines_of_node(frame: FrameType) -> Iterator[tuple[str, int]]:
-    """Yield the model's lines that made the graph node in a frame's variable `node`, if it has one."""
+    """Yield the model's lines that made the graph node in a frame's variable `node`, if it has one.
+
+    The exporter's own frames hold the node that they translate under that name.
+    """
     metadata = getattr(frame.f_locals.get("node"), "meta", {})
     stack_trace = metadata.get("stack_trace") or ""
     for file, line in re.findall(r'File "([^"]+)", line (\d+)', stack_trace):
+        # This trace is text with no frames, so only the path can tell the model's code from a library's.
         if {"torch", "rope_export"}.isdisjoint(Path(file).parts) and Path(file).is_file():
             yield file, int(line)

@@ -22,7 +22,7 @@ from rope_export.verification.attention.binding import (
     possible_weights,
     with_other_pairing,
 )
-from rope_export.verification.attention.comparison import Comparison, Mismatch, Style, neutral_weights
+from rope_export.verification.attention.comparison import Comparison, Mismatch, ProbeStyle, neutral_weights
 from rope_export.verification.attention.equal_layers import uniform_value
 from rope_export.verification.attention.file_layer import FileLayer, probe_for
 from rope_export.verification.attention.inputs import LayerInputs
@@ -63,7 +63,7 @@ class LayerBinder:
         wrong = []
         for bound, inputs, differences in self._ways_to_bind(reference):
             comparison = self._comparison(reference, bound, inputs)
-            candidate = Candidate(comparison, comparison.play(scenario, Style()), differences)
+            candidate = Candidate(comparison, comparison.play(scenario, ProbeStyle()), differences)
             if candidate.mismatch is None:
                 return candidate
             wrong.append(candidate)

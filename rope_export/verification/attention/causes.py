@@ -9,7 +9,7 @@ from rope_export.core.errors import NotRunError, RunError
 from rope_export.core.scenarios import Scenario
 from rope_export.detect.attention.scores import Setting
 from rope_export.verdict import codes
-from rope_export.verification.attention.comparison import Comparison, Mismatch, Style, neutral_weights
+from rope_export.verification.attention.comparison import Comparison, Mismatch, ProbeStyle, neutral_weights
 from rope_export.verification.attention.fitting import best_factor
 from rope_export.verification.differences import Difference
 
@@ -99,12 +99,12 @@ class Diagnosis:
         scenario = self.mismatch.scenario
         if any(step.skipped for step in scenario.steps):
             return None
-        mismatch = self._replayed(scenario, Style(only_mask=True, same_values=True))
+        mismatch = self._replayed(scenario, ProbeStyle(only_mask=True, same_values=True))
         if mismatch is None:
             return None
 
-        actual = mismatch.actual[mismatch.row, mismatch.token]
-        expected = mismatch.answer.result[mismatch.row, mismatch.token]
+        actual = mismatch.actual[mismatch.sample, mismatch.token]
+        expected = mismatch.answer.result[mismatch.sample, mismatch.token]
         has_empty_slots = self.comparison.file.inputs.feeder.signature.cache_layout != "growing"
         if has_empty_slots and _cosines(actual[None], expected)[0] > PARALLEL:
             return Difference(
@@ -190,17 +190,17 @@ class Diagnosis:
         if not weights:
             return False
         diagnosis = replace(self, comparison=replace(self.comparison, weights=weights))
-        return diagnosis._replayed(self.mismatch.scenario, Style(), if_not_run=self.mismatch) is None
+        return diagnosis._replayed(self.mismatch.scenario, ProbeStyle(), if_not_run=self.mismatch) is None
 
     def _is_right_at_position_zero(self) -> bool:
         scenario = self.mismatch.scenario
         if not self.comparison.file.inputs.feeder.signature.takes_positions:
             return False
         steps = tuple(replace(step, positions=0 * step.positions_on(3)) for step in scenario.steps)
-        return self._replayed(replace(scenario, steps=steps), Style(), if_not_run=self.mismatch) is None
+        return self._replayed(replace(scenario, steps=steps), ProbeStyle(), if_not_run=self.mismatch) is None
 
     def _replayed(
-        self, scenario: Scenario, style: Style, if_not_run: Mismatch | None = None
+        self, scenario: Scenario, style: ProbeStyle, if_not_run: Mismatch | None = None
     ) -> Mismatch | None:
         """Return the mismatch of a run that does not count towards the proof."""
         try:
@@ -217,7 +217,7 @@ def _keys_seen_in_model(mismatch: Mismatch) -> np.ndarray:
         return keys
     batch, tokens = mismatch.actual.shape[:2]
     is_seen = np.broadcast_to(mismatch.answer.seen, (batch, tokens, key_count))
-    return keys[is_seen[mismatch.row, mismatch.token]]
+    return keys[is_seen[mismatch.sample, mismatch.token]]
 
 
 def _range_seen_in_file(mismatch: Mismatch, model_first: int, model_last: int) -> tuple[int, int] | None:
@@ -225,8 +225,8 @@ def _range_seen_in_file(mismatch: Mismatch, model_first: int, model_last: int) -
 
     Only ranges that share an end with the model's range, or with the whole sequence, are tried.
     """
-    values = mismatch.answer.values[mismatch.row, 0].astype(np.float64)
-    result = mismatch.actual[mismatch.row, mismatch.token, : values.shape[-1]]
+    values = mismatch.answer.values[mismatch.sample, 0].astype(np.float64)
+    result = mismatch.actual[mismatch.sample, mismatch.token, : values.shape[-1]]
     key_count = len(values)
 
     start_parts = []

@@ -1,4 +1,9 @@
-"""Runs a file's layer and its reference through one scenario on the same probes, each with its own cache."""
+"""Runs a file's layer and its reference through one scenario on the same probes, each with its own cache.
+
+The probes are random numbers that stand in for the results of the layer's projections, so no large weight is
+needed. For each step, both sides run on them, and each query's error is held against a budget that follows
+from rounding. docs/attention.md describes the method.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -24,16 +29,18 @@ SHOWS_ONE_KEY = 0.1
 # After a longer past than this, the mask is always compared on its own too.
 LONG_PAST = 256
 # With more scores than this in a step, the model computes only some of the queries.
-ALL_ROWS_UP_TO = 2**20
-SAMPLED_ROWS = 48
-# Those include this many on each side of a mark.
-ROWS_BESIDE_MARK = 3
+ALL_QUERIES_UP_TO = 2**20
+SAMPLED_QUERIES = 48
+# Those include this many on each side of a boundary.
+QUERIES_BESIDE_BOUNDARY = 3
 # A made-up past is mixed from the keys of this many real tokens.
 MIXED_TOKENS = 8
+# The size of the values is read from this many of the latest tokens, since a past may be very long.
+LATEST_TOKENS = 8
 
 
 @dataclass(frozen=True)
-class Style:
+class ProbeStyle:
     """How the probes are drawn."""
 
     # The factor on q, k and v, and on the weights of the norms of q and k.
@@ -42,7 +49,8 @@ class Style:
     only_mask: bool = False
     # With one v for all tokens, the result shows neither the scores nor the mask.
     same_values: bool = False
-    every_row: bool = False
+    # Whether every query is compared, even in a step that is long enough for a sample of them.
+    all_queries: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,15 +58,15 @@ class Mismatch:
     """The first step in which the file's layer differs from the reference, with what a diagnosis needs."""
 
     scenario: Scenario
-    style: Style
+    style: ProbeStyle
     # This step has as many tokens as reach attention.
     step: Step
     probes: Probes
-    state: State
+    reference_cache: State
     actual: np.ndarray
     answer: Answer
-    # The row of the batch and the token, at the lowest index that is wrong.
-    row: int
+    # The sample of the batch and the token, at the lowest index that is wrong.
+    sample: int
     token: int
     margin: Margin
     # Whether it is wrong with q at zero too.
@@ -84,40 +92,47 @@ class Comparison:
     # The roundoff of the file's tables and constants: for the scores, and for everything after them.
     score_unit: float
     value_unit: float
-    # The indices near which queries are always compared.
-    marks: Sequence[int] = ()
+    # The token indices at which a window, a chunk or a scaling begins. Queries near them are always compared.
+    boundaries: Sequence[int] = ()
     # The file's own settings, where they were found to differ. The reference takes them over.
     settings: Mapping[str, Any] = field(default_factory=dict)
     steps_compared: list[Step] = field(default_factory=list)
     # The worst margin of the latest scenario.
     margin: Margin | None = None
 
-    def play(self, scenario: Scenario, style: Style) -> Mismatch | None:
+    def play(self, scenario: Scenario, style: ProbeStyle) -> Mismatch | None:
         """Run the scenario on both sides, and return the first mismatch, if there is one."""
-        # These are the file's cache and the reference's.
-        past = Arrays()
-        state = State()
+        file_cache = Arrays()
+        reference_cache = State()
         self.margin = None
         for step in scenario.steps:
             if step.skipped:
-                past, state = self._made_up_caches(step, scenario, style, past, state)
+                file_cache, reference_cache = self._made_up_caches(
+                    step, scenario, style, file_cache, reference_cache
+                )
                 continue
 
+            # The file is fed `step`, such as an image. Its attention sees `attended`, such as the patches.
             attended = self.file.attended(step)
             probes = self._probes(attended, scenario, style)
-            actual, next_past = self.file.run(step, probes, past)
-            answer, next_state = self.reference.answer(attended, self.file.inputs, probes, state, actual)
-            mismatch = self._mismatch(scenario, style, attended, probes, state, actual, answer)
+            actual, next_file_cache = self.file.run(step, probes, file_cache)
+            answer, next_reference_cache = self.reference.answer(
+                attended, self.file.inputs, probes, reference_cache, actual
+            )
+            mismatch = self._mismatch(scenario, style, attended, probes, reference_cache, actual, answer)
 
             may_hide_a_key = self._may_hide_a_key(attended, answer)
             if self.reference.is_model and not style.only_mask and (mismatch or may_hide_a_key):
-                mismatch = self._mask_mismatch(scenario, style, step, probes, past, state) or mismatch
+                mismatch = (
+                    self._mask_mismatch(scenario, style, step, probes, file_cache, reference_cache)
+                    or mismatch
+                )
             if mismatch:
                 return replace(mismatch, without_scores=True) if style.only_mask else mismatch
 
             self.steps_compared.append(attended)
-            past = next_past
-            state = next_state
+            file_cache = next_file_cache
+            reference_cache = next_reference_cache
         return None
 
     def _may_hide_a_key(self, step: Step, answer: Answer) -> bool:
@@ -127,17 +142,23 @@ class Comparison:
         return is_loose or step.past > LONG_PAST
 
     def _mask_mismatch(
-        self, scenario: Scenario, style: Style, step: Step, probes: Probes, past: Arrays, state: State
+        self,
+        scenario: Scenario,
+        style: ProbeStyle,
+        step: Step,
+        probes: Probes,
+        file_cache: Arrays,
+        reference_cache: State,
     ) -> Mismatch | None:
         """Run the step again with q at zero."""
         attended = self.file.attended(step)
         probes = self._with_q_at_zero(probes)
-        actual, _ = self.file.run(step, probes, past)
+        actual, _ = self.file.run(step, probes, file_cache)
         # A norm with no epsilon makes NaN of a q of zeros, which no real input is.
         if not np.isfinite(actual).all():
             return None
-        answer, _ = self.reference.answer(attended, self.file.inputs, probes, state, actual)
-        mismatch = self._mismatch(scenario, style, attended, probes, state, actual, answer)
+        answer, _ = self.reference.answer(attended, self.file.inputs, probes, reference_cache, actual)
+        mismatch = self._mismatch(scenario, style, attended, probes, reference_cache, actual, answer)
         return replace(mismatch, without_scores=True) if mismatch else None
 
     def squared_error_with(self, mismatch: Mismatch, settings: Mapping[str, Any]) -> float:
@@ -153,16 +174,19 @@ class Comparison:
     def _errors_with(self, mismatch: Mismatch, settings: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
         step = mismatch.step
         probes = replace(mismatch.probes, settings={**self.settings, **settings})
-        answer, _ = self.reference.answer(step, self.file.inputs, probes, mismatch.state, mismatch.actual)
+        answer, _ = self.reference.answer(
+            step, self.file.inputs, probes, mismatch.reference_cache, mismatch.actual
+        )
         return self._errors(step, probes, mismatch.actual, answer)
 
-    def _probes(self, step: Step, scenario: Scenario, style: Style) -> Probes:
+    def _probes(self, step: Step, scenario: Scenario, style: ProbeStyle) -> Probes:
         """Draw the results of the projections and the small weights for one step."""
         shape = self.reference.shape
         size = step.size
         columns = step.random().standard_normal((size.batch, size.tokens, shape.width), np.float32)
-        # Scores with a spread near 1 let every key count.
-        gain = style.gain / max(shape.scale * math.sqrt(shape.head_dim), 1.0) ** 0.5
+        # Scores with a spread near 1 let every key count. They are products, so q and k each take a root.
+        score_spread = max(shape.scale * math.sqrt(shape.head_dim), 1.0)
+        gain = style.gain / math.sqrt(score_spread)
         columns[..., np.union1d(shape.columns(Q), shape.columns(K))] *= gain
         columns[..., np.setdiff1d(shape.columns(V), shape.columns(K))] *= style.gain
         columns = self.reference.columns(columns, step, scenario)
@@ -175,7 +199,7 @@ class Comparison:
                 factor = gain if weight.roles & {Q, K} else 1
                 weights[weight.name] = weights[weight.name] * np.float32(factor)
 
-        rows = None if style.every_row else self._compared_rows(step)
+        rows = None if style.all_queries else self._compared_queries(step)
         probes = Probes(columns, weights, rows, self.settings)
         return self._with_q_at_zero(probes) if style.only_mask else probes
 
@@ -188,21 +212,23 @@ class Comparison:
         }
         return replace(probes, columns=columns, weights={**probes.weights, **q_weights})
 
-    def _compared_rows(self, step: Step) -> np.ndarray | None:
+    def _compared_queries(self, step: Step) -> np.ndarray | None:
         """Return the indices of the queries to compare, or None for all of them."""
         tokens = step.size.tokens
-        if step.size.batch * self.reference.shape.heads * tokens * step.total <= ALL_ROWS_UP_TO:
+        if step.size.batch * self.reference.shape.heads * tokens * step.total <= ALL_QUERIES_UP_TO:
             return None
-        marks = [*self.marks, step.past, step.total - 1]
-        offsets = np.arange(-ROWS_BESIDE_MARK, ROWS_BESIDE_MARK + 1)
-        near = np.add.outer(marks, offsets).ravel() - step.past
-        spread = np.linspace(0, tokens - 1, SAMPLED_ROWS).astype(int)
+        boundaries = [*self.boundaries, step.past, step.total - 1]
+        offsets = np.arange(-QUERIES_BESIDE_BOUNDARY, QUERIES_BESIDE_BOUNDARY + 1)
+        near = np.add.outer(boundaries, offsets).ravel() - step.past
+        spread = np.linspace(0, tokens - 1, SAMPLED_QUERIES).astype(int)
         return np.union1d(near[(near >= 0) & (near < tokens)], spread)
 
     def _relative_budget(self, step: Step, answer: Answer) -> float:
         """Return the error that rounding may cause, as a share of the result's length.
 
-        An error in a score moves the result by about that share of its length.
+        An error in a score moves the result by about that share of its length. A score's error is its size
+        times a roundoff: that of the file's tables, plus that of the model's own fp32 angles, which grows
+        with the position.
         """
         unit = self.score_unit
         rope = self.reference.rope
@@ -235,16 +261,17 @@ class Comparison:
         # Even a padding token's NaN reaches the real ones, through the next layer's keys.
         errors[~np.isfinite(actual).all(axis=-1)] = np.inf
 
-        floor = TAIL * FP32.roundoff * np.abs(answer.values[:, :, -MIXED_TOKENS:]).max()
+        # Values may cancel, which leaves a result of no length, and yet their own rounding.
+        floor = TAIL * FP32.roundoff * np.abs(answer.values[:, :, -LATEST_TOKENS:]).max()
         return errors, self._relative_budget(step, answer) * lengths + floor
 
     def _mismatch(
         self,
         scenario: Scenario,
-        style: Style,
+        style: ProbeStyle,
         step: Step,
         probes: Probes,
-        state: State,
+        reference_cache: State,
         actual: np.ndarray,
         answer: Answer,
     ) -> Mismatch | None:
@@ -255,36 +282,38 @@ class Comparison:
         # The margin is that of the first token that is wrong, or else of the one that comes closest.
         by_token = used.T
         flat_index = (by_token > 1).argmax() if is_wrong else by_token.argmax()
-        token, row = np.unravel_index(flat_index, by_token.shape)
+        token, sample = np.unravel_index(flat_index, by_token.shape)
         against = "the model's layer" if self.reference.is_model else "the rotation alone"
         margin = Margin(
             against,
-            error=float(errors[row, token]),
-            budget=float(budgets[row, token]),
-            share=float(used[row, token]),
+            error=float(errors[sample, token]),
+            budget=float(budgets[sample, token]),
+            share=float(used[sample, token]),
             where=f"token {step.past + token:,}",
         )
         self.margin = self.margin.worse(margin) if self.margin else margin
         if not is_wrong:
             return None
-        return Mismatch(scenario, style, step, probes, state, actual, answer, int(row), int(token), margin)
+        return Mismatch(
+            scenario, style, step, probes, reference_cache, actual, answer, int(sample), int(token), margin
+        )
 
     def _made_up_caches(
-        self, step: Step, scenario: Scenario, style: Style, past: Arrays, state: State
+        self, step: Step, scenario: Scenario, style: ProbeStyle, file_cache: Arrays, reference_cache: State
     ) -> tuple[Arrays, State]:
         """Fill both caches without running, with the same random mixtures of their real entries.
 
         That needs no knowledge of the order or the scale in which either side keeps its channels.
         """
-        is_seeded = not state
-        if is_seeded:
-            past, state = self._seed_caches(scenario, style)
+        starts_empty = not reference_cache
+        if starts_empty:
+            file_cache, reference_cache = self._seed_caches(scenario, style)
 
         axes = self.file.token_axes
-        lengths = [past[name].shape[axis] for name, axis in axes.items()]
-        lengths += [array.shape[-2] for pair in state.values() for array in pair]
+        lengths = [file_cache[name].shape[axis] for name, axis in axes.items()]
+        lengths += [array.shape[-2] for pair in reference_cache.values() for array in pair]
         count = min([MIXED_TOKENS, *lengths])
-        if not axes or not state or not count:
+        if not axes or not reference_cache or not count:
             raise NotRunError("the token axis of its KV cache was not found")
         mixture = step.random().standard_normal((count, step.size.tokens), np.float32)
         mixture /= np.float32(count**0.5)
@@ -293,43 +322,51 @@ class Comparison:
             last_entries = along(entries, axis, slice(-count, None))
             mixed = np.moveaxis(last_entries, axis, -1) @ mixture
             mixed = np.moveaxis(mixed, -1, axis).astype(entries.dtype)
-            return mixed if is_seeded else np.concatenate([entries, mixed], axis)
+            # Seeds only supply the entries to mix, and are no part of the past.
+            return mixed if starts_empty else np.concatenate([entries, mixed], axis)
 
         # A counter in the cache is left out, and the feeder then gives it the length of the past.
-        next_past = {name: extended(past[name], axis) for name, axis in axes.items()}
-        next_state = {name: tuple(extended(array, -2) for array in pair) for name, pair in state.items()}
-        return next_past, next_state
+        next_file_cache = {name: extended(file_cache[name], axis) for name, axis in axes.items()}
+        next_reference_cache = {
+            name: tuple(extended(array, -2) for array in pair) for name, pair in reference_cache.items()
+        }
+        return next_file_cache, next_reference_cache
 
-    def _seed_caches(self, scenario: Scenario, style: Style) -> tuple[Arrays, State]:
+    def _seed_caches(self, scenario: Scenario, style: ProbeStyle) -> tuple[Arrays, State]:
         """Return real entries for a file whose cache can never be empty. Nothing is compared here."""
         first_real_step = next(step for step in scenario.steps if not step.skipped)
         axes = self.file.token_axes
-        pasts = []
-        states = []
+        file_caches = []
+        reference_caches = []
         for seed in range(1, MIXED_TOKENS + 1):
             step = replace(first_real_step, seed=seed)
+            # The seeds are drawn as the first real step would be, with a skipped past before it.
             skipping_scenario = replace(scenario, steps=(replace(step, skipped=True),))
             probes = self._probes(step, skipping_scenario, style)
-            actual, past = self.file.run(step, probes, {})
-            pasts.append({name: along(past[name], axis, slice(-1, None)) for name, axis in axes.items()})
+            actual, file_cache = self.file.run(step, probes, {})
+            file_caches.append(
+                {name: along(file_cache[name], axis, slice(-1, None)) for name, axis in axes.items()}
+            )
 
+            # The token keeps its position, on as many axes as any RoPE has, though its past is gone.
             without_past = replace(step, positions=step.positions_on(3), past=0, mask=None)
-            _, state = self.reference.answer(without_past, self.file.inputs, probes, {}, actual)
-            states.append(state)
+            _, reference_cache = self.reference.answer(without_past, self.file.inputs, probes, {}, actual)
+            reference_caches.append(reference_cache)
 
-        joined_past = {
-            name: np.concatenate([past[name] for past in pasts], axis) for name, axis in axes.items()
+        joined_file_cache = {
+            name: np.concatenate([file_cache[name] for past in file_caches], axis)
+            for name, axis in axes.items()
         }
-        return joined_past, _last_tokens_joined(states)
+        return joined_file_cache, _last_tokens_joined(reference_caches)
 
 
-def _last_tokens_joined(states: Sequence[State]) -> State:
-    """Return a state that holds the last token of each of these."""
+def _last_tokens_joined(reference_caches: Sequence[State]) -> State:
+    """Return a cache that holds the last token of each of these."""
     joined = State()
-    for name, pair in states[0].items():
+    for name, pair in reference_caches[0].items():
         arrays = []
         for index in range(len(pair)):
-            last_tokens = [state[name][index][..., -1:, :] for state in states]
+            last_tokens = [reference_cache[name][index][..., -1:, :] for reference_cache in reference_caches]
             arrays.append(np.concatenate(last_tokens, -2))
         joined[name] = tuple(arrays)
     return joined

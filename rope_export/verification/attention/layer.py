@@ -114,12 +114,12 @@ class LayerJudge:
         model_boundaries = set(map(Boundary.of_sequence, reference.shape.boundaries))
         boundaries = self._file_boundaries() | model_boundaries
         lengths = {length for boundary in boundaries for _, length in boundary.lengths}
-        comparison.marks = sorted(length for length in lengths if 1 < length < setup.count)
+        comparison.boundaries = sorted(length for length in lengths if 1 < length < setup.count)
 
         file_cap = soft_cap(self._cuts[0], self._probes[self._cuts[0]])
         needs = self._needs(planner, boundaries, model_boundaries)
         result = LayerProof(comparison, planner, file_cap).run(needs, self._table_routes(reference.rope))
-        result.boundaries = list(comparison.marks)
+        result.boundaries = list(comparison.boundaries)
         return result
 
     def _file_boundaries(self) -> set[Boundary]:

@@ -8,7 +8,7 @@ from rope_export.core.scenarios import Scenario
 from rope_export.detect.attention.boundaries import Route
 from rope_export.verdict import codes
 from rope_export.verification.attention.causes import Diagnosis
-from rope_export.verification.attention.comparison import Comparison, Mismatch, Style
+from rope_export.verification.attention.comparison import Comparison, Mismatch, ProbeStyle
 from rope_export.verification.attention.results import LayerResult, attempt
 from rope_export.verification.running.cases import Case
 from rope_export.verification.scenarios.layers import Need, Planner
@@ -76,7 +76,7 @@ class LayerProof:
             if self._comparison.reference.is_model:
                 for gain in gains.get(scenario, ()):
                     label = f"{scenario.label}, q, k and v times {gain:g}"
-                    self._attempt(replace(scenario, label=label), Style(gain))
+                    self._attempt(replace(scenario, label=label), ProbeStyle(gain))
 
     def _meet(self, need: Need) -> None:
         """Run every cheap scenario of a need, and a costly one only if no other reaches the boundary."""
@@ -102,7 +102,9 @@ class LayerProof:
 
         cases = self._result.cases
         start = len(cases)
-        has_run = all(self._attempt(scenario, Style(every_row=True), once=False) for scenario in scenarios)
+        has_run = all(
+            self._attempt(scenario, ProbeStyle(all_queries=True), once=False) for scenario in scenarios
+        )
         if len(cases) > start:
             # The worst case stands for them all.
             worst = max(cases[start:], key=_badness)
@@ -110,7 +112,11 @@ class LayerProof:
         return has_run
 
     def _attempt(
-        self, scenario: Scenario, style: Style | None = None, is_required: bool = False, once: bool = True
+        self,
+        scenario: Scenario,
+        style: ProbeStyle | None = None,
+        is_required: bool = False,
+        once: bool = True,
     ) -> bool:
         """Try a scenario, and tell whether it was run, whatever it showed.
 
@@ -119,7 +125,7 @@ class LayerProof:
         if self._only_mask and not self._comparison.reference.is_model:
             # With no model there is no mask to go on with, and the fault that was found stands.
             return True
-        style = style or Style()
+        style = style or ProbeStyle()
         key = scenario.label, style.gain
         if once and key in self._was_run:
             return self._was_run[key]
@@ -156,11 +162,11 @@ class LayerProof:
             return True
         trial = replace(self._comparison, steps_compared=[])
         try:
-            return trial.play(scenario, Style(only_mask=self._only_mask)) is None
+            return trial.play(scenario, ProbeStyle(only_mask=self._only_mask)) is None
         except (RunError, NotRunError):  # Every token is then really run, which meets any true fault again.
             return False
 
-    def _judge(self, scenario: Scenario, style: Style, case: Case) -> None:
+    def _judge(self, scenario: Scenario, style: ProbeStyle, case: Case) -> None:
         """Play a scenario and record it in `case`. Play it again if the reference took over a setting."""
         comparison = self._comparison
         mismatch = comparison.play(scenario, replace(style, only_mask=self._only_mask))

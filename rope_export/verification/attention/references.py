@@ -36,7 +36,7 @@ STATE_NAME = ""
 class LayerReference(Protocol):
     """Its methods raise NotRunError where it has no answer."""
 
-    # Whether it knows the scale and the mask.
+    # True for the model's own layer, which knows the scale and the mask. False for the rotation alone.
     is_model: bool
 
     @property
@@ -51,7 +51,10 @@ class LayerReference(Protocol):
     def answer(
         self, step: Step, inputs: LayerInputs, probes: Probes, state: State, actual: np.ndarray
     ) -> tuple[Answer, State]:
-        """Return the expected result and the next state. `actual` is the file's result."""
+        """Return the expected result and the next state.
+
+        `actual` is the file's result. A reference that does not know the scale and the mask reads them there.
+        """
 
 
 @dataclass
