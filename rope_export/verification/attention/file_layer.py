@@ -42,6 +42,9 @@ class _Branch:
     few_queries: Callable[[], Excerpt] | None
     # Whether the projections have the tokens on their first axis, and the batch on their second.
     is_sequence_first: bool
+    # The channels that the output projection takes, and whether its other axes are those of the projections.
+    output_channels: int
+    keeps_axes: bool
 
 
 class FileLayer:
@@ -100,10 +103,21 @@ class FileLayer:
             given[slot] = np.zeros(self._evaluation_at(step).shape(cut.constants[slot]), np.float32)
 
         result, *presents = excerpt.run(given)
+        self._require_fitting_shape(result, step, branch)
         by_name = {str(entry.present): array for entry, array in zip(cut.cache, presents, strict=True)}
         carried.update(step, by_name)
         self._evaluation_at.cache_clear()
         return _by_token(result, probes.columns.shape[:2], branch), carried.tensors
+
+    def _require_fitting_shape(self, result: np.ndarray, step: Step, branch: _Branch) -> None:
+        """Raise RunError if the nodes after the cut, which are never run, could not take this result."""
+        cut = branch.cut
+        source = cut.sources[0]
+        axes = _without_axis(result.shape, cut.output_channel_axis)
+        has_other_axes = axes != _without_axis(self._shape(source, step), source.channel_axis)
+        has_other_channels = result.shape[cut.output_channel_axis] != branch.output_channels
+        if has_other_channels or (branch.keeps_axes and has_other_axes):
+            raise RunError(f"Its result has the shape {list(result.shape)}, which does not fit what follows.")
 
     def _branch_for(self, step: Step) -> _Branch:
         for branch in self._branches:
@@ -150,7 +164,16 @@ def _branch(detection: Detection, cut: Cut, binding: Binding) -> _Branch:
     is_sequence_first = len(shape) == 3 and shape[1] == batch and shape[0] != batch and shape[0] > 1
     thinning = row_slots(cut, probe)
     few_queries = cache(partial(FewQueries, *thinning, *arguments)) if thinning else None
-    return _Branch(cut, binding, excerpt, few_queries, is_sequence_first)
+
+    output_shape = probe.shape(cut.outputs[0])
+    output_axes = _without_axis(output_shape, cut.output_channel_axis)
+    keeps_axes = output_axes == _without_axis(shape, cut.sources[0].channel_axis)
+    output_channels = output_shape[cut.output_channel_axis]
+    return _Branch(cut, binding, excerpt, few_queries, is_sequence_first, output_channels, keeps_axes)
+
+
+def _without_axis(shape: Sequence[int], axis: int) -> list[int]:
+    return np.delete(shape, axis).tolist()
 
 
 def _by_token(result: np.ndarray, batch_and_tokens: Sequence[int], branch: _Branch) -> np.ndarray:

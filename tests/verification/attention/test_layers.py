@@ -166,6 +166,34 @@ def test_stale_declarations_of_initializers_do_not_matter(tmp_path):
     check(file, against=tmp_path / "llama", **HOME).raise_for_failure()
 
 
+@pytest.mark.parametrize("case", ["tokens", "batch"])
+def test_a_result_with_the_right_numbers_in_a_shape_that_fits_nothing(case, tmp_path):
+    file = decoder_export(model_of("llama", tmp_path, logits=True), tmp_path / "m.onnx")
+    model = onnx.load(file)
+    nodes = list(model.graph.node)
+    last_softmax = max(place for place, node in enumerate(nodes) if node.op_type == "Softmax")
+    _, projection = [node for node in nodes[last_softmax:] if node.op_type == "MatMul"][:2]
+    # Past 128 tokens or 4 samples, one axis wraps and the next takes up the rest.
+    axes, limits, rest = {"tokens": (2, [2**40, 128], [-1]), "batch": (1, [4], [-1, 64])}[case]
+    constants = {"limits": limits, "rest": rest}
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(np.array(values), name) for name, values in constants.items()
+    )
+    merged = projection.input[0]
+    projection.input[0] = "misshapen"
+    added = [
+        onnx.helper.make_node("Shape", [merged], ["sizes"], end=axes),
+        onnx.helper.make_node("Mod", ["sizes", "limits"], ["wrapped"]),
+        onnx.helper.make_node("Concat", ["wrapped", "rest"], ["wrong_shape"], axis=0),
+        onnx.helper.make_node("Reshape", [merged, "wrong_shape"], ["misshapen"]),
+    ]
+    place = nodes.index(projection)
+    for node in reversed(added):
+        model.graph.node.insert(place, node)
+    onnx.save(model, file)
+    assert "does not fit what follows" in finding_of(verdict(file, tmp_path / "llama"), "run-failed").message
+
+
 @pytest.mark.parametrize(("angle", "length"), [(0.01, 1.0), (0.0, 1.002)])
 def test_one_late_entry_does_not_hide_behind_the_rounding_of_angles(angle, length, tmp_path):
     rows = 2**16
