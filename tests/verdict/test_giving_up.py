@@ -18,6 +18,7 @@ from support import edited, graph_of
 from rope_export import check
 from rope_export.core.errors import NotRunError, RequestError, RunError
 from rope_export.detect.rotations.terms import NotRopeError
+from rope_export.detect.tables.sampling import Sampler
 from rope_export.runtimes.weightless.evaluator import UnknownError
 
 ANALYSES = ("rope_export.detect", "rope_export.verification", "rope_export.runtimes", "rope_export.rules")
@@ -98,7 +99,9 @@ def called_by(run):
         run()
     finally:
         sys.setprofile(None)
-    return [each for each in dict.fromkeys(analyses()) if each.__code__ in codes]
+    called = {each for each in analyses() if each.__code__ in codes}
+    # The order of the imports depends on the tests that ran before, and the sample must not.
+    return sorted(called, key=lambda each: (each.__module__, each.__code__.co_firstlineno, each.__qualname__))
 
 
 @contextmanager
@@ -138,3 +141,9 @@ def test_no_wrong_file_passes(name, tmp_path):
     assert passes == []
     assert len(functions) > 100
     assert verdicts > 20
+
+
+def test_tables_that_cannot_be_computed_do_not_confirm_a_shorter_range(tmp_path):
+    file, spec = claiming_a_shorter_range(tmp_path)
+    with raising(Sampler._sample, RunError):
+        assert not check(file, against=spec, rope_only=True, target="onnxruntime")
