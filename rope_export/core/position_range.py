@@ -74,6 +74,8 @@ class PositionRange:
             usual = FP16_POSITIONS
         elif rope.two_dimensional:
             usual = IMAGE_POSITIONS
+        elif target and target.group_query and rope.context:
+            usual = rope.context
         else:
             usual = max(rope.context, MIN_SEQUENCE_POSITIONS)
         return cls(max(usual, at_least), RangeOrigin.LOOKUPS)

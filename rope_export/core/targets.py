@@ -40,12 +40,14 @@ class Target:
     allowzero: bool = True
     strided_slice: bool = True
     computed_slice: bool = True
-    # Whether a rotation is one RotaryEmbedding node.
+    # Whether a rotation, an attention layer and a norm are one node each.
     fused: bool = False
     # Swap channels by Reshape and Gather, which a CPU does faster than Split and Concat.
     swap_by_gather: bool = False
     # Whether onnxruntime's own operators are at home.
     runtime_operators: bool = False
+    # Whether attention is GroupQueryAttention, whose tables have a row for each position.
+    group_query: bool = False
     # The findings that are only warnings on this target.
     warning_codes: tuple[str, ...] = ()
 
@@ -85,7 +87,13 @@ def targets() -> dict[str, Target]:
         fields |= {key: tuple(value) for key, value in fields.items() if isinstance(value, list)}
         loaded.append(Target(file.name.removesuffix(".toml"), **fields))
     loaded.sort(
-        key=lambda target: (target.operators is not None, target.runtime_operators, target.fused, target.name)
+        key=lambda target: (
+            target.operators is not None,
+            target.group_query,
+            target.runtime_operators,
+            target.fused,
+            target.name,
+        )
     )
     return {target.name: target for target in loaded}
 

@@ -253,7 +253,11 @@ class BackboneJob:
         target = self._gate.target
         model = export.file.model
         self._observed.extend(apply_rules(export.file, target, self._subject))
-        unread = set(export.form.optional) - {value.name for value in model.graph.inputs}
+        optional = {
+            *export.form.optional,
+            *(["position_ids"] if export.file.signature.counts_positions else []),
+        }
+        unread = optional - {value.name for value in model.graph.inputs}
         interface = interface_of(export.form, target, self._request.dtype)
         wanted = {name: tensor for name, tensor in interface.items() if name not in unread}
         self._observed.add_findings(RULES, input_findings(model, wanted))

@@ -1,6 +1,6 @@
 """The options of `backbone`, checked before torch is imported or a model is loaded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -21,7 +21,10 @@ class BackboneRequest:
     @classmethod
     def of(cls, options: BackboneOptions) -> Self:
         """Parse the options. Raises RequestError if they do not go together."""
-        request = cls(options, Gate.of(options), parse_dtype(options.dtype), FixedSizes.of(options))
+        gate = Gate.of(options)
+        if gate.target.group_query:
+            options = replace(options, cache=True)
+        request = cls(options, gate, parse_dtype(options.dtype), FixedSizes.of(options))
         request._require_consistent()
         return request
 
@@ -40,6 +43,10 @@ class BackboneRequest:
             raise RequestError(
                 f"{where} takes fixed sizes only.",
                 "Add --length N and --past N." if has_cache else "Add --grid or --length.",
+            )
+        if gate.target.group_query and (sizes.past or sizes.model_size()):
+            raise RequestError(
+                f"Target {gate.target.name} takes no fixed sizes.", "Leave out --length, --past and --batch."
             )
         if sizes.past and not has_cache:
             raise RequestError("--past is the length of a decoder's cache.", "Add --cache.")

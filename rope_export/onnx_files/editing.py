@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from rope_export.onnx_files.dataflow import operands, upstream
 from rope_export.onnx_files.nodes import read_by, subgraphs
+from rope_export.onnx_files.operator_groups import RUNTIME_DOMAIN
 
 
 class Editor:
@@ -117,3 +118,18 @@ def remove_unused(graph: ir.Graph, needed_before: set[ir.Value]) -> None:
     for name, value in list(graph.initializers.items()):
         if value in needed_before and value not in needed and not value.is_graph_input():
             del graph.initializers[name]
+
+
+def runtime_node(
+    editor: Editor, name: str, inputs: Sequence[ir.Value | None], attributes: dict[str, Any], outputs: int = 1
+) -> Sequence[ir.Value]:
+    """Add one of onnxruntime's own operators, and return its outputs."""
+    node = editor.insert(ir.node(name, inputs, attributes, domain=RUNTIME_DOMAIN, num_outputs=outputs))
+    assert node.graph is not None
+    node.graph.opset_imports.setdefault(RUNTIME_DOMAIN, 1)
+    return node.outputs
+
+
+def replace_outputs(node: ir.Node, results: Sequence[ir.Value]) -> None:
+    for old, new in zip(node.outputs, results, strict=False):
+        substitute(old, new)

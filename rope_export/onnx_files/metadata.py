@@ -15,6 +15,8 @@ RANDOM = "random"
 # These two stand in the graph's own metadata, since `fix` keeps the model's as it is.
 WRITTEN_BY = "rope_export.written_by"
 STRUCTURE = "rope_export.structure"
+PADDING = "rope_export.padding"
+RIGHT_ONLY = "right"
 
 
 def position_range(max_position: int | None) -> dict[str, object]:

@@ -3,7 +3,7 @@
 The result is a copy for reading and for probes. It is never written.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,14 @@ import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass
 
 from rope_export.core.schedules import ladder
-from rope_export.onnx_files.editing import Editor, needed_values, remove_unused, substitute
+from rope_export.onnx_files.editing import (
+    Editor,
+    needed_values,
+    remove_unused,
+    replace_outputs,
+    runtime_node,
+    substitute,
+)
 from rope_export.onnx_files.external_data import is_absent
 from rope_export.onnx_files.functions import as_it_runs
 from rope_export.onnx_files.nodes import all_nodes, input_at, operator
@@ -75,22 +82,9 @@ def _speller(node: ir.Node) -> Callable[[ir.Node], None] | None:
     return None
 
 
-def runtime_node(
-    editor: Editor, name: str, inputs: Sequence[ir.Value | None], attributes: dict[str, Any], outputs: int = 1
-) -> Sequence[ir.Value]:
-    """Add one of onnxruntime's own operators, and return its outputs."""
-    node = ir.node(name, inputs, attributes, domain="com.microsoft", num_outputs=outputs)
-    return editor.insert(node).outputs
-
-
 def attributes_of(node: ir.Node, *names: str) -> dict[str, Any]:
     """Return the values of those of the named attributes that the node has."""
     return {name: node.attributes[name].value for name in names if name in node.attributes}
-
-
-def replace_outputs(node: ir.Node, results: Sequence[ir.Value]) -> None:
-    for old, new in zip(node.outputs, results, strict=False):
-        substitute(old, new)
 
 
 def _given(node: ir.Node, *indices: int) -> list[ir.Value]:

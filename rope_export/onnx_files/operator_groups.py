@@ -27,3 +27,4 @@ QUANTIZERS = (
     "com.microsoft:QuantizeLinear",
     "com.microsoft:DequantizeLinear",
 )
+RUNTIME_DOMAIN = "com.microsoft"

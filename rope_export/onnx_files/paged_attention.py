@@ -7,9 +7,9 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass
 
-from rope_export.onnx_files.editing import Editor, needed_values, remove_unused
+from rope_export.onnx_files.editing import Editor, needed_values, remove_unused, replace_outputs, runtime_node
 from rope_export.onnx_files.nodes import input_at, operator
-from rope_export.onnx_files.operator_definitions import attributes_of, replace_outputs, runtime_node
+from rope_export.onnx_files.operator_definitions import attributes_of
 
 PAGED_ATTENTION = "com.microsoft:PagedAttention"
 # The places of its inputs.

@@ -3,15 +3,27 @@
 from collections.abc import Iterator
 from functools import cache
 
+import onnx_ir as ir
+
 from rope_export.core.errors import RunError
 from rope_export.core.scenarios import Step
 from rope_export.core.targets import Target
+from rope_export.detect.attention.search import FUSED_ATTENTION
 from rope_export.graphs.finishing import drop_allowzero
 from rope_export.onnx_files.editing import name_apart
 from rope_export.onnx_files.functions import inline_functions
 from rope_export.rewrite.base import Rewrite, Workspace
 from rope_export.rewrite.branches import FoldBranches
 from rope_export.rewrite.fixed_sizes import FixSizes, FoldConstants
+from rope_export.rewrite.fusion.activations import FuseSilu
+from rope_export.rewrite.fusion.attention import FuseAttention
+from rope_export.rewrite.fusion.genai_inputs import AdaptInputs
+from rope_export.rewrite.fusion.group_query import UseGroupQueryAttention, require_decoder
+from rope_export.rewrite.fusion.kernels import ChooseKernels
+from rope_export.rewrite.fusion.norms import FuseNorms, FuseSkipNorms
+from rope_export.rewrite.fusion.packing import PackRotations
+from rope_export.rewrite.fusion.tidying import Tidy
+from rope_export.rewrite.fusion.weights import FoldScales
 from rope_export.rewrite.npu.causal_mask import FoldCausalMasks
 from rope_export.rewrite.npu.constant_concat import GroupConstants
 from rope_export.rewrite.npu.fp16_range import BoundMasks, ScaleNorms
@@ -20,7 +32,6 @@ from rope_export.rewrite.npu.gelu import FuseGelu
 from rope_export.rewrite.npu.missing_operators import LowerOperators
 from rope_export.rewrite.quantized.output_guard import GuardOutputs
 from rope_export.rewrite.quantized.requantizing import DivideQuantized, QuantizeRope, quantize_moved_values
-from rope_export.rewrite.rotations.packing import RotateBeforeTransposing
 from rope_export.rewrite.rotations.rebuilding import DescribeRope, RebuildRotations
 from rope_export.rewrite.rotations.replacing import Tracer, trace_piece
 from rope_export.rewrite.rotations.table_batch import BroadcastTables
@@ -63,6 +74,8 @@ def rewrite_for(
     model = workspace.file.model
     observed = workspace.observed
     stage(f"Rewriting for {target.name}")
+    if target.group_query:
+        require_decoder(workspace.file)
     normalise(workspace)
     if fixed:
         FixSizes(workspace, fixed)(model)
@@ -71,12 +84,12 @@ def rewrite_for(
     wants_constant_sizes = fixed is not None or target.static
     has_constant_sizes = workspace.file.signature.static
     folds_sizes = wants_constant_sizes and has_constant_sizes
-    for rewrite in _rewrites(workspace, target, rebuild, folds_sizes):
+    for rewrite in _rewrites(workspace, target, rebuild, folds_sizes, max_position):
         try:
             rewrite(model)
         except RunError as error:
             failure = analysis_finding(error, rewrite.work)
-            if rewrite is rebuild and target.fused:
+            if rewrite is rebuild and target.fused and not target.runtime_operators:
                 observed.outcomes.append(Unknown(BUILT, "the rotations were not fused", failure))
             else:
                 # A rewrite raises before it edits. The checks of the result find what is still needed.
@@ -92,7 +105,9 @@ def rewrite_for(
             observed.changed.append(f"{count} Reshape nodes lost allowzero")
 
 
-def _rewrites(workspace: Workspace, target: Target, rebuild: Rewrite, folds_sizes: bool) -> Iterator[Rewrite]:
+def _rewrites(
+    workspace: Workspace, target: Target, rebuild: Rewrite, folds_sizes: bool, max_position: int | None
+) -> Iterator[Rewrite]:
     """Yield the rewrites that a target needs, in their order.
 
     The first three give the graph the plain form in which rotations are found. The rotations come next,
@@ -101,6 +116,8 @@ def _rewrites(workspace: Workspace, target: Target, rebuild: Rewrite, folds_size
     yield BroadcastTables(workspace)
     yield FoldBranches(workspace)
     yield ReplaceTiles(workspace)
+    if target.fused and _may_be_tidied(workspace.file.model):
+        yield Tidy(workspace, is_last=False)
 
     if folds_sizes:
         # The RoPE is described before its tables become constants.
@@ -117,7 +134,7 @@ def _rewrites(workspace: Workspace, target: Target, rebuild: Rewrite, folds_size
         yield GatherLoneHeads(workspace)
         yield FoldCausalMasks(workspace)
     if target.fused:
-        yield RotateBeforeTransposing(workspace)
+        yield from _fusions(workspace, target, max_position)
 
     yield ScaleNorms(workspace, target)
     yield BoundMasks(workspace, target)
@@ -127,3 +144,32 @@ def _rewrites(workspace: Workspace, target: Target, rebuild: Rewrite, folds_size
     yield GuardOutputs(workspace)
     if target.has("Gelu") and not target.has("Erf"):
         yield FuseGelu(workspace)
+
+
+def _fusions(workspace: Workspace, target: Target, max_position: int | None) -> Iterator[Rewrite]:
+    """Yield the rewrites that put a runtime's own nodes in, once each rotation is one node."""
+    model = workspace.file.model
+    yield FuseNorms(workspace, target)
+    yield PackRotations(workspace)
+    yield FuseAttention(workspace, target)
+    if _may_be_tidied(model):
+        # The layers then share one mask, which is read once.
+        yield Tidy(workspace, is_last=False)
+    if target.group_query:
+        yield UseGroupQueryAttention(workspace, max_position)
+        yield AdaptInputs(workspace)
+    yield ChooseKernels(workspace, target)
+    yield FoldScales(workspace)
+    if target.runtime_operators:
+        yield FuseSkipNorms(workspace)
+        yield FuseSilu(workspace)
+    if _may_be_tidied(model):
+        yield Tidy(workspace, is_last=True)
+
+
+def _may_be_tidied(model: ir.Model) -> bool:
+    """Tell whether the graph has attention, and no quantizers, each of which belongs to one node."""
+    names = {node.op_type for node in model.graph}
+    return "QuantizeLinear" not in names and any(
+        name == "Softmax" or FUSED_ATTENTION.search(name) for name in names
+    )

@@ -20,11 +20,11 @@ from rope_export.onnx_files.external_data import (
     load_nested_tensors,
 )
 from rope_export.onnx_files.nodes import all_nodes, operator
+from rope_export.onnx_files.operator_groups import RUNTIME_DOMAIN
 from rope_export.onnx_files.reading import SMALLEST_WEIGHT_BYTES, forget_stale_declarations
 from rope_export.verdict import codes
 from rope_export.verdict.findings import Finding, finding
 
-RUNTIME_DOMAIN = "com.microsoft"
 # The checker also says this of an initializer's value_info, which is no fault.
 STALE = re.compile(r"Inferred (shape and existing shape differ|elem type differs)")
 # Each key is a pattern in the checker's message.

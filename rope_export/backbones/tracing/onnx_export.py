@@ -21,6 +21,7 @@ from rope_export.graphs.finishing import anonymise, name_axes
 from rope_export.graphs.module import to_torch, torch_dtype
 from rope_export.graphs.opsets import lower_opset
 from rope_export.graphs.tracing import export_arguments, traced_program
+from rope_export.rewrite.opset import raise_opset
 
 # At opset 23 the exporter fuses RoPE with tables that fail at batch 2.
 MAX_TRACED_OPSET = 22
@@ -104,6 +105,8 @@ def export_copy(
         model.graph.inputs.remove(value)
     anonymise(model)
     lower_opset(model, target.opset)
+    if model.opset_imports[""] < target.opset:
+        raise_opset(model, target.opset)
 
     input_dims = _named_apart(form)
     name_axes(model.graph, input_dims | _output_dims(model.graph, input_dims) | form.output_dims)

@@ -274,7 +274,9 @@ class BoundaryFinder:
             except RunError:  # The file does not take this route, as where it cuts its tables to the length.
                 continue
 
-            slopes = (ends - starts) / added
+            # A mask may hold infinities, whose difference is no growth.
+            with np.errstate(invalid="ignore"):
+                slopes = (ends - starts) / added
             if np.isfinite(slopes).all() and slopes.max(initial=0) > 0:
                 growths[route] = Growth(float(starts[slopes.argmax()]), float(slopes.max()))
         return growths

@@ -88,7 +88,9 @@ class Feeder:
         return np.asarray(array).astype(info.dtype, order="C", copy=False)
 
     def _random(self, info: TensorInfo, step: Step) -> np.random.Generator:
-        return step.random(list(self._by_name).index(info.name))
+        # Positions do not count, so that a repair which drops them is fed the same content.
+        names = [other.name for other in self.signature.inputs if other.role != Role.POSITIONS]
+        return step.random(names.index(info.name))
 
     def _shape(self, info: TensorInfo, step: Step) -> tuple[int, ...]:
         """Return an input's shape, with each dynamic axis at the length that its role has in this step."""

@@ -18,7 +18,7 @@ from rope_export.onnx_files.interface.cache_roles import (
 )
 from rope_export.onnx_files.interface.graph_roles import roles_from_graph
 from rope_export.onnx_files.interface.signature import CONTENT, Role, Signature, TensorInfo
-from rope_export.onnx_files.metadata import recorded_last_position
+from rope_export.onnx_files.metadata import PADDING, RIGHT_ONLY, recorded_last_position
 from rope_export.onnx_files.nodes import all_nodes, fed_inputs, fixed_lengths, input_at, operator, readers
 from rope_export.onnx_files.operator_groups import GROUP_QUERY_ATTENTION, ROW_LOOKUPS, SPARSE_ATTENTION
 
@@ -97,6 +97,7 @@ def infer_signature(model: ir.Model, description: Description | None = None) -> 
         vocab_size=_vocab_size(roles),
         last_position=recorded_last_position(model),
         attends_by_length=any(map(_attends_by_length, all_nodes(model))),
+        refuses_left_padding=model.metadata_props.get(PADDING) == RIGHT_ONLY,
         counts_positions=any(map(_counts_positions, all_nodes(model))),
         scatters_cache=any(map(is_written_in_place, pasts)),
     )

@@ -132,6 +132,8 @@ class Signature:
     longest_pasts: Mapping[str, int] = field(default_factory=dict)
     # Attention is told a length for each row in place of a mask, so real tokens must come first.
     attends_by_length: bool = False
+    # The file says that padding on the left gives an error or NaN, and is held to that.
+    refuses_left_padding: bool = False
     # GroupQueryAttention rotates. It numbers a prompt's tokens itself, whatever positions it is given.
     counts_positions: bool = False
     # Whether a scatter operator writes the new tokens into the past.

@@ -1,7 +1,6 @@
 """Rewrites norms and masks in forms that stay within the range of fp16."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -11,10 +10,11 @@ from rope_export.core.targets import Target
 from rope_export.detect.attention.search import FUSED_ATTENTION, PRODUCTS
 from rope_export.onnx_files.dataflow import upstream, value_inputs
 from rope_export.onnx_files.editing import Editor, substitute
-from rope_export.onnx_files.nodes import input_at, operator, scalar_of
+from rope_export.onnx_files.nodes import input_at, operator
 from rope_export.onnx_files.precision import element_types
 from rope_export.rewrite.attention_settings import MASK_AND_PAST
 from rope_export.rewrite.base import Rewrite, Workspace
+from rope_export.rewrite.mean_squares import MeanSquare, exponent_of, mean_square_of
 
 # A mask subtracts this. Softmax gives exactly 0 there, and two masks can still be added to a score.
 MASKED = 3e4
@@ -23,15 +23,6 @@ SMALLEST_DIVISOR = 2**-12
 # A row is divided by this share of its largest magnitude.
 # Qualcomm's NPU gives 0 for a divisor above 16,384, whose inverse is subnormal.
 DIVISOR_SHARE = 1 / 4
-
-
-@dataclass(frozen=True)
-class _MeanSquare:
-    """The parts of mean(x^2) + epsilon."""
-
-    x: ir.Value
-    mean: ir.Node
-    epsilon: float
 
 
 class _InFp16(Rewrite):
@@ -61,17 +52,17 @@ class ScaleNorms(_InFp16):
         types = self._narrow_values(model)
         count = 0
         for root in list(model.graph.all_nodes()):
-            power = _exponent(root)
+            power = exponent_of(root)
             if power not in (0.5, -0.5):
                 continue
-            norm = _mean_square(root.inputs[0])
+            norm = mean_square_of(root.inputs[0])
             if norm and norm.x in types:
                 self._rescale(root, norm, types[norm.x], is_inverse=power == -0.5)
                 count += 1
         if count:
             self.observed.changed.append(f"{counted(count, 'norm')} no longer square large values")
 
-    def _rescale(self, root: ir.Node, norm: _MeanSquare, dtype: np.dtype, is_inverse: bool) -> None:
+    def _rescale(self, root: ir.Node, norm: MeanSquare, dtype: np.dtype, is_inverse: bool) -> None:
         """Replace the node that takes the norm's root, or the inverse of that."""
         op = Editor(root).op
         x = norm.x
@@ -101,46 +92,6 @@ class ScaleNorms(_InFp16):
         if is_inverse:
             result = op("Div", np.array(1, dtype), result)
         substitute(root.outputs[0], result)
-
-
-def _exponent(node: ir.Node) -> float | None:
-    """Return the constant power that a Sqrt or Pow raises its input to."""
-    if operator(node) == "Sqrt":
-        return 0.5
-    if operator(node) == "Pow":
-        return scalar_of(input_at(node, 1))
-    return None
-
-
-def _mean_square(total: ir.Value | None) -> _MeanSquare | None:
-    """Return the value's parts, if it is mean(x^2) + epsilon."""
-    add = total.producer() if total else None
-    if add is None or operator(add) != "Add":
-        return None
-    for value, other in (add.inputs, add.inputs[::-1]):
-        mean = value.producer() if value else None
-        epsilon = scalar_of(other)
-        if mean is None or operator(mean) != "ReduceMean" or not mean.attributes.get_int("keepdims", 1):
-            continue
-        if epsilon is not None and epsilon > 0:
-            x = _squared_value(mean.inputs[0])
-            if x is not None:
-                return _MeanSquare(x, mean, epsilon)
-    return None
-
-
-def _squared_value(square: ir.Value | None) -> ir.Value | None:
-    """Return x, if the value is x * x or x^2."""
-    node = square.producer() if square else None
-    if node is None:
-        return None
-    x = input_at(node, 0)
-    second = input_at(node, 1)
-    if operator(node) == "Mul" and second is x:
-        return x
-    if operator(node) == "Pow" and scalar_of(second) == 2:
-        return x
-    return None
 
 
 class BoundMasks(_InFp16):

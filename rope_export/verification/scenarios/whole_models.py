@@ -60,6 +60,7 @@ def model_scenarios(signature: Signature, grid: bool, asked: Sequence[Size], rea
     """
     maker = _Grids(signature, reach) if grid else _Sequences(signature, reach)
     candidates = [*maker.scenarios(asked), reach.example, _past_the_range(signature, reach)]
+    candidates += _wrongly_padded(signature)
 
     scenarios: dict[str, Scenario] = {}
     for scenario in filter(None, candidates):
@@ -88,6 +89,17 @@ def _past_the_range(signature: Signature, reach: Reach) -> Scenario | None:
         return None
     step = step_at_given_position(signature, signature.last_position + 1)
     return Scenario(f"position {signature.last_position + 1:,}, past the range", (step,), invalid=True)
+
+
+def _wrongly_padded(signature: Signature) -> Iterator[Scenario]:
+    """Yield the paddings that a count of the tokens cannot stand for, if the file claims to refuse them."""
+    if not signature.refuses_left_padding or not signature.having(Role.MASK):
+        return
+    size = signature.fitted(Size(3))
+    for where, past, padded in (("on the left", 0, 0), ("inside", 0, 1), ("after the prompt", 2, -1)):
+        mask = np.ones((size.batch, past + size.tokens), bool)
+        mask[:, padded] = False
+        yield Scenario(f"padding {where}", (Step(size, past=past, mask=mask),), invalid=True)
 
 
 class _Maker:

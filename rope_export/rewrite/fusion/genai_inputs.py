@@ -1,0 +1,166 @@
+"""Makes a decoder's inputs safe for GroupQueryAttention, which counts each sample's tokens itself.
+
+No input may seem to be heeded and be ignored, since the numbers would look plausible.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from rope_export.core.errors import RunError
+from rope_export.detect.attention.projections import Projections
+from rope_export.detect.rotations.regions import content_inputs
+from rope_export.onnx_files.dataflow import upstream
+from rope_export.onnx_files.editing import Editor, needed_values, substitute
+from rope_export.onnx_files.interface.signature import CONTENT, Role
+from rope_export.onnx_files.metadata import PADDING, RIGHT_ONLY
+from rope_export.onnx_files.nodes import operator
+from rope_export.onnx_files.operator_groups import GROUP_QUERY_ATTENTION
+from rope_export.rewrite.base import Rewrite
+from rope_export.rewrite.fusion.base import axis_lengths, type_of, varied_probes
+from rope_export.rewrite.fusion.kernels import real_tokens
+from rope_export.rewrite.fusion.layers import TOKEN_AXIS
+from rope_export.rewrite.fusion.masks import padding_input
+from rope_export.rewrite.rewiring import editor_after, redirect
+from rope_export.runtimes.weightless.evaluator import Evaluation
+
+GROWING_CACHE = (
+    "Some layers append to their cache, so it cannot be one shared buffer. "
+    "Set past_present_share_buffer to false in genai_config.json."
+)
+# onnxruntime's error quotes the name of the node that refuses a mask.
+GUARD_NAME = "only_a_prompt_may_be_padded_and_only_on_the_right"
+GUARD_TABLE = (1, 0)
+OUT_OF_BOUNDS_ROW = 3
+
+
+class AdaptInputs(Rewrite):
+    work = "Guarding the padding"
+
+    def rewrite(self, model: ir.Model) -> None:
+        nodes = [node for node in model.graph if operator(node) == GROUP_QUERY_ATTENTION]
+        padding = padding_input(self.file)
+        if not nodes or padding is None or self.file.signature.refuses_left_padding:
+            return
+        probes = varied_probes(self.file)
+        hidden = _projected_for(nodes[0], probes)
+        dtype = type_of(hidden, probes)
+        rank = len(probes[0].shape(hidden))
+        inputs = {value.name: value for value in model.graph.inputs}
+        signature = self.file.signature
+        content = next(info for info in signature.having(*CONTENT) if "tokens" in info.axes)
+        pasts = [inputs[entry.past] for entry in signature.cache if entry.past and entry.axis is not None]
+
+        editor = Editor(model.graph[0])
+        axis = content.axes.index("tokens")
+        tokens = editor.op("Shape", inputs[content.name], start=axis, end=axis + 1)
+        mask = _Mask(editor, real_tokens(editor, padding), tokens)
+        _count_pasts_in_mask(pasts, nodes, mask)
+        if signature.counts_positions:
+            self._drop_positions(model, inputs, mask)
+        factor = editor.op("Reshape", mask.one_or_nan(dtype), [-1] + [1] * (rank - 1))
+        after, uses = editor_after(hidden) if hidden.producer() else (editor, list(hidden.uses()))
+        guarded = after.op("Mul", hidden, factor)
+        redirect((use for use in uses if operator(use[0]) != "Shape"), guarded)
+
+        model.metadata_props[PADDING] = RIGHT_ONLY
+        self._update_signature(refuses_left_padding=True)
+        self.observed.changed.append("a batch that is padded on the left now gives an error, or NaN")
+        if any(
+            node not in nodes and operator(node) != "Shape" for past in pasts for node in past.consumers()
+        ):
+            self.observed.notes.append(GROWING_CACHE)
+
+    def _drop_positions(self, model: ir.Model, inputs: Mapping[str | None, ir.Value], mask: "_Mask") -> None:
+        """Remove the input of positions. Any node that still reads it gets those that the operator counts."""
+        signature = self.file.signature
+        needed = needed_values(model.graph)
+        for info in signature.having(Role.POSITIONS):
+            value = inputs[info.name]
+            if info.axes != ("batch", "tokens"):
+                continue
+            if value in needed:
+                value.replace_all_uses_with(mask.positions(ir.DataType.from_numpy(info.dtype)))
+            model.graph.inputs.remove(value)
+            self._update_signature(inputs=tuple(other for other in signature.inputs if other is not info))
+            self.observed.changed.append(f"{info.name} is no longer an input, since the tokens are counted")
+
+    def _update_signature(self, **changes: Any) -> None:
+        self.file.feeder = replace(self.file.feeder, signature=replace(self.file.signature, **changes))
+
+
+def _projected_for(attention: ir.Node, probes: Sequence[Evaluation]) -> ir.Value:
+    """Return the hidden state that a layer projects into q, k and v, and that has the batch first."""
+    flow = probes[0].flow
+    projections = Projections(probes[0], is_grid=False)
+    behind = upstream(filter(None, attention.inputs[:1]), inputs_of=partial(content_inputs, flow=flow))
+    products = [node for node in behind if projections.is_projection(node)]
+    if not products:
+        raise RunError("The first GroupQueryAttention has no projection.")
+    hidden = projections.operand_of(products[-1])
+    if axis_lengths(hidden, probes)[0] != tuple(probe.step.size.batch for probe in probes):
+        raise RunError("The hidden state does not have the batch first.")
+    return hidden
+
+
+def _count_pasts_in_mask(pasts: Sequence[ir.Value], attentions: Sequence[ir.Node], mask: "_Mask") -> None:
+    """Make whatever reads the length of a past take it from the mask, since a shared buffer is longer."""
+    for past in pasts:
+        if set(attentions).isdisjoint(past.consumers()):
+            continue
+        for node in [node for node in past.consumers() if operator(node) == "Shape"]:
+            editor = Editor(node)
+            batch_and_heads = editor.op("Shape", past, end=TOKEN_AXIS)
+            head_dim = editor.op("Shape", past, start=TOKEN_AXIS + 1)
+            shape = editor.op("Concat", batch_and_heads, mask.past_length(), head_dim, axis=0)
+            axes = np.arange(4)[node.attributes.get_int("start") : node.attributes.get_int("end")]
+            substitute(node.outputs[0], editor.op("Gather", shape, axes))
+
+
+@dataclass(frozen=True)
+class _Mask:
+    """Adds nodes that follow from the mask. None mixes a length with its elements, as a GPU would copy it."""
+
+    editor: Editor
+    # `[batch, past + tokens]` in int32, with 1 for a real token.
+    real: ir.Value
+    # The number of new tokens, as a tensor of shape `[1]`.
+    tokens: ir.Value
+
+    def past_length(self) -> ir.Value:
+        return self.editor.op("Sub", self.editor.op("Shape", self.real, start=1), self.tokens)
+
+    def positions(self, dtype: ir.DataType) -> ir.Value:
+        op = self.editor.op
+        counts = self._of_new_tokens(op("CumSum", self.real, 1))
+        return op("Cast", op("Sub", counts, np.array(1, np.int32)), to=dtype)
+
+    def one_or_nan(self, dtype: ir.DataType) -> ir.Value:
+        """Return 1 for each sample whose mask a count of its tokens can stand for, and else an error or NaN.
+
+        Its first token must be real, no real token may follow padding in this step, and only a prompt may end
+        with padding.
+        """
+        op = self.editor.op
+        one = np.array(1, np.int32)
+        new = self._of_new_tokens(self.real)
+        new_padding = op("Sub", one, new)
+        after_padding = op("Mul", new, op("CumSum", new_padding, 1))
+        earlier_count = op("Sub", op("ReduceSum", self.real, [1]), op("ReduceSum", new, [1]))
+        after_prompt = op("Mul", new_padding, earlier_count)
+        first_is_padding = op("Sub", one, op("Slice", self.real, [0], [1], [1]))
+        faults = op("ReduceMax", op("Max", after_padding, after_prompt, first_is_padding), [1], keepdims=0)
+
+        # A row past the table is an error on a CPU. Where Gather fills, clamps or wraps, it gives 0.
+        row = op("Where", op("Equal", faults, np.array(0, np.int32)), 0, OUT_OF_BOUNDS_ROW)
+        table = self.editor.constant(np.array(GUARD_TABLE, dtype.numpy()))
+        [one_or_zero] = self.editor.insert(ir.node("Gather", [table, row], name=GUARD_NAME)).outputs
+        return op("Div", one_or_zero, one_or_zero)
+
+    def _of_new_tokens(self, value: ir.Value) -> ir.Value:
+        op = self.editor.op
+        return op("Slice", value, self.past_length(), [np.iinfo(np.int64).max], [1])
