@@ -97,7 +97,7 @@ class BackboneJob:
         self._work.mkdir()
 
         # It is copied before it has run, since a model may keep tables for the sizes that it has seen.
-        module = exportable_copy(model.module, self._request.dtype)
+        module = exportable_copy(model.module, self._request.dtype, self._gate.target)
         model.lift_bf16()
         if self._request.options.cache:
             form = cached_form(model, self._size, self._request.sizes.past)

@@ -151,10 +151,17 @@ def _step(model: nn.Module, inputs: Mapping[str, Tensor]) -> Tensors:
 
     Every layer keeps every token. The mask that the model makes holds a sliding layer to its window.
     """
-    from transformers import DynamicCache
+    from transformers import DynamicCache, DynamicLayer
 
     ids, mask, positions, *pasts = inputs.values()
-    cache = DynamicCache(zip(pasts[::2], pasts[1::2], strict=True))
+    cache = DynamicCache()
+    for keys, values in zip(pasts[::2], pasts[1::2], strict=True):
+        # The cache's own way to take a past would add a Concat to the trace for each tensor.
+        layer = DynamicLayer()
+        layer.lazy_initialization(keys, values)
+        layer.keys = keys
+        layer.values = values
+        cache.layers.append(layer)
     result = model(input_ids=ids, attention_mask=mask, position_ids=positions, cache=cache, use_cache=True)
     presents = [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
     return {str(index): tensor for index, tensor in enumerate([result.logits, *presents])}

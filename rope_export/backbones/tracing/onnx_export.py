@@ -3,6 +3,8 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,13 +15,17 @@ from torch import Tensor, nn
 from rope_export.backbones.calling import spare_copy
 from rope_export.backbones.spellings.mending import Spellings
 from rope_export.backbones.spellings.stored_values import short_buffers
+from rope_export.backbones.tracing.equal_layers import equal_layers
+from rope_export.backbones.tracing.experts import choose_experts
 from rope_export.backbones.tracing.graph_interface import Form
 from rope_export.backbones.tracing.mended_model import MendedModel
+from rope_export.backbones.tracing.repeating import expand, tracing_once
 from rope_export.core.dtypes import FP16, Dims, DType, Interface
 from rope_export.core.targets import Target
 from rope_export.graphs.finishing import anonymise, name_axes
 from rope_export.graphs.module import to_torch, torch_dtype
 from rope_export.graphs.opsets import lower_opset
+from rope_export.graphs.quiet import quiet_exporter
 from rope_export.graphs.tracing import export_arguments, traced_program
 from rope_export.rewrite.opset import raise_opset
 
@@ -33,22 +39,27 @@ class _Exported(MendedModel):
     def __init__(self, model: nn.Module, form: Form, spellings: Spellings, dtype: DType) -> None:
         super().__init__(model, list(form.examples), spellings)
         self.form = form
-        self.dtype = torch_dtype(dtype)
+        self.graph_type = dtype
         self.inner_type = torch.float16 if dtype == FP16 else torch.float32
         self.eval()
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         inputs = tuple(_cast_if_float(x, self.inner_type) for x in inputs)
         outputs = self.run_mended(self.form.call, inputs)
-        # Each output needs a tensor of its own to bear its name, even if the model returns one twice.
-        return tuple(_cast_if_float(y, self.dtype).clone() for y in outputs.values())
+        results: list[Tensor] = []
+        for output in outputs.values():
+            result = _cast_if_float(output, torch_dtype(self.graph_type))
+            # Each output needs a tensor of its own to bear its name, even if the model returns one twice.
+            is_taken = any(result is other for other in (*inputs, *results))
+            results.append(result.clone() if is_taken else result)
+        return tuple(results)
 
 
 def _cast_if_float(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.to(dtype) if tensor.is_floating_point() else tensor
+    return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != dtype else tensor
 
 
-def exportable_copy(module: nn.Module, dtype: DType) -> nn.Module:
+def exportable_copy(module: nn.Module, dtype: DType, target: Target) -> nn.Module:
     """Return a copy of a model to export. It shares the weights, or has them in fp16.
 
     onnxruntime has no bf16 arithmetic, so the copy for bf16 keeps fp32.
@@ -63,8 +74,7 @@ def exportable_copy(module: nn.Module, dtype: DType) -> nn.Module:
     for submodule in result.modules():
         config: Any = getattr(submodule, "config", None)
         if hasattr(config, "_experts_implementation"):
-            # This is the one form of transformers' mixture of experts that the exporter can translate.
-            config._experts_implementation = "batched_mm"
+            choose_experts(config, target)
         for name, buffer in submodule.named_buffers(recurse=False):
             if buffer.dtype in (torch.float64, torch.bfloat16):
                 setattr(submodule, name, buffer.float())
@@ -94,7 +104,7 @@ def export_copy(
     examples = {name: to_torch(array.astype(interface[name][0])) for name, array in form.examples.items()}
     arguments = export_arguments(examples, form.dims, form.outputs, min(target.opset, MAX_TRACED_OPSET))
     spellings.buffers = short_buffers(module)
-    program = traced_program(_Exported(module, form, spellings, dtype), arguments)
+    program = _traced_with_repeats(_Exported(module, form, spellings, dtype), arguments)
     assert program.exported_program is not None
 
     model = program.model
@@ -112,6 +122,19 @@ def export_copy(
     name_axes(model.graph, input_dims | _output_dims(model.graph, input_dims) | form.output_dims)
     model.ir_version = target.ir_version
     return model, program.exported_program
+
+
+def _traced_with_repeats(exported: _Exported, arguments: Mapping[str, Any]) -> torch.onnx.ONNXProgram:
+    """Trace equal layers once, or else every layer."""
+    # The full trace gives the same graph, or the error that is the model's own.
+    with suppress(Exception), quiet_exporter():
+        spare = _Exported(spare_copy(exported.model), exported.form, exported.spellings, exported.graph_type)
+        if layers := equal_layers(spare, partial(spare, *(x.clone() for x in arguments["args"]))):
+            with tracing_once(exported, layers):
+                program = traced_program(exported, arguments)
+            expand(program.model)
+            return program
+    return traced_program(exported, arguments)
 
 
 def _named_apart(form: Form) -> dict[str, Dims]:
