@@ -23,7 +23,7 @@ from rope_export.rewrite.fusion.kernels import ChooseKernels
 from rope_export.rewrite.fusion.norms import FuseNorms, FuseSkipNorms
 from rope_export.rewrite.fusion.packing import PackRotations
 from rope_export.rewrite.fusion.tidying import Tidy
-from rope_export.rewrite.fusion.weights import FoldScales
+from rope_export.rewrite.fusion.weights import FoldScales, FoldValueBiases
 from rope_export.rewrite.npu.causal_mask import FoldCausalMasks
 from rope_export.rewrite.npu.constant_concat import GroupConstants
 from rope_export.rewrite.npu.fp16_range import BoundMasks, ScaleNorms
@@ -159,6 +159,7 @@ def _fusions(workspace: Workspace, target: Target, max_position: int | None) -> 
         yield UseGroupQueryAttention(workspace, max_position)
         yield AdaptInputs(workspace)
     yield ChooseKernels(workspace, target)
+    yield FoldValueBiases(workspace)
     yield FoldScales(workspace)
     if target.runtime_operators:
         yield FuseSkipNorms(workspace)

@@ -153,7 +153,7 @@ class _Mask:
         earlier_count = op("Sub", op("ReduceSum", self.real, [1]), op("ReduceSum", new, [1]))
         after_prompt = op("Mul", new_padding, earlier_count)
         first_is_padding = op("Sub", one, op("Slice", self.real, [0], [1], [1]))
-        faults = op("ReduceMax", op("Max", after_padding, after_prompt, first_is_padding), [1], keepdims=0)
+        faults = op("ReduceSum", op("Max", after_padding, after_prompt, first_is_padding), [1], keepdims=0)
 
         # A row past the table is an error on a CPU. Where Gather fills, clamps or wraps, it gives 0.
         row = op("Where", op("Equal", faults, np.array(0, np.int32)), 0, OUT_OF_BOUNDS_ROW)

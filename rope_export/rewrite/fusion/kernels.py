@@ -13,7 +13,6 @@ import onnx_ir as ir
 from rope_export.core.sizes import counted
 from rope_export.core.targets import Target
 from rope_export.onnx_files.editing import Editor, runtime_node, substitute
-from rope_export.onnx_files.interface.feeding import MASKED
 from rope_export.onnx_files.nodes import input_at, operator
 from rope_export.onnx_files.onnx_file import OnnxFile
 from rope_export.rewrite.base import Rewrite, Workspace
@@ -21,6 +20,7 @@ from rope_export.rewrite.fusion.attention import PLAIN_ATTRIBUTES, attentions_in
 from rope_export.rewrite.fusion.base import is_read, type_of, varied_probes
 from rope_export.rewrite.fusion.layers import MASK_INPUT, PAST_INPUT
 from rope_export.rewrite.fusion.masks import MaskReader, Visibility, padding_input
+from rope_export.rewrite.npu.fp16_range import MASKED
 from rope_export.runtimes.weightless.evaluator import Evaluation
 
 

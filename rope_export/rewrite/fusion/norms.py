@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -40,6 +40,8 @@ class _Norm:
     parameters: tuple[ir.Value | np.ndarray, ...]
     # A Transpose just ahead of it that leaves the channels last, and may as well follow it.
     permutation: Sequence[int] | None = None
+    # The type that x is cast to between that Transpose and the norm.
+    cast_to: int | None = None
 
 
 class FuseNorms(OpsetRewrite[list[_Norm]]):
@@ -62,7 +64,8 @@ class FuseNorms(OpsetRewrite[list[_Norm]]):
             producer = norm.result.producer()
             assert producer is not None
             editor = Editor(producer)
-            result = editor.op(norm.operator, norm.x, *norm.parameters, epsilon=norm.epsilon)
+            x = norm.x if norm.cast_to is None else editor.op("Cast", norm.x, to=norm.cast_to)
+            result = editor.op(norm.operator, x, *norm.parameters, epsilon=norm.epsilon)
             if norm.permutation:
                 result = editor.op("Transpose", result, perm=norm.permutation)
             substitute(norm.result, result)
@@ -103,9 +106,8 @@ class _NormReader:
             result = node.outputs[0]
         ones = np.ones(channels, type_of(x, self._probes).numpy())
 
-        x, permutation = _before_transpose(x)
         name = "LayerNormalization" if uncentred else RMS_NORM
-        return _Norm(name, x, result, square.epsilon, tuple(parameters or [ones]), permutation)
+        return _ahead_of_transpose(_Norm(name, x, result, square.epsilon, tuple(parameters or [ones])))
 
     def _is_on_channels(self, mean: ir.Node) -> bool:
         x = mean.inputs[0]
@@ -158,13 +160,19 @@ def _divided(x: ir.Value, root: ir.Node) -> ir.Value:
     raise CannotFuseError("it does not divide x")
 
 
-def _before_transpose(x: ir.Value) -> tuple[ir.Value, Sequence[int] | None]:
-    """Return the input and the permutation of a Transpose that gives x and leaves the channels last."""
-    node = x.producer()
+def _ahead_of_transpose(norm: _Norm) -> _Norm:
+    """Move the norm ahead of a Transpose that leaves the channels last, so that q and k can stay packed."""
+    node = norm.x.producer()
+    cast_to = None
+    if node and operator(node) == "Cast" and node.inputs[0]:
+        cast_to = node.attributes.get_int("to")
+        node = node.inputs[0].producer()
     if node is None or operator(node) != "Transpose" or node.inputs[0] is None:
-        return x, None
+        return norm
     permutation = list(node.attributes.get_ints("perm", ()))
-    return (node.inputs[0], permutation) if permutation[-1:] == [len(permutation) - 1] else (x, None)
+    if permutation[-1:] != [len(permutation) - 1]:
+        return norm
+    return replace(norm, x=node.inputs[0], permutation=permutation, cast_to=cast_to)
 
 
 class FuseSkipNorms(Rewrite):

@@ -76,7 +76,9 @@ class ShapeWriter:
         for node in [node for node in graph if node in plan]:
             editor = Editor(node)
             parts = [self._axis(editor, axis) for axis in plan[node]]
-            substitute(node.outputs[0], editor.op("Concat", *parts, axis=0))
+            # Tidying removes the Identity. The Shape's name cannot pass to a value that others share.
+            joined = editor.op("Identity", *parts) if len(parts) == 1 else editor.op("Concat", *parts, axis=0)
+            substitute(node.outputs[0], joined)
 
     def length(self, editor: Editor, span: Span) -> ir.Value:
         """Return the span as a tensor of shape `[1]`."""

@@ -14,7 +14,8 @@ import onnx_ir as ir
 from rope_export.core.dtypes import FP16
 from rope_export.core.sizes import counted
 from rope_export.onnx_files.editing import Editor, substitute
-from rope_export.onnx_files.nodes import operator
+from rope_export.onnx_files.nodes import input_at, operator
+from rope_export.onnx_files.operator_groups import MULTI_HEAD_ATTENTION
 from rope_export.rewrite.base import Rewrite
 from rope_export.rewrite.fusion.base import KERNEL_TYPES, only_reader, other_input
 
@@ -139,6 +140,46 @@ def _projected(editor: Editor, linear: _Linear, matrix: ir.Value, bias: Sequence
     assert x is not None
     product = editor.op("MatMul", x, matrix)
     return editor.op("Add", product, *bias) if bias else product
+
+
+class FoldValueBiases(Rewrite):
+    """Moves the bias of v into the output projection. It passes through, as weights add up to 1."""
+
+    work = "Folding biases"
+
+    def rewrite(self, model: ir.Model) -> None:
+        count = sum(_fold_value_bias(node) for node in list(model.graph) if _is_plain_attention(node))
+        if count:
+            self.observed.changed.append(
+                f"the bias of v went into the next weights in {counted(count, 'layer')}"
+            )
+
+
+def _is_plain_attention(node: ir.Node) -> bool:
+    """Tell whether it is packed attention with no grouped heads, no cache and no mask."""
+    heads = node.attributes.get_int("q_num_heads")
+    is_packed = operator(node) == "Attention" and heads and heads == node.attributes.get_int("kv_num_heads")
+    is_plain = not any(node.inputs[3:]) and len(node.outputs) == 1
+    return bool(is_packed or operator(node) == MULTI_HEAD_ATTENTION) and is_plain
+
+
+def _fold_value_bias(attention: ir.Node) -> bool:
+    v = input_at(attention, 2)
+    product = only_reader(attention.outputs[0])
+    addition = only_reader(product.outputs[0]) if product else None
+    values = _Linear.giving(v) if v else None
+    output = _Linear.giving(addition.outputs[0]) if addition else None
+    if not (addition and values and values.bias and output and output.bias) or output.product is not product:
+        return False
+    value_bias, matrix, output_bias = map(_tensor, (values.bias, output.matrix, output.bias))
+
+    def joined_bias() -> np.ndarray:
+        return output_bias.numpy() + value_bias.numpy().astype(np.float64) @ matrix.numpy()
+
+    bias = _derived(output.bias, "with_v", [output.width], joined_bias)
+    attention.replace_input_with(2, values.product.outputs[0])
+    substitute(output.result, Editor(addition).op("Add", output.product.outputs[0], bias))
+    return True
 
 
 def join_projections(editor: Editor, results: Sequence[ir.Value]) -> ir.Value | None:

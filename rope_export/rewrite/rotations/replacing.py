@@ -193,9 +193,10 @@ class Replacer:
 
         def fitted(table: ir.Value, at_angle_zero: int) -> ir.Value:
             if has_prefix:
-                # Prefix tokens get rows that leave them as they are.
-                prefix = editor.op("Sub", editor.length(x, 2), editor.length(table, 1))
-                shape = editor.op("Concat", editor.length(table, 0), prefix, editor.length(table, 2), axis=0)
+                # Prefix tokens get rows that leave them as they are. Both tables have the same shape.
+                cos, _ = tables
+                prefix = editor.op("Sub", editor.length(x, 2), editor.length(cos, 1))
+                shape = editor.op("Concat", editor.length(cos, 0), prefix, editor.length(cos, 2), axis=0)
                 rows = editor.op("Expand", np.array(at_angle_zero, dtype), shape)
                 table = editor.op("Concat", rows, table, axis=1)
             if target.fused:

@@ -99,7 +99,9 @@ class Planner:
             return [Scenario.of(self.fixed_grid)]
 
         reach = Reach(self._usual_length() - 1, long_inputs=False, takes_positions=not signature.is_resampled)
-        candidates = model_scenarios(signature, signature.two_dimensional, [], reach)
+        whole_model = model_scenarios(signature, signature.two_dimensional, [], reach)
+        # Invalid inputs are refused ahead of the layer.
+        candidates = [scenario for scenario in whole_model if not scenario.invalid]
         if not candidates:
             raise NotRunError("the file takes no size within the range")
         affordable = [
