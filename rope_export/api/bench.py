@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rope_export.jobs.timing import plan_races, run_race
+from rope_export.jobs.timing import plan_races
 from rope_export.request.options import BenchOptions
 from rope_export.sources.resolve import Source
 from rope_export.system.api_lock import exclusive
@@ -11,10 +11,11 @@ from rope_export.verdict.results import Report, combined
 
 @exclusive
 def bench(*sources: Source, **keywords: Any) -> Report:
-    """Verify and time the portable and fused graphs of each RoPE.
+    """Verify our graphs of each model or RoPE, and time them beside the stock export.
 
     Args:
-        *sources: Built-ins' names, spec files, configs or Hugging Face ids. With none, the standard work.
+        *sources: Whole models, as folders, Hugging Face ids or `file.py:function`; or RoPEs, as built-ins'
+            names, spec files or configs. With none, the standard RoPEs.
         **keywords: The command's options.
 
     Returns:
@@ -26,8 +27,8 @@ def bench(*sources: Source, **keywords: Any) -> Report:
     options = BenchOptions(sources, **keywords)
     races = plan_races(options)
     reports = []
-    for done, jobs in enumerate(races):
+    for done, race in enumerate(races):
         if options.progress:
             options.progress(done, len(races))
-        reports.append(run_race(jobs, options.seconds))
+        reports.append(race())
     return combined(reports)

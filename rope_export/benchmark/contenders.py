@@ -25,6 +25,7 @@ from rope_export.graphs.plan import Plan
 from rope_export.graphs.tracing import export_arguments, trace
 from rope_export.runtimes.ort import CpuSession
 from rope_export.sources.upstream.quiet import quiet_transformers
+from rope_export.verdict.results import COPY_NAME
 from rope_export.verification.rope_graphs.expected import expected_at_step
 from rope_export.verification.scenarios.rope_graphs import feeder_of
 
@@ -32,7 +33,7 @@ STOCK = "stock"
 STOCK_23 = "stock, opset 23"
 SLIMMED = "stock, then onnxslim"
 KERNEL = "RotaryEmbedding alone"
-COPY = "copy of q and k"
+COPY = COPY_NAME
 # This only tells the same RoPE from another. Upstream's fp32 angles are not held to our budget.
 SAME_WORK_WITHIN = 0.1
 MAX_CAUSE_CHARACTERS = 120

@@ -11,12 +11,14 @@ from rope_export.reports.cases import Group, groups, scientific
 from rope_export.reports.findings import counted_line, repeats
 from rope_export.reports.remarks import remarks
 from rope_export.reports.summary import EVIDENCE_HEADINGS, evidence_rows, last_line
-from rope_export.verdict.results import CaseResult, Report, Timing
+from rope_export.verdict.results import COPY_NAME, CaseResult, Report, Timing
 from rope_export.verdict.runtime_messages import without_runtime_noise
 
 SHOWN_OF_EACH_CODE = 10
 # A reason is cut to this length in a table.
 REASON_WIDTH = 80
+# A table with a timing this long is in milliseconds.
+LONG_SECONDS = 0.02
 
 
 def print_report(screen: Console, report: Report, verbose: bool) -> None:
@@ -56,18 +58,20 @@ def _print_not_run(screen: Console, report: Report) -> None:
 def _print_timings(screen: Console, timings: list[Timing]) -> None:
     for work, group in groupby(timings, lambda timing: timing.work):
         rows = list(group)
-        # The copy of q and k comes last.
-        copy = rows[-1].median_seconds
+        copy = next((row.median_seconds for row in rows if row.graph == COPY_NAME), None)
+        is_long = any((row.median_seconds or 0) >= LONG_SECONDS for row in rows)
+        unit, per_second = ("ms", 1e3) if is_long else ("us", 1e6)
         say(screen, work, "bold")
         terminal.table(
             screen,
-            ["Graph", "Median", "Against stock", "Copies", "Remark"],
+            ["Graph", "Median", "Against stock", "Copies", "Peak memory", "Remark"],
             (
                 [
                     row.graph,
-                    f"{row.median_seconds * 1e6:,.1f} us" if row.median_seconds else "not run",
+                    f"{row.median_seconds * per_second:,.1f} {unit}" if row.median_seconds else "not run",
                     f"{row.speedup:.2f}x" if row.speedup else "",
                     f"{row.median_seconds / copy:.2f}" if row.median_seconds and copy else "",
+                    f"{row.peak_bytes / 1e6:,.0f} MB" if row.peak_bytes else "",
                     row.remark,
                 ]
                 for row in rows

@@ -17,6 +17,7 @@ from rope_export.backbones.reference.backbone import Backbone
 from rope_export.backbones.reference.footprint import Footprint
 from rope_export.backbones.spellings.mending import Spellings
 from rope_export.backbones.spellings.survey import spellings_of
+from rope_export.backbones.tracing.experts import experts_for
 from rope_export.backbones.tracing.failures import export_finding
 from rope_export.backbones.tracing.graph_interface import Form, cached_form, plain_form
 from rope_export.backbones.tracing.onnx_export import export_copy, exportable_copy, interface_of
@@ -97,7 +98,7 @@ class BackboneJob:
         self._work.mkdir()
 
         # It is copied before it has run, since a model may keep tables for the sizes that it has seen.
-        module = exportable_copy(model.module, self._request.dtype, self._gate.target)
+        module = exportable_copy(model.module, self._request.dtype, experts_for(self._gate.target))
         model.lift_bf16()
         if self._request.options.cache:
             form = cached_form(model, self._size, self._request.sizes.past)

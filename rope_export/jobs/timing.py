@@ -1,23 +1,28 @@
-"""The steps of `bench`: our graphs of one RoPE are verified, and then timed beside the stock export."""
+"""Plans `bench`, and times a RoPE: our graphs of it are verified, and then run beside the stock export."""
 
 import importlib.util
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from rope_export.core.dtypes import BF16, Arrays, DType, parse_dtype
 from rope_export.core.errors import RequestError, missing_extra
 from rope_export.core.packing import Packing
 from rope_export.core.scenarios import Step
-from rope_export.core.sizes import Grid, Size, parse_grid
+from rope_export.core.sizes import Grid, Size, in_range, parse_grid
 from rope_export.core.targets import parse_target
 from rope_export.graphs.plan import Plan
 from rope_export.jobs.rope_graph import GraphJob, max_position_for
 from rope_export.request.gate import Gate
-from rope_export.request.options import BenchOptions
+from rope_export.request.options import BenchOptions, several
 from rope_export.request.sizes import FixedSizes
 from rope_export.runtimes.providers import Provider, available_provider
+from rope_export.sources.hub import is_hub_id
 from rope_export.sources.resolve import load, load_builtin
+from rope_export.sources.spec_file import builtin_texts
 from rope_export.sources.variant import Variant
+from rope_export.system.files import scratch_folder
 from rope_export.system.stages import stage
 from rope_export.verdict.results import Report, Timing, combined
 
@@ -31,27 +36,66 @@ STANDARD_WORK = (
 DEFAULT_GRID = (32, 32)
 DEFAULT_LENGTH = 512
 TARGETS = ("portable", "fused")
+MAX_THREADS = 1024
 
 
-def plan_races(options: BenchOptions) -> list[list[GraphJob]]:
-    """Return our graphs for each RoPE that is to be timed. Raises RequestError if the request is bad."""
+def plan_races(options: BenchOptions) -> list[Callable[[], Report]]:
+    """Return a function for each model or RoPE, which times it. Raises RequestError if the request is bad."""
     dtype = parse_dtype(options.dtype)
     provider = available_provider(options.provider or "cpu")
     if provider.name not in ("cpu", "cuda") or dtype == BF16:
         raise RequestError(
             f"bench cannot time {dtype.name} on {provider.name}.", "Use fp32 or fp16, on cpu or cuda."
         )
-    for package in ("transformers", "onnxslim"):
-        if importlib.util.find_spec(package) is None:
-            raise missing_extra("bench", package, "bench")
+    in_range("--threads", options.threads, 1, MAX_THREADS)
     if not options.sources and (options.grid or options.length or options.part or options.layer_type):
         raise RequestError("The standard work has its own sizes and RoPEs.", "Name a source.")
 
+    names = [os.fspath(source) for source in options.sources]
+    models = [] if options.rope_only else [name for name in names if _is_model(name)]
+    ropes = [name for name in names if name not in models]
+    for target in map(parse_target, several(options.target)):
+        if not models or target.operators is not None:
+            raise RequestError(
+                f"bench cannot time that for {target.name}.",
+                "--target is for a whole model: portable, fused, onnxruntime or genai.",
+            )
+    if models and options.layer_type:
+        raise RequestError("A whole model is timed with all its layers.", "Add --rope-only.")
+
+    races: list[Callable[[], Report]] = [partial(_race_model, name, options) for name in models]
+    if ropes or not models:
+        races += _rope_races(ropes, options, dtype, provider)
+    return races
+
+
+def _is_model(name: str) -> bool:
+    """Tell whether a source is a folder, an id or a function. A built-in goes before a folder of its name."""
+    if os.path.isfile(name) or name.lower() in builtin_texts():
+        return False
+    return os.path.isdir(name) or is_hub_id(name) or ".py:" in name
+
+
+def _race_model(name: str, options: BenchOptions) -> Report:
+    # This imports torch, which a bad request should not have to wait for.
+    from rope_export.jobs.model_timing import ModelRace
+
+    with scratch_folder() as scratch:
+        return ModelRace(name, options, scratch).run()
+
+
+def _rope_races(
+    sources: Sequence[str], options: BenchOptions, dtype: DType, provider: Provider
+) -> Iterator[Callable[[], Report]]:
+    for package in ("transformers", "onnxslim"):
+        if importlib.util.find_spec(package) is None:
+            raise missing_extra("bench", package, "bench")
     variants = []
-    for source in options.sources:
+    for source in sources:
         variants += load(source, part=options.part, layer_type=options.layer_type)
     grid = None if options.grid is None else parse_grid(options.grid)
-    return [_jobs(variant, size, dtype, provider) for variant, size in _work(variants, grid, options.length)]
+    for variant, size in _work(variants, grid, options.length):
+        yield partial(_race_rope, _jobs(variant, size, dtype, provider), options)
 
 
 def _jobs(variant: Variant, size: Size, dtype: DType, provider: Provider) -> list[GraphJob]:
@@ -85,8 +129,8 @@ def _step(plan: Plan, size: Size) -> Step:
     return Step(size, Step(size).positions_on(plan.rope.axis_count)[:, :1])
 
 
-def run_race(jobs: Sequence[GraphJob], seconds: float) -> Report:
-    """Verify our graphs of one RoPE, and time them and their rivals in turns for about `seconds`."""
+def _race_rope(jobs: Sequence[GraphJob], options: BenchOptions) -> Report:
+    """Verify our graphs of one RoPE, and time them and their rivals in turns."""
     from rope_export.benchmark.contenders import STOCK, Contender, Rivals
     from rope_export.benchmark.timing import median_seconds, runner
 
@@ -109,8 +153,10 @@ def run_race(jobs: Sequence[GraphJob], seconds: float) -> Report:
     runners = {}
     for contender in contenders:
         if contender.feeds:
-            runners[contender.name] = runner(contender.content, contender.feeds, jobs[0].gate.provider.name)
-    medians = median_seconds(runners, seconds)
+            runners[contender.name] = runner(
+                contender.content, contender.feeds, jobs[0].gate.provider.name, options.threads
+            )
+    medians = median_seconds(runners, options.seconds)
 
     report = combined(reports)
     work = (

@@ -24,6 +24,7 @@ Progress = Callable[[int, int], None]
 
 SOURCE_HELP = "A built-in's name, a spec file, a config.json or its folder, or a Hugging Face id."
 MODEL_HELP = "A transformers, timm or diffusers folder or id, or file.py:function."
+BENCH_HELP = "A model (a folder, id or file.py:function), or a RoPE (a built-in, spec or config.json)."
 FORCE_HELP = "Replace a file that is not an earlier output of the same kind. Never an input."
 MODEL = "Model"
 GRAPH = "Graph"
@@ -281,11 +282,26 @@ AgainstOptions = CheckOptions | FixOptions
 
 @dataclass(frozen=True)
 class BenchOptions(OneSizeOptions, LayerOptions, RunOptions):
-    """Time our graphs beside the stock export. With no source: the standard work."""
+    """Time a whole model, or a RoPE alone, beside the stock export. With no source: the standard RoPEs."""
 
-    sources: SourcesArgument = ()
+    sources: Annotated[
+        Sequence[File], Option("[SOURCE]...", BENCH_HELP, type=list[str], positional=True)
+    ] = ()
     _: KW_ONLY
     dtype: DTypeOption = "fp32"
+    target: Annotated[
+        str | Sequence[str],
+        Option(
+            "NAME",
+            "For a whole model; several allowed. Default: fused, onnxruntime and genai.",
+            GRAPH,
+            list[str],
+        ),
+    ] = ()
+    rope_only: Annotated[
+        bool, Option("", "Time only the RoPE of a folder or id.", type=bool, flags=("--rope-only",))
+    ] = False
+    threads: Annotated[int, Option("N", "The threads of each graph on the CPU.", type=int)] = 1
     seconds: float = 3.0
     progress: Progress | None = None
 

@@ -73,6 +73,10 @@ class GraphResult:
     heatmap: list[list[float]] = field(default_factory=list)
 
 
+# The name of the graph that only copies q and k, which no rotation can beat.
+COPY_NAME = "copy of q and k"
+
+
 @dataclass(frozen=True)
 class Timing:
     work: str
@@ -81,6 +85,8 @@ class Timing:
     median_seconds: float | None
     speedup: float | None
     remark: str = ""
+    # Of a whole model: its weights, and the most that a run holds at once.
+    peak_bytes: int | None = None
 
 
 @dataclass(frozen=True)

@@ -11,18 +11,22 @@ from torch import Tensor
 
 from rope_export.core.targets import Target
 
-IMPLEMENTATION = "rope_export_blocks"
+IN_BLOCKS = "rope_export_blocks"
 # This is the one form of transformers' own that exports. It gathers weights for each token.
 FOR_EACH_TOKEN = "batched_mm"
 
 
-def choose_experts(config: Any, target: Target) -> None:
-    """Make the experts of a model with this config run in a form that exports for the target."""
+def experts_for(target: Target) -> str:
+    """Return the form of the experts for a target. A vendor may lack the operators that fill blocks."""
+    return IN_BLOCKS if target.operators is None else FOR_EACH_TOKEN
+
+
+def use_experts(config: Any, form: str) -> None:
+    """Make the experts of a model with this config run in that form."""
     from transformers.integrations.moe import ExpertsInterface
 
-    ExpertsInterface.register(IMPLEMENTATION, experts_in_blocks)
-    # A vendor's list may lack the operators that fill the blocks.
-    config._experts_implementation = IMPLEMENTATION if target.operators is None else FOR_EACH_TOKEN
+    ExpertsInterface.register(IN_BLOCKS, experts_in_blocks)
+    config._experts_implementation = form
 
 
 def experts_in_blocks(experts: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:

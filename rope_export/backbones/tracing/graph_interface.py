@@ -39,6 +39,7 @@ class Form:
     output_dims: dict[str, Dims] = field(default_factory=dict)
     # The inputs that are left out of a graph that does not read them.
     optional: list[str] = field(default_factory=list)
+    has_cache: bool = False
 
 
 def plain_form(backbone: Backbone, size: Size | None) -> Form:
@@ -143,7 +144,7 @@ def cached_form(backbone: Backbone, size: Size | None, past: int | None) -> Form
 
     if size:
         dims = _fixed_dims(examples)
-    return Form(examples, dims, ["logits", *presents], _step, presents)
+    return Form(examples, dims, ["logits", *presents], _step, presents, has_cache=True)
 
 
 def _step(model: nn.Module, inputs: Mapping[str, Tensor]) -> Tensors:

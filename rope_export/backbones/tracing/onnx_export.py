@@ -16,7 +16,7 @@ from rope_export.backbones.calling import spare_copy
 from rope_export.backbones.spellings.mending import Spellings
 from rope_export.backbones.spellings.stored_values import short_buffers
 from rope_export.backbones.tracing.equal_layers import equal_layers
-from rope_export.backbones.tracing.experts import choose_experts
+from rope_export.backbones.tracing.experts import use_experts
 from rope_export.backbones.tracing.graph_interface import Form
 from rope_export.backbones.tracing.mended_model import MendedModel
 from rope_export.backbones.tracing.repeating import expand, tracing_once
@@ -59,10 +59,11 @@ def _cast_if_float(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != dtype else tensor
 
 
-def exportable_copy(module: nn.Module, dtype: DType, target: Target) -> nn.Module:
+def exportable_copy(module: nn.Module, dtype: DType, experts: str) -> nn.Module:
     """Return a copy of a model to export. It shares the weights, or has them in fp16.
 
-    onnxruntime has no bf16 arithmetic, so the copy for bf16 keeps fp32.
+    onnxruntime has no bf16 arithmetic, so the copy for bf16 keeps fp32. `experts` names the form in
+    which a mixture of experts from transformers is to run.
     """
 
     def exported_weight(weight: nn.Parameter) -> nn.Parameter:
@@ -74,7 +75,7 @@ def exportable_copy(module: nn.Module, dtype: DType, target: Target) -> nn.Modul
     for submodule in result.modules():
         config: Any = getattr(submodule, "config", None)
         if hasattr(config, "_experts_implementation"):
-            choose_experts(config, target)
+            use_experts(config, experts)
         for name, buffer in submodule.named_buffers(recurse=False):
             if buffer.dtype in (torch.float64, torch.bfloat16):
                 setattr(submodule, name, buffer.float())

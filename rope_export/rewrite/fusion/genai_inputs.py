@@ -19,6 +19,7 @@ from rope_export.onnx_files.editing import Editor, needed_values, substitute
 from rope_export.onnx_files.interface.signature import CONTENT, Role
 from rope_export.onnx_files.metadata import PADDING, RIGHT_ONLY
 from rope_export.onnx_files.nodes import operator
+from rope_export.onnx_files.onnx_file import OnnxFile
 from rope_export.onnx_files.operator_groups import GROUP_QUERY_ATTENTION
 from rope_export.rewrite.base import Rewrite
 from rope_export.rewrite.fusion.base import axis_lengths, type_of, varied_probes
@@ -70,9 +71,7 @@ class AdaptInputs(Rewrite):
         model.metadata_props[PADDING] = RIGHT_ONLY
         self._update_signature(refuses_left_padding=True)
         self.observed.changed.append("a batch that is padded on the left now gives an error, or NaN")
-        if any(
-            node not in nodes and operator(node) != "Shape" for past in pasts for node in past.consumers()
-        ):
+        if not shares_cache(self.file):
             self.observed.notes.append(GROWING_CACHE)
 
     def _drop_positions(self, model: ir.Model, inputs: Mapping[str | None, ir.Value], mask: "_Mask") -> None:
@@ -164,3 +163,11 @@ class _Mask:
     def _of_new_tokens(self, value: ir.Value) -> ir.Value:
         op = self.editor.op
         return op("Slice", value, self.past_length(), [np.iinfo(np.int64).max], [1])
+
+
+def shares_cache(file: OnnxFile) -> bool:
+    """Tell whether each past and its present can be one buffer, as only GroupQueryAttention reads them."""
+    names = {entry.past for entry in file.signature.cache}
+    pasts = [value for value in file.model.graph.inputs if value.name in names]
+    readers = {operator(node) for past in pasts for node in past.consumers()}
+    return readers - {"Shape"} == {GROUP_QUERY_ATTENTION}

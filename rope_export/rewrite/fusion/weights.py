@@ -85,9 +85,9 @@ def _derived(
 
 
 class FoldScales(Rewrite):
-    """Folds the scale of a residual branch, such as a layer scale, into the branch's last projection.
+    """Folds a layer scale, which has a number for each channel, into its residual branch's last projection.
 
-    A scale of q or k stays, since `check` could not find it in the weights from a config alone.
+    Other scales stay, since `check` could not tell them from a fault once they are in the weights.
     """
 
     work = "Folding scales"
@@ -108,7 +108,7 @@ def _fold(node: ir.Node, scale: ir.Value) -> bool:
     linear = _Linear.giving(scaled)
     if tensor is None or linear is None or scaled.consumers() != (node,) or scaled.is_graph_output():
         return False
-    if tensor.shape.numpy() not in ((), (1,), (linear.width,)):
+    if tensor.shape.numpy() != (linear.width,):
         return False
     factors = tensor.numpy().astype(np.float32)
     weights = [value for value in (linear.matrix, linear.bias) if value]

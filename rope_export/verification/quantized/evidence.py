@@ -4,13 +4,15 @@ The *float twin* is a copy of the file that rounds no activation, and has the mo
 of the quantized ones. It can be compared with the model as strictly as any float file.
 """
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
+import torch
 
 from rope_export.backbones.reference.backbone import Backbone
 from rope_export.core.errors import RunError
@@ -140,8 +142,19 @@ def _blocked_signals(twin: FloatTwin, twin_file: OnnxFile, comparison: ModelComp
 
 
 def _weights_of(backbone: Backbone) -> ModelWeights:
-    tensors = (*backbone.module.parameters(), *backbone.module.buffers())
+    module = backbone.module
+    tensors = (*module.parameters(), *module.buffers(), *_with_layer_scales(module))
     return ModelWeights([tensor.detach().float().numpy() for tensor in tensors if tensor.is_floating_point()])
+
+
+def _with_layer_scales(module: torch.nn.Module) -> Iterator[torch.Tensor]:
+    """Yield the weights of each block times its layer scales, which an exporter may have folded into them."""
+    for name, scale in module.named_parameters():
+        block = re.match(r".*\.\d+(?=\.)", name)
+        if block and scale.ndim == 1 and not name.endswith(("weight", "bias")):
+            for weight in module.get_submodule(block[0]).parameters():
+                if weight.ndim in (1, 2) and len(weight) == len(scale):
+                    yield (weight.detach().t() * scale.detach()).t()
 
 
 @dataclass
