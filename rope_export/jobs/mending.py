@@ -15,7 +15,7 @@ from rope_export.onnx_files.dataflow import sin_cos_count
 from rope_export.onnx_files.reading import OLDEST_OPSET
 from rope_export.request.gate import Gate
 from rope_export.rewrite.attention_settings import MendAttention
-from rope_export.rewrite.base import Workspace
+from rope_export.rewrite.base import Rewrite, Workspace
 from rope_export.rewrite.quantized.requantizing import DequantizeRope
 from rope_export.rewrite.rotations.mending import MendRope, Repair
 from rope_export.rewrite.rotations.replacing import Tracer
@@ -59,12 +59,14 @@ class Mender:
     # Whether the outputs or the user can say that the file's weights are the model's.
     can_judge_weights: bool
     weight_dependent: WeightDependent
+    # The comparison of the file as it is now, if one was made since it was last edited.
+    _evidence: RopeEvidence | None = field(default=None, init=False)
 
     def dequantize(self, always: bool = False) -> bool:
         """Take a RoPE that was quantized wrongly back to floats, and return whether it is in floats now."""
         workspace = self.workspace
         with suppress(RunError):
-            DequantizeRope(workspace, always)(self._model)
+            self._edit(DequantizeRope(workspace, always))
             if workspace.quantized_angles and not self.against.variants:
                 sites = detect_rope(self._model, workspace.file.feeder).sites
                 if any(has_quantized_frequencies(site.tables) for site in sites):
@@ -117,7 +119,7 @@ class Mender:
                 if self._raise_old_opset():
                     continue
                 tried.add((repair.where, repair.setting.name))
-                is_mended |= MendAttention(self.workspace, repair, evidence.count)(self._model).modified
+                is_mended |= self._edit(MendAttention(self.workspace, repair, evidence.count))
         return is_mended
 
     def look_up_longrope(self) -> list[int]:
@@ -154,12 +156,13 @@ class Mender:
 
     def _replace_ropes(self, repairs: Sequence[Repair]) -> bool:
         rewrite = MendRope(self.workspace, repairs, self.gate.target, self.gate.max_position, self.tracer)
-        return rewrite(self._model).modified
+        return self._edit(rewrite)
 
     def _raise_old_opset(self) -> bool:
         """Raise an opset that lacks the operators of a repair. If so, the file must be read again."""
         is_old = self._model.opset_imports[""] < OLDEST_OPSET
         if is_old:
+            self._evidence = None
             self.workspace.raise_opset(OLDEST_OPSET)
         return is_old
 
@@ -179,9 +182,17 @@ class Mender:
 
     def _compare_rope(self) -> RopeEvidence | None:
         """Compare the file as it is now, or return None if it cannot be read. May raise RunError."""
+        if self._evidence is not None:
+            return self._evidence
         file = self.workspace.file
         reading = read_within_limits(file, self.against.position_range(self.gate.max_position), runnable=None)
         if reading.found is None:
             return None
         file.feeder = reading.feeder
-        return compare_rope(reading.found, self.against.variants, self.gate.max_position)
+        self._evidence = compare_rope(reading.found, self.against.variants, self.gate.max_position)
+        return self._evidence
+
+    def _edit(self, rewrite: Rewrite) -> bool:
+        """Apply a rewrite, and return whether it changed anything."""
+        self._evidence = None
+        return rewrite(self._model).modified

@@ -5,8 +5,6 @@ import hashlib
 import mmap
 import os
 import re
-import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,7 +12,6 @@ from pathlib import Path
 
 import onnx
 import onnx_ir as ir
-from onnx import external_data_helper
 
 from rope_export.core.errors import RequestError
 from rope_export.onnx_files.external_data import load_nested_tensors
@@ -24,9 +21,10 @@ from rope_export.system.files import put_in_place, unmap_unreachable_files
 
 # This leaves room for the graph itself beside the weights.
 MAX_EMBEDDED_BYTES = MAX_FILE_BYTES - 2**26
-# The protobuf field numbers of ModelProto.graph and GraphProto.initializer.
+# The protobuf field numbers of ModelProto.graph, GraphProto.initializer and TensorProto.raw_data.
 GRAPH_FIELD = 7
 INITIALIZER_FIELD = 5
+RAW_DATA_FIELD = 9
 # Protobuf's wire type for a field that starts with its length.
 LENGTH_DELIMITED = 2
 # The data files that are written here have a hash of their content in their names.
@@ -97,14 +95,13 @@ def _refers_to(model: Path, data: Path) -> bool:
 
 def write_draft(file: OnnxFile, path: Path, external: bool = False) -> Draft:
     """Write a file to `path`. Its weights go beside it if they are too large, or if `external` is set."""
-    assert file.folder is not None
     model = file.model
     load_nested_tensors(model)
     weight_bytes = sum(
         value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value
     )
     if not external and weight_bytes <= MAX_EMBEDDED_BYTES:
-        _write_embedded(ir.to_proto(model), file.folder, path)
+        _write_embedded(model, path)
         return Draft(path)
     return Draft(path, _write_with_external_data(model, path))
 
@@ -131,29 +128,43 @@ def _write_with_external_data(model: ir.Model, path: Path) -> Path:
     return data
 
 
-def _write_embedded(proto: onnx.ModelProto, folder: Path, path: Path) -> None:
-    """Write a model with its weights inside it, one tensor at a time.
+def _write_embedded(model: ir.Model, path: Path) -> None:
+    """Write a model with its weights inside it, which are copied from file to file.
 
     Serializing the model in one call would hold its weights three times over.
     """
-    graph = onnx.GraphProto()
-    graph.CopyFrom(proto.graph)
-    graph.ClearField("initializer")
-    with tempfile.TemporaryFile(dir=path.parent) as body, path.open("wb") as file:
-        body.write(graph.SerializeToString())
-        for reference in proto.graph.initializer:
-            tensor = onnx.TensorProto()
-            tensor.CopyFrom(reference)
-            if external_data_helper.uses_external_data(tensor):
-                external_data_helper.load_external_data_for_tensor(tensor, str(folder))
-                tensor.ClearField("external_data")
-                tensor.ClearField("data_location")
-            content = tensor.SerializeToString()
-            body.writelines([_field_header(INITIALIZER_FIELD, len(content)), content])
-        proto.ClearField("graph")
-        file.writelines([proto.SerializeToString(), _field_header(GRAPH_FIELD, body.tell())])
-        body.seek(0)
-        shutil.copyfileobj(body, file)
+    proto = ir.to_proto(model)
+    parts: list[bytes | ir.ExternalTensor] = []
+    for tensor, value in zip(proto.graph.initializer, model.graph.initializers.values(), strict=True):
+        parts += _initializer_field(tensor, value.const_value)
+    proto.graph.ClearField("initializer")
+    parts.insert(0, proto.graph.SerializeToString())
+    proto.ClearField("graph")
+
+    with path.open("wb") as file:
+        file.writelines([proto.SerializeToString(), _field_header(GRAPH_FIELD, sum(map(_length, parts)))])
+        for part in parts:
+            if isinstance(part, bytes):
+                file.write(part)
+            else:
+                part.tofile(file)
+
+
+def _initializer_field(
+    proto: onnx.TensorProto, tensor: ir.TensorProtocol | None
+) -> list[bytes | ir.ExternalTensor]:
+    """Return the parts of one initializer's encoding. External data stays in its file until it is written."""
+    data: list[bytes | ir.ExternalTensor] = []
+    if isinstance(tensor, ir.ExternalTensor):
+        proto.ClearField("external_data")
+        proto.ClearField("data_location")
+        data = [_field_header(RAW_DATA_FIELD, _length(tensor)), tensor]
+    parts = [proto.SerializeToString(), *data]
+    return [_field_header(INITIALIZER_FIELD, sum(map(_length, parts))), *parts]
+
+
+def _length(part: bytes | ir.ExternalTensor) -> int:
+    return len(part) if isinstance(part, bytes) else part.length or part.nbytes
 
 
 def _field_header(number: int, length: int) -> bytes:

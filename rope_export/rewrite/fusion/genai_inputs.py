@@ -45,6 +45,8 @@ class AdaptInputs(Rewrite):
     def rewrite(self, model: ir.Model) -> None:
         nodes = [node for node in model.graph if operator(node) == GROUP_QUERY_ATTENTION]
         padding = padding_input(self.file)
+        if not shares_cache(self.file):
+            self.observed.notes.append(GROWING_CACHE)
         if not nodes or padding is None or self.file.signature.refuses_left_padding:
             return
         probes = varied_probes(self.file)
@@ -71,8 +73,6 @@ class AdaptInputs(Rewrite):
         model.metadata_props[PADDING] = RIGHT_ONLY
         self._update_signature(refuses_left_padding=True)
         self.observed.changed.append("a batch that is padded on the left now gives an error, or NaN")
-        if not shares_cache(self.file):
-            self.observed.notes.append(GROWING_CACHE)
 
     def _drop_positions(self, model: ir.Model, inputs: Mapping[str | None, ir.Value], mask: "_Mask") -> None:
         """Remove the input of positions. Any node that still reads it gets those that the operator counts."""

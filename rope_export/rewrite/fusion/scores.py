@@ -92,13 +92,13 @@ class ScoreReader:
         return node
 
     def _only_regroups(self, node: ir.Node) -> bool:
-        """Tell whether the node leaves each matrix of queries by keys as it is, and in its order."""
+        """Tell whether the node leaves each query's row of keys as it is, and in its order."""
         source = node.inputs[0]
         if operator(node) not in (*SAME_MEMORY, "Expand") or source is None:
             return False
         result = node.outputs[0]
         for probe in self._probes:
-            if probe.shape(source)[-2:] != probe.shape(result)[-2:]:
+            if probe.shape(source)[-1:] != probe.shape(result)[-1:]:
                 return False
             if probe.type(source).size != probe.type(result).size:
                 return False
@@ -135,7 +135,8 @@ class ScoreReader:
         axes = axis_lengths(mask, self._probes)
         is_shared_by_heads = all(fixed_length(lengths) == 1 for lengths in axes[:-2])
         has_kernels_axes = len(self._probes[0].shape(scores)) == 4
-        if mask is scores or len(axes) > 4 or not (is_shared_by_heads or has_kernels_axes):
+        is_by_query = self._probes[0].shape(scores)[-2:] == self._probes[0].shape(self._scores.passed[0])[-2:]
+        if mask is scores or len(axes) > 4 or not is_by_query or not (is_shared_by_heads or has_kernels_axes):
             raise CannotFuseError("its mask is not one of batch, heads, queries and keys")
         self._scores.masks.append(MaskTerm(kind, mask, type_of(mask, self._probes), axes))
 

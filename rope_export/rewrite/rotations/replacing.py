@@ -4,6 +4,7 @@
 A piece is a small serialized model, traced from one of `export`'s torch modules.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -11,7 +12,9 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
+from onnx import helper
 
 from rope_export.core.dtypes import Dims
 from rope_export.core.errors import RequestError
@@ -52,6 +55,9 @@ def tracer_elsewhere(stack: ExitStack) -> Tracer:
     worker = cache(lambda: stack.enter_context(Worker()))
 
     def trace(*arguments: Any) -> bytes:
+        if "torch" in sys.modules:
+            # Its memory is taken already, and another process would import it again.
+            return trace_piece(*arguments)
         try:
             return worker().call(trace_piece, *arguments)
         except WorkerLostError as error:
@@ -205,7 +211,10 @@ class Replacer:
                 table = editor.op("Expand", table, batch)
             return table
 
-        subgraph = self._trace("rotation_piece", layout, target, dtype)
+        if target.fused and layout.pairing in ("half", "adjacent"):
+            subgraph = _rotary_operator(layout)
+        else:
+            subgraph = self._trace("rotation_piece", layout, target, dtype)
         cos = fitted(tables[0], at_angle_zero=1)
         sin = fitted(tables[1], at_angle_zero=0)
         for place in places:
@@ -218,3 +227,18 @@ class Replacer:
             require_expressible(rope, self.target, last)
             record_last_position(self.file.model, last)
         return last
+
+
+def _rotary_operator(layout: Layout) -> bytes:
+    """Return a piece of one RotaryEmbedding node, which takes no torch to make."""
+    # 0 stands for the whole head.
+    width = layout.width if layout.width < layout.head_dim else 0
+    inputs = ["x", "cos", "sin"]
+    is_adjacent = int(layout.pairing == "adjacent")
+    node = helper.make_node(
+        "RotaryEmbedding", inputs, ["y"], interleaved=is_adjacent, rotary_embedding_dim=width
+    )
+    values = [onnx.ValueInfoProto(name=name) for name in (*inputs, "y")]
+    return helper.make_model(
+        helper.make_graph([node], "rotation", values[:-1], values[-1:])
+    ).SerializeToString()
