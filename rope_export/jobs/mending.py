@@ -19,6 +19,7 @@ from rope_export.rewrite.base import Rewrite, Workspace
 from rope_export.rewrite.quantized.requantizing import DequantizeRope
 from rope_export.rewrite.rotations.mending import MendRope, Repair
 from rope_export.rewrite.rotations.replacing import Tracer
+from rope_export.system.stages import stage
 from rope_export.verdict import codes
 from rope_export.verdict.codes import Code
 from rope_export.verdict.findings import finding
@@ -78,6 +79,7 @@ class Mender:
         """Replace each wrong RoPE by the model's, and return whether anything changed."""
         if not self.against.variants:
             return False
+        stage("Looking for faults in the RoPE")
         is_mended = False
         tried: set[tuple[str, str]] = set()
         with suppress(RunError):
@@ -103,6 +105,7 @@ class Mender:
         """Give each layer the model's scale, soft cap and window, and return whether anything changed."""
         if self.against.lacks_attention:
             return False
+        stage("Looking for faults in the attention layers")
         is_mended = False
         tried: set[tuple[str, str]] = set()
         with suppress(RunError):
