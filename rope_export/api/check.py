@@ -1,6 +1,6 @@
 """`check`: gate an ONNX file that something else wrote."""
 
-from rope_export.jobs.file_check import plan_checks, run_several
+from rope_export.jobs.file_check import plan_checks, run_checks
 from rope_export.request.options import CheckOptions, taking
 from rope_export.verdict.results import Report
 
@@ -21,7 +21,4 @@ def check(options: CheckOptions) -> Report:
     Raises:
         RequestError: The request is bad, or none of the files can be checked.
     """
-    checks = plan_checks(options)
-    if len(checks) == 1:
-        return checks[0].run()
-    return run_several(checks)
+    return run_checks(plan_checks(options))

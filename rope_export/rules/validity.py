@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
@@ -54,49 +54,61 @@ def is_runtime_operator(node: ir.Node, opset: int) -> bool:
     return not onnx.defs.has(node.op_type) and ("", node.op_type) in _runtime_schemas()
 
 
-def validity_findings(content: bytes | Path, model: ir.Model, target: Target) -> Iterator[Finding]:
-    """Yield a finding for each of onnxruntime's operators that the target lacks, and if the checker objects.
+class Checker:
+    """The full ONNX checker on one file. It runs once, however many targets the file is held to."""
 
-    Args:
-        content: The serialised model or its path, for the ONNX checker.
-        model: The same model, loaded.
-        target: Where it is meant to run.
-    """
-    runtime_nodes = _runtime_nodes(model)
+    def __init__(self, content: bytes | Path, model: ir.Model) -> None:
+        """Take the serialised model or its path, and the same model, loaded."""
+        self._content = content
+        self.model = model
+        # The objections to copies of the file, by whether they keep the declared shapes of inner values.
+        self._copy_errors: dict[bool, Exception | None] = {}
+
+    @cached_property
+    def runtime_nodes(self) -> dict[str, list[ir.Node]]:
+        """The nodes of onnxruntime's own operators, by operator."""
+        opset = self.model.opset_imports.get("", 1)
+        by_operator = dict[str, list[ir.Node]]()
+        for node in all_nodes(self.model):
+            if is_runtime_operator(node, opset):
+                by_operator.setdefault(operator(node), []).append(node)
+        return by_operator
+
+    def error_for(self, target: Target) -> Exception | None:
+        """Return the checker's objection to the file, or to a copy if it cannot take the file as it is."""
+        if self._needs_copy:
+            return self._copy_error(keeps_shapes=False)
+        if self._file_error and STALE.search(str(self._file_error)):
+            # onnxruntime infers the inner shapes anew, so stale ones matter only to other runtimes.
+            return self._copy_error(keeps_shapes=not target.runtime_operators)
+        return self._file_error
+
+    @cached_property
+    def _needs_copy(self) -> bool:
+        return bool(self.runtime_nodes) or _has_uncheckable_weights(self.model)
+
+    @cached_property
+    def _file_error(self) -> Exception | None:
+        return _rejection(self._content)
+
+    def _copy_error(self, keeps_shapes: bool) -> Exception | None:
+        if keeps_shapes not in self._copy_errors:
+            misplaced = {name for name, nodes in self.runtime_nodes.items() if not nodes[0].domain}
+            self._copy_errors[keeps_shapes] = _rejection(_checkable(self._content, misplaced, keeps_shapes))
+        return self._copy_errors[keeps_shapes]
+
+
+def validity_findings(checker: Checker, target: Target) -> Iterator[Finding]:
+    """Yield a finding for each onnxruntime operator that the target lacks, and if the checker objects."""
     # A vendor's target has its own list, and reports what is not on it.
     if not target.runtime_operators and target.operators is None:
-        for name, nodes in runtime_nodes.items():
+        for name, nodes in checker.runtime_nodes.items():
             message = f"{name} is onnxruntime's own ({counted(len(nodes), 'node')})."
             yield finding(codes.RUNTIME_OPERATOR, message, nodes[0])
 
-    if error := _checker_error(content, model, target, runtime_nodes):
+    if error := checker.error_for(target):
         message = f"The full ONNX checker rejects the graph. {summary(error)}"
         yield finding(codes.INVALID, message, remedy=_remedy_for(error))
-
-
-def _runtime_nodes(model: ir.Model) -> dict[str, list[ir.Node]]:
-    """Return the nodes of onnxruntime's own operators, by operator."""
-    opset = model.opset_imports.get("", 1)
-    by_operator = dict[str, list[ir.Node]]()
-    for node in all_nodes(model):
-        if is_runtime_operator(node, opset):
-            by_operator.setdefault(operator(node), []).append(node)
-    return by_operator
-
-
-def _checker_error(
-    content: bytes | Path, model: ir.Model, target: Target, runtime_nodes: dict[str, list[ir.Node]]
-) -> Exception | None:
-    """Return the checker's objection to the file, or to a copy if it cannot take the file as it is."""
-    if runtime_nodes or _has_uncheckable_weights(model):
-        misplaced = {name for name, nodes in runtime_nodes.items() if not nodes[0].domain}
-        return _rejection(_checkable(content, misplaced, keeps_shapes=False))
-
-    error = _rejection(content)
-    if error and STALE.search(str(error)):
-        # onnxruntime infers the inner shapes anew, so stale ones matter only to other runtimes.
-        return _rejection(_checkable(content, misplaced=set(), keeps_shapes=not target.runtime_operators))
-    return error
 
 
 def _has_uncheckable_weights(model: ir.Model) -> bool:
@@ -115,7 +127,8 @@ def _rejection(model: bytes | Path | onnx.ModelProto) -> Exception | None:
     try:
         onnx.checker.check_model(model, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
-        return error
+        # The traceback would keep the copy in memory.
+        return error.with_traceback(None)
     return None
 
 

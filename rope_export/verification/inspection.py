@@ -10,6 +10,7 @@ from rope_export.onnx_files.onnx_file import OnnxFile
 from rope_export.onnx_files.operator_groups import HALF_TYPE_NAMES
 from rope_export.onnx_files.precision import quantized_weight_type
 from rope_export.rules.all_rules import rule_findings
+from rope_export.rules.validity import Checker
 from rope_export.verdict import codes
 from rope_export.verdict.coverage import Coverage
 from rope_export.verdict.findings import finding
@@ -30,11 +31,13 @@ def file_subject(name: str, model: ir.Model, provider: str, target: Target) -> S
     return Subject(source=name, label=name, dtype=dtype, provider=provider, target=target.name, graph="model")
 
 
-def apply_rules(file: OnnxFile, target: Target, subject: Subject) -> Observations:
-    """Check a file that has been written against the target's rules."""
+def apply_rules(
+    file: OnnxFile, target: Target, subject: Subject, checker: Checker | None = None
+) -> Observations:
+    """Check a file that has been written against the target's rules. Targets may share a `checker`."""
     assert file.content is not None
     observed = Observations()
-    observed.add_findings(RULES, rule_findings(file.content, file.model, target))
+    observed.add_findings(RULES, rule_findings(file.content, file.model, target, checker))
     observed.outcomes.append(Passed(RULES, Coverage(subject.title, "rules")))
     return observed
 

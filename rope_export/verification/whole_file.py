@@ -1,9 +1,10 @@
 """Gathers the evidence on a whole file: its RoPE, its outputs or that it runs, and its runs on devices."""
 
-from collections.abc import Collection, Sequence
+import copy
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import TYPE_CHECKING
+from functools import cached_property, wraps
+from typing import TYPE_CHECKING, Self, TypeVarTuple
 
 from rope_export.core.errors import RunError
 from rope_export.core.scenarios import Scenario
@@ -76,6 +77,27 @@ class Scope:
     unmended: Collection[Code] = ()
 
 
+Arguments = TypeVarTuple("Arguments")
+
+
+def _once(
+    examine: Callable[["WholeFile", *Arguments], Observations],
+) -> Callable[["WholeFile", *Arguments], Observations]:
+    """Make a method of `WholeFile` do its work once for the same arguments, whichever target asks."""
+
+    @wraps(examine)
+    def remembered(whole: "WholeFile", *arguments: *Arguments) -> Observations:
+        key = examine, arguments
+        if key not in whole.gathered:
+            whole.gathered[key] = examine(whole, *arguments)
+        # The caller gets a copy, which it may add to.
+        observed = Observations()
+        observed.extend(whole.gathered[key])
+        return observed
+
+    return remembered
+
+
 class WholeFile:
     """Gathers the evidence on one file, a kind in each method."""
 
@@ -96,6 +118,8 @@ class WholeFile:
         self.scope = scope
         self.devices = devices
         self.range = against.position_range(scope.max_position)
+        # The evidence so far, by the method and the arguments that gave it.
+        self.gathered: dict[Hashable, Observations] = {}
 
         stage("Comparing the RoPE" if against.variants else "Finding the RoPE")
         readable = file.with_model(as_specified(file.model))
@@ -117,6 +141,13 @@ class WholeFile:
             except RunError as error:
                 self._error = error
 
+    def on_devices(self, devices: Devices | None) -> Self:
+        """Return the same file with another target's further providers. The two share their evidence."""
+        other = copy.copy(self)
+        other.devices = devices
+        return other
+
+    @_once
     def examine_rope(self) -> Observations:
         """Give the evidence that needs no weights: the RoPE, and the attention layers."""
         observed = inspect_signature(self.file.signature, self.subject)
@@ -134,6 +165,7 @@ class WholeFile:
             observed.warnings += short_range_warnings(self.file.signature, self.against, last_in_tables)
         return observed
 
+    @_once
     def examine_runs(self) -> Observations:
         """Run the file, and compare its outputs if there is a model."""
         assert self.devices is not None
@@ -160,23 +192,28 @@ class WholeFile:
             isinstance(outcome, Failed) and _is_fatal(outcome) for outcome in on_the_cpu.outcomes
         )
         for provider in self.devices.further:
-            claim = on_provider(provider.name)
             if has_failed:
-                observed.outcomes.append(Unknown(claim, FAILED_BEFORE))
+                observed.outcomes.append(Unknown(on_provider(provider.name), FAILED_BEFORE))
                 if provider.tool:
                     observed.tools.append(
                         ToolRun(provider.name, provider.tool, "not_run", remark=FAILED_BEFORE)
                     )
-            elif self.against.backbone and not self._is_quantized:
-                subject = replace(self.subject, provider=provider.name)
-                comparison = replace(
-                    self._comparison, provider=provider, subject=subject, context=Context.RIGHT_ON_THE_CPU
-                )
-                observed.extend(comparison.compare_on_device(claim, self._tries_guard))
             else:
-                observed.extend(self._compare_with_cpu(provider, claim))
+                observed.extend(self._run_on_device(provider))
         return observed
 
+    @_once
+    def _run_on_device(self, provider: Provider) -> Observations:
+        claim = on_provider(provider.name)
+        if not self.against.backbone or self._is_quantized:
+            return self._compare_with_cpu(provider, claim)
+        subject = replace(self.subject, provider=provider.name)
+        comparison = replace(
+            self._comparison, provider=provider, subject=subject, context=Context.RIGHT_ON_THE_CPU
+        )
+        return comparison.compare_on_device(claim, self._tries_guard)
+
+    @_once
     def examine_angles(self, fp16_device: bool) -> Observations:
         """Look for angles that are too large for their type, or for a device that computes in fp16.
 
@@ -198,6 +235,7 @@ class WholeFile:
             observed.outcomes.append(Unknown(ANGLES, "the search gave up", gap))
         return observed
 
+    @_once
     def describe_ropes(self) -> Observations:
         """List the RoPEs that were found in the file, beside the model's if they were compared."""
         detection = self._reading.found

@@ -6,7 +6,7 @@ from rope_export.core.targets import parse_target
 from rope_export.rules.interface import unused_input_findings
 from rope_export.rules.structure import structure_findings
 from rope_export.rules.target import target_findings
-from rope_export.rules.validity import validity_findings
+from rope_export.rules.validity import Checker, validity_findings
 
 pytestmark = pytest.mark.quick
 
@@ -27,9 +27,8 @@ def test_rules_see_into_functions():
 
 def test_the_full_checker_sees_an_ill_typed_node():
     model = parse_graph(f"{SIGNATURE} {{ one = Constant<value_int=1>() y = Add(x, one) }}")
-    assert codes(
-        validity_findings(model.SerializeToString(), ir.from_proto(model), parse_target("portable"))
-    ) == ["invalid"]
+    checker = Checker(model.SerializeToString(), ir.from_proto(model))
+    assert codes(validity_findings(checker, parse_target("portable"))) == ["invalid"]
 
 
 def test_an_input_that_only_a_dead_node_reads_is_dropped():
