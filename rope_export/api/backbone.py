@@ -4,6 +4,7 @@ from pathlib import Path
 
 from rope_export.jobs.backbone_request import BackboneRequest
 from rope_export.onnx_files.output_kinds import written_by
+from rope_export.onnx_files.writing import Draft
 from rope_export.request.options import BackboneOptions, taking
 from rope_export.system.files import scratch_beside, scratch_folder
 from rope_export.system.protection import writing

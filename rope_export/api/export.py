@@ -6,6 +6,7 @@ from pathlib import Path
 from rope_export.graphs.plan import Plan
 from rope_export.jobs.rope_graph import plan_export
 from rope_export.onnx_files.output_kinds import written_by
+from rope_export.onnx_files.writing import replacing_model
 from rope_export.request.options import ExportOptions, taking
 from rope_export.system.files import write_whole
 from rope_export.system.protection import writing

@@ -13,6 +13,7 @@ from rope_export.core.dtypes import DType
 from rope_export.core.targets import parse_target
 from rope_export.onnx_files.onnx_file import OnnxFile
 from rope_export.onnx_files.reading import with_weights_on_disk
+from rope_export.onnx_files.writing import write_draft
 
 # The exporter's default.
 STOCK_OPSET = 20

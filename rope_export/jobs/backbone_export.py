@@ -35,6 +35,7 @@ from rope_export.onnx_files.example_inputs import read_examples
 from rope_export.onnx_files.metadata import RANDOM, WEIGHTS, graph_metadata, position_range, record_writer
 from rope_export.onnx_files.onnx_file import OnnxFile
 from rope_export.onnx_files.reading import with_weights_on_disk
+from rope_export.onnx_files.writing import Draft, write_draft
 from rope_export.request.against import against_backbone
 from rope_export.request.sizes import require_sizes_suit, require_whole_blocks
 from rope_export.rewrite.base import Workspace

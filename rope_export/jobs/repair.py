@@ -18,6 +18,7 @@ from rope_export.onnx_files.example_inputs import Examples, read_examples
 from rope_export.onnx_files.metadata import record_writer
 from rope_export.onnx_files.onnx_file import OnnxFile
 from rope_export.onnx_files.reading import open_file
+from rope_export.onnx_files.writing import Draft, write_draft
 from rope_export.request.against import load_against
 from rope_export.request.gate import Gate
 from rope_export.request.options import FixOptions

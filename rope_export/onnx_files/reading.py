@@ -18,6 +18,7 @@ from rope_export.onnx_files.external_data import (
 )
 from rope_export.onnx_files.nodes import read_by
 from rope_export.onnx_files.onnx_file import OnnxFile
+from rope_export.onnx_files.skeleton import Skeleton, read_skeleton
 from rope_export.onnx_files.soundness import DamagedError, require_sound
 from rope_export.system.files import require_utf8
 from rope_export.system.garbage_collector import collector_paused
@@ -48,7 +49,10 @@ def read_model(path: Path, needs_weights: bool = True) -> ir.Model:
     require_file(path)
     try:
         with collector_paused():
-            model = _parse(path)
+            model, skeleton = _load(path, needs_weights)
+            _require_usable(model)
+        if skeleton:
+            skeleton.attach_data(model)
         external = list(external_tensors(model))
         will_read(data_files(external))
         for tensor in external:
@@ -67,8 +71,8 @@ def require_file(path: Path) -> None:
         raise RequestError(cause, "Name an .onnx file.").within(path)
 
 
-def _parse(path: Path) -> ir.Model:
-    model = _load(path)
+def _require_usable(model: ir.Model) -> None:
+    """Bring a decoded model into its usual form. Raise RequestError if it is damaged or of no use."""
     if not model.opset_imports or not model.graph.outputs:
         raise RequestError("The file is truncated: it has no graph or no opset.", AGAIN)
 
@@ -87,11 +91,10 @@ def _parse(path: Path) -> ir.Model:
                 f"{value.name} is not a tensor of numbers.",
                 "Export the model without the tokenizer or other steps on strings, sequences or maps.",
             )
-    return model
 
 
-def _load(path: Path) -> ir.Model:
-    """Decode a file, or raise a RequestError that says what it is instead of ONNX."""
+def _load(path: Path, needs_weights: bool) -> tuple[ir.Model, Skeleton | None]:
+    """Decode a file or its skeleton, or raise a RequestError that says what it is instead of ONNX."""
     if path.stat().st_size > MAX_FILE_BYTES:
         raise RequestError("The file is past ONNX's limit of 2 GB.", "Name the .onnx file, not its data.")
     try:
@@ -101,7 +104,9 @@ def _load(path: Path) -> ir.Model:
             raise RequestError("The file is a Git LFS pointer, not the model.", "Run `git lfs pull`.")
         if not start.startswith(FIRST_BYTE):
             raise RequestError(f"The file is {'not ONNX' if start else 'empty'}.", "Name an .onnx file.")
-        return ir.load(path, "protobuf")
+        skeleton = None if needs_weights else read_skeleton(path)
+        model = skeleton.parse() if skeleton else ir.load(path, "protobuf")
+        return model, skeleton
     except OSError as error:
         raise RequestError(f"Cannot read the file: {error.strerror}.", "Check its permissions.") from error
     except (DecodeError, ir.serde.SerdeError, ValueError) as error:

@@ -16,17 +16,17 @@ import onnx_ir as ir
 from rope_export.core.errors import RequestError
 from rope_export.onnx_files.external_data import load_nested_tensors
 from rope_export.onnx_files.onnx_file import OnnxFile
+from rope_export.onnx_files.protobuf_fields import (
+    GRAPH_FIELD,
+    INITIALIZER_FIELD,
+    RAW_DATA_FIELD,
+    field_header,
+)
 from rope_export.onnx_files.reading import FIRST_BYTE, MAX_FILE_BYTES, SMALLEST_WEIGHT_BYTES
 from rope_export.system.files import put_in_place, unmap_unreachable_files
 
 # This leaves room for the graph itself beside the weights.
 MAX_EMBEDDED_BYTES = MAX_FILE_BYTES - 2**26
-# The protobuf field numbers of ModelProto.graph, GraphProto.initializer and TensorProto.raw_data.
-GRAPH_FIELD = 7
-INITIALIZER_FIELD = 5
-RAW_DATA_FIELD = 9
-# Protobuf's wire type for a field that starts with its length.
-LENGTH_DELIMITED = 2
 # The data files that are written here have a hash of their content in their names.
 DATA_NAME = re.compile(r".+\.[0-9a-f]{12}\.data")
 
@@ -142,7 +142,7 @@ def _write_embedded(model: ir.Model, path: Path) -> None:
     proto.ClearField("graph")
 
     with path.open("wb") as file:
-        file.writelines([proto.SerializeToString(), _field_header(GRAPH_FIELD, sum(map(_length, parts)))])
+        file.writelines([proto.SerializeToString(), field_header(GRAPH_FIELD, sum(map(_length, parts)))])
         for part in parts:
             if isinstance(part, bytes):
                 file.write(part)
@@ -158,21 +158,10 @@ def _initializer_field(
     if isinstance(tensor, ir.ExternalTensor):
         proto.ClearField("external_data")
         proto.ClearField("data_location")
-        data = [_field_header(RAW_DATA_FIELD, _length(tensor)), tensor]
+        data = [field_header(RAW_DATA_FIELD, _length(tensor)), tensor]
     parts = [proto.SerializeToString(), *data]
-    return [_field_header(INITIALIZER_FIELD, sum(map(_length, parts))), *parts]
+    return [field_header(INITIALIZER_FIELD, sum(map(_length, parts))), *parts]
 
 
 def _length(part: bytes | ir.ExternalTensor) -> int:
     return len(part) if isinstance(part, bytes) else part.length or part.nbytes
-
-
-def _field_header(number: int, length: int) -> bytes:
-    """Encode protobuf's tag of a length-delimited field, and then its length."""
-    header = [number << 3 | LENGTH_DELIMITED]
-    # The length goes in groups of seven bits, lowest first. The top bit says that another group follows.
-    while length > 0x7F:
-        header.append(length & 0x7F | 0x80)
-        length >>= 7
-    header.append(length)
-    return bytes(header)

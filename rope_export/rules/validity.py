@@ -22,6 +22,7 @@ from rope_export.onnx_files.external_data import (
 from rope_export.onnx_files.nodes import all_nodes, operator
 from rope_export.onnx_files.operator_groups import RUNTIME_DOMAIN
 from rope_export.onnx_files.reading import SMALLEST_WEIGHT_BYTES, forget_stale_declarations
+from rope_export.onnx_files.skeleton import Skeleton, read_skeleton
 from rope_export.verdict import codes
 from rope_export.verdict.findings import Finding, finding
 
@@ -89,12 +90,30 @@ class Checker:
 
     @cached_property
     def _file_error(self) -> Exception | None:
+        if self._skeleton:
+            error = _rejection(self._skeleton.content)
+            if error is None or STALE.search(str(error)):
+                return error
+        # Any other objection to the skeleton may be only that its folder is not known.
         return _rejection(self._content)
+
+    @cached_property
+    def _skeleton(self) -> Skeleton | None:
+        return read_skeleton(self._content) if isinstance(self._content, Path) else None
+
+    def _parsed_anew(self) -> ir.Model:
+        if self._skeleton:
+            return self._skeleton.parse()
+        if isinstance(self._content, Path):
+            return ir.load(self._content, "protobuf")
+        return ir.from_proto(onnx.load_from_string(self._content))
 
     def _copy_error(self, keeps_shapes: bool) -> Exception | None:
         if keeps_shapes not in self._copy_errors:
             misplaced = {name for name, nodes in self.runtime_nodes.items() if not nodes[0].domain}
-            self._copy_errors[keeps_shapes] = _rejection(_checkable(self._content, misplaced, keeps_shapes))
+            self._copy_errors[keeps_shapes] = _rejection(
+                _checkable(self._parsed_anew(), misplaced, keeps_shapes)
+            )
         return self._copy_errors[keeps_shapes]
 
 
@@ -142,18 +161,14 @@ def _stand_in(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     return ir.tensor(tensor.numpy().copy(), name=tensor.name)
 
 
-def _checkable(content: bytes | Path, misplaced: set[str], keeps_shapes: bool) -> onnx.ModelProto:
+def _checkable(model: ir.Model, misplaced: set[str], keeps_shapes: bool) -> onnx.ModelProto:
     """Return a copy of a file for onnxruntime that the checker can take, with inputs in place of its weights.
 
     Args:
-        content: The serialised model or its path.
+        model: The file's model, which is edited.
         misplaced: onnxruntime's operators in the standard domain, which are moved to its own.
         keeps_shapes: Whether the declared shapes of inner values stay.
     """
-    if isinstance(content, Path):
-        model = ir.load(content, "protobuf")
-    else:
-        model = ir.from_proto(onnx.load_from_string(content))
     forget_stale_declarations(model)
 
     for node in all_nodes(model):

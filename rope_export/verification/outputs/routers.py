@@ -14,6 +14,7 @@ from rope_export.onnx_files.editing import Editor
 from rope_export.onnx_files.nodes import operator
 from rope_export.onnx_files.onnx_file import OnnxFile
 from rope_export.onnx_files.precision import MOVES
+from rope_export.onnx_files.writing import write_draft
 
 FUSED_EXPERTS = ("com.microsoft:MoE", "com.microsoft:QMoE")
 PREFIX = "rope_export.route"
