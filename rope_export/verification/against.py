@@ -25,11 +25,11 @@ class Against:
 
     def position_range(self, max_position: int | None) -> PositionRange | None:
         """Return the range to judge, or None if neither a model nor --max-position gives one."""
-        ranges = [variant.position_range(max_position) for variant in self.variants]
-        stated_ranges = [candidate for candidate in ranges if candidate.is_stated]
-        if stated_ranges:
-            # The parts of a model have ranges of their own.
-            return max(stated_ranges, key=lambda candidate: candidate.count)
+        if self.variants:
+            # The layer types of a model share its context.
+            shared_range = self.variants[0].position_range(max_position)
+            if shared_range.is_stated:
+                return shared_range
         if self.backbone:
             side = IMAGE_SIDE if self.backbone.inputs.grid else None
             return PositionRange.to_judge(max_position, self.backbone.context, side)

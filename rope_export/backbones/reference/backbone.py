@@ -26,7 +26,7 @@ from rope_export.core.sizes import Size
 from rope_export.sources.parameters import context_of
 from rope_export.sources.upstream.quiet import quiet_transformers
 from rope_export.sources.upstream.skeleton import fresh_copy
-from rope_export.sources.variant import Variant
+from rope_export.sources.variant import Variant, with_shared_context
 from rope_export.system.protection import watching_reads
 
 # The layer types that attend to a part of the sequence, and the setting that says how long it is.
@@ -98,7 +98,7 @@ class Backbone:
             return []
         matching = [variant for variant in self.variants if variant.rope.two_dimensional == self.inputs.grid]
         has_one_per_layer_type = len({variant.layer_type for variant in matching}) == len(matching)
-        return matching if has_one_per_layer_type else []
+        return with_shared_context(matching) if has_one_per_layer_type else []
 
     @cached_property
     def _scalings(self) -> list[Mapping[str, Any]]:
