@@ -11,6 +11,7 @@ from typing import Annotated, Any, get_args, get_origin
 import typer
 from typer.core import TyperCommand
 
+from rope_export.cli.terminal import showing_stages
 from rope_export.core.errors import RequestError
 from rope_export.request.options import REPORTS, Option
 
@@ -52,9 +53,11 @@ def command(name: str, options: type, reports: Sequence[str] = tuple(REPORT_HELP
     """
 
     def run(verbose: bool = False, **given: Any) -> None:
-        from rope_export.cli.reporting import judge
+        # These imports take seconds, so the spinner starts before them.
+        with showing_stages():
+            from rope_export.cli.reporting import judge
 
-        module = importlib.import_module(f"rope_export.api.{name}")
+            module = importlib.import_module(f"rope_export.api.{name}")
         function = getattr(module, name)
         destinations = {kind: given.pop(kind) for kind in reports}
         sources = given.pop("sources", None) or []

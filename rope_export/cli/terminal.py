@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from rich import box
@@ -58,38 +58,58 @@ def table(screen: Console, headings: Sequence[str], rows: Iterable[Sequence[obje
     screen.print(grid)
 
 
-class _Stages(logging.Handler):
-    def __init__(self, show: Callable[[str], None]) -> None:
+class _StageLine(logging.Handler):
+    """Keeps the stage, and the progress within it, beside a terminal's spinner."""
+
+    def __init__(self, bar: Progress) -> None:
         super().__init__()
-        self._show = show
+        self._bar = bar
+        self._stage = "Starting"
+        self._task = bar.add_task(self._stage, total=None)
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._show(record.getMessage())
+        counts = ""
+        if record.levelno == logging.DEBUG:
+            counts = record.getMessage()
+        else:
+            self._stage = printable(record.getMessage())
+        self._bar.update(self._task, description=f"{self._stage}: {counts}" if counts else self._stage)
+
+
+class _StageLog(logging.Handler):
+    """Prints a line for each stage, with the seconds so far."""
+
+    def __init__(self, screen: Console) -> None:
+        super().__init__()
+        self._screen = screen
+        self._start = time.monotonic()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):  # Progress that cannot be shown changes no verdict.
+            say(self._screen, f"[{time.monotonic() - self._start:4.0f} s] {record.getMessage()}")
 
 
 @contextmanager
 def showing_stages() -> Iterator[None]:
-    """On a terminal beside a spinner, and in a pipe as a line each, with the seconds so far."""
+    """On a terminal, show each stage and its progress beside a spinner. A pipe gets only the stages."""
     screen = console(stderr=True)
-    start = time.monotonic()
+    if not screen.is_terminal:
+        with _handled_by(_StageLog(screen), logging.INFO):
+            yield
+        return
+
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
-    with Progress(
-        *columns,
-        console=screen,
-        transient=True,
-        disable=not screen.is_terminal,
-        redirect_stdout=False,
-        redirect_stderr=False,
-    ) as bar:
-        task = bar.add_task("Starting", total=None)
-
-        def show(activity: str) -> None:
-            bar.update(task, description=printable(activity))
-            if not screen.is_terminal:
-                with suppress(OSError):  # progress that cannot be shown changes no verdict
-                    say(screen, f"[{time.monotonic() - start:4.0f} s] {activity}")
-
-        LOGGER.addHandler(_Stages(show))
-        LOGGER.setLevel(logging.INFO)
-        LOGGER.propagate = False
+    bar = Progress(*columns, console=screen, transient=True, redirect_stdout=False, redirect_stderr=False)
+    with _handled_by(_StageLine(bar), logging.DEBUG), bar:
         yield
+
+
+@contextmanager
+def _handled_by(handler: logging.Handler, level: int) -> Iterator[None]:
+    LOGGER.propagate = False
+    LOGGER.setLevel(level)
+    LOGGER.addHandler(handler)
+    try:
+        yield
+    finally:
+        LOGGER.removeHandler(handler)

@@ -9,6 +9,8 @@ from rope_export.core.dtypes import Arrays
 from rope_export.core.sizes import Grid, Size
 
 Positions = NDArray[np.int64]
+# Attention costs the square of a sequence's length, so a longer one would take hours even in a small model.
+MOST_CACHED_TOKENS = 2**18
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +85,15 @@ class Scenario:
     @property
     def length(self) -> int:
         return max(step.length for step in self.steps)
+
+    @property
+    def is_too_long(self) -> bool:
+        """Whether a whole model is not to run it, for its many cached steps. That leaves a gap.
+
+        So it holds only for a scenario that covers something, and never for one that the user asked for.
+        """
+        tokens_run = sum(step.size.tokens for step in self.steps if step.past and not step.skipped)
+        return tokens_run > MOST_CACHED_TOKENS and bool(self.covers) and not self.asked
 
     @property
     def plain(self) -> bool:

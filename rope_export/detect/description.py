@@ -82,6 +82,9 @@ def _along_a_sequence(described: FoundRope, sampler: Sampler, surveyed: int | No
         described, _axes(sampler, short), short.frequencies, short.amplitude, tolerance
     )
 
+    if count > sampler.longest_sequence:
+        return described
+
     steady = cached_steps.steady_length(short, count)
     reach = count if steady == count else cached_steps.reach(count)
     has_end = reach < count or sampler.signature.last_position is not None

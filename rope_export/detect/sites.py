@@ -16,6 +16,7 @@ from rope_export.detect.probes import far_probe, probes
 from rope_export.detect.rotations.patterns import Pattern, Rows
 from rope_export.detect.rotations.search import Rotation, RotationFinder
 from rope_export.detect.tables.fitting import Allowance
+from rope_export.detect.tables.long_prompts import phasors_in_blocks
 from rope_export.detect.tables.table import Fingerprints, Table, cone, storage_error
 from rope_export.onnx_files.dataflow import TRIGONOMETRY, Flow, downstream
 from rope_export.onnx_files.functions import as_it_runs
@@ -38,6 +39,9 @@ class RopeSite:
 
     def phasors(self, evaluation: Evaluation) -> tuple[np.ndarray, np.ndarray | None]:
         """Return cos + i sin for the pairs' first channels, and for their second if that differs."""
+        long_phasors = phasors_in_blocks(self.pattern, self.tables, evaluation)
+        if long_phasors is not None:
+            return long_phasors, None
         arrays = [table.array(evaluation) for table in self.tables]
         return self.pattern.phasors(arrays, evaluation.step.size.batch)
 

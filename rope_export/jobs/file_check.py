@@ -113,6 +113,7 @@ class _Examination:
             observed.notes.append(RANDOM_WEIGHTS)
         if loaded.file.model is not loaded.stored.model:
             observed.notes.append(PAGED_NOTE)
+        stage(f"Applying the rules of {gate.target.name}")
         observed.extend(apply_rules(loaded.stored, gate.target, loaded.subject, loaded.checker))
 
         whole = self._whole.on_devices(self._devices(gate))

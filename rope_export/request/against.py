@@ -19,6 +19,7 @@ from rope_export.sources.checkpoint import has_weights, is_function
 from rope_export.sources.hub import located
 from rope_export.sources.resolve import load, select
 from rope_export.sources.variant import Variant
+from rope_export.system.stages import stage
 from rope_export.verification.against import Against
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ def load_against(
         and (rope_only or not has_weights(source))
     ):
         # Only a description of the RoPE is loaded, and no model.
+        stage(f"Loading {os.fspath(source)}")
         variants = _of_one_part(load(source, part=options.part), options.layer_type)
         file = _with_patch_size(file, variants[0])
         if options.min_snr is not None:

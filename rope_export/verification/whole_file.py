@@ -241,6 +241,7 @@ class WholeFile:
         detection = self._reading.found
         if detection is None:
             return Observations()
+        stage("Describing the RoPE")
         if self._evidence:
             ropes = list(found_ropes(self._evidence))
         else:

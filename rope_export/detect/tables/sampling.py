@@ -5,6 +5,7 @@ A sample is the phasors, cos + i sin, that the file gives for each token of a st
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from rope_export.core.errors import NotRunError, RequestError, RunError
 from rope_export.core.scenarios import Step
-from rope_export.core.sizes import Size
+from rope_export.core.sizes import MAX_POSITIONS, Size
 from rope_export.detect.sites import RopeSite
 from rope_export.detect.tables.fitting import Allowance
 from rope_export.detect.tables.table import cone_inputs
@@ -31,6 +32,10 @@ TRIAL_STEPS = 3
 TRIAL_POSITIONS = 7
 # Where a step rotates the past again, the rows of a past up to this length are looked at too.
 PAST_ROWS_COMPARED = 2**15
+# A step after a past of up to this length shows whether the file makes tables for the whole sequence.
+TRIAL_PAST = 2**12
+# Such a file is compared as far as this many positions times pairs, for which its tables take gigabytes.
+MOST_REMADE_ENTRIES = 2**27
 # These turn a NaN into a number.
 SCRUBS_NAN = re.compile(r"^IsNaN$|QuantizeLinear|QuantizeMatMul")
 COUNTERS = (Role.PAST_LENGTH, Role.TOTAL_LENGTH, Role.LAST_INDEX, Role.CACHE_POSITIONS)
@@ -78,6 +83,34 @@ class Sampler:
         return phasors.shape[1] in (probe.step.total, self.signature.slots)
 
     @cached_property
+    def remakes_tables(self) -> bool:
+        """Whether each step computes rows for its whole past too, so that it costs as much as a prompt."""
+        if not self.continues or self.signature.capacity:
+            return False
+        past = min(TRIAL_PAST, self.signature.last_position or TRIAL_PAST)
+        evaluation = self._evaluator.at(Step(self.signature.fitted(Size(1)), past=past))
+        with suppress(RunError, RequestError):  # This only chooses the steps, which meet the error again.
+            self.site.phasors(evaluation)
+        # A mask has one element for each query and key, and is no table.
+        columns = max(len(self.site.pattern.read), evaluation.step.size.tokens + 1)
+        return evaluation.most_elements >= past * columns
+
+    @property
+    def longest_sequence(self) -> int:
+        """The most tokens, with the past, that a step may have."""
+        if self.remakes_tables:
+            return MOST_REMADE_ENTRIES // len(self.site.pattern.read)
+        return MAX_POSITIONS
+
+    def require_affordable(self, step: Step) -> None:
+        """Raise NotRunError if the step's tables are too long to compute."""
+        if step.past > TRIAL_PAST and step.total > self.longest_sequence:
+            raise NotRunError(
+                "the file computes its tables for the whole sequence at each step, "
+                f"and such a file is compared up to position {self.longest_sequence - 1:,}"
+            )
+
+    @cached_property
     def allowance(self) -> Allowance:
         return self.site.allowance(self.probe)
 
@@ -90,6 +123,7 @@ class Sampler:
             RunError: The file has no tables there.
             NotRunError: The tables would not fit in memory.
         """
+        self.require_affordable(step)
         fixed_tokens = None if step.size.grid else self.signature.fixed("tokens")
         if fixed_tokens in (None, step.size.tokens):
             yield from self._sample(self._evaluator, step)
@@ -104,6 +138,8 @@ class Sampler:
         Raises:
             UnknownError, NotRunError: The tables could not be computed, which shows nothing.
         """
+        if not self._works_at_probes:
+            raise NotRunError("its tables fail within its range too")
         try:
             samples = list(self.samples(step))
         except UnknownError:
@@ -113,6 +149,16 @@ class Sampler:
         if not samples:
             return True
         return bool(np.isnan(samples[-1].phasors[:, -1]).any()) and self._keeps_nan
+
+    @cached_property
+    def _works_at_probes(self) -> bool:
+        """Whether the tables work within the range. Only then does an error past it show that they stop."""
+        try:
+            for probe in self._probes:
+                list(self.samples(probe.step))
+        except (RunError, NotRunError):
+            return False
+        return True
 
     @cached_property
     def _keeps_nan(self) -> bool:
@@ -184,7 +230,8 @@ class Sampler:
     def _sample(self, evaluator: PartialEvaluator, step: Step) -> Iterator[Sample]:
         """Yield the sample of one run, and then one of the whole sequence if the run rotates its past too."""
         size = step.size
-        entries = size.batch * size.tokens * max(form.width for form in self.site.pattern.forms)
+        rows_made = step.total if step.past > TRIAL_PAST and self.remakes_tables else size.tokens
+        entries = size.batch * rows_made * max(form.width for form in self.site.pattern.forms)
         if entries > FEW_ENTRIES and BYTES_PER_ENTRY * TABLES_IN_MEMORY * entries > available_memory():
             raise NotRunError(f"the tables for {size} would not fit in memory")
 

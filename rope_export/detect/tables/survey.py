@@ -50,9 +50,9 @@ class Survey:
         has_room = length <= (signature.capacity or length)
 
         # The length is reached after a past, or else by given positions, or else by one whole prompt.
-        if sampler.continues and (self.cached or has_fixed_tokens) and has_room:
-            return Step(size.with_tokens(tokens), past=length - tokens)
         prompt_is_unfit = has_fixed_tokens or length > LONGEST_PROMPT or not has_room
+        if sampler.continues and (self.cached or prompt_is_unfit) and has_room:
+            return Step(size.with_tokens(tokens), past=length - tokens)
         if Role.POSITIONS in sampler.roles and prompt_is_unfit:
             positions = np.tile(np.arange(length - tokens, length), (3, size.batch, 1))
             return Step(size.with_tokens(tokens), positions)

@@ -81,6 +81,8 @@ class Evaluation:
     def __init__(self, evaluator: PartialEvaluator, step: Step, given: Mapping[ir.Value, np.ndarray]) -> None:
         self.step = step
         self.flow = evaluator.flow
+        # The elements of the largest array so far that the inputs decide.
+        self.most_elements = 0
         self._shared = evaluator
         self._constants = {} if given else evaluator.constants
         self._types: dict[ir.Value, TensorType] = {}
@@ -160,7 +162,9 @@ class Evaluation:
     def _keep(self, value: ir.Value, array: np.ndarray) -> None:
         if value not in self.flow.dependent:
             self._constants[value] = array
-        elif array.size > LARGE_ELEMENTS:
+            return
+        self.most_elements = max(self.most_elements, array.size)
+        if array.size > LARGE_ELEMENTS:
             self._large[value] = array
             self._latest.append(array)
         else:

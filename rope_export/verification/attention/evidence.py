@@ -13,6 +13,7 @@ from rope_export.detect.probes import far_probe
 from rope_export.onnx_files.interface.feeding import Feeder
 from rope_export.onnx_files.interface.signature import Role
 from rope_export.sources.variant import Variant
+from rope_export.system.stages import progress
 from rope_export.verification.attention.binder import LayerBinder
 from rope_export.verification.attention.equal_layers import Likeness
 from rope_export.verification.attention.layer import LayerJudge
@@ -93,9 +94,10 @@ class _Prover:
             if layer is None or layer.is_extra:
                 continue
             try:
-                cuts = cutter.cuts(attentions)
-                evidence.cuts[layer.index] = cuts
-                result = self._prove_layer(cuts, place, layer, evidence.cuts)
+                with progress("layer", place + 1, len(by_layer)):
+                    cuts = cutter.cuts(attentions)
+                    evidence.cuts[layer.index] = cuts
+                    result = self._prove_layer(cuts, place, layer, evidence.cuts)
             except (RunError, NotRunError) as error:
                 result = _unknown(error)
             evidence.layers[layer.index] = result

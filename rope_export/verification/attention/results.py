@@ -9,6 +9,7 @@ from rope_export.core.scenarios import Scenario, Step
 from rope_export.detect.attention.cuts import Slot
 from rope_export.runtimes.weightless.evaluator import UnknownError
 from rope_export.runtimes.weightless.shapes import ShapeError
+from rope_export.system.stages import progress
 from rope_export.verdict import codes
 from rope_export.verification.differences import Difference
 from rope_export.verification.running.cases import Case
@@ -72,7 +73,7 @@ def attempt(scenario: Scenario, run: Callable[[Case], None], result: LayerResult
     A failure of the file becomes a difference. A required scenario that cannot be tried leaves a gap.
     """
     case = Case(scenario.label)
-    with case.recording_errors(partial(_may_refuse, scenario)):
+    with progress("case", len(result.cases) + 1), case.recording_errors(partial(_may_refuse, scenario)):
         run(case)
     result.cases.append(case)
     cause = str(case.error).rstrip(".")

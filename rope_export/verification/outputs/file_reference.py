@@ -23,6 +23,7 @@ from rope_export.rewrite.opset import raise_opset
 from rope_export.runtimes.ort import CpuSession, open_session
 from rope_export.runtimes.providers import Provider
 from rope_export.runtimes.session import Session
+from rope_export.system.stages import progress
 from rope_export.verdict import codes
 from rope_export.verdict.findings import Finding, finding
 from rope_export.verification.outputs.budget import DRAWS, Expected
@@ -121,9 +122,13 @@ class OriginalFile(Reference):
         """
         session = open_session(self._file, CpuSession)
         self._fixes_past = fixes_past
-        for scenario in scenarios:
+        for number, scenario in enumerate(scenarios, start=1):
+            # The runner leaves such a scenario out too.
+            if scenario.is_too_long:
+                continue
             try:
-                self._expected[scenario] = list(self._play(session, scenario, {}))
+                with progress("the original's case", number, len(scenarios)):
+                    self._expected[scenario] = list(self._play(session, scenario, {}))
             except RunError as error:
                 self._expected[scenario] = str(error)
 

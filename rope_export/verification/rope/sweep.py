@@ -18,6 +18,7 @@ from rope_export.detect.tables.survey import Survey
 from rope_export.onnx_files.interface.signature import Role
 from rope_export.runtimes.weightless.evaluator import UnknownError
 from rope_export.sources.variant import Variant
+from rope_export.system.stages import progress
 from rope_export.verdict import codes
 from rope_export.verdict.results import ProfilePoint
 from rope_export.verification.differences import Difference
@@ -100,8 +101,9 @@ class SiteComparison:
                 self.is_finished = True
                 return
 
+            surveyed = min(count, self._sampler.longest_sequence)
             with np.errstate(over="ignore", invalid="ignore"):  # A far position is tried in fp16.
-                cause = Diagnosis(self._sampler, self._variant, self.expected, failure, count).cause()
+                cause = Diagnosis(self._sampler, self._variant, self.expected, failure, surveyed).cause()
             self.differences += cause.differences
             if cause.next_expectation is None:
                 self.cases[-1].reason = cause.differences[0].text
@@ -170,11 +172,12 @@ class SiteComparison:
         """
         self.cases = []
         self._profile = {}
-        for scenario in scenarios:
+        for number, scenario in enumerate(scenarios, start=1):
             # A file may number padded tokens in two ways. The second is tried if the first fails.
             if scenario.label == BY_COUNT and self.cases[-1].label == BY_INDEX:
                 continue
-            failure = self._run_case(scenario)
+            with progress("case", number, len(scenarios)):
+                failure = self._run_case(scenario)
             if failure and scenario.label == BY_INDEX:
                 self.cases.pop()
             elif failure:
@@ -197,15 +200,18 @@ class SiteComparison:
         sequence_steps = [step for step in scenario.steps if not step.size.grid]
         if sum(self._sampler.runs_needed(step.size.tokens) for step in sequence_steps) > 2 * MAX_RUNS:
             raise NotRunError(f"the file would need more than {2 * MAX_RUNS:,} steps")
+        for step in sequence_steps:
+            self._sampler.require_affordable(step)
 
         # The first of an unbroken run of steps that the file has refused.
         refused: Step | None = None
+        longest = scenario.length
         for step in scenario.steps:
             try:
-                for sample in self._sampler.samples(step):
-                    case.steps.append(sample.step)
-                    if failure := self._compare(sample, case):
-                        return failure
+                with progress("length", step.length, longest):
+                    failure = self._play_step(step, case)
+                if failure:
+                    return failure
                 refused = None
             except UnknownError:
                 raise
@@ -217,6 +223,13 @@ class SiteComparison:
 
         if refused and scenario.label in ("heights", "widths"):
             self._report_grid_end(refused, scenario.label)
+        return None
+
+    def _play_step(self, step: Step, case: Case) -> Failure | None:
+        for sample in self._sampler.samples(step):
+            case.steps.append(sample.step)
+            if failure := self._compare(sample, case):
+                return failure
         return None
 
     def _report_grid_end(self, refused: Step, label: str) -> None:

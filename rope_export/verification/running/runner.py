@@ -21,7 +21,7 @@ from rope_export.core.errors import (
 )
 from rope_export.core.margins import Margin
 from rope_export.core.packing import Packing
-from rope_export.core.scenarios import Scenario, Step
+from rope_export.core.scenarios import MOST_CACHED_TOKENS, Scenario, Step
 from rope_export.core.sizes import counted
 from rope_export.core.trial_sizes import COMPILER_EXAMPLE_PASTS, COMPILER_EXAMPLES
 from rope_export.onnx_files.interface.cache import Cache
@@ -29,7 +29,7 @@ from rope_export.onnx_files.interface.feeding import Feeder
 from rope_export.onnx_files.onnx_file import OnnxFile
 from rope_export.runtimes.providers import Provider
 from rope_export.runtimes.session import Content, PackedSession, Session
-from rope_export.system.stages import stage
+from rope_export.system.stages import progress, stage
 from rope_export.verdict import codes
 from rope_export.verdict.coverage import Coverage, Evidence
 from rope_export.verdict.findings import Finding, at_node, finding, run_finding
@@ -113,7 +113,10 @@ class Runner:
             return []
         if self.subject.graph == "model":
             stage(f"Running {counted(len(scenarios), 'case')} on {self.subject.provider}")
-        cases = [self._run_case(scenario, references) for scenario in scenarios]
+        cases = []
+        for number, scenario in enumerate(scenarios, start=1):
+            with progress("case", number, len(scenarios)):
+                cases.append(self._run_case(scenario, references))
         self.cases += cases
         if not self.has_failed:
             self._report_unused_references(cases, references)
@@ -209,6 +212,10 @@ class Runner:
         signature = self.feeder.signature
         if signature.decodes and signature.capacity and scenario.steps[-1].total > signature.capacity:
             raise NotRunError(f"the file's cache holds {signature.capacity:,} tokens")
+        if scenario.is_too_long and self.subject.graph == "model":
+            raise NotRunError(
+                f"more than {MOST_CACHED_TOKENS:,} tokens are run only if --length asks for them"
+            )
 
         if scenario.invalid:
             case.reason = self._require_refusal(scenario)
@@ -224,11 +231,13 @@ class Runner:
         ran: list[Step] = []
         compared: list[Step] = []
         failure: WrongOutputError | None = None
-        for step in reference.begin(scenario):
+        steps = reference.begin(scenario)
+        for number, step in enumerate(steps, start=1):
             feeds = reference.inputs(step, self.feeder.feeds(step, cache))
             if not step.skipped:
-                outputs = self._outputs(step, feeds, reference)
-                margins = reference.margins(step, feeds, outputs)
+                with progress("step", number, len(steps)):
+                    outputs = self._outputs(step, feeds, reference)
+                    margins = reference.margins(step, feeds, outputs)
                 ran.append(step)
                 if margins:
                     compared.append(step)

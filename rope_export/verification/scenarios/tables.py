@@ -3,6 +3,7 @@
 A *mark* is a length at which a step must end, such as a threshold of the RoPE's frequencies.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -20,6 +21,10 @@ from rope_export.sources.variant import Variant
 from rope_export.verification.scenarios.sequences import TokenSequence
 
 CHUNK = 2**14
+# A step costs more the longer its past is: a little for its mask, and much if the file remakes its tables.
+# With no more steps than these, the time of a sweep stays proportional to the range.
+MOST_CACHED_STEPS = 256
+MOST_REMAKING_STEPS = 8
 SPARSE_TOKENS = 24
 FAR_SAMPLES = 12
 SPREAD_SIDES = 32
@@ -103,7 +108,7 @@ def sequence_scenarios(sampler: Sampler, variant: Variant, count: int) -> Iterat
         covered = max(lengths)
 
         if sampler.continues:
-            ends = _ends([*marks, *range(0, room, CHUNK)], room)
+            ends = _ends([*marks, *range(0, room, _cached_chunk(sampler, room))], room)
             steps = [
                 Step(one_row.with_tokens(end - start), past=start) for start, end in pairwise([0, *ends])
             ]
@@ -117,6 +122,12 @@ def sequence_scenarios(sampler: Sampler, variant: Variant, count: int) -> Iterat
         yield from _padded(signature, room)
 
 
+def _cached_chunk(sampler: Sampler, room: int) -> int:
+    """Return the tokens in each step of a sequence that has `room` of them."""
+    most_steps = MOST_REMAKING_STEPS if sampler.remakes_tables else MOST_CACHED_STEPS
+    return CHUNK * math.ceil(room / (CHUNK * most_steps))
+
+
 def _prompt_lengths(sampler: Sampler, marks: Sequence[int], room: int) -> list[int]:
     signature = sampler.signature
     if fixed_tokens := signature.fixed("tokens"):
@@ -128,7 +139,8 @@ def _prompt_lengths(sampler: Sampler, marks: Sequence[int], room: int) -> list[i
         longest = min(longest, LONGEST_PROMPT)
     if signature.recycles_cache:
         longest = min(longest, signature.fixed("past") or longest)
-    return [*_ends(marks, longest), 1]
+    # The cause of a fault is sought in the first prompt that shows it, which should not be the longest.
+    return [*_ends([*marks, LONGEST_PROMPT], longest), 1]
 
 
 def far_scenario(sampler: Sampler, first: int, count: int) -> Scenario | None:
