@@ -113,6 +113,8 @@ def _tables_stop(detection: Detection, first: int, count: int) -> bool | None:
     samplers = [Sampler(detection.evaluator, site, detection.probes) for site in detection.sites]
     if not samplers or any(sampler.tables_are_inputs for sampler in samplers):
         return None
+    if not _tables_can_be_computed(samplers, detection):
+        return None
     signature = samplers[0].signature
     try:
         if signature.two_dimensional and not signature.takes_positions:
@@ -121,6 +123,16 @@ def _tables_stop(detection: Detection, first: int, count: int) -> bool | None:
         return all(Survey(sampler).stops_from(first, count) for sampler in samplers)
     except (UnknownError, NotRunError):
         return None
+
+
+def _tables_can_be_computed(samplers: list[Sampler], detection: Detection) -> bool:
+    """Tell whether the tables work within the range. Only then does an error past it show that they stop."""
+    try:
+        for sampler, probe in product(samplers, detection.probes):
+            list(sampler.samples(probe.step))
+    except (RunError, NotRunError):
+        return False
+    return True
 
 
 def _run_stops(runnable: OnnxFile, feeder: Feeder, position: int) -> bool | None:

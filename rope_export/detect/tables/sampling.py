@@ -138,8 +138,6 @@ class Sampler:
         Raises:
             UnknownError, NotRunError: The tables could not be computed, which shows nothing.
         """
-        if not self._works_at_probes:
-            raise NotRunError("its tables fail within its range too")
         try:
             samples = list(self.samples(step))
         except UnknownError:
@@ -149,16 +147,6 @@ class Sampler:
         if not samples:
             return True
         return bool(np.isnan(samples[-1].phasors[:, -1]).any()) and self._keeps_nan
-
-    @cached_property
-    def _works_at_probes(self) -> bool:
-        """Whether the tables work within the range. Only then does an error past it show that they stop."""
-        try:
-            for probe in self._probes:
-                list(self.samples(probe.step))
-        except (RunError, NotRunError):
-            return False
-        return True
 
     @cached_property
     def _keeps_nan(self) -> bool:

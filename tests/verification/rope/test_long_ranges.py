@@ -134,3 +134,11 @@ def test_a_million_tokens_are_not_run_to_reach_the_last_position(tmp_path):
         assert not report.passed
         assert "untested-range" in codes_of(report)
         assert any("more than 262,144 tokens" in case.reason for case in report.cases)
+
+
+def test_tables_that_end_before_the_probes_do_are_only_short(tmp_path):
+    (tmp_path / "open.toml").write_text('kind = "transformers"\nhead_dim = 16')
+    file = net_file(Net(layers=1, tables="stored", rows=6), tmp_path / "m.onnx")
+    report = check(file, against=tmp_path / "open.toml", rope_only=True)
+    assert report.passed
+    assert "stops after position 5" in finding_of(report, "rope-range").message
