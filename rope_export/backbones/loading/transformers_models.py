@@ -119,7 +119,7 @@ def _model_class(config: Any, part: Part, file_outputs: FileOutputs) -> tuple[An
         if not heads:
             raise UnsupportedError(
                 f"transformers has no model of type {config.model_type!r} that gives logits.",
-                "Leave out --cache. For a head of your own, pass file.py:function.",
+                "Leave out --cache or --target genai. For a head of your own, pass file.py:function.",
             )
         return heads[0], None
     if heads and head_outputs and not part.path:

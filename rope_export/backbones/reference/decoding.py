@@ -90,7 +90,8 @@ class Decoder:
         layers = getattr(self._cache, "layers", ())
         if not layers or any(type(layer) is not DynamicLayer or layer.keys is None for layer in layers):
             raise UnsupportedError(
-                "The model's cache holds more than the keys and values of each layer.", "Leave out --cache."
+                "The model's cache holds more than the keys and values of each layer.",
+                "Leave out --cache or --target genai.",
             )
         return [
             (index, kind, getattr(layer, f"{kind}s").numpy())

@@ -107,7 +107,8 @@ def cached_form(backbone: Backbone, size: Size | None, past: int | None) -> Form
     example_size = size or traced_size(inputs)
     if not isinstance(inputs, Tokens) or not backbone.takes("cache") or not backbone.causal:
         raise UnsupportedError(
-            "--cache is for transformers' decoders, and this model is none.", "Leave it out."
+            "--cache and --target genai are for transformers' decoders, and this model is none.",
+            "Leave them out.",
         )
     past = past or TRACED_PAST
     batch = example_size.batch

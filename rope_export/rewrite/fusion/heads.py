@@ -51,6 +51,8 @@ class HeadOrder(IntEnum):
     TOKENS_FIRST = 1
     # `[batch, heads, tokens, head_dim]`
     HEADS_FIRST = 2
+    # `[batch, heads, head_dim, tokens]`, as a product takes k
+    TOKENS_LAST = 3
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ class HeadTensor:
 
     @property
     def token_axis(self) -> int:
-        return 2 if self.placement.form is HeadOrder.HEADS_FIRST else 1
+        return {HeadOrder.HEADS_FIRST: 2, HeadOrder.TOKENS_LAST: 3}.get(self.placement.form, 1)
 
     def in_form(self, editor: Editor, form: HeadOrder, dtype: ir.DataType) -> ir.Value:
         """Add the nodes that give these heads alone, in that form and type."""
@@ -115,6 +117,9 @@ def rearranged(
     editor: Editor, value: ir.Value, own: HeadOrder, wanted: HeadOrder, placement: Placement
 ) -> ir.Value:
     """Add the nodes that take heads from one form to another."""
+    if own is HeadOrder.TOKENS_LAST:
+        value = editor.op("Transpose", value, perm=[0, 1, 3, 2])
+        own = HeadOrder.HEADS_FIRST
     if own is wanted:
         return value
     if own is HeadOrder.PACKED:
@@ -135,14 +140,14 @@ class HeadTracer:
         self._answers: dict[Hashable, Placement | None] = {}
 
     def source(
-        self, operand: ir.Value, shapes: Sequence[HeadShape], order: HeadOrder | None, may_scale: bool = False
+        self, operand: ir.Value, shapes: Sequence[HeadShape], order: HeadOrder, may_scale: bool = False
     ) -> HeadTensor:
         """Return the tensor nearest to its projection that holds an operand's heads.
 
         Args:
             operand: What a product or an operator takes.
             shapes: Its batch, heads, tokens and head size at each probe.
-            order: The form that its elements have in memory. None is `[batch, heads, head_dim, tokens]`.
+            order: The form that its elements have in memory.
             may_scale: Whether to pass the nodes that multiply it by a number.
         """
         candidates = []
@@ -170,7 +175,8 @@ class HeadTracer:
         value = result
         way: list[tuple[ir.Node, ir.Value]] = []
         while True:
-            if placement := self._placement_after(value, way, shapes):
+            placement = self._placement_after(value, way, shapes)
+            if placement and placement.form is not HeadOrder.TOKENS_LAST:
                 passed = (result, *(later for _, later in way))[:-1]
                 candidates.append(replace(self._heads(value, placement, shapes), passed=passed))
             node = only_reader(value)
@@ -200,7 +206,8 @@ class HeadTracer:
         if operator(node) == "Cast":
             types = (type_of(value, self._probes) for value in (*node.inputs, *node.outputs) if value)
             return all(dtype in FLOAT_TYPES for dtype in types)
-        return operator(node) in REARRANGEMENTS
+        # A tensor may be repeated by joining it with itself.
+        return operator(node) in REARRANGEMENTS or (operator(node) == "Concat" and len(set(node.inputs)) == 1)
 
     def _selects(self, node: ir.Node) -> bool:
         """Tell whether the node takes a fixed part of one fixed axis.
@@ -226,7 +233,7 @@ class HeadTracer:
         value: ir.Value,
         way: Sequence[tuple[ir.Node, ir.Value]],
         shapes: Sequence[HeadShape],
-        order: HeadOrder | None,
+        order: HeadOrder,
     ) -> Placement | None:
         def place(probe: Evaluation, shape: HeadShape) -> Placement | None:
             numbers = _numbered(probe.shape(value))
@@ -303,6 +310,8 @@ def _moved(numbers: np.ndarray, way: Sequence[tuple[ir.Node, ir.Value]], probe: 
     for node, result in way:
         if operator(node) in SAME_MEMORY:
             numbers = numbers.reshape(probe.shape(result))
+        elif operator(node) == "Concat":
+            numbers = probe.apply(node, [numbers] * len(node.inputs))[0]
         elif operator(node) == "Expand":
             numbers = np.broadcast_to(numbers, probe.shape(result))
         elif operator(node) in (*REARRANGEMENTS, *SELECTIONS):
@@ -311,10 +320,10 @@ def _moved(numbers: np.ndarray, way: Sequence[tuple[ir.Node, ir.Value]], probe: 
     return numbers
 
 
-def _as_heads(array: np.ndarray, shape: HeadShape, order: HeadOrder | None) -> np.ndarray:
+def _as_heads(array: np.ndarray, shape: HeadShape, order: HeadOrder) -> np.ndarray:
     """Return an operand as `[batch, heads, tokens, head_dim]`."""
     batch, heads, tokens, size = shape
-    if order is None:
+    if order is HeadOrder.TOKENS_LAST:
         return array.reshape(batch, heads, size, tokens).swapaxes(2, 3)
     if order is HeadOrder.HEADS_FIRST:
         return array.reshape(shape)
@@ -330,9 +339,13 @@ def _placement(tensor: np.ndarray, heads: np.ndarray) -> Placement | None:
         return None
 
     if tensor.ndim == 4:
-        if np.array_equal(tensor.swapaxes(1, 2), distinct):
-            return Placement(HeadOrder.TOKENS_FIRST, count, size)
-        return Placement(HeadOrder.HEADS_FIRST, count, size) if np.array_equal(tensor, distinct) else None
+        as_heads = {
+            HeadOrder.TOKENS_FIRST: tensor.swapaxes(1, 2),
+            HeadOrder.HEADS_FIRST: tensor,
+            HeadOrder.TOKENS_LAST: tensor.swapaxes(2, 3),
+        }
+        forms = (form for form, array in as_heads.items() if np.array_equal(array, distinct))
+        return next((Placement(form, count, size) for form in forms), None)
 
     columns = tensor.shape[-1]
     starts = np.flatnonzero(np.isin(tensor[0, 0], distinct[0, :, 0, 0]))

@@ -12,8 +12,9 @@ import onnx_ir as ir
 
 from rope_export.core.sizes import counted
 from rope_export.core.targets import Target
+from rope_export.onnx_files.dataflow import upstream
 from rope_export.onnx_files.editing import Editor, runtime_node, substitute
-from rope_export.onnx_files.nodes import input_at, operator
+from rope_export.onnx_files.nodes import fed_inputs, input_at, operator, read_by
 from rope_export.onnx_files.onnx_file import OnnxFile
 from rope_export.rewrite.base import Rewrite, Workspace
 from rope_export.rewrite.fusion.attention import PLAIN_ATTRIBUTES, attentions_in
@@ -95,7 +96,10 @@ class ChooseKernels(Rewrite):
             return
         multi_head = 0
         unmasked = 0
-        for attention in list(packed_attentions(self.file, varied_probes(self.file))):
+        attentions = list(packed_attentions(self.file, varied_probes(self.file)))
+        if self._would_orphan_an_input(attentions):
+            return
+        for attention in attentions:
             if self._target.runtime_operators and _suits_multi_head(attention):
                 self._to_multi_head(attention)
                 multi_head += 1
@@ -107,6 +111,15 @@ class ChooseKernels(Rewrite):
             )
         if unmasked:
             self.observed.changed.append(f"{counted(unmasked, 'attention layer')} now make their own mask")
+
+    def _would_orphan_an_input(self, attentions: Sequence[PackedAttention]) -> bool:
+        """Tell whether only the masks read some input, as for its shape. Every input must be read."""
+        graph = self.file.model.graph
+        masks = {mask for attention in attentions if (mask := input_at(attention.node, MASK_INPUT))}
+        read = {value for node in upstream(graph.outputs, stop=masks) for value in read_by(node)} - masks
+        if any(attention.visibility and attention.visibility.hides_padding for attention in attentions):
+            read.update(filter(None, [padding_input(self.file)]))
+        return not read.issuperset(value for value in fed_inputs(self.file.model) if value.uses())
 
     def _to_multi_head(self, attention: PackedAttention) -> None:
         visibility = attention.visibility

@@ -58,7 +58,7 @@ class LayerParts:
         """The form of the new node's operands. Transposing a whole cache would cost more than it saves."""
         operands = self.new_keys_and_values
         holds_cache = any(
-            heads.placement.form is HeadOrder.HEADS_FIRST and heads.tokens != self.q.tokens
+            heads.placement.form >= HeadOrder.HEADS_FIRST and heads.tokens != self.q.tokens
             for heads in operands
         )
         return HeadOrder.HEADS_FIRST if holds_cache else HeadOrder.PACKED
@@ -117,7 +117,7 @@ class LayerReader:
         return LayerParts(
             mixing,
             tracer.source(q, q_shapes, HeadOrder.HEADS_FIRST, may_scale=True),
-            tracer.source(k, k_shapes, None, may_scale=True),
+            tracer.source(k, k_shapes, HeadOrder.TOKENS_LAST, may_scale=True),
             tracer.source(v, self._head_shapes(v, mixing, batch), HeadOrder.HEADS_FIRST),
             tracer.destination(mixing.outputs[0], result_shapes),
             scores,

@@ -55,7 +55,7 @@ def _earlier_input(node: ir.Node, tracer: HeadTracer, probes: Sequence[Evaluatio
         raise CannotFuseError("it is packed already")
     shapes = [probe.shape(x) for probe in probes]
     heads = tracer.source(x, shapes, HeadOrder.HEADS_FIRST)
-    if heads.placement.form is HeadOrder.HEADS_FIRST or heads.placement.count != shapes[0][1]:
+    if heads.placement.form >= HeadOrder.HEADS_FIRST or heads.placement.count != shapes[0][1]:
         raise CannotFuseError("its heads come first from the start")
     return heads
 

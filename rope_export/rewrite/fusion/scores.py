@@ -107,6 +107,8 @@ class ScoreReader:
     def _read_step(self, node: ir.Node, value: ir.Value) -> None:
         scores = self._scores
         name = operator(node)
+        if name == "Concat":
+            raise CannotFuseError("its softmax takes more than the scores of the keys, such as sinks")
         if self._probes[0].shape(node.outputs[0]) != self._probes[0].shape(value):
             raise CannotFuseError(f"a {node.op_type} node changes the shape of its scores")
 

@@ -33,7 +33,7 @@ class Span:
     @classmethod
     def tokens_of(cls, heads: HeadTensor) -> "Span":
         # A cache may be cut to a window in one layer and not in the next, so its length is not shared.
-        is_shared = heads.placement.form is not HeadOrder.HEADS_FIRST
+        is_shared = heads.placement.form < HeadOrder.HEADS_FIRST
         key = "tokens", heads.tokens, None if is_shared else heads.value
         return cls(key, heads.tokens, ((heads.value, heads.token_axis),))
 
