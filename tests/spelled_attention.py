@@ -78,6 +78,10 @@ class Block(nn.Module):
         real = mask[:, None, None] > 0
         if self.spelling.trap == "a far window":
             return real & (back < 300)
+        if self.spelling.trap == "a curved window":
+            return (back >= 0) & ((back.abs() + 1.0).log() < 5.5)
+        if self.spelling.trap == "a switch at one length":
+            return (back >= 0) | (torch.ones(()) * tokens == 700)
         kinds = {"padding": real, "causal": back >= 0, "both": real & (back >= 0)}
         kinds["window"] = real & (back >= 0) & (back < 5)
         return kinds.get(self.spelling.mask)
@@ -105,11 +109,17 @@ class Block(nn.Module):
 
     def forward(self, input_ids, attention_mask):
         x = self.embedding(input_ids)
+        if self.spelling.trap == "blocks":
+            padded = nn.functional.pad(self.normed(x), (0, 0, 0, -x.shape[1] % 256))
+            q, k, v = (part(padded).reshape(-1, 256, HEADS, HEAD_DIM).transpose(1, 2) for part in self.parts)
+            result = self.attention(q, k, v, None).transpose(1, 2).reshape(padded.shape)
+            return x + self.out(result)[:, : x.shape[1]]
         q, k, v = self.heads(self.normed(x))
         result = self.attention(
             q, self.repeated(k), self.repeated(v), self.visible(attention_mask, x.shape[1])
         )
-        return x + self.out(result.transpose(1, 2).flatten(2)) * self.layer_scale
+        y = x + self.out(result.transpose(1, 2).flatten(2)) * self.layer_scale
+        return y - y.mean(1, keepdim=True) if self.spelling.trap == "padding is pooled" else y
 
 
 def block_export(block, path, opset=17):

@@ -44,7 +44,5 @@ def _export_and_verify(request: BackboneRequest, scratch: Path) -> tuple[Report,
     # This imports torch, which a bad request should not have to wait for.
     from rope_export.jobs.backbone_export import BackboneJob
 
-    job = BackboneJob(request, scratch)
-    export = job.export()
-    report = job.verify(export)
+    report, export = BackboneJob(request, scratch).export_and_verify()
     return report, export.draft if export else None

@@ -61,6 +61,17 @@ SHAPE_PROBES = TrialSizes(
 )
 # These lie past the windows and thresholds of most models.
 FAR_SHAPE_PROBE = TrialSizes(lengths=(Size(2**16),), grids=(_grid(48, 80),))
+# A fusion holds at the first of these that a file takes. A prime fills no whole number of blocks.
+FUSION_PROBES = TrialSizes(
+    lengths=tuple(Size(tokens, batch=3) for tokens in (65539, 2**16, 8209, 2053, 2**11, 521, 131, 64, 19)),
+    grids=(
+        _grid(43, 83, batch=3),
+        _grid(48, 80, batch=3),
+        _grid(48, 80),
+        _grid(16, 24, batch=3),
+        _grid(16, 24),
+    ),
+)
 # An angle that is much larger here than at a shape probe grows with the size.
 ANGLE_PROBE = TrialSizes(lengths=(Size(48),), grids=(_grid(16, 24),))
 

@@ -59,7 +59,7 @@ def probes(evaluator: PartialEvaluator) -> list[Evaluation]:
     if signature.last_position is not None:
         others = [probe for probe in others if probe.step.size.longest_side <= signature.last_position + 1]
     candidates = [first, *others]
-    agreeing = (probe for probe in candidates if _shapes_agree(evaluator, probe))
+    agreeing = (probe for probe in candidates if shapes_agree(evaluator, probe))
     return list(islice(agreeing, 2)) or candidates[:2]
 
 
@@ -74,7 +74,7 @@ def far_probe(evaluator: PartialEvaluator) -> Evaluation:
     return evaluator.at(Step(size, past=past))
 
 
-def _shapes_agree(evaluator: PartialEvaluator, evaluation: Evaluation) -> bool:
+def shapes_agree(evaluator: PartialEvaluator, evaluation: Evaluation) -> bool:
     try:
         for output in evaluator.model.graph.outputs:
             with suppress(UnknownError):  # This only chooses the sizes at which to look.

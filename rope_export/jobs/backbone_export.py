@@ -1,6 +1,7 @@
 """The steps of `backbone`: load a model, trace a patched copy, rewrite the graph, and verify it."""
 
 import re
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -39,7 +40,7 @@ from rope_export.onnx_files.writing import Draft, write_draft
 from rope_export.request.against import against_backbone
 from rope_export.request.sizes import require_sizes_suit, require_whole_blocks
 from rope_export.rewrite.base import Workspace
-from rope_export.rewrite.pipeline import rewrite_for
+from rope_export.rewrite.pipeline import may_be_due_to_fusion, rewrite_for
 from rope_export.rules.interface import input_findings, opset_findings
 from rope_export.sources.hub import located
 from rope_export.system.stages import stage
@@ -64,6 +65,15 @@ class Export:
     draft: Draft
     form: Form
     # The sizes at which the model takes another branch than in its trace.
+    branches: Branches
+    # It holds what tracing and rewriting have found.
+    workspace: Workspace
+
+
+@dataclass(frozen=True)
+class _Traced:
+    file: OnnxFile
+    form: Form
     branches: Branches
 
 
@@ -90,11 +100,21 @@ class BackboneJob:
             graph="model",
         )
 
-    def export(self) -> Export | None:
-        """Trace the model, rewrite it for the target, and write a draft. Return None if tracing fails."""
+    def export_and_verify(self) -> tuple[Report, Export | None]:
+        """Trace the model, write a draft for the target, and judge it. There is no draft if tracing fails."""
+        traced = self._traced()
+        if traced is None:
+            return self._gate.judge("backbone", self._observed, self._subject), None
+        export = self._rewritten(traced, fuses_attention=True)
+        report = self._verify(export)
+        if may_be_due_to_fusion(report, export.workspace):
+            unfused = self._rewritten(traced, fuses_attention=False)
+            if (unfused_report := self._verify(unfused)).passed:
+                return unfused_report, unfused
+        return report, export
+
+    def _traced(self) -> _Traced | None:
         model = self._model
-        drafts = self._scratch / "draft"
-        drafts.mkdir()
         self._work.mkdir()
 
         # It is copied before it has run, since a model may keep tables for the sizes that it has seen.
@@ -112,20 +132,24 @@ class BackboneJob:
         except torch.onnx.OnnxExporterError as error:
             self._observed.outcomes.append(Failed(BUILT, with_stack(export_finding(error, spellings), error)))
             return None
+        feeder = ModelInputs(model, file.model, self._sizes_to_try).feeder
+        return _Traced(file.fed_by(feeder), form, branches)
 
-        file = file.fed_by(ModelInputs(model, file.model, self._sizes_to_try).feeder)
-        rewrite_for(Workspace(file, self._observed), self._gate.target, max_position=self._last_position)
-        self._observed.outcomes.append(Passed(BUILT))
+    def _rewritten(self, traced: _Traced, fuses_attention: bool) -> Export:
+        """Rewrite a copy of the traced graph for the target, and write it as a draft."""
+        file = traced.file.clone()
+        workspace = Workspace(file, fuses_attention=fuses_attention)
+        workspace.observed.extend(self._observed)
+        rewrite_for(workspace, self._gate.target, max_position=self._last_position)
+        workspace.observed.outcomes.append(Passed(BUILT))
         record_writer(file.model, "backbone")
         output = self._request.output
-        draft = write_draft(file, drafts / (output.name if output else "model.onnx"))
-        return Export(file.stored_at(draft.path), draft, form, branches)
+        path = Path(tempfile.mkdtemp(dir=self._scratch), output.name if output else "model.onnx")
+        draft = write_draft(file, path)
+        return Export(file.stored_at(draft.path), draft, traced.form, traced.branches, workspace)
 
-    def verify(self, export: Export | None) -> Report:
-        """Judge the draft against the model. Without a draft, report why the export failed."""
+    def _verify(self, export: Export) -> Report:
         gate = self._gate
-        if export is None:
-            return gate.judge("backbone", self._observed, self._subject)
         self._apply_rules(export)
         scope = Scope(
             gate.max_position,
@@ -144,7 +168,7 @@ class BackboneJob:
                 runs.outcomes += self._unexplored(export.branches)
             return runs
 
-        return verify_file("backbone", gate, whole, self._observed, run)
+        return verify_file("backbone", gate, whole, export.workspace.observed, run)
 
     @property
     def _work(self) -> Path:
@@ -253,7 +277,8 @@ class BackboneJob:
         """Apply the target's rules, and check that the exporter kept the inputs and the opset."""
         target = self._gate.target
         model = export.file.model
-        self._observed.extend(apply_rules(export.file, target, self._subject))
+        observed = export.workspace.observed
+        observed.extend(apply_rules(export.file, target, self._subject))
         optional = {
             *export.form.optional,
             *(["position_ids"] if export.file.signature.counts_positions else []),
@@ -261,8 +286,8 @@ class BackboneJob:
         unread = optional - {value.name for value in model.graph.inputs}
         interface = interface_of(export.form, target, self._request.dtype)
         wanted = {name: tensor for name, tensor in interface.items() if name not in unread}
-        self._observed.add_findings(RULES, input_findings(model, wanted))
-        self._observed.add_findings(RULES, opset_findings(model, target.opset))
+        observed.add_findings(RULES, input_findings(model, wanted))
+        observed.add_findings(RULES, opset_findings(model, target.opset))
 
     def _unexplored(self, branches: Branches) -> Iterator[Unknown]:
         """Yield a gap for each size in range past which the model may have a branch that nothing compared."""

@@ -136,9 +136,7 @@ class ModelRace:
                 part=options.part,
             )
         )
-        job = BackboneJob(request, self._new_folder())
-        export = job.export()
-        report = job.verify(export)
+        report, export = BackboneJob(request, self._new_folder()).export_and_verify()
         if export is None or not report.passed:
             return report, _Entry(target, remark="failed verification")
         return report, _Entry(target, export.file, f"{len(export.file.model.graph):,} nodes")

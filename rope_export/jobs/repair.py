@@ -24,7 +24,7 @@ from rope_export.request.gate import Gate
 from rope_export.request.options import FixOptions
 from rope_export.request.sizes import FixedSizes, fixed_step, require_runnable
 from rope_export.rewrite.base import Workspace
-from rope_export.rewrite.pipeline import normalise, rewrite_for
+from rope_export.rewrite.pipeline import may_be_due_to_fusion, normalise, rewrite_for
 from rope_export.rewrite.quantized.requantizing import quantize_moved_values
 from rope_export.rewrite.rotations.replacing import tracer_elsewhere
 from rope_export.runtimes.ort import open_session
@@ -95,7 +95,7 @@ class RepairJob:
             return self.gate.judge("fix", observed, self._subject, against=self.against), None
 
         ignored = {code for code in EXCUSABLE if code.name in self.gate.ignored}
-        report, draft = self._verify(self._repair(kept=ignored))
+        report, draft = self._attempt(kept=ignored)
         if report.passed or not self.against.backbone:
             return report, draft
 
@@ -103,9 +103,19 @@ class RepairJob:
         doubtful = [code for code in EXCUSABLE if code in self._weight_dependent.found - ignored]
         for count in range(1, len(doubtful) + 1):
             for kept in combinations(doubtful, count):
-                other_report, other_draft = self._verify(self._repair(kept={*ignored, *kept}))
+                other_report, other_draft = self._attempt(kept={*ignored, *kept})
                 if other_report.passed:
                     return other_report, other_draft
+        return report, draft
+
+    def _attempt(self, kept: set[Code]) -> tuple[Report, Draft]:
+        """Repair and verify. If fused attention may be why that fails, try again without."""
+        repaired = self._repair(kept, fuses_attention=True)
+        report, draft = self._verify(repaired)
+        if may_be_due_to_fusion(report, repaired.workspace):
+            unfused_report, unfused_draft = self._verify(self._repair(kept, fuses_attention=False))
+            if unfused_report.passed:
+                return unfused_report, unfused_draft
         return report, draft
 
     @cached_property
@@ -123,9 +133,9 @@ class RepairJob:
         )
         return max((own.last for own in ranges), default=gate.max_position)
 
-    def _repair(self, kept: set[Code]) -> _Repaired:
+    def _repair(self, kept: set[Code], fuses_attention: bool) -> _Repaired:
         """Mend a copy of the file, apart from the differences in `kept`, and rewrite it for the target."""
-        workspace = Workspace(self.original.clone())
+        workspace = Workspace(self.original.clone(), fuses_attention=fuses_attention)
         can_judge_weights = self.against.backbone is not None or self.options.same_weights
         with ExitStack() as stack:
             tracer = tracer_elsewhere(stack)

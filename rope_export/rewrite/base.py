@@ -24,6 +24,9 @@ class Workspace:
     # How the RoPE was quantized, while it is in floats; and whether its angles were.
     quantization: Quantization | None = None
     quantized_angles: bool = False
+    # Whether attention layers may become single nodes, and whether any did.
+    fuses_attention: bool = True
+    has_fused_attention: bool = False
 
     def raise_opset(self, opset: int) -> None:
         self.observed.changed.append(f"the opset went from {self.file.model.opset_imports['']} to {opset}")

@@ -37,8 +37,12 @@ from rope_export.rewrite.rotations.replacing import Tracer, trace_piece
 from rope_export.rewrite.rotations.table_batch import BroadcastTables
 from rope_export.rewrite.tiles import ReplaceTiles
 from rope_export.system.stages import stage
+from rope_export.verdict import codes
 from rope_export.verdict.findings import analysis_finding
 from rope_export.verdict.outcomes import BUILT, Unknown
+from rope_export.verdict.results import Report
+
+NOT_FUSED = "attention was not fused, since the result then failed its comparison"
 
 
 def normalise(workspace: Workspace) -> None:
@@ -144,6 +148,18 @@ def _rewrites(
     yield GuardOutputs(workspace)
     if target.has("Gelu") and not target.has("Erf"):
         yield FuseGelu(workspace)
+    if target.fused and _may_be_tidied(workspace.file.model):
+        yield Tidy(workspace, is_last=True)
+
+
+def may_be_due_to_fusion(report: Report, workspace: Workspace) -> bool:
+    """Tell whether a result that failed is worth another try with its attention left as it was.
+
+    A kernel gives other numbers than loose nodes for a query with no keys, and some outputs depend on those.
+    """
+    failures = {found.code for found in report.findings if found.severity == "error"}
+    suspects = {code.name for code in (codes.MISMATCH, codes.RUN_FAILED, codes.INVALID)}
+    return workspace.has_fused_attention and not suspects.isdisjoint(failures)
 
 
 def _fusions(workspace: Workspace, target: Target, max_position: int | None) -> Iterator[Rewrite]:
@@ -151,7 +167,10 @@ def _fusions(workspace: Workspace, target: Target, max_position: int | None) -> 
     model = workspace.file.model
     yield FuseNorms(workspace, target)
     yield PackRotations(workspace)
-    yield FuseAttention(workspace, target)
+    if workspace.fuses_attention:
+        yield FuseAttention(workspace, target)
+    else:
+        workspace.observed.left_alone.append(NOT_FUSED)
     if _may_be_tidied(model):
         # The layers then share one mask, which is read once.
         yield Tidy(workspace, is_last=False)
@@ -164,8 +183,6 @@ def _fusions(workspace: Workspace, target: Target, max_position: int | None) -> 
     if target.runtime_operators:
         yield FuseSkipNorms(workspace)
         yield FuseSilu(workspace)
-    if _may_be_tidied(model):
-        yield Tidy(workspace, is_last=True)
 
 
 def _may_be_tidied(model: ir.Model) -> bool:

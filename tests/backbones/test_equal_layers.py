@@ -37,7 +37,7 @@ class Stack(nn.Module):
         notes = {}
         for layer in self.layers:
             x = layer(x, notes)
-        return x + sum(getattr(layer, "kept", 0) for layer in self.layers)
+        return x + inputs[0] + len(notes) + sum(getattr(layer, "kept", 0) for layer in self.layers)
 
 
 def keeps(layer, y, x, notes):
@@ -58,6 +58,7 @@ STEPS = {
         lambda layer, y, x, notes: -y if layer.index == 2 and x.shape[1] > 99 else y,
         [[0, 1, 3]],
     ),
+    "a far slice": (lambda layer, y, x, notes: y[:, : 1000 + layer.index // 2], [[0, 1], [2, 3]]),
     "a plain attribute": (lambda layer, y, x, notes: y * layer.table, []),
     "in place": (lambda layer, y, x, notes: x.add_(y), []),
     "keeps": (keeps, []),
@@ -66,8 +67,7 @@ STEPS = {
 
 
 def layers_of(step):
-    spare = Stack(step)
-    return equal_layers(spare, partial(spare, torch.randn(2, 5, 4)))
+    return equal_layers(partial(Stack, step), [torch.randn(2, 5, 4)])
 
 
 @pytest.mark.quick
@@ -82,8 +82,12 @@ def test_which_layers_are_equal(name):
 
 @pytest.mark.parametrize(
     ("step", "repeats"),
-    [(STEPS["by parity"][0], 2), (lambda layer, y, x, notes: y + x.shape[1] // (20 + layer.index), 0)],
-    ids=["two kinds", "a quotient that is 0 in the trace"],
+    [
+        (STEPS["by parity"][0], 2),
+        (lambda layer, y, x, notes: y + x.shape[1] // (20 + layer.index), 0),
+        (lambda layer, y, x, notes: y + torch.sym_max(x.shape[1] - 20 - layer.index, 0), 0),
+    ],
+    ids=["two kinds", "a quotient that is 0 in the trace", "a difference that is below 0 there"],
 )
 def test_the_copies_have_their_own_weights_and_numbers(step, repeats):
     model = Stack(step).eval()

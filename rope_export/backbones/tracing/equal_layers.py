@@ -1,11 +1,16 @@
-"""Finds the layers of a model that do the same with other weights, by watching one eager run.
+"""Finds the layers of a model that do the same with other weights, by watching an eager run.
 
 Two layers are equal if they take the same path through their Python code, call the same operators with the
-same numbers, and touch no tensor but their arguments, their own weights and their own part of the KV cache.
+same numbers, and read no tensor but their arguments, their own weights and their own part of the KV cache.
+A second run, in which they only return what they did in the first, shows that they have no other effect.
+
+One run shows one size. What a layer does at other sizes is the concern of `repeating.py`, which copies none
+that compares or divides a size.
 """
 
+import re
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from types import FrameType
@@ -13,14 +18,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_leaves
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 from rope_export.backbones.spellings.mending import is_models_code
 
 # An argument of one of these types counts by its value, and any other by its identity.
 PLAIN = (int, float, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
+# The attributes in which a layer of transformers' cache keeps its tensors.
 CACHED = ("keys", "values")
+INDEX_NAME = re.compile(r"idx|index|_id$|layer_num(ber)?$")
 
 
 @dataclass(frozen=True)
@@ -43,28 +51,61 @@ def cache_layers(arguments: Any) -> list[Any]:
     return list(getattr(caches[0], "layers", ())) if caches else []
 
 
-def equal_layers(model: nn.Module, run: Callable[[], Any]) -> dict[str, EqualLayer]:
-    """Return the layers that have equals, by their paths. `run` runs the model, and returns its outputs."""
+def cached_tensors(cache_layer: Any) -> list[Any]:
+    return [getattr(cache_layer, name, None) for name in CACHED]
+
+
+def set_cached_tensors(cache_layer: Any, tensors: Sequence[Tensor]) -> None:
+    for name, tensor in zip(CACHED, tensors, strict=False):
+        setattr(cache_layer, name, tensor)
+
+
+def equal_layers(new_model: Callable[[], nn.Module], inputs: Sequence[Tensor]) -> dict[str, EqualLayer]:
+    """Return the layers that have equals, by their paths.
+
+    Args:
+        new_model: Returns a copy of the model that has not run, and may be changed.
+        inputs: Its arguments.
+
+    Raises:
+        Exception: Whatever the model raises, as it may in the second run.
+    """
+    model = new_model()
     layers = dict(_stacked_layers(model))
     if not layers:
         return {}
     recorder = _Recorder()
     for path, layer in layers.items():
         layer.forward = partial(recorder.record, path, layer, layer.forward)
-    with recorder, torch.no_grad():
-        outputs = run()
-    recorder.note_reads(tree_leaves(outputs))
+    with recorder, _SliceWatcher(recorder.note_slices):
+        expected = _outputs(model, inputs)
 
     by_behaviour: dict[Hashable, list[str]] = {}
     for path, call in recorder.calls.items():
         if call.is_self_contained:
             by_behaviour.setdefault(tuple(call.events), []).append(path)
     groups = [paths for paths in by_behaviour.values() if len(paths) > 1]
-    return {
+    equal = {
         path: EqualLayer(kind, recorder.calls[path].cache_index)
         for kind, paths in enumerate(groups)
         for path in paths
     }
+
+    model = new_model()
+    for path in equal:
+        model.get_submodule(path).forward = recorder.calls[path].replay
+    pairs = zip(_outputs(model, inputs), expected, strict=True)
+    return equal if all(torch.equal(actual, wanted) for actual, wanted in pairs) else {}
+
+
+def _outputs(model: nn.Module, inputs: Sequence[Tensor]) -> list[Tensor]:
+    with torch.no_grad():
+        return tree_leaves(model(*_copied(inputs)))
+
+
+def _copied(values: Any) -> Any:
+    """Return the values with copies of their tensors, since a model may change those in place."""
+    return tree_map_only(Tensor, Tensor.clone, values)
 
 
 def _stacked_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -79,17 +120,78 @@ def _stacked_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, 
             yield from _stacked_layers(child, f"{prefix}{name}.")
 
 
+def _settings(layer: nn.Module) -> list[int]:
+    """Return the whole numbers that a layer holds, apart from its own index. A window is one."""
+    attributes = (item for module in layer.modules() for item in vars(module).items())
+    return [value for name, value in attributes if type(value) is int and not INDEX_NAME.search(name)]
+
+
+class _SliceWatcher(TorchFunctionMode):
+    """Reports the bounds of each slice as written. The operator gets them cut to the tensor's size."""
+
+    def __init__(self, report: Callable[[list[Any]], None]) -> None:
+        super().__init__()
+        self._report = report
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for part in tree_leaves(args):
+            if isinstance(part, slice):
+                self._report([part.start, part.stop, part.step])
+        return func(*args, **kwargs or {})
+
+
 @dataclass
 class _Call:
     """What one layer did."""
 
+    # Its instructions and its operators, in terms that an equal layer shares.
     events: list[Hashable] = field(default_factory=list)
-    # By the identity of each tensor that it may read: a name that an equal layer would give it too.
+    # For each tensor that it may read, by its identity: a name that an equal layer would give it too.
     names: dict[int, Hashable] = field(default_factory=dict)
+    # For each tensor of the cache, by its identity: the index of its layer there.
+    cache_indices: dict[int, int] = field(default_factory=dict)
+    # The layers of the cache that it read or wrote, and the last that it wrote.
+    cache_uses: set[int] = field(default_factory=set)
     cache_index: int | None = None
-    # The layers of the cache that it read.
-    cache_reads: set[int] = field(default_factory=set)
     is_self_contained: bool = True
+    result: Any = None
+    presents: Sequence[Tensor] = ()
+    # An identity is only unique while its tensor lives.
+    kept_alive: list[Any] = field(default_factory=list)
+
+    def name(self, tensors: Sequence[Any]) -> None:
+        """Number the tensors among these that are new to it."""
+        self.kept_alive += tensors
+        for tensor in tensors:
+            if isinstance(tensor, Tensor):
+                self.names.setdefault(id(tensor), len(self.names))
+
+    def name_cache(self, pasts: Sequence[Sequence[Any]]) -> None:
+        self.kept_alive += pasts
+        for index, tensors in enumerate(pasts):
+            for name, tensor in zip(CACHED, tensors, strict=True):
+                self.names.setdefault(id(tensor), name)
+                self.cache_indices[id(tensor)] = index
+
+    def note(self, what: Hashable, values: Any) -> None:
+        """Add an event that reads these values."""
+        leaves, structure = tree_flatten(values)
+        self.events.append((what, str(structure), tuple(map(self._key, leaves))))
+
+    def _key(self, value: Any) -> Hashable:
+        self.kept_alive.append(value)
+        if not isinstance(value, Tensor):
+            return repr(value) if isinstance(value, PLAIN) else id(value)
+        self.is_self_contained &= id(value) in self.names
+        if id(value) in self.cache_indices:
+            self.cache_uses.add(self.cache_indices[id(value)])
+        return self.names.get(id(value)), tuple(value.shape), value.dtype
+
+    def replay(self, *args: Any, **kwargs: Any) -> Any:
+        """Stand in for the layer's `forward`: give its result and its presents, and do nothing else."""
+        if self.cache_index is not None:
+            set_cached_tensors(cache_layers((args, kwargs))[self.cache_index], self.presents)
+        return self.result
 
 
 class _Recorder(TorchDispatchMode):
@@ -97,11 +199,6 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self.calls: dict[str, _Call] = {}
         self._current: _Call | None = None
-        # By identity: the call that made each tensor which no other code should see.
-        self._private: dict[int, _Call] = {}
-        self._cache_indices: dict[int, int] = {}
-        # An identity is only unique while its tensor lives.
-        self._kept: list[Any] = []
 
     def record(
         self, path: str, layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -113,75 +210,40 @@ class _Recorder(TorchDispatchMode):
             return forward(*args, **kwargs)
 
         call = self.calls[path] = _Call()
-        arguments, structure = tree_flatten((args, kwargs))
-        self.note_reads(arguments)
-        given = [leaf for leaf in (*arguments, *weights_of(layer)) if isinstance(leaf, Tensor)]
-        for tensor in given:
-            call.names.setdefault(id(tensor), len(call.names))
-        call.events += [str(structure), self._described(call, (arguments, weights_of(layer)))]
+        given = args, kwargs, weights_of(layer)
+        call.name(tree_leaves(given))
+        call.note("called", (given, _settings(layer)))
+        cache = cache_layers((args, kwargs))
+        pasts = [cached_tensors(cache_layer) for cache_layer in cache]
+        call.name_cache(pasts)
 
-        cache = cache_layers(arguments)
-        pasts = [[getattr(part, name, None) for name in CACHED] for part in cache]
-        self._name_pasts(call, pasts)
-        versions = [tensor._version for tensor in given]
         result = self._watched(call, partial(forward, *args, **kwargs))
 
-        presents = self._find_presents(call, cache, pasts)
-        results, result_structure = tree_flatten(result)
-        call.events += [str(result_structure), self._described(call, (results, presents))]
-        for tensor in (*results, *presents):
-            self._private.pop(id(tensor), None)
-        # Whatever it did to its arguments, or to another layer's cache, would be lost in its copies.
-        is_cache_whole = len(cache_layers(arguments)) == len(cache) and call.cache_reads <= {call.cache_index}
-        is_unchanged = tree_flatten((args, kwargs))[1] == structure
-        if not is_cache_whole or not is_unchanged or versions != [tensor._version for tensor in given]:
-            call.is_self_contained = False
+        presents = []
+        for index, cache_layer in enumerate(cache):
+            if any(
+                new is not old for new, old in zip(cached_tensors(cache_layer), pasts[index], strict=True)
+            ):
+                call.cache_index = index
+                call.cache_uses.add(index)
+                presents = cached_tensors(cache_layer)
+        call.note("returned", (result, presents))
+        call.is_self_contained &= call.cache_uses <= {call.cache_index}
+        call.result, call.presents = _copied((result, presents))
         return result
 
-    def note_reads(self, values: list[Any]) -> None:
-        """Note that code outside a layer, or in another, has read these."""
-        for value in values:
-            owner = self._private.get(id(value))
-            if owner is not None and owner is not self._current:
-                owner.is_self_contained = False
+    def note_slices(self, bounds: list[Any]) -> None:
+        if self._current:
+            self._current.note("sliced", bounds)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        operands = tree_leaves((args, kwargs))
-        self.note_reads(operands)
         if call := self._current:
-            # A tensor that the code spells out, as in torch.tensor(0.5), first shows here.
-            if func is torch.ops.aten.lift_fresh.default:
-                call.events.append(str(result.tolist()))
-            else:
-                call.events.append((func, self._described(call, operands)))
-            for tensor in tree_leaves(result):
-                if isinstance(tensor, Tensor) and id(tensor) not in call.names:
-                    call.names[id(tensor)] = len(call.names)
-                    self._private[id(tensor)] = call
-                    self._kept.append(tensor)
+            # A tensor that the code spells out, as in torch.tensor(0.5), first shows as this one's argument.
+            is_spelt_out = func is torch.ops.aten.lift_fresh.default
+            call.note(func, result.tolist() if is_spelt_out else (args, kwargs))
+            call.name(tree_leaves(result))
         return result
-
-    def _name_pasts(self, call: _Call, pasts: list[list[Any]]) -> None:
-        self._kept.append(pasts)
-        self._cache_indices = {}
-        for index, tensors in enumerate(pasts):
-            for name, tensor in zip(CACHED, tensors, strict=True):
-                if isinstance(tensor, Tensor):
-                    call.names.setdefault(id(tensor), name)
-                    self._cache_indices[id(tensor)] = index
-
-    def _find_presents(self, call: _Call, cache: list[Any], pasts: list[list[Any]]) -> list[Tensor]:
-        """Return the keys and values that the call put into the cache, and note where."""
-        for index, (part, tensors) in enumerate(zip(cache, pasts, strict=True)):
-            presents = [getattr(part, name, None) for name in CACHED]
-            if any(present is not past for present, past in zip(presents, tensors, strict=True)):
-                call.cache_reads.add(index)
-                call.cache_index = index
-        if call.cache_index is None:
-            return []
-        call.is_self_contained &= all(isinstance(past, Tensor) for past in pasts[call.cache_index])
-        return [getattr(cache[call.cache_index], name) for name in CACHED]
 
     def _watched(self, call: _Call, forward: Callable[[], Any]) -> Any:
         """Run a layer, and note each instruction of the model's code that runs."""
@@ -201,17 +263,3 @@ class _Recorder(TorchDispatchMode):
         finally:
             sys.settrace(earlier)
             self._current = None
-
-    def _described(self, call: _Call, values: Any) -> Hashable:
-        """Return a key for some values, which is equal where an equal layer has the same in their place."""
-        keys: list[Hashable] = []
-        for value in tree_leaves(values):
-            self._kept.append(value)
-            if isinstance(value, Tensor):
-                call.is_self_contained &= id(value) in call.names
-                if id(value) in self._cache_indices:
-                    call.cache_reads.add(self._cache_indices[id(value)])
-                keys.append((call.names.get(id(value)), tuple(value.shape), value.dtype))
-            else:
-                keys.append(repr(value) if isinstance(value, PLAIN) else id(value))
-        return tuple(keys)

@@ -42,7 +42,7 @@ def experts_in_blocks(experts: Any, hidden: Tensor, chosen: Tensor, weights: Ten
     choices = chosen.reshape(-1)
     count = experts.down_proj.shape[0]
     rows = (tokens * per_token + count - 1) // count
-    # Each expert leaves at most `rows - 1` rows of its last block empty.
+    # An expert's tokens fill whole blocks, but for at most `rows - 1` rows of its last. So this many suffice.
     blocks = (tokens * per_token + count * (rows - 1)) // rows
     slots, block_experts = _fill_blocks(choices, count, blocks, rows)
 

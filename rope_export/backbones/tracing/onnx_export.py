@@ -3,8 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,6 +26,7 @@ from rope_export.graphs.opsets import lower_opset
 from rope_export.graphs.quiet import quiet_exporter
 from rope_export.graphs.tracing import export_arguments, traced_program
 from rope_export.rewrite.opset import raise_opset
+from rope_export.system.stages import stage
 
 # At opset 23 the exporter fuses RoPE with tables that fail at batch 2.
 MAX_TRACED_OPSET = 22
@@ -127,14 +126,21 @@ def export_copy(
 
 def _traced_with_repeats(exported: _Exported, arguments: Mapping[str, Any]) -> torch.onnx.ONNXProgram:
     """Trace equal layers once, or else every layer."""
+
+    def new_model() -> nn.Module:
+        return _Exported(spare_copy(exported.model), exported.form, exported.spellings, exported.graph_type)
+
     # The full trace gives the same graph, or the error that is the model's own.
-    with suppress(Exception), quiet_exporter():
-        spare = _Exported(spare_copy(exported.model), exported.form, exported.spellings, exported.graph_type)
-        if layers := equal_layers(spare, partial(spare, *(x.clone() for x in arguments["args"]))):
+    try:
+        with quiet_exporter():
+            layers = equal_layers(new_model, arguments["args"])
+        if layers:
             with tracing_once(exported, layers):
                 program = traced_program(exported, arguments)
             expand(program.model)
             return program
+    except Exception:  # The model and the exporter raise many kinds.
+        stage("Exporting each layer by itself")
     return traced_program(exported, arguments)
 
 

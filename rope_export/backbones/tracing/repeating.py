@@ -20,7 +20,13 @@ from torch import Tensor, nn
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only, tree_unflatten
 
 from rope_export.backbones.spellings.mending import is_models_code
-from rope_export.backbones.tracing.equal_layers import CACHED, EqualLayer, cache_layers, weights_of
+from rope_export.backbones.tracing.equal_layers import (
+    EqualLayer,
+    cache_layers,
+    cached_tensors,
+    set_cached_tensors,
+    weights_of,
+)
 from rope_export.graphs.quiet import quiet_exporter
 from rope_export.onnx_files.dataflow import upstream
 from rope_export.onnx_files.editing import Editor, substitute
@@ -89,7 +95,7 @@ class _LayerCall:
             return by_identity[id(tensor)]
 
         args, kwargs = tree_map_only(Tensor, marked, self._arguments)
-        self._set_cached([marked(tensor) for tensor in self._cached()])
+        set_cached_tensors(self._cache, [marked(tensor) for tensor in self._cached()])
         with ExitStack() as stack:
             for module in self._layer.modules():
                 for weights in (module._parameters, module._buffers):
@@ -121,15 +127,11 @@ class _LayerCall:
         """Return a result like the template's with these tensors. The last of them go into the cache."""
         remaining = iter(tensors)
         leaves = [next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in template.leaves]
-        self._set_cached(list(remaining))
+        set_cached_tensors(self._cache, list(remaining))
         return tree_unflatten(leaves, template.structure)
 
     def _cached(self) -> list[Tensor]:
-        return [] if self._cache is None else [getattr(self._cache, name) for name in CACHED]
-
-    def _set_cached(self, tensors: Sequence[Tensor]) -> None:
-        for name, tensor in zip(CACHED, tensors, strict=False):
-            setattr(self._cache, name, tensor)
+        return [] if self._cache is None else cached_tensors(self._cache)
 
 
 def _tensors_among(leaves: Sequence[Any]) -> list[Tensor]:
@@ -138,7 +140,7 @@ def _tensors_among(leaves: Sequence[Any]) -> list[Tensor]:
 
 @contextmanager
 def _noting_size_operations() -> Iterator[list[str]]:
-    """Yield a list of the operations in which the model's code sets a size against a number above 1."""
+    """Yield a list of the operations in which the model's code sets a size against a limit."""
     noted: list[str] = []
 
     def noting(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -146,7 +148,7 @@ def _noting_size_operations() -> Iterator[list[str]]:
             caller = sys._getframe(1)
             if caller.f_code.co_name in ("sym_min", "sym_max") and caller.f_back:
                 caller = caller.f_back
-            if isinstance(other, int | float) and other not in (0, 1) and is_models_code(caller):
+            if is_models_code(caller) and _holds_a_limit(size, other):
                 noted.append(name)
             return original(size, other)
 
@@ -157,6 +159,26 @@ def _noting_size_operations() -> Iterator[list[str]]:
             for name in set(SIZE_OPERATIONS) & vars(kind).keys():
                 stack.enter_context(mock.patch.object(kind, name, noting(name, getattr(kind, name))))
         yield noted
+
+
+def _holds_a_limit(size: Any, other: Any) -> bool:
+    """Tell whether an operation on a size may change at some length, as `tokens - 5000 > 0` does.
+
+    A product of sizes is above 0 at every length, and above 1 at all but the least, which is always verified.
+    """
+    if isinstance(other, int | float):
+        return other not in (0, 1) or _has_numbers(size, apart_from_factor=True)
+    return _has_numbers(size) or _has_numbers(other)
+
+
+def _has_numbers(size: Any, apart_from_factor: bool = False) -> bool:
+    """Tell whether a size's formula holds a number above 1."""
+    if not isinstance(size, torch.SymInt | torch.SymFloat):
+        return True
+    formula = size.node.expr
+    if apart_from_factor and formula.is_Mul:
+        return not all(factor.is_Atom for factor in formula.args)
+    return any(atom.is_Number and abs(atom) > 1 for atom in formula.atoms())
 
 
 def expand(model: ir.Model) -> None:

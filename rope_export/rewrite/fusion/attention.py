@@ -3,11 +3,13 @@
 The node gets the file's own mask, so it sees the same keys at every length.
 """
 
+import math
 from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
 
+from rope_export.core.dtypes import FP16
 from rope_export.core.errors import RunError
 from rope_export.core.sizes import counted
 from rope_export.detect.attention.search import FUSED_ATTENTION, Attention, AttentionFinder
@@ -43,9 +45,9 @@ class FuseAttention(OpsetRewrite[list[LayerParts]]):
             except (CannotFuseError, RunError) as error:
                 reasons.add(attention.layer, error)
                 continue
-            if operator(layer.node) == "Attention" and layer.form is HeadOrder.HEADS_FIRST:
+            if operator(layer.node) == "Attention" and layer.order is HeadOrder.HEADS_FIRST:
                 continue
-            # Of the layers that share a cache, the first fills it.
+            # Heads that are computed side by side may share a cache. The first of them fills it.
             if not filled.isdisjoint(join.present.value for join in layer.joins):
                 layer = replace(layer, joins=())
             filled.update(join.present.value for join in layer.joins)
@@ -65,6 +67,7 @@ class FuseAttention(OpsetRewrite[list[LayerParts]]):
             substitute(old, new)
         # A present now comes from a later node than the Concat that it replaces.
         graph.sort()
+        self.workspace.has_fused_attention = True
         self.observed.changed.append(f"{counted(len(plan), 'attention layer')} became one node each")
 
 
@@ -87,27 +90,35 @@ def _fuse(layer: LayerParts, writer: ShapeWriter) -> dict[ir.Value, ir.Value]:
     """Put the node in, and return the new value for each present."""
     editor = Editor(layer.node)
     scores = layer.scores
-    form = layer.form
+    order = layer.order
     inputs: list[ir.Value | None] = [
-        heads.in_form(editor, form, layer.dtype) for heads in (layer.q, *layer.new_keys_and_values)
+        heads.ordered(editor, order, layer.dtype) for heads in (layer.q, *layer.new_keys_and_values)
     ]
     if scores.masks or layer.joins:
         inputs.append(_mask(editor, layer, writer) if scores.masks else None)
     inputs += [join.past for join in layer.joins]
 
-    attributes: dict[str, Any] = {"scale": scores.scale * layer.q.factor * layer.k.factor}
+    attributes: dict[str, Any] = {"scale": _scale(layer)}
     if scores.softcap:
         attributes["softcap"] = scores.softcap
     if layer.is_causal:
         attributes["is_causal"] = 1
-    if form is HeadOrder.PACKED:
+    if order is HeadOrder.PACKED:
         attributes["q_num_heads"] = layer.q.placement.count
         attributes["kv_num_heads"] = layer.k.placement.count
 
     node = editor.insert(ir.node("Attention", inputs, attributes, num_outputs=1 + len(layer.joins)))
     result, *presents = node.outputs
-    layer.result.replace_by(editor, result, form, layer.dtype)
+    layer.result.replace_by(editor, result, order, layer.dtype)
     return {join.present.value: present for join, present in zip(layer.joins, presents, strict=True)}
+
+
+def _scale(layer: LayerParts) -> float:
+    """Return the layer's whole scale. The usual one loses the rounding that it had as an fp16 constant."""
+    scale = layer.scores.scale * layer.q.factor * layer.k.factor
+    usual = layer.q.placement.size**-0.5
+    is_rounded = layer.dtype == ir.DataType.FLOAT16 and math.isclose(scale, usual, rel_tol=2 * FP16.roundoff)
+    return usual if is_rounded else scale
 
 
 def _mask(editor: Editor, layer: LayerParts, writer: ShapeWriter) -> ir.Value:

@@ -10,9 +10,11 @@ import numpy as np
 import onnx_ir as ir
 
 from rope_export.core.errors import RunError
+from rope_export.core.scenarios import Step
 from rope_export.core.sizes import named_layers
 from rope_export.core.targets import Target
-from rope_export.detect.probes import PAST, probes
+from rope_export.core.trial_sizes import FUSION_PROBES
+from rope_export.detect.probes import PAST, probes, shapes_agree
 from rope_export.onnx_files.dataflow import upstream, value_inputs
 from rope_export.onnx_files.editing import Editor
 from rope_export.onnx_files.interface.signature import TensorInfo
@@ -25,6 +27,7 @@ from rope_export.runtimes.weightless.evaluator import Evaluation, PartialEvaluat
 Lengths = tuple[int, ...]
 # The types that the fused kernels take on a CPU.
 KERNEL_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+MOST_COMPUTED_TOKENS = 2**12
 
 
 class CannotFuseError(Exception):
@@ -32,24 +35,44 @@ class CannotFuseError(Exception):
 
 
 def varied_probes(file: OnnxFile) -> list[Evaluation]:
-    """Return probes such that a length which is the same at all of them is fixed.
+    """Return probes at which every dynamic axis varies. If there are several, the last is the far one.
+
+    A length that is padded to a block or cut to a window looks plain at small sizes. The far probe shows it.
 
     Raises:
-        RunError: There are none, or the file takes no inputs.
+        RunError: There are no such probes.
     """
     signature = file.signature
     evaluator = PartialEvaluator(file.model, file.feeder)
-    steps = [probe.step for probe in probes(evaluator)]
-    if signature.decodes and not signature.fixed("past") and not any(step.past for step in steps):
-        steps[-1] = replace(steps[-1], past=PAST)
+    near = probes(evaluator)
+    if signature.static:
+        return near[:1]
+    if signature.decodes and not signature.fixed("past") and not any(probe.step.past for probe in near):
+        near[-1] = evaluator.at(replace(near[-1].step, past=PAST))
+    all_probes = [*near, _far_probe(evaluator)]
 
     for info in signature.inputs:
-        shapes = {file.feeder.shape(info.name, step) for step in steps}
+        shapes = {file.feeder.shape(info.name, probe.step) for probe in all_probes}
         for index, (axis, length) in enumerate(zip(info.axes, info.shape, strict=False)):
             is_varied = len({shape[index] for shape in shapes}) > 1
             if length is None and not is_varied and not _is_settled(info, axis):
                 raise RunError(f"It is not known what axis {index} of {info.name} counts.")
-    return [evaluator.at(step) for step in steps]
+    return all_probes
+
+
+def _far_probe(evaluator: PartialEvaluator) -> Evaluation:
+    """Return a probe at the largest of the far sizes that the file takes. Only its shapes are ever read."""
+    signature = evaluator.feeder.signature
+    for size in FUSION_PROBES.of(signature.two_dimensional):
+        # A shape that follows from values might need a mask of all the tokens to be computed.
+        if evaluator.flow.sized_by_data and size.tokens > MOST_COMPUTED_TOKENS:
+            continue
+        is_growing = signature.decodes and not signature.fixed("past")
+        past = 2 * size.tokens + 1 if is_growing else signature.least_past
+        probe = evaluator.at(Step(signature.fitted(size), past=past))
+        if shapes_agree(evaluator, probe):
+            return probe
+    raise RunError("The file takes none of the larger sizes that were tried.")
 
 
 def _is_settled(info: TensorInfo, axis: str) -> bool:

@@ -5,29 +5,23 @@ No input may seem to be heeded and be ignored, since the numbers would look plau
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from rope_export.core.errors import RunError
-from rope_export.detect.attention.projections import Projections
-from rope_export.detect.rotations.regions import content_inputs
-from rope_export.onnx_files.dataflow import upstream
 from rope_export.onnx_files.editing import Editor, needed_values, substitute
 from rope_export.onnx_files.interface.signature import CONTENT, Role
 from rope_export.onnx_files.metadata import PADDING, RIGHT_ONLY
 from rope_export.onnx_files.nodes import operator
 from rope_export.onnx_files.onnx_file import OnnxFile
 from rope_export.onnx_files.operator_groups import GROUP_QUERY_ATTENTION
+from rope_export.onnx_files.precision import element_types
 from rope_export.rewrite.base import Rewrite
-from rope_export.rewrite.fusion.base import axis_lengths, type_of, varied_probes
 from rope_export.rewrite.fusion.kernels import real_tokens
 from rope_export.rewrite.fusion.layers import TOKEN_AXIS
 from rope_export.rewrite.fusion.masks import padding_input
 from rope_export.rewrite.rewiring import editor_after, redirect
-from rope_export.runtimes.weightless.evaluator import Evaluation
 
 GROWING_CACHE = (
     "Some layers append to their cache, so it cannot be one shared buffer. "
@@ -35,6 +29,7 @@ GROWING_CACHE = (
 )
 # onnxruntime's error quotes the name of the node that refuses a mask.
 GUARD_NAME = "only_a_prompt_may_be_padded_and_only_on_the_right"
+# Row 0 lets a sample through. Row 3 is an error, or else 0, whether a runtime fills, clamps or wraps.
 GUARD_TABLE = (1, 0)
 OUT_OF_BOUNDS_ROW = 3
 
@@ -49,10 +44,6 @@ class AdaptInputs(Rewrite):
             self.observed.notes.append(GROWING_CACHE)
         if not nodes or padding is None or self.file.signature.refuses_left_padding:
             return
-        probes = varied_probes(self.file)
-        hidden = _projected_for(nodes[0], probes)
-        dtype = type_of(hidden, probes)
-        rank = len(probes[0].shape(hidden))
         inputs = {value.name: value for value in model.graph.inputs}
         signature = self.file.signature
         content = next(info for info in signature.having(*CONTENT) if "tokens" in info.axes)
@@ -65,10 +56,11 @@ class AdaptInputs(Rewrite):
         _count_pasts_in_mask(pasts, nodes, mask)
         if signature.counts_positions:
             self._drop_positions(model, inputs, mask)
-        factor = editor.op("Reshape", mask.one_or_nan(dtype), [-1] + [1] * (rank - 1))
-        after, uses = editor_after(hidden) if hidden.producer() else (editor, list(hidden.uses()))
-        guarded = after.op("Mul", hidden, factor)
-        redirect((use for use in uses if operator(use[0]) != "Shape"), guarded)
+        # From the first layer's result, a NaN reaches every later layer and the logits.
+        result = nodes[0].outputs[0]
+        after, uses = editor_after(result)
+        factor = editor.op("Reshape", mask.one_or_nan(element_types(model)[result]), [-1, 1, 1])
+        redirect(uses, after.op("Mul", result, factor))
 
         model.metadata_props[PADDING] = RIGHT_ONLY
         self._update_signature(refuses_left_padding=True)
@@ -90,20 +82,6 @@ class AdaptInputs(Rewrite):
 
     def _update_signature(self, **changes: Any) -> None:
         self.file.feeder = replace(self.file.feeder, signature=replace(self.file.signature, **changes))
-
-
-def _projected_for(attention: ir.Node, probes: Sequence[Evaluation]) -> ir.Value:
-    """Return the hidden state that a layer projects into q, k and v, and that has the batch first."""
-    flow = probes[0].flow
-    projections = Projections(probes[0], is_grid=False)
-    behind = upstream(filter(None, attention.inputs[:1]), inputs_of=partial(content_inputs, flow=flow))
-    products = [node for node in behind if projections.is_projection(node)]
-    if not products:
-        raise RunError("The first GroupQueryAttention has no projection.")
-    hidden = projections.operand_of(products[-1])
-    if axis_lengths(hidden, probes)[0] != tuple(probe.step.size.batch for probe in probes):
-        raise RunError("The hidden state does not have the batch first.")
-    return hidden
 
 
 def _count_pasts_in_mask(pasts: Sequence[ir.Value], attentions: Sequence[ir.Node], mask: "_Mask") -> None:
@@ -142,7 +120,7 @@ class _Mask:
         """Return 1 for each sample whose mask a count of its tokens can stand for, and else an error or NaN.
 
         Its first token must be real, no real token may follow padding in this step, and only a prompt may end
-        with padding.
+        with padding. Zeros among the earlier tokens are taken for the end of such a prompt.
         """
         op = self.editor.op
         one = np.array(1, np.int32)
@@ -154,7 +132,6 @@ class _Mask:
         first_is_padding = op("Sub", one, op("Slice", self.real, [0], [1], [1]))
         faults = op("ReduceSum", op("Max", after_padding, after_prompt, first_is_padding), [1], keepdims=0)
 
-        # A row past the table is an error on a CPU. Where Gather fills, clamps or wraps, it gives 0.
         row = op("Where", op("Equal", faults, np.array(0, np.int32)), 0, OUT_OF_BOUNDS_ROW)
         table = self.editor.constant(np.array(GUARD_TABLE, dtype.numpy()))
         [one_or_zero] = self.editor.insert(ir.node("Gather", [table, row], name=GUARD_NAME)).outputs

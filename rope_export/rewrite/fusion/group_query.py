@@ -1,7 +1,7 @@
 """Turns a decoder's Attention nodes into GroupQueryAttention, as onnxruntime-genai runs it.
 
 That operator makes its own mask, can rotate q and k, and writes into a cache that the caller allocates once.
-It is told a length for each sample in place of a mask, so `padding_guard.py` refuses what that cannot say.
+It is told a length for each sample in place of a mask, so `genai_inputs.py` refuses what that cannot say.
 """
 
 from collections.abc import Hashable, Sequence
@@ -19,11 +19,12 @@ from rope_export.detect.probes import PAST, far_probe
 from rope_export.detect.rotations import fused
 from rope_export.detect.tables.table import Fingerprints, Table, fused_tables
 from rope_export.onnx_files.editing import Editor, replace_outputs, runtime_node
-from rope_export.onnx_files.interface.signature import Role
+from rope_export.onnx_files.interface.signature import CONTENT, Role
 from rope_export.onnx_files.metadata import record_last_position, recorded_last_position
-from rope_export.onnx_files.nodes import operator
+from rope_export.onnx_files.nodes import operator, readers
 from rope_export.onnx_files.onnx_file import OnnxFile
 from rope_export.rewrite.base import Rewrite, Workspace
+from rope_export.rewrite.fusion.attention import attentions_in
 from rope_export.rewrite.fusion.base import CannotFuseError, Reasons, type_of, varied_probes
 from rope_export.rewrite.fusion.heads import HeadOrder, HeadTracer
 from rope_export.rewrite.fusion.kernels import PackedAttention, packed_attentions, real_tokens
@@ -61,7 +62,8 @@ def require_decoder(file: OnnxFile) -> None:
     """Raise UnsupportedError unless the file has the inputs that onnxruntime-genai feeds."""
     signature = file.signature
     is_dynamic = not signature.fixed("tokens") and signature.cache_layout == "growing"
-    if not signature.decodes or not is_dynamic or padding_input(file) is None:
+    has_tokens = any("tokens" in info.axes for info in signature.having(*CONTENT))
+    if not signature.decodes or not is_dynamic or not has_tokens or padding_input(file) is None:
         raise UnsupportedError(
             "Target genai is for a decoder with an attention_mask, a KV cache and dynamic sizes.",
             "Use --target onnxruntime, or export the model with `rope-export backbone --target genai`.",
@@ -84,7 +86,11 @@ class UseGroupQueryAttention(Rewrite):
         refused = Reasons()
         rotated_ahead = Reasons()
         layers = []
-        for attention in packed_attentions(self.file, probes):
+        packed = {attention.node: attention for attention in packed_attentions(self.file, probes)}
+        for other in attentions_in(probes[0].flow):
+            if operator(other.node) == "Attention" and other.node not in packed:
+                refused.add(other.layer, CannotFuseError("it is not handed its past apart from its new keys"))
+        for attention in packed.values():
             try:
                 _require_suitable(attention)
             except CannotFuseError as error:
@@ -165,6 +171,10 @@ def _require_suitable(attention: PackedAttention) -> None:
     visibility = attention.visibility
     if not attention.has_cache or len(attention.node.outputs) < 3:
         raise CannotFuseError("it has no cache of its own")
+    # The operator leaves padding out of its cache, whose buffer may be longer. No other node expects that.
+    presents = attention.node.outputs[1:3]
+    if any(next(readers(present, ("Cast", "Identity")), None) for present in presents):
+        raise CannotFuseError("other nodes read its cache")
     if visibility is None or not visibility.is_causal or not visibility.hides_padding:
         raise CannotFuseError("its mask is not that of causality, padding and a window alone")
     if attention.head_dim != attention.value_dim or attention.head_dim % ALIGNMENT:

@@ -1,7 +1,7 @@
 """Follows q, k, v and attention's result through the nodes that only rearrange them.
 
 No spelling is matched. The elements are numbered, the nodes are run on those numbers, and the numbers that
-come out show how the heads lay before.
+come out show how the heads lay before. A *way* is those nodes in order, each with the output that leads on.
 """
 
 import math
@@ -59,14 +59,23 @@ class HeadOrder(IntEnum):
 class Placement:
     """Where the heads lie in a tensor."""
 
-    form: HeadOrder
-    # HeadTensor that are repeated later count once.
+    order: HeadOrder
+    # Heads that are repeated later count once.
     count: int
     size: int
     # Of a packed tensor: the first head's column, the columns from one head to the next, and all its columns.
     start: int = 0
     stride: int = 0
     columns: int = 0
+
+    def shape(self, batch: int, tokens: int) -> tuple[int, ...]:
+        """Return the shape of the tensor."""
+        return {
+            HeadOrder.PACKED: (batch, tokens, self.columns),
+            HeadOrder.TOKENS_FIRST: (batch, tokens, self.count, self.size),
+            HeadOrder.HEADS_FIRST: (batch, self.count, tokens, self.size),
+            HeadOrder.TOKENS_LAST: (batch, self.count, self.size, tokens),
+        }[self.order]
 
 
 @dataclass(frozen=True)
@@ -85,21 +94,21 @@ class HeadTensor:
 
     @property
     def token_axis(self) -> int:
-        return {HeadOrder.HEADS_FIRST: 2, HeadOrder.TOKENS_LAST: 3}.get(self.placement.form, 1)
+        return {HeadOrder.HEADS_FIRST: 2, HeadOrder.TOKENS_LAST: 3}.get(self.placement.order, 1)
 
-    def in_form(self, editor: Editor, form: HeadOrder, dtype: ir.DataType) -> ir.Value:
-        """Add the nodes that give these heads alone, in that form and type."""
-        value, own_form = self._selected(editor)
+    def ordered(self, editor: Editor, order: HeadOrder, dtype: ir.DataType) -> ir.Value:
+        """Add the nodes that give these heads alone, in that order and type."""
+        value, own_order = self._selected(editor)
         value = cast(editor, value, self.dtype, dtype)
-        return rearranged(editor, value, own_form, form, self.placement)
+        return rearranged(editor, value, own_order, order, self.placement)
 
     def _selected(self, editor: Editor) -> tuple[ir.Value, HeadOrder]:
         """Cut the heads out of a packed tensor that holds others too."""
         placement = self.placement
         start = placement.start
         width = placement.count * placement.size
-        if placement.form is not HeadOrder.PACKED or width == placement.columns:
-            return self.value, placement.form
+        if placement.order is not HeadOrder.PACKED or width == placement.columns:
+            return self.value, placement.order
         if placement.stride == placement.size:
             return editor.op("Slice", self.value, [start], [start + width], [2]), HeadOrder.PACKED
         groups = editor.op(
@@ -107,16 +116,16 @@ class HeadTensor:
         )
         return editor.op("Slice", groups, [start], [start + placement.size], [3]), HeadOrder.TOKENS_FIRST
 
-    def replace_by(self, editor: Editor, value: ir.Value, form: HeadOrder, dtype: ir.DataType) -> None:
-        """Put a new value, which has that form and type, in the place of these heads."""
-        value = rearranged(editor, value, form, self.placement.form, self.placement)
+    def replace_by(self, editor: Editor, value: ir.Value, order: HeadOrder, dtype: ir.DataType) -> None:
+        """Put a new value, which has that order and type, in the place of these heads."""
+        value = rearranged(editor, value, order, self.placement.order, self.placement)
         substitute(self.value, cast(editor, value, dtype, self.dtype))
 
 
 def rearranged(
     editor: Editor, value: ir.Value, own: HeadOrder, wanted: HeadOrder, placement: Placement
 ) -> ir.Value:
-    """Add the nodes that take heads from one form to another."""
+    """Add the nodes that take heads from one order to another."""
     if own is HeadOrder.TOKENS_LAST:
         value = editor.op("Transpose", value, perm=[0, 1, 3, 2])
         own = HeadOrder.HEADS_FIRST
@@ -147,7 +156,7 @@ class HeadTracer:
         Args:
             operand: What a product or an operator takes.
             shapes: Its batch, heads, tokens and head size at each probe.
-            order: The form that its elements have in memory.
+            order: The order that its elements have in memory.
             may_scale: Whether to pass the nodes that multiply it by a number.
         """
         candidates = []
@@ -176,7 +185,7 @@ class HeadTracer:
         way: list[tuple[ir.Node, ir.Value]] = []
         while True:
             placement = self._placement_after(value, way, shapes)
-            if placement and placement.form is not HeadOrder.TOKENS_LAST:
+            if placement and placement.order is not HeadOrder.TOKENS_LAST:
                 passed = (result, *(later for _, later in way))[:-1]
                 candidates.append(replace(self._heads(value, placement, shapes), passed=passed))
             node = only_reader(value)
@@ -261,9 +270,10 @@ class HeadTracer:
         way: Sequence[tuple[ir.Node, ir.Value]],
         shapes: Sequence[HeadShape],
     ) -> Placement | None:
-        """Return the placement that `place` finds at every probe, if it finds the same."""
+        """Return the placement that `place` finds at each small probe, if the far one's shape fits it."""
+        pairs = list(zip(self._probes, shapes, strict=True))
         placements = set()
-        for probe, shape in zip(self._probes, shapes, strict=True):
+        for probe, shape in pairs[:-1] or pairs:
             if len(probe.shape(value)) not in (3, 4):
                 return None
             steps = tuple(_step_key(node, result, probe) for node, result in way)
@@ -271,7 +281,12 @@ class HeadTracer:
             if key not in self._answers:
                 self._answers[key] = place(probe, shape)
             placements.add(self._answers[key])
-        return placements.pop() if len(placements) == 1 else None
+
+        placement = placements.pop()
+        if placements or placement is None or len({shape[1::2] for shape in shapes}) > 1:
+            return None
+        far, (batch, _, tokens, _) = pairs[-1]
+        return placement if far.shape(value) == placement.shape(batch, tokens) else None
 
 
 def scaling(node: ir.Node, value: ir.Value, probes: Sequence[Evaluation]) -> float | None:
@@ -286,8 +301,8 @@ def scaling(node: ir.Node, value: ir.Value, probes: Sequence[Evaluation]) -> flo
 
 
 def _best(candidates: Iterable[HeadTensor]) -> HeadTensor:
-    """Return the first of the candidates that have the fewest heads and the lowest form."""
-    best = min(candidates, key=lambda heads: (heads.placement.count, heads.placement.form), default=None)
+    """Return the first of the candidates that have the fewest heads and the lowest order."""
+    best = min(candidates, key=lambda heads: (heads.placement.count, heads.placement.order), default=None)
     if best is None:
         raise CannotFuseError("its batch, heads and tokens are never in an order that a kernel takes")
     return best
@@ -331,7 +346,10 @@ def _as_heads(array: np.ndarray, shape: HeadShape, order: HeadOrder) -> np.ndarr
 
 
 def _placement(tensor: np.ndarray, heads: np.ndarray) -> Placement | None:
-    """Return where `heads` lie in the tensor, if that is a known form. Both hold the elements' numbers."""
+    """Return where `heads` lie in the tensor, if that is a known order. Both hold the elements' numbers.
+
+    If a projection gives q, k and v side by side, k's heads lie packed in it, from q's width on.
+    """
     batch, all_heads, tokens, size = heads.shape
     count = len(np.unique(heads[0, :, 0, 0]))
     distinct = heads[:, :: all_heads // count]
@@ -344,8 +362,8 @@ def _placement(tensor: np.ndarray, heads: np.ndarray) -> Placement | None:
             HeadOrder.HEADS_FIRST: tensor,
             HeadOrder.TOKENS_LAST: tensor.swapaxes(2, 3),
         }
-        forms = (form for form, array in as_heads.items() if np.array_equal(array, distinct))
-        return next((Placement(form, count, size) for form in forms), None)
+        orders = (order for order, array in as_heads.items() if np.array_equal(array, distinct))
+        return next((Placement(order, count, size) for order in orders), None)
 
     columns = tensor.shape[-1]
     starts = np.flatnonzero(np.isin(tensor[0, 0], distinct[0, :, 0, 0]))

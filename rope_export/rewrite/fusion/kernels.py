@@ -145,7 +145,7 @@ def _suits_multi_head(attention: PackedAttention) -> bool:
     visibility = attention.visibility
     if visibility is None or visibility.window or attention.has_cache or attention.softcap:
         return False
-    return attention.heads == attention.key_heads
+    return attention.heads == attention.key_heads and attention.head_dim == attention.value_dim
 
 
 def _drop_mask(attention: PackedAttention) -> bool:

@@ -54,11 +54,11 @@ class LayerParts:
         return [join.new for join in self.joins] or [self.k, self.v]
 
     @property
-    def form(self) -> HeadOrder:
-        """The form of the new node's operands. Transposing a whole cache would cost more than it saves."""
+    def order(self) -> HeadOrder:
+        """The order of the new node's operands. Transposing a whole cache would cost more than it saves."""
         operands = self.new_keys_and_values
         holds_cache = any(
-            heads.placement.form >= HeadOrder.HEADS_FIRST and heads.tokens != self.q.tokens
+            heads.placement.order >= HeadOrder.HEADS_FIRST and heads.tokens != self.q.tokens
             for heads in operands
         )
         return HeadOrder.HEADS_FIRST if holds_cache else HeadOrder.PACKED
@@ -94,10 +94,11 @@ class LayerReader:
 
         # With a causal mask of its own, an operator would count its queries from the end of a past.
         if not layer.is_causal:
-            layer = replace(layer, joins=self._joins(layer))
-        layer = replace(layer, shapes=self._shapes(layer))
-        self._require_no_cycle(layer)
-        return layer
+            joined = replace(layer, joins=self._joins(layer))
+            joined = replace(joined, shapes=self._shapes(joined))
+            if not self._needs_its_presents(joined):
+                return joined
+        return replace(layer, shapes=self._shapes(layer))
 
     def _of_loose_nodes(self, attention: Attention) -> LayerParts:
         if [operator(product) for product in attention.products] != ["MatMul"]:
@@ -184,7 +185,7 @@ class LayerReader:
         past, new = filter(None, node.inputs)
         is_on_tokens = node.attributes.get_int("axis", 0) % 4 == TOKEN_AXIS
         if (
-            present.placement.form is not HeadOrder.HEADS_FIRST
+            present.placement.order is not HeadOrder.HEADS_FIRST
             or not is_on_tokens
             or present.dtype != layer.dtype
         ):
@@ -208,8 +209,8 @@ class LayerReader:
         spans = Span.batch_of(layer.q), Span.tokens_of(layer.q), layer.key_span
         return plan | plan_shapes((*layer.scores.passed, *layer.result.passed), spans, probes)
 
-    def _require_no_cycle(self, layer: LayerParts) -> None:
-        """Refuse a layer whose mask or operands are made from a present, which the new node is to give."""
+    def _needs_its_presents(self, layer: LayerParts) -> bool:
+        """Tell whether its operands are made from its presents, as where an earlier layer fills the cache."""
         joining = [node for join in layer.joins if (node := join.present.value.producer())]
         order = self._flow.order
         first = min(map(order.__getitem__, joining), default=len(order))
@@ -219,8 +220,7 @@ class LayerReader:
 
         needed = [heads.value for heads in (layer.q, *layer.new_keys_and_values)]
         needed += [term.value for term in layer.scores.masks]
-        if not set(joining).isdisjoint(upstream(needed, inputs_of=later_inputs)):
-            raise CannotFuseError("its mask or its queries are made from its own cache")
+        return not set(joining).isdisjoint(upstream(needed, inputs_of=later_inputs))
 
 
 def _uncast(value: ir.Value) -> ir.Value:

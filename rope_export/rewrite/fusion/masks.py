@@ -1,12 +1,14 @@
 """Tells whether an Attention node's mask is one that a kernel can make by itself.
 
-The mask is evaluated in prompts, in cached steps, with padding, and on both sides of every length that its
-own constants mark. It must hide the same keys as the simple rule does, in all of them.
+Its nodes must only compare sums of indices, and read no input but the padding. Such a mask can change only
+at the lengths that its own constants mark. It is evaluated on both sides of each, in prompts, in cached steps
+and with padding, and must hide the same keys as the simple rule does in all of them.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import onnx_ir as ir
@@ -15,12 +17,13 @@ from rope_export.core.errors import RequestError, RunError
 from rope_export.core.position_range import FP32_POSITIONS
 from rope_export.core.scenarios import Step
 from rope_export.core.sizes import Size
-from rope_export.detect.attention.boundaries import BoundaryFinder, Route
+from rope_export.detect.attention.boundaries import COMPARISONS, BoundaryFinder, Route
 from rope_export.detect.attention.cuts import Cut
 from rope_export.onnx_files.dataflow import upstream, value_inputs
 from rope_export.onnx_files.interface.signature import Role
-from rope_export.onnx_files.nodes import input_at
+from rope_export.onnx_files.nodes import input_at, operator
 from rope_export.onnx_files.onnx_file import OnnxFile
+from rope_export.onnx_files.precision import MOVES
 from rope_export.rewrite.fusion.base import CannotFuseError, axis_lengths
 from rope_export.rewrite.fusion.layers import MASK_INPUT, PAST_INPUT
 from rope_export.rewrite.fusion.scores import HIDDEN
@@ -29,6 +32,13 @@ from rope_export.runtimes.weightless.evaluator import Evaluation, PartialEvaluat
 # A longer prompt has too large a mask, so only cached steps are tried at a boundary past this.
 LONGEST_PROMPT = 2**12 + 64
 SHORT_PROMPT = 11
+# These decide something. On sizes alone, that would be a switch, such as between prompts and steps.
+DECISIONS = (*COMPARISONS, "Min", "Clip")
+SIMPLE_OPERATORS = (
+    *MOVES, *DECISIONS, "Shape", "Size", "Constant", "ConstantOfShape", "Range", "Trilu", "Where",
+    "And", "Or", "Not", "Add", "Sub", "Mul", "Neg", "Abs", "Max", "CumSum",
+    "ReduceMin", "ReduceMax", "ReduceSum",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -95,28 +105,50 @@ class MaskReader:
         has_past = input_at(node, PAST_INPUT) is not None
         if signature.two_dimensional or signature.cache_layout != "growing" or has_past != signature.decodes:
             return None
-        read = {
-            value.name for step in upstream([mask], inputs_of=value_inputs) for value in value_inputs(step)
-        }
-        is_padded = self._padding is not None and self._padding.name in read
-        other_inputs = {info.name for info in signature.inputs if info.role != Role.POSITIONS} & {
-            *read,
-            mask.name,
-        }
-        if len(other_inputs) > is_padded:
+        nodes = upstream([mask], inputs_of=value_inputs)
+        read = {mask, *(value for earlier in nodes for value in value_inputs(earlier))}
+        inputs = {value for value in read if value.is_graph_input() and not value.is_initializer()}
+        if not inputs <= {self._padding} or not all(map(self._is_simple, nodes)):
             return None
 
-        lengths = self._boundaries(mask)
-        steps = [step for length in lengths for step in self._steps_around(length)]
+        steps = [step for length in self._boundaries(mask) for step in self._steps_around(length)]
         visible = {step: self._visible(node, mask, step) for step in (*self._usual_steps(), *steps)}
         longest = max(visible, key=lambda step: (step.mask is None, step.total))
         count = int(visible[longest][0, 0, -1].sum())
         window = count if count < longest.total else None
+        if window:
+            visible |= {step: self._visible(node, mask, step) for step in self._steps_around(window)}
 
-        for rule in (Visibility(True, is_padded, window), Visibility(False, is_padded)):
+        hides_padding = bool(inputs)
+        for rule in (Visibility(True, hides_padding, window), Visibility(False, hides_padding)):
             if all(_agrees(rule, step, seen) for step, seen in visible.items()):
                 return rule
         return None
+
+    def _is_simple(self, node: ir.Node) -> bool:
+        """Tell whether a node of a mask is of the simple kind, and switches nothing for a whole step."""
+        result = node.outputs[0]
+        if result not in self._evaluator.flow.dependent:
+            return True
+        is_to_boolean = operator(node) == "Cast" and node.attributes.get_int("to") == ir.DataType.BOOL
+        if operator(node) not in DECISIONS and not is_to_boolean:
+            return operator(node) in SIMPLE_OPERATORS
+        short, longer = self._two_lengths
+        if short.shape(result) != longer.shape(result):
+            return True
+        # TorchScript looks for -1 among the lengths of each Expand.
+        return operator(node) == "Equal" and any(self._is_negative(value) for value in node.inputs if value)
+
+    def _is_negative(self, value: ir.Value) -> bool:
+        return all((probe.value(value) < 0).all() for probe in self._two_lengths)
+
+    @cached_property
+    def _two_lengths(self) -> list[Evaluation]:
+        """Two steps that differ in their tokens and in their past, and not in their batch."""
+        signature = self._signature
+        lengths = 4, SHORT_PROMPT
+        steps = [Step(signature.fitted(Size(length)), past=length * signature.decodes) for length in lengths]
+        return [self._evaluator.at(step) for step in steps]
 
     def _boundaries(self, mask: ir.Value) -> set[int]:
         """Return the lengths that the mask's constants mark."""
@@ -143,8 +175,6 @@ class MaskReader:
             size = signature.fitted(Size(tokens, batch=3))
             step = Step(size, past=past)
             yield step
-            # Given gaps in its positions, a model may take the tokens for several sequences.
-            yield replace(step, positions=2 * step.positions_on(3))
             if self._padding is not None:
                 for seed in range(2):
                     yield replace(step, mask=step.random(seed).random((size.batch, step.total)) < 0.7)
@@ -172,6 +202,6 @@ class MaskReader:
 
 
 def _agrees(rule: Visibility, step: Step, seen: np.ndarray) -> bool:
-    """Tell whether every query that is not padding sees what the rule says."""
-    is_real_query = step.real_tokens[:, None, step.past :, None]
-    return not ((seen != rule.at(step, *seen.shape[-2:])) & is_real_query).any()
+    """Tell whether every query sees what the rule says. One that it gives no key may see anything."""
+    wanted = rule.at(step, *seen.shape[-2:])
+    return not ((seen != wanted) & wanted.any(-1, keepdims=True)).any()

@@ -55,14 +55,14 @@ def _earlier_input(node: ir.Node, tracer: HeadTracer, probes: Sequence[Evaluatio
         raise CannotFuseError("it is packed already")
     shapes = [probe.shape(x) for probe in probes]
     heads = tracer.source(x, shapes, HeadOrder.HEADS_FIRST)
-    if heads.placement.form >= HeadOrder.HEADS_FIRST or heads.placement.count != shapes[0][1]:
+    if heads.placement.order >= HeadOrder.HEADS_FIRST or heads.placement.count != shapes[0][1]:
         raise CannotFuseError("its heads come first from the start")
     return heads
 
 
 def _move(node: ir.Node, heads: HeadTensor, dtype: ir.DataType) -> None:
     editor = Editor(node)
-    packed = heads.in_form(editor, HeadOrder.PACKED, dtype)
+    packed = heads.ordered(editor, HeadOrder.PACKED, dtype)
     attributes: dict[str, Any] = {**node.attributes, "num_heads": heads.placement.count}
     [y] = editor.insert(ir.node(node.op_type, [packed, *node.inputs[1:]], attributes)).outputs
     substitute(

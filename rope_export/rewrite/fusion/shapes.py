@@ -21,7 +21,7 @@ from rope_export.runtimes.weightless.evaluator import Evaluation
 class Span:
     """A length that is the sum of some axes of values that stay in the graph."""
 
-    # Spans with equal keys are equal in every run.
+    # Spans that agree at every probe, the far one too, share a key.
     key: Hashable
     lengths: Lengths
     axes: tuple[tuple[ir.Value, int], ...]
@@ -33,7 +33,7 @@ class Span:
     @classmethod
     def tokens_of(cls, heads: HeadTensor) -> "Span":
         # A cache may be cut to a window in one layer and not in the next, so its length is not shared.
-        is_shared = heads.placement.form < HeadOrder.HEADS_FIRST
+        is_shared = heads.placement.order < HeadOrder.HEADS_FIRST
         key = "tokens", heads.tokens, None if is_shared else heads.value
         return cls(key, heads.tokens, ((heads.value, heads.token_axis),))
 

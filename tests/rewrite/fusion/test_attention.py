@@ -49,7 +49,18 @@ def test_any_spelling_becomes_one_node(tmp_path_factory, spelling, target):
 
 
 @pytest.mark.parametrize("target", ["fused", "onnxruntime"])
-@pytest.mark.parametrize("trap", ["heads are tiled", "a far window", "keys are cut", "the scale grows"])
+@pytest.mark.parametrize(
+    "trap",
+    [
+        "heads are tiled",
+        "a far window",
+        "a curved window",
+        "a switch at one length",
+        "keys are cut",
+        "the scale grows",
+        "blocks",
+    ],
+)
 def test_what_short_runs_cannot_tell_apart_is_kept(trap, target, tmp_path):
     key_heads = 2 if trap == "heads are tiled" else 4
     block, out, _ = fixed(Spelling(key_heads, trap=trap), tmp_path, target)
@@ -72,6 +83,14 @@ def test_a_layer_that_cannot_be_fused_stays_with_the_reason(tmp_path):
 def test_no_mask_is_made_where_the_kernel_needs_none(mask, target, tmp_path):
     block, out, _ = fixed(Spelling(mask=mask), tmp_path, target)
     assert not {"Range", "Where", "Expand"} & set(operators(out))
+    assert_gives_the_block(out, block)
+
+
+def test_attention_stays_where_an_output_depends_on_queries_with_no_keys(tmp_path):
+    block, out, report = fixed(
+        Spelling(mask="both", masking="fill", trap="padding is pooled"), tmp_path, "onnxruntime"
+    )
+    assert report.left_alone == ["attention was not fused, since the result then failed its comparison"]
     assert_gives_the_block(out, block)
 
 
