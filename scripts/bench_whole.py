@@ -2,9 +2,9 @@
 
 import copy
 import json
+import os
 import re
 import tempfile
-import time
 import warnings
 from pathlib import Path
 
@@ -21,19 +21,14 @@ from rope_export.backbones.loading.resolve import load_backbone
 from rope_export.benchmark.timing import median_seconds, runner
 
 CONFIG = {"model_type": "dinov3_vit", "hidden_size": 384, "num_attention_heads": 6, "num_register_tokens": 4}
-SIDES = 224, 512
+SIDES = 224, 512, 1024
+TARGETS = "portable", "fused", "onnxruntime"
 # The first is transformers' default, and the baseline.
 PEERS = {
     "transformers": ("sdpa", {}),
     "with ort_fusions": ("sdpa", {"ort_fusions": "cpu"}),
-    "with eager attention": ("eager", {}),
+    "at opset 23": ("sdpa", {"opset_version": 23}),
 }
-
-
-def timed(work):
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
 
 
 def peers(model, folder):
@@ -50,18 +45,20 @@ def peers(model, folder):
     yield "with onnxslim"
 
 
-def share_beside_rope(file, feeds):
-    """Of the time in onnxruntime's profile, that of operators which no RoPE uses."""
+def share_of_products(file, feeds):
+    """Of the time in onnxruntime's profile, that of the matrix products and the attention kernel."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.enable_profiling = True
     options.profile_file_prefix = str(file)
     session = onnxruntime.InferenceSession(file, options)
-    for _ in range(5):
+    for _ in range(2):
         session.run(None, feeds)
-    nodes = [each for each in json.loads(Path(session.end_profiling()).read_text()) if each["cat"] == "Node"]
-    beside = (each for each in nodes if re.search("MatMul|Softmax|Gelu|Norm|Conv", each["args"]["op_name"]))
-    return sum(each["dur"] for each in beside) / sum(each["dur"] for each in nodes)
+    nodes = [
+        event for event in json.loads(Path(session.end_profiling()).read_text()) if event["cat"] == "Node"
+    ]
+    products = (node for node in nodes if re.search("MatMul|Attention|Conv", node["args"]["op_name"]))
+    return sum(node["dur"] for node in products) / sum(node["dur"] for node in nodes)
 
 
 def main():
@@ -70,31 +67,25 @@ def main():
         folder = Path(name)
         (folder / "config.json").write_text(json.dumps(CONFIG))
         model = load_backbone(folder).module
-        names = [*peers(model, folder), "portable", "fused"]
-        axes = {"pixel_values": dict.fromkeys((0, 2, 3), torch.export.Dim.AUTO)}
-        example = (torch.randn(2, 3, 64, 96),)
-        exports = {
-            "bare": lambda: torch.onnx.export(
-                model, example, folder / "bare", dynamic_shapes=axes, verbose=False
-            ),
-            **{
-                target: lambda t=target: rope_export.backbone(model, folder / t, target=t).raise_for_failure()
-                for target in names[-2:]
-            },
-        }
-        rounds = [{name: timed(work) for name, work in exports.items()} for _ in range(3)]
-        for target in names[-2:]:
-            ratios = sorted(each[target] / each["bare"] for each in rounds)
-            print(f"backbone for {target}, against a bare export:", ", ".join(f"{x:.2f}" for x in ratios))
-        for side in SIDES:
+        others = list(peers(model, folder))
+        for target in TARGETS:
+            rope_export.backbone(model, folder / target, target=target).raise_for_failure()
+        names = [*others, *TARGETS]
+        print(
+            "Nodes:",
+            ", ".join(f"{name} {len(onnx_ir.load(folder / name, 'protobuf').graph)}" for name in names),
+        )
+
+        for side, threads in [*((side, 1) for side in SIDES), (SIDES[-1], min(os.cpu_count(), 4))]:
             feeds = {"pixel_values": np.random.default_rng(0).standard_normal((1, 3, side, side), np.float32)}
-            medians = median_seconds({name: runner(folder / name, feeds) for name in names}, 1)
-            print(
-                f"{side} px:",
-                ", ".join(f"{n} {medians[names[0]] / each:.2f}x" for n, each in medians.items()),
+            medians = median_seconds(
+                {name: runner(folder / name, feeds, threads=threads) for name in names}, 20, 3
             )
-            share = share_beside_rope(folder / names[0], feeds)
-            print(f"  {share:.0%} of the baseline is not RoPE, which allows {1 / share:.2f}x at most")
+            best = min(medians[name] for name in others)
+            ratios = ", ".join(f"{name} {best / seconds:.2f}x" for name, seconds in medians.items())
+            print(f"{side} px, {threads} threads, the best peer in {best * 1e3:.0f} ms: {ratios}")
+            if threads == 1:
+                print(f"  Products and attention: {share_of_products(folder / TARGETS[-1], feeds):.0%}")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import os
 import tempfile
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import combinations
 from pathlib import Path
@@ -24,7 +24,7 @@ from rope_export.request.gate import Gate
 from rope_export.request.options import FixOptions
 from rope_export.request.sizes import FixedSizes, fixed_step, require_runnable
 from rope_export.rewrite.base import Workspace
-from rope_export.rewrite.pipeline import may_be_due_to_fusion, normalise, rewrite_for
+from rope_export.rewrite.pipeline import may_be_due_to_fusion, normalise, rewrite_for, target_for_file
 from rope_export.rewrite.quantized.requantizing import quantize_moved_values
 from rope_export.rewrite.rotations.replacing import tracer_elsewhere
 from rope_export.runtimes.ort import open_session
@@ -80,6 +80,7 @@ class RepairJob:
         stage(f"Reading {os.fspath(options.file)}")
         file = open_file(Path(options.file), scratch)
         against, file = load_against(options, file, [size] if size else [], examples)
+        gate = replace(gate, target=target_for_file(gate.target, file.model))
         return cls(
             options, gate, file, against, fixed_step(sizes, file.signature, gate.target), examples, scratch
         )

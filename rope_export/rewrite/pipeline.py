@@ -1,6 +1,7 @@
 """Runs the rewrites that a target needs, in their order."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 
 import onnx_ir as ir
@@ -43,6 +44,20 @@ from rope_export.verdict.outcomes import BUILT, Unknown
 from rope_export.verdict.results import Report
 
 NOT_FUSED = "attention was not fused, since the result then failed its comparison"
+
+
+def target_for_file(target: Target, model: ir.Model) -> Target:
+    """Return the target, without its fusions if the file's activations are quantized and need none.
+
+    onnxruntime makes integer kernels of the nodes between quantizers, and a fused node would change which.
+    """
+    if target.runtime_operators and not target.group_query and _quantizes_activations(model):
+        return replace(target, fused=False, swap_by_gather=True)
+    return target
+
+
+def _quantizes_activations(model: ir.Model) -> bool:
+    return any(node.op_type == "QuantizeLinear" for node in model.graph)
 
 
 def normalise(workspace: Workspace) -> None:
@@ -187,7 +202,7 @@ def _fusions(workspace: Workspace, target: Target, max_position: int | None) -> 
 
 def _may_be_tidied(model: ir.Model) -> bool:
     """Tell whether the graph has attention, and no quantizers, each of which belongs to one node."""
-    names = {node.op_type for node in model.graph}
-    return "QuantizeLinear" not in names and any(
-        name == "Softmax" or FUSED_ATTENTION.search(name) for name in names
+    has_attention = any(
+        node.op_type == "Softmax" or FUSED_ATTENTION.search(node.op_type) for node in model.graph
     )
+    return has_attention and not _quantizes_activations(model)

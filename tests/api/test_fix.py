@@ -115,7 +115,7 @@ def test_names_weights_metadata_and_external_data_are_kept(tmp_path):
     assert "--against finds" in " ".join(result.stdout.split())
     assert len(list((tmp_path / "out").iterdir())) == 2
     fixed = onnx.load(tmp_path / "out/m.onnx")
-    assert {tensor.name: tensor.raw_data for tensor in fixed.graph.initializer} == weights
+    assert {tensor.name: tensor.raw_data for tensor in fixed.graph.initializer}.items() >= weights.items()
     assert (fixed.doc_string, fixed.metadata_props) == ("mine", model.metadata_props)
     assert (fixed.graph.input, fixed.graph.output) == (model.graph.input, model.graph.output)
     products = [

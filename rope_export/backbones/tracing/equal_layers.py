@@ -23,6 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 from rope_export.backbones.spellings.mending import is_models_code
+from rope_export.system.garbage_collector import collector_paused
 
 # An argument of one of these types counts by its value, and any other by its identity.
 PLAIN = (int, float, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
@@ -77,7 +78,8 @@ def equal_layers(new_model: Callable[[], nn.Module], inputs: Sequence[Tensor]) -
     recorder = _Recorder()
     for path, layer in layers.items():
         layer.forward = partial(recorder.record, path, layer, layer.forward)
-    with recorder, _SliceWatcher(recorder.note_slices):
+    # The collector would run other code in the middle of a layer.
+    with collector_paused(), recorder, _SliceWatcher(recorder.note_slices):
         expected = _outputs(model, inputs)
 
     by_behaviour: dict[Hashable, list[str]] = {}
@@ -250,6 +252,13 @@ class _Recorder(TorchDispatchMode):
 
         def trace(frame: FrameType, event: str, _: Any) -> Any:
             if event == "call":
+                # These choose by a size, and leave no trace of the other choice.
+                if (
+                    frame.f_code.co_name in ("sym_min", "sym_max")
+                    and frame.f_back
+                    and is_models_code(frame.f_back)
+                ):
+                    call.is_self_contained = False
                 frame.f_trace_opcodes = True
                 return trace if is_models_code(frame) else None
             call.events.append((frame.f_code, frame.f_lasti))

@@ -39,7 +39,7 @@ REPEAT = "Repeat"
 # With these, two layers may agree at the traced size and differ at another, since they hold other numbers.
 SIZE_OPERATIONS = (
     "__lt__", "__le__", "__gt__", "__ge__", "__eq__", "__ne__", "__floordiv__", "__rfloordiv__", "__mod__",
-    "__rmod__", "__truediv__", "__rtruediv__", "__sym_min__", "__sym_max__",
+    "__rmod__", "__truediv__", "__rtruediv__",
 )  # fmt: skip
 
 
@@ -145,10 +145,7 @@ def _noting_size_operations() -> Iterator[list[str]]:
 
     def noting(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
         def operation(size: Any, other: Any) -> Any:
-            caller = sys._getframe(1)
-            if caller.f_code.co_name in ("sym_min", "sym_max") and caller.f_back:
-                caller = caller.f_back
-            if is_models_code(caller) and _holds_a_limit(size, other):
+            if is_models_code(sys._getframe(1)) and _holds_a_limit(size, other):
                 noted.append(name)
             return original(size, other)
 

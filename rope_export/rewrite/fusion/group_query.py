@@ -118,7 +118,9 @@ class UseGroupQueryAttention(Rewrite):
         assert padding is not None
         editor = Editor(model.graph[0])
         counts = editor.op("ReduceSum", real_tokens(editor, padding), [1], keepdims=0)
-        last_indices = editor.op("Sub", counts, np.array(1, np.int32))
+        # A sample with no token is refused by the guard. Until then, its index must not be negative.
+        one = np.array(1, np.int32)
+        last_indices = editor.op("Sub", editor.op("Max", counts, one), one)
         total = editor.op("Cast", editor.op("Gather", editor.op("Shape", padding), 1), to=ir.DataType.INT32)
         for layer in layers:
             self._replace_node(layer, [last_indices, total])
