@@ -119,9 +119,10 @@ def test_names_weights_metadata_and_external_data_are_kept(tmp_path):
     assert (fixed.doc_string, fixed.metadata_props) == ("mine", model.metadata_props)
     assert (fixed.graph.input, fixed.graph.output) == (model.graph.input, model.graph.output)
     products = [
-        [node.name for node in each.graph.node if node.op_type == "MatMul"] for each in (model, fixed)
+        [node.name for node in each.graph.node if node.name.endswith("_proj/MatMul")]
+        for each in (model, fixed)
     ]
-    assert products[0] == products[1]
+    assert products[0] == products[1] != []
 
 
 def test_a_wrong_rebuild_is_not_written_even_where_the_outputs_hide_it(tmp_path, monkeypatch):
