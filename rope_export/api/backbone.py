@@ -7,6 +7,7 @@ from rope_export.onnx_files.output_kinds import written_by
 from rope_export.onnx_files.writing import Draft
 from rope_export.request.options import BackboneOptions, taking
 from rope_export.system.files import scratch_beside, scratch_folder
+from rope_export.system.output_folder import OutputFolder, names_folder, writing_folder
 from rope_export.system.protection import writing
 from rope_export.verdict.results import Report
 
@@ -18,7 +19,8 @@ def backbone(options: BackboneOptions) -> Report:
     Args:
         model: A transformers, timm or diffusers folder or id, `file.py:function`, a torch module, or a
             module with its inputs. It is left as it is.
-        output: The ONNX file to write. Without it, the model is only verified.
+        output: The ONNX file to write, or a folder if it is one or ends in a slash. Without it, the model
+            is only verified.
         **options: The command's other options, as keywords.
 
     Returns:
@@ -29,6 +31,13 @@ def backbone(options: BackboneOptions) -> Report:
     """
     request = BackboneRequest.of(options)
     output = request.output
+    if output and names_folder(options.output or ""):
+        with writing_folder(output, "backbone", options.force) as folder:
+            report = _fill_folder(request, folder)
+            if report.passed:
+                report.written += folder.publish()
+        return report.after_running("backbone", "fix")
+
     with (
         writing([(output, written_by("backbone"))], options.force),
         scratch_beside(output) if output else scratch_folder() as scratch,
@@ -37,6 +46,13 @@ def backbone(options: BackboneOptions) -> Report:
         if report.passed and draft and output:
             report.written += draft.publish(output)
     return report.after_running("backbone", "fix")
+
+
+def _fill_folder(request: BackboneRequest, folder: OutputFolder) -> Report:
+    # This imports torch, which a bad request should not have to wait for.
+    from rope_export.jobs.folder_export import FolderExport
+
+    return FolderExport(request, folder).export_and_verify()
 
 
 def _export_and_verify(request: BackboneRequest, scratch: Path) -> tuple[Report, Draft | None]:

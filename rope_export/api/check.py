@@ -1,6 +1,6 @@
-"""`check`: gate an ONNX file that something else wrote."""
+"""`check`: gate the ONNX files that something else wrote."""
 
-from rope_export.jobs.file_check import plan_checks, run_checks
+from rope_export.jobs.several_checks import check_all
 from rope_export.request.options import CheckOptions, taking
 from rope_export.verdict.results import Report
 
@@ -10,9 +10,10 @@ def check(options: CheckOptions) -> Report:
     """Apply a target's rules to ONNX files, run them, and compare them with a model.
 
     Args:
-        file: An ONNX file, or a list of them. Among several, one that cannot be checked fails with `refused`.
+        file: An ONNX file, a folder or a Hugging Face id, or a list of them. Among several files, one that
+            cannot be checked fails with `refused`.
         against: A spec file, a config, a model's folder or id, `file.py:function`, or a torch module.
-            Without it, no numbers are compared.
+            Without it, a folder is compared with its own config, and a file with nothing.
         **options: The command's other options, as keywords. `target` may be a list too.
 
     Returns:
@@ -21,4 +22,4 @@ def check(options: CheckOptions) -> Report:
     Raises:
         RequestError: The request is bad, or none of the files can be checked.
     """
-    return run_checks(plan_checks(options))
+    return check_all(options)

@@ -10,7 +10,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rope_export.backbones.inputs import Custom, Image, Inputs, InputsError
+from rope_export.backbones.inputs import (
+    ENCODER_MASK,
+    ENCODER_STATES,
+    Custom,
+    DecoderTokens,
+    Image,
+    Inputs,
+    InputsError,
+    Sound,
+)
 from rope_export.core.dtypes import Dims
 from rope_export.core.errors import RequestError
 from rope_export.core.sizes import MAX_TOKENS, Size
@@ -61,6 +70,8 @@ def dynamic_dims(inputs: Inputs, size: Size | None = None) -> dict[str, Dims]:
     }
 
     def dim_of(name: str, index: int, length: int) -> int | str:
+        if isinstance(inputs, DecoderTokens) and name in (ENCODER_STATES, ENCODER_MASK) and index == 1:
+            return "source"
         parts = [part for part, arrays in arrays_if_doubled.items() if arrays[name].shape[index] != length]
         if not parts:
             return length
@@ -88,6 +99,10 @@ def describe(inputs: Inputs) -> Description:
 
 
 def _role(inputs: Inputs, name: str, example: np.ndarray, axes: tuple[str, ...]) -> Role:
+    if "source" in axes:
+        return Role.DATA if name == ENCODER_STATES else Role.ENCODER_MASK
+    if isinstance(inputs, Sound):
+        return Role.DATA
     if not isinstance(inputs, Custom):
         if inputs.grid:
             return Role.PIXELS

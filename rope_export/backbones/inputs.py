@@ -11,9 +11,13 @@ import numpy as np
 
 from rope_export.core.dtypes import Arrays, Dims
 from rope_export.core.errors import RequestError, summary
+from rope_export.core.scenarios import source_length
 from rope_export.core.sizes import Size
 from rope_export.onnx_files.example_inputs import Examples
 from rope_export.system.protection import watching_reads
+
+ENCODER_STATES = "encoder_hidden_states"
+ENCODER_MASK = "encoder_attention_mask"
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,36 @@ class Tokens:
         if self.mask:
             arrays[self.mask] = np.ones_like(ids)
         return arrays
+
+
+@dataclass(frozen=True)
+class DecoderTokens(Tokens):
+    """The inputs of an encoder-decoder's decoder: its tokens, and the encoder's states with their mask."""
+
+    state_width: int = 0
+    # Exporters disagree on whether a speech decoder's mask has the length of the waveform or of the states.
+    # Only a mask of ones means the same to both.
+    pads_states: bool = True
+
+    @property
+    def optional(self) -> tuple[str, ...]:
+        return () if self.pads_states else (ENCODER_MASK,)
+
+    def make(self, size: Size, seed: int = 0) -> Arrays:
+        return super().make(size, seed) | self.encoded(size.batch, source_length(size.batch))
+
+    def encoded(self, batch: int, length: int) -> Arrays:
+        """Return the encoder's states and their mask, which are the same in every step."""
+        states = np.random.default_rng(batch).standard_normal((batch, length, self.state_width), np.float32)
+        mask = padding_mask(batch, length) if self.pads_states else np.ones((batch, length), np.int64)
+        return {ENCODER_STATES: states, ENCODER_MASK: mask}
+
+
+def padding_mask(batch: int, length: int) -> np.ndarray:
+    """Return a mask in which the last third of every sample but the first is padding."""
+    mask = np.ones((batch, length), np.int64)
+    mask[1:, length - length // 3 :] = 0
+    return mask
 
 
 @dataclass(frozen=True)
@@ -155,11 +189,30 @@ class Latents(Custom):
         return default
 
 
+@dataclass(frozen=True)
+class Sound(Custom):
+    """A speech encoder's inputs. A size counts the tokens that reach attention, and not the samples."""
+
+    # The samples or frames that give one token, and each further one.
+    first_samples: int = 1
+    samples_per_token: int = 1
+    # transformers.js feeds a speech encoder no mask.
+    optional: ClassVar[tuple[str, ...]] = ("attention_mask",)
+
+    def needs(self, name: str, taken: set[str | None], static: bool) -> bool:
+        return name not in self.optional
+
+
 class InputsError(RequestError):
     """A user's function gives no inputs at some size."""
 
 
 Inputs = Tokens | Image | Custom
+
+
+def optional_inputs(inputs: Inputs) -> tuple[str, ...]:
+    """Return the inputs that `backbone` leaves out. The model gets them only if a file takes them."""
+    return inputs.optional if isinstance(inputs, Sound | DecoderTokens) else ()
 
 
 def _random(size: Size, seed: int) -> np.random.Generator:

@@ -105,16 +105,18 @@ class Tower(nn.Module):
 
     def _arrays(self, size: Size) -> Arrays:
         """Return random pixels at `size`, with their grid and their layout."""
+        grid = self._grid_thw(size)
+        patches = int(grid.prod(1).sum())
+        return {PIXELS: torch.randn(patches, *self._patch_shape).numpy()} | self.layout_of(grid)
+
+    def layout_of(self, grid: Tensor) -> Arrays:
+        """Return grid_thw, and all that the model works out from it."""
         from transformers.exporters.utils import precompute_export_inputs
 
-        grid = self._grid_thw(size)
         layout = {GRID: grid} | self._merge_sizes(grid)
         precompute_export_inputs(self.model, layout)
         layout.pop("merge_sizes", None)
-
-        patches = int(grid.prod(1).sum())
-        arrays = {PIXELS: torch.randn(patches, *self._patch_shape).numpy()}
-        arrays |= {name: value.numpy() for name, value in layout.items() if isinstance(value, Tensor)}
+        arrays = {name: value.numpy() for name, value in layout.items() if isinstance(value, Tensor)}
         return {name: x.astype(np.int64) if x.dtype.kind == "i" else x for name, x in arrays.items()}
 
     def _grid_thw(self, size: Size) -> Tensor:

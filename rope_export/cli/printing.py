@@ -10,7 +10,7 @@ from rope_export.cli.terminal import say
 from rope_export.reports.cases import Group, groups, scientific
 from rope_export.reports.findings import counted_line, repeats
 from rope_export.reports.remarks import remarks
-from rope_export.reports.summary import EVIDENCE_HEADINGS, evidence_rows, last_line
+from rope_export.reports.summary import EVIDENCE_HEADINGS, FILE_HEADINGS, evidence_rows, file_rows, last_line
 from rope_export.verdict.results import COPY_NAME, CaseResult, Report, Timing
 from rope_export.verdict.runtime_messages import without_runtime_noise
 
@@ -30,7 +30,7 @@ def print_report(screen: Console, report: Report, verbose: bool) -> None:
     elif verbose or (is_one_graph and not is_whole_model):
         for group in grouped:
             _print_cases(screen, group)
-    elif grouped and (len(report.files) > 1 or not is_whole_model):
+    elif grouped and not is_whole_model:
         _print_summary(screen, grouped)
 
     _print_not_run(screen, report)
@@ -38,6 +38,9 @@ def print_report(screen: Console, report: Report, verbose: bool) -> None:
     for line in remarks(report, SHOWN_OF_EACH_CODE, brief=not verbose):
         say(screen, line)
     say(screen)
+    if len(report.files) > 1:
+        terminal.table(screen, FILE_HEADINGS, file_rows(report))
+        say(screen)
     terminal.table(screen, EVIDENCE_HEADINGS, evidence_rows(report))
     say(screen, last_line(report), "bold green" if report.passed else "bold red")
 
@@ -110,7 +113,7 @@ def _safe_range(group: Group) -> str:
 
 
 def _print_summary(screen: Console, grouped: list[Group]) -> None:
-    """Print a table with a row for each RoPE or file, and a column for each type."""
+    """Print a table with a row for each RoPE, and a column for each type."""
     targets = dict.fromkeys(group.subject.target for group in grouped)
     providers = dict.fromkeys(group.subject.provider for group in grouped)
     dtypes = list(dict.fromkeys(group.subject.dtype for group in grouped))
@@ -120,9 +123,8 @@ def _print_summary(screen: Console, grouped: list[Group]) -> None:
     by_label: dict[str, list[Group]] = {}
     for group in grouped:
         by_label.setdefault(group.subject.label, []).append(group)
-    kind = "File" if grouped[0].subject.graph == "model" else "RoPE"
     rows = (_summary_row(label, graphs, dtypes) for label, graphs in by_label.items())
-    terminal.table(screen, [kind, "Result", "Cases", *dtypes, "Safe to"], rows)
+    terminal.table(screen, ["RoPE", "Result", "Cases", *dtypes, "Safe to"], rows)
 
 
 def _summary_row(label: str, graphs: list[Group], dtypes: list[str]) -> list[str]:

@@ -29,7 +29,7 @@ STANDARD_OUTPUT = Path("-")
 def judge(
     run: Callable[[], Report],
     destinations: Mapping[str, Path | None],
-    output: Path | None = None,
+    output: str | Path | None = None,
     verbose: bool = False,
     force: bool = False,
 ) -> None:
@@ -38,7 +38,7 @@ def judge(
     files = {kind: path for kind, path in wanted.items() if path != STANDARD_OUTPUT}
     if len(wanted) > len(files) + 1:
         raise RequestError("Only one report can go to standard output.", "Name a file for the others.")
-    require_distinct(filter(None, [output, *files.values()]))
+    require_distinct(map(Path, filter(None, [output, *files.values()])))
     outputs = [(path, report_kind(kind)) for kind, path in files.items()]
     with writing(outputs, force), terminal.showing_stages():
         report = run()

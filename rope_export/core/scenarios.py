@@ -31,6 +31,8 @@ class Step:
     other_axes: int = 1
     # A user's own values, by the file's names.
     given: Arrays = field(default_factory=dict)
+    # For a tower that takes all patches as one sequence: the images that the grid's rows are shared among.
+    images: int = 1
 
     @property
     def total(self) -> int:
@@ -102,6 +104,11 @@ class Scenario:
             step.positions is None and step.mask is None and not step.given and not any(step.size.remainder)
             for step in self.steps
         )
+
+
+def source_length(batch: int) -> int:
+    """Return the number of an encoder's states that a decoder is given. It is the same in every step."""
+    return 5 + 3 * batch
 
 
 def grid_indices(grid: Grid) -> Positions:

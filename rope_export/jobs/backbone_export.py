@@ -1,6 +1,5 @@
 """The steps of `backbone`: load a model, trace a patched copy, rewrite the graph, and verify it."""
 
-import re
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -18,15 +17,17 @@ from rope_export.backbones.reference.backbone import Backbone
 from rope_export.backbones.reference.footprint import Footprint
 from rope_export.backbones.spellings.mending import Spellings
 from rope_export.backbones.spellings.survey import spellings_of
+from rope_export.backbones.tracing.decoder_form import cached_form, has_several_axes
+from rope_export.backbones.tracing.delta_rule import delta_rule_as_operator, require_no_loop
 from rope_export.backbones.tracing.experts import experts_for
 from rope_export.backbones.tracing.failures import export_finding
-from rope_export.backbones.tracing.graph_interface import Form, cached_form, plain_form
+from rope_export.backbones.tracing.graph_interface import Form, plain_form
 from rope_export.backbones.tracing.onnx_export import export_copy, exportable_copy, interface_of
 from rope_export.backbones.tracing.quick_trace import quick_trace
 from rope_export.backbones.tracing.size_branches import Branches, Trace, sizes_past_assumptions
 from rope_export.backbones.tracing.swapping import swap_known
 from rope_export.backbones.vision_towers import Patches
-from rope_export.core.errors import RequestError, UnsupportedError
+from rope_export.core.errors import RequestError
 from rope_export.core.position_range import PositionRange
 from rope_export.core.sizes import Size
 from rope_export.graphs.plan import require_expressible
@@ -41,6 +42,7 @@ from rope_export.request.against import against_backbone
 from rope_export.request.sizes import require_sizes_suit, require_whole_blocks
 from rope_export.rewrite.base import Workspace
 from rope_export.rewrite.pipeline import may_be_due_to_fusion, rewrite_for
+from rope_export.rewrite.quantized.weight_quantizing import QuantizeWeights
 from rope_export.rules.interface import input_findings, opset_findings
 from rope_export.sources.hub import located
 from rope_export.system.stages import stage
@@ -51,10 +53,16 @@ from rope_export.verdict.outcomes import BUILT, OUTPUTS, RULES, Failed, Passed, 
 from rope_export.verdict.results import Report, Subject
 from rope_export.verification.inspection import apply_rules
 from rope_export.verification.outputs.model_inputs import ModelInputs
+from rope_export.verification.part_matching import matched
 from rope_export.verification.whole_file import Scope, WholeFile
 
-# transformers' names for them. A trace would take minutes to find the same.
-DELTA_RULE = re.compile(r"(torch_)?chunk_\w*delta_\w+")
+DROPPED_HEAD = (
+    "The checkpoint is a {}, and its head is not in the file, which ends at last_hidden_state. "
+    "A folder keeps it: -o FOLDER/."
+)
+TAKES_EMBEDDINGS = (
+    "The decoder takes inputs_embeds. A folder has the embeddings and the tower too: -o FOLDER/."
+)
 
 
 @dataclass(frozen=True)
@@ -87,14 +95,16 @@ class BackboneJob:
         self._scratch = scratch
         self._size = request.sizes.model_size()
         self._examples = read_examples(request.options.inputs)
-        self._model = self._load()
+        self.model = self._load()
         self._require_size_suits()
         self._last_position = self._last_looked_up()
         self._observed = Observations()
-        self._subject = Subject(
-            source=self._model.name,
-            label=self._model.name,
-            dtype=request.dtype.name,
+        if self.model.dropped_head:
+            self._observed.notes.append(DROPPED_HEAD.format(self.model.dropped_head))
+        self.subject = Subject(
+            source=self.model.name,
+            label=request.piece.label or self.model.name,
+            dtype=request.options.quantize or request.dtype.name,
             provider=self._gate.provider.name,
             target=self._gate.target.name,
             graph="model",
@@ -104,7 +114,7 @@ class BackboneJob:
         """Trace the model, write a draft for the target, and judge it. There is no draft if tracing fails."""
         traced = self._traced()
         if traced is None:
-            return self._gate.judge("backbone", self._observed, self._subject), None
+            return self._gate.judge("backbone", self._observed, self.subject), None
         export = self._rewritten(traced, fuses_attention=True)
         report = self._verify(export)
         if may_be_due_to_fusion(report, export.workspace):
@@ -114,26 +124,37 @@ class BackboneJob:
         return report, export
 
     def _traced(self) -> _Traced | None:
-        model = self._model
+        model = self.model
         self._work.mkdir()
 
         # It is copied before it has run, since a model may keep tables for the sizes that it has seen.
         module = exportable_copy(model.module, self._request.dtype, experts_for(self._gate.target))
         model.lift_bf16()
-        if self._request.options.cache:
-            form = cached_form(model, self._size, self._request.sizes.past)
-        else:
-            form = plain_form(model, self._size)
+        form = self._cached_form() if self._request.options.cache else plain_form(model, self._size)
         spellings = self._spellings()
 
         stage("Exporting")
         try:
-            file, branches = self._trace(module, form, spellings)
+            with delta_rule_as_operator(spellings, self._gate.target):
+                file, branches = self._trace(module, form, spellings)
         except torch.onnx.OnnxExporterError as error:
             self._observed.outcomes.append(Failed(BUILT, with_stack(export_finding(error, spellings), error)))
             return None
-        feeder = ModelInputs(model, file.model, self._sizes_to_try).feeder
+        feeder = ModelInputs(model, file.model, self._sizes_to_try).reading_feeder
         return _Traced(file.fed_by(feeder), form, branches)
+
+    def _cached_form(self) -> Form:
+        model = self.model
+        # genai feeds a plain decoder token ids, and positions on one axis.
+        is_for_genai = self._gate.target.group_query
+        takes_embeddings = self._request.piece.takes_embeddings
+        takes_images = hasattr(getattr(model.module, "config", None), "vision_config") and has_several_axes(
+            model
+        )
+        if takes_images and not is_for_genai and not takes_embeddings:
+            takes_embeddings = True
+            self._observed.notes.append(TAKES_EMBEDDINGS)
+        return cached_form(model, self._size, self._request.sizes.past, takes_embeddings, is_for_genai)
 
     def _rewritten(self, traced: _Traced, fuses_attention: bool) -> Export:
         """Rewrite a copy of the traced graph for the target, and write it as a draft."""
@@ -141,11 +162,14 @@ class BackboneJob:
         workspace = Workspace(file, fuses_attention=fuses_attention)
         workspace.observed.extend(self._observed)
         rewrite_for(workspace, self._gate.target, max_position=self._last_position)
+        if self._request.options.quantize:
+            stage("Quantizing the weights")
+            QuantizeWeights(workspace, self._request.options.quantize)(file.model)
         workspace.observed.outcomes.append(Passed(BUILT))
         record_writer(file.model, "backbone")
         output = self._request.output
         path = Path(tempfile.mkdtemp(dir=self._scratch), output.name if output else "model.onnx")
-        draft = write_draft(file, path)
+        draft = write_draft(file, path, data_name=self._request.piece.data_name)
         return Export(file.stored_at(draft.path), draft, traced.form, traced.branches, workspace)
 
     def _verify(self, export: Export) -> Report:
@@ -155,12 +179,14 @@ class BackboneJob:
             gate.max_position,
             self._sizes_to_try,
             self._examples,
+            self._request.options.min_snr,
             has_fixed_sizes=self._size is not None,
             is_own=True,
             branches=export.branches.sizes,
         )
         devices = gate.devices_for(export.file.model, self._work)
-        whole = WholeFile(export.file, against_backbone(self._model), self._subject, scope, devices)
+        against, file = matched(against_backbone(self.model), export.file, self._sizes_to_try)
+        whole = WholeFile(file, against, self.subject, scope, devices)
 
         def run() -> Observations:
             runs = whole.examine_runs()
@@ -182,8 +208,9 @@ class BackboneJob:
     def _load(self) -> Backbone:
         options = self._request.options
         source = located(options.model, options.revision, options.subfolder)
-        wanted_outputs = {"logits": None} if options.cache else None
-        model = load_backbone(source, options.part, wanted_outputs, self._examples)
+        piece = self._request.piece
+        wanted_outputs = {"logits": None} if options.cache or piece.keeps_head else None
+        model = load_backbone(source, options.part, wanted_outputs, self._examples, piece.kind)
         if model.has_random_weights and options.output is not None and not options.random_weights:
             raise RequestError(
                 f"{model.name} has no weights, so the file would not be the trained model.",
@@ -196,7 +223,7 @@ class BackboneJob:
 
     def _require_size_suits(self) -> None:
         size = self._size
-        inputs = self._model.inputs
+        inputs = self.model.inputs
         if size is None:
             return
         if isinstance(inputs, Latents | OnlyExamples):
@@ -222,28 +249,25 @@ class BackboneJob:
             if last is not None and needed > last:
                 raise RequestError(f"The sizes go past position {last}.", "Raise --max-position.")
             # No position of a sequence lies past its fixed length. Those of a grid need not start at 0.
-            if last is None and not self._model.inputs.grid:
+            if last is None and not self.model.inputs.grid:
                 last = needed
-        for variant in self._model.variants:
+        for variant in self.model.variants:
             if variant.rope.integer_positions:
                 built = PositionRange.to_build(variant.rope, gate.target, last)
                 require_expressible(variant.rope, gate.target, built.last, gate.provider.fp16_only)
         return last
 
     def _spellings(self) -> Spellings:
-        inputs = self._model.inputs
-        spellings = spellings_of(self._model.module, inputs.make(self._size or traced_size(inputs)))
-        if not self._size and any(map(DELTA_RULE.fullmatch, spellings.functions)):
-            raise UnsupportedError(
-                "Its delta-rule layers loop over chunks of tokens, and a graph here has no Loop.",
-                "Fix the length with --length N.",
-            )
+        inputs = self.model.inputs
+        spellings = spellings_of(self.model.module, inputs.make(self._size or traced_size(inputs)))
+        if not self._size:
+            require_no_loop(spellings, self._gate.target)
         return spellings
 
     def _trace(self, module: nn.Module, form: Form, spellings: Spellings) -> tuple[OnnxFile, Branches]:
         """Swap the module's known RoPE classes, and export it. Raises whatever the exporter does."""
         target = self._gate.target
-        inputs = self._model.inputs
+        inputs = self.model.inputs
         observed = self._observed
         size = self._size or traced_size(inputs)
 
@@ -256,7 +280,7 @@ class BackboneJob:
             observed.notes.append("The model takes one image at a time, so the graph's batch is 1.")
 
         model, program = export_copy(module, form, spellings, target, self._request.dtype)
-        retrace = partial(quick_trace, self._model.module, inputs, spellings)
+        retrace = partial(quick_trace, self.model.module, inputs, spellings)
         branches = sizes_past_assumptions(Trace(program, form.dims, size, spellings.conditions), retrace)
         for what, where in spellings.mended.items():
             observed.changed.append(f"{where}: {what}")
@@ -270,7 +294,7 @@ class BackboneJob:
             valid_range |= {"grid": self._size.grid}
         dtype = self._request.dtype.name
         model.metadata_props.update(graph_metadata(self._gate.target.name, "model", dtype, valid_range))
-        if self._model.has_random_weights:
+        if self.model.has_random_weights:
             model.metadata_props[WEIGHTS] = RANDOM
 
     def _apply_rules(self, export: Export) -> None:
@@ -278,7 +302,7 @@ class BackboneJob:
         target = self._gate.target
         model = export.file.model
         observed = export.workspace.observed
-        observed.extend(apply_rules(export.file, target, self._subject))
+        observed.extend(apply_rules(export.file, target, self.subject))
         optional = {
             *export.form.optional,
             *(["position_ids"] if export.file.signature.counts_positions else []),
@@ -294,7 +318,7 @@ class BackboneJob:
         last = self._gate.max_position
         for size, reason in branches.unexplored.items():
             is_in_range = last is None or size.longest_side <= last + 1
-            if is_in_range and not Footprint(self._model).limit_at(size):
+            if is_in_range and not Footprint(self.model).limit_at(size):
                 message = (
                     f"The model branches at {size}, and further branches could not be looked for: {reason}"
                 )

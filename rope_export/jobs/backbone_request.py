@@ -4,11 +4,28 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from rope_export.core.dtypes import DType, parse_dtype
-from rope_export.core.errors import RequestError, UnsupportedError
+from rope_export.core.dtypes import BF16, DType, parse_dtype
+from rope_export.core.errors import RequestError, UnsupportedError, choose
+from rope_export.onnx_files.interface.file_kinds import FileKind
+from rope_export.request.against import require_usable_min_snr
 from rope_export.request.gate import Gate
-from rope_export.request.options import BackboneOptions
+from rope_export.request.options import FOLDER_TARGET, BackboneOptions
 from rope_export.request.sizes import FixedSizes
+from rope_export.rewrite.quantized.weight_quantizing import BITS
+from rope_export.system.output_folder import names_folder
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What one file of a folder holds, beyond what the options say."""
+
+    kind: FileKind | None = None
+    keeps_head: bool = False
+    # Whether a decoder takes inputs_embeds even if it could take token ids.
+    takes_embeddings: bool = False
+    # The file's name in the report, and that of its external data.
+    label: str | None = None
+    data_name: str | None = None
 
 
 @dataclass(frozen=True)
@@ -17,10 +34,16 @@ class BackboneRequest:
     gate: Gate
     dtype: DType
     sizes: FixedSizes
+    piece: Piece = Piece()
 
     @classmethod
     def of(cls, options: BackboneOptions) -> Self:
         """Parse the options. Raises RequestError if they do not go together."""
+        is_for_onnxruntime = options.quantize or (options.output is not None and names_folder(options.output))
+        if options.target is None and is_for_onnxruntime:
+            options = replace(options, target=FOLDER_TARGET)
+        if options.quantize is not None:
+            options = replace(options, quantize=choose("--quantize", options.quantize, BITS))
         gate = Gate.of(options)
         if gate.target.group_query:
             options = replace(options, cache=True)
@@ -48,6 +71,15 @@ class BackboneRequest:
             raise RequestError(
                 f"Target {gate.target.name} takes no fixed sizes.", "Leave out --length, --past and --batch."
             )
+        if self.options.quantize and (not gate.target.runtime_operators or self.dtype == BF16):
+            raise UnsupportedError(
+                "--quantize makes onnxruntime's MatMulNBits, which needs that runtime and fp32 or fp16.",
+                "Use --target onnxruntime or genai, and one of those types.",
+            )
+        if self.options.min_snr is not None:
+            require_usable_min_snr(self.options.min_snr, rope_only=False)
+            if not self.options.quantize:
+                raise RequestError("--min-snr is a limit on what quantization loses.", "Add --quantize.")
         if sizes.past and not has_cache:
             raise RequestError("--past is the length of a decoder's cache.", "Add --cache.")
         if has_cache and sizes.length and not sizes.past:

@@ -1,6 +1,5 @@
-"""The steps of `check`, for one file and for several."""
+"""The steps of `check` for one file."""
 
-import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,8 +7,12 @@ from functools import cached_property
 from pathlib import Path
 
 from rope_export.core.errors import OutputIsInputError, RequestError, as_request_error
+from rope_export.folders.genai_config import GenaiConfig
+from rope_export.folders.model_folder import ModelFolder
+from rope_export.folders.remote_data import fetch_data, fetch_tables
+from rope_export.jobs.genai_limits import JOINED_NOTE, as_its_provider_runs, within_context
+from rope_export.jobs.own_config import with_own_config, without_config
 from rope_export.jobs.verifying import verify_file
-from rope_export.onnx_files.example_inputs import read_examples
 from rope_export.onnx_files.interface.signature import Signature
 from rope_export.onnx_files.metadata import has_random_weights
 from rope_export.onnx_files.onnx_file import OnnxFile
@@ -17,16 +20,16 @@ from rope_export.onnx_files.paged_attention import PAGED_NOTE, unpaged
 from rope_export.onnx_files.reading import open_file, open_without_weights
 from rope_export.request.against import load_against
 from rope_export.request.gate import Gate
-from rope_export.request.options import CheckOptions, several
-from rope_export.request.sizes import asked_sizes, require_runnable, require_sizes_suit
+from rope_export.request.options import CheckOptions
+from rope_export.request.sizes import require_runnable, require_sizes_suit
 from rope_export.rules.validity import Checker
 from rope_export.runtimes.providers import Devices
-from rope_export.system.files import scratch_folder
+from rope_export.system.files import scratch_folder, sha256_of
 from rope_export.system.stages import stage
 from rope_export.verdict import codes
 from rope_export.verdict.findings import finding
 from rope_export.verdict.observations import Observations
-from rope_export.verdict.results import CheckedFile, Report, Subject, combined
+from rope_export.verdict.results import CheckedFile, Report, Subject, relabelled
 from rope_export.verification.against import Against
 from rope_export.verification.inspection import apply_rules, file_subject
 from rope_export.verification.whole_file import Scope, WholeFile
@@ -39,9 +42,15 @@ class FileCheck:
     """One file, and the targets that it is held to."""
 
     options: CheckOptions
-    name: str
+    path: str | Path
     gates: Sequence[Gate]
     scope: Scope
+    # The folder that it was found in, if the user did not name the file itself.
+    folder: ModelFolder | None = None
+
+    @property
+    def name(self) -> str:
+        return self.folder.label(Path(self.path)) if self.folder else os.fspath(self.path)
 
     def run(self) -> Report:
         """Check the file for its only target.
@@ -63,7 +72,7 @@ class FileCheck:
         target = gate.target.name
         label = f"{self.name} for {target}" if len(self.gates) > 1 else self.name
         if isinstance(result, Report):
-            return _relabelled(result, self.name, label, target)
+            return relabelled(result, self.name, label, target)
 
         found = replace(finding(codes.REFUSED, result.cause, remedy=result.remedy), subject=label)
         file = CheckedFile(self.name, target, sha256="", passed=False, checked=[], refused=str(result))
@@ -78,8 +87,11 @@ class _Loaded:
     # The file as it is read and run, with the feeder that suits the model.
     file: OnnxFile
     against: Against
+    scope: Scope
     subject: Subject
     checker: Checker
+    # What the report says of how the file was taken.
+    remarks: Observations
 
 
 class _Examination:
@@ -109,18 +121,15 @@ class _Examination:
     def report_for(self, gate: Gate) -> Report:
         loaded = self._loaded
         observed = Observations()
-        if has_random_weights(loaded.stored.model):
-            observed.notes.append(RANDOM_WEIGHTS)
-        if loaded.file.model is not loaded.stored.model:
-            observed.notes.append(PAGED_NOTE)
+        observed.extend(loaded.remarks)
         stage(f"Applying the rules of {gate.target.name}")
         observed.extend(apply_rules(loaded.stored, gate.target, loaded.subject, loaded.checker))
 
         whole = self._whole.on_devices(self._devices(gate))
         observed.extend(whole.describe_ropes())
         report = verify_file("check", gate, whole, observed)
-        file = CheckedFile(self._check.name, gate.target.name, self._sha256, report.passed, report.checked)
-        report.files.append(file)
+        subject = replace(loaded.subject, target=gate.target.name)
+        report.add_file(subject, self._sha256, loaded.file.kind, loaded.against.has_rope)
         return report
 
     @cached_property
@@ -128,29 +137,57 @@ class _Examination:
         check = self._check
         gate = self._first_gate
         stage(f"Reading {check.name}")
-        path = Path(check.name)
-        stored = open_without_weights(path) if self._rope_only else open_file(path, self._scratch)
+        stored = self._open()
         subject = file_subject(check.name, stored.model, gate.provider.name, gate.target)
+        remarks = Observations()
+        if has_random_weights(stored.model):
+            remarks.notes.append(RANDOM_WEIGHTS)
 
         # Nothing of a paged file can be run whole, so it may as well be read with other inputs.
         file = stored.with_model(unpaged(stored.model)) if self._rope_only else stored
+        if file.model is not stored.model:
+            remarks.notes.append(PAGED_NOTE)
+        path = Path(check.path)
+        options = with_own_config(check.options, check.folder, path, fetches_weights=not self._rope_only)
+        scope = check.scope
         against, file = load_against(
-            check.options, file, list(check.scope.sizes), check.scope.examples, self._rope_only
+            options, file, list(scope.sizes), scope.examples, self._rope_only, in_folder=bool(check.folder)
         )
         self._require_suitable(file.signature, against)
+        if options.against is None and against.has_rope:
+            remarks.extend(without_config(path, in_folder=bool(check.folder)))
+
+        if against.has_rope and (genai := GenaiConfig.of_decoder(path)):
+            file, scope = within_context(file, scope, against, genai.context_length)
+            if genai.long_table_start:
+                scratch = None if self._rope_only else self._scratch
+                file = as_its_provider_runs(file, genai.long_table_start, scratch)
+                remarks.notes.append(JOINED_NOTE.format(genai.long_table_start))
         assert stored.content is not None
-        return _Loaded(stored, file, against, subject, Checker(stored.content, stored.model))
+        return _Loaded(stored, file, against, scope, subject, Checker(stored.content, stored.model), remarks)
+
+    def _open(self) -> OnnxFile:
+        """Open the file. Of an id, this downloads as much of the external data as the evidence needs."""
+        path = Path(self._check.path)
+        folder = self._check.folder
+        if not self._rope_only:
+            if folder and folder.repository:
+                fetch_data(folder, path)
+            return open_file(path, self._scratch)
+        file = open_without_weights(path)
+        if folder and folder.repository:
+            fetch_tables(folder, path, file)
+        return file
 
     @cached_property
     def _whole(self) -> WholeFile:
         loaded = self._loaded
         devices = self._devices(self._first_gate)
-        return WholeFile(loaded.file, loaded.against, loaded.subject, self._check.scope, devices)
+        return WholeFile(loaded.file, loaded.against, loaded.subject, loaded.scope, devices)
 
     @cached_property
     def _sha256(self) -> str:
-        with open(self._check.name, "rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return sha256_of(Path(self._check.path))
 
     def _devices(self, gate: Gate) -> Devices | None:
         return None if self._rope_only else gate.devices_for(self._loaded.file.model, self._scratch)
@@ -158,6 +195,8 @@ class _Examination:
     def _require_suitable(self, signature: Signature, against: Against) -> None:
         """Refuse a provider or sizes that the file cannot take."""
         sizes = list(self._check.scope.sizes)
+        if not against.has_rope:
+            return
         if not self._rope_only:
             require_runnable(signature, self._first_gate.provider)
         if against.backbone:
@@ -167,64 +206,3 @@ class _Examination:
             variant.rope.two_dimensional for variant in against.variants
         ):
             require_sizes_suit(sizes, signature.two_dimensional, signature)
-
-
-def plan_checks(options: CheckOptions) -> list[FileCheck]:
-    """Return a check for each file. Raises RequestError if the options are bad."""
-    names = list(dict.fromkeys(map(os.fspath, several(options.file))))
-    all_gates = [Gate.of(options, target) for target in several(options.target)]
-    gates = list({gate.target.name: gate for gate in all_gates}.values())
-    if not names or not gates:
-        raise RequestError("There is no file or no target to check.", "Name one of each at least.")
-    examples = read_examples(options.inputs)
-    if examples and options.rope_only:
-        raise RequestError("--rope-only runs nothing on --inputs.", "Give one of them.")
-
-    scope = Scope(gates[0].max_position, asked_sizes(options), examples, options.min_snr)
-    return [FileCheck(options, name, gates, scope) for name in names]
-
-
-def run_checks(checks: Sequence[FileCheck]) -> Report:
-    """Run every check, and join the reports. A file that is refused does not stop the others.
-
-    Raises:
-        RequestError: Every file was refused.
-    """
-    if len(checks) == 1 and len(checks[0].gates) == 1:
-        return checks[0].run()
-
-    reports = []
-    refusals = []
-    for check in checks:
-        for gate, result in zip(check.gates, check.run_each(), strict=True):
-            reports.append(check.labelled(result, gate))
-            if isinstance(result, RequestError):
-                refusals.append(result)
-    if len(refusals) == len(reports):
-        causes = dict.fromkeys(refusal.cause for refusal in refusals)
-        raise RequestError(" ".join(causes), refusals[0].remedy)
-    return combined(reports)
-
-
-def _relabelled(report: Report, name: str, label: str, target: str) -> Report:
-    """Return a copy of the report on the file `name`, in which each detail says what it is about."""
-
-    def titled(title: str) -> str:
-        # A title starts with the file's name. A tool that was not run has none.
-        return label + title.removeprefix(name) if title else title
-
-    cases = []
-    for case in report.cases:
-        subject = replace(case.subject, label=titled(case.subject.label), target=target)
-        cases.append(replace(case, subject=subject))
-    return replace(
-        report,
-        cases=cases,
-        findings=[replace(found, subject=titled(found.subject)) for found in report.findings],
-        coverage=[replace(coverage, subject=titled(coverage.subject)) for coverage in report.coverage],
-        signatures=[replace(signature, subject=titled(signature.subject)) for signature in report.signatures],
-        tools=[replace(tool_run, subject=titled(tool_run.subject)) for tool_run in report.tools],
-        ropes=[replace(rope, subject=label) for rope in report.ropes],
-        notes=[f"{label}: {note}" for note in report.notes],
-        signal_to_noise={f"{label}: {output}": ratio for output, ratio in report.signal_to_noise.items()},
-    )

@@ -13,7 +13,8 @@ import torch
 from rope_export.backbones.inputs import Tokens
 from rope_export.backbones.loading.resolve import load_backbone
 from rope_export.backbones.reference.backbone import Backbone
-from rope_export.backbones.tracing.graph_interface import Form, cached_form, plain_form
+from rope_export.backbones.tracing.decoder_form import cached_form
+from rope_export.backbones.tracing.graph_interface import Form, plain_form
 from rope_export.benchmark.contenders import STOCK
 from rope_export.benchmark.peak_memory import peak_bytes
 from rope_export.benchmark.stock_model import write_stock_export

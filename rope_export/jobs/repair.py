@@ -12,10 +12,11 @@ from typing import Self
 from rope_export.core.errors import RunError
 from rope_export.core.position_range import PositionRange
 from rope_export.core.scenarios import Step
+from rope_export.jobs.genai_limits import as_its_provider_runs, within_context
 from rope_export.jobs.mending import Mender, WeightDependent
 from rope_export.jobs.verifying import verify_file
 from rope_export.onnx_files.example_inputs import Examples, read_examples
-from rope_export.onnx_files.metadata import record_writer
+from rope_export.onnx_files.metadata import record_last_position, record_writer, recorded_last_position
 from rope_export.onnx_files.onnx_file import OnnxFile
 from rope_export.onnx_files.reading import open_file
 from rope_export.onnx_files.writing import Draft, write_draft
@@ -26,6 +27,7 @@ from rope_export.request.sizes import FixedSizes, fixed_step, require_runnable
 from rope_export.rewrite.base import Workspace
 from rope_export.rewrite.pipeline import may_be_due_to_fusion, normalise, rewrite_for, target_for_file
 from rope_export.rewrite.quantized.requantizing import quantize_moved_values
+from rope_export.rewrite.rotations.joined_tables import with_tables_joined
 from rope_export.rewrite.rotations.replacing import tracer_elsewhere
 from rope_export.runtimes.ort import open_session
 from rope_export.system.stages import stage
@@ -70,20 +72,43 @@ class RepairJob:
     fixed: Step | None
     examples: Examples | None
     scratch: Path
+    # For a file of a folder: its name in the report, and that of its external data.
+    label: str | None = None
+    data_name: str | None = None
+    # For a decoder of onnxruntime-genai: the context_length and the row of the long table that it is to have.
+    context_length: int | None = None
+    long_table_start: int | None = None
     _weight_dependent: WeightDependent = field(default_factory=WeightDependent, init=False)
 
     @classmethod
-    def load(cls, options: FixOptions, gate: Gate, sizes: FixedSizes, scratch: Path) -> Self:
+    def load(
+        cls, options: FixOptions, gate: Gate, sizes: FixedSizes, scratch: Path, in_folder: bool = False
+    ) -> Self:
         """Read the file and the model. Raises RequestError if that fails, or the sizes do not suit them."""
         examples = read_examples(options.inputs)
         size = sizes.model_size()
         stage(f"Reading {os.fspath(options.file)}")
         file = open_file(Path(options.file), scratch)
-        against, file = load_against(options, file, [size] if size else [], examples)
+        against, file = load_against(options, file, [size] if size else [], examples, in_folder=in_folder)
         gate = replace(gate, target=target_for_file(gate.target, file.model))
-        return cls(
-            options, gate, file, against, fixed_step(sizes, file.signature, gate.target), examples, scratch
-        )
+        fixed = fixed_step(sizes, file.signature, gate.target) if against.has_rope else None
+        return cls(options, gate, file, against, fixed, examples, scratch)
+
+    def reach(self, count: int) -> None:
+        """Make the result take this many positions, even past the model's context or the file's range."""
+        recorded = self.original.signature.last_position
+        wanted = self.against.position_range(max_position=None)
+        is_past_model = wanted is not None and count > wanted.count
+        is_past_file = recorded is not None and count > recorded + 1
+        if is_past_model or is_past_file:
+            self.gate = replace(self.gate, max_position=count - 1)
+
+    def verify_unchanged(self) -> Report:
+        """Judge the file as it is. That is all that a part with no RoPE gets."""
+        file = self.original
+        devices = self.gate.devices_for(file.model, self.scratch)
+        whole = WholeFile(file, self.against, self.subject, Scope(), devices)
+        return verify_file("check", self.gate, whole, apply_rules(file, self.gate.target, self.subject))
 
     def repair_and_verify(self) -> tuple[Report, Draft | None]:
         """Return the first attempt that passes, or else the one that mends everything."""
@@ -93,7 +118,7 @@ class RepairJob:
         except RunError as error:
             found = finding(codes.RUN_FAILED, f"The file does not load: {error}", remedy=CANNOT_LOAD)
             observed = Observations(outcomes=[Failed(RUNS, found)])
-            return self.gate.judge("fix", observed, self._subject, against=self.against), None
+            return self.gate.judge("fix", observed, self.subject, against=self.against), None
 
         ignored = {code for code in EXCUSABLE if code.name in self.gate.ignored}
         report, draft = self._attempt(kept=ignored)
@@ -120,8 +145,8 @@ class RepairJob:
         return report, draft
 
     @cached_property
-    def _subject(self) -> Subject:
-        name = os.fspath(self.options.file)
+    def subject(self) -> Subject:
+        name = self.label or os.fspath(self.options.file)
         return file_subject(name, self.original.model, self.gate.provider.name, self.gate.target)
 
     @property
@@ -171,21 +196,42 @@ class RepairJob:
         gate = self.gate
         observed = repaired.workspace.observed
         file = repaired.workspace.file
-        file.follow_recorded_range()
+        self._record_range(file)
+        if self.long_table_start:
+            assert self.context_length is not None
+            file = with_tables_joined(file, self.long_table_start, self.context_length)
         require_runnable(file.signature, gate.provider)
         record_writer(file.model, "fix")
         path = Path(tempfile.mkdtemp(dir=self.scratch), Path(self.options.output).name)
-        draft = write_draft(file, path, external=file.folder != self.scratch)
+        draft = write_draft(file, path, file.folder != self.scratch, self.data_name)
         file = file.stored_at(draft.path)
 
-        observed.extend(apply_rules(file, gate.target, self._subject))
+        observed.extend(apply_rules(file, gate.target, self.subject))
+        scope = self._scope(file)
+        if self.context_length:
+            file, scope = within_context(file, scope, self.against, self.context_length)
+        if self.long_table_start:
+            file = as_its_provider_runs(file, self.long_table_start, self.scratch)
         devices = gate.devices_for(file.model, self.scratch)
-        whole = WholeFile(file, self.against, self._subject, self._scope(file), devices)
+        whole = WholeFile(file, self.against, self.subject, scope, devices)
         self._describe_ropes(whole, observed)
         report = verify_file("fix", gate, whole, observed, partial(self._run, whole, repaired.baseline))
         if not observed.changed:
             report.notes.append(NOTHING_TO_CHANGE if report.passed else NO_REPAIR)
         return report, draft
+
+    def _record_range(self, file: OnnxFile) -> None:
+        """Raise the last position in the metadata to the one asked for, which the checks must reach."""
+        recorded = recorded_last_position(file.model)
+        asked = self.gate.max_position
+        if (
+            recorded is not None
+            and asked is not None
+            and recorded < asked
+            and not file.signature.two_dimensional
+        ):
+            record_last_position(file.model, asked)
+        file.follow_recorded_range()
 
     def _scope(self, file: OnnxFile) -> Scope:
         return Scope(

@@ -32,9 +32,10 @@ def verify_file(
         observed.extend(runs)
         observed.extend(whole.examine_on_devices(runs))
     # `backbone` leaves large angles only where the target computes them in fp32, so they need no warning.
-    if gate.fp16_device or command != "backbone":
+    if whole.against.has_rope and (gate.fp16_device or command != "backbone"):
         observed.extend(whole.examine_angles(gate.fp16_device))
-    observed.outcomes += reach_outcomes(gate.max_position, observed.outcomes)
+    if whole.against.has_rope:
+        observed.outcomes += reach_outcomes(gate.max_position, observed.outcomes)
 
     further = whole.devices.further if whole.devices else ()
     return gate.judge(

@@ -7,6 +7,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from rope_export.onnx_files.nodes import all_nodes, subgraphs
+from rope_export.system.files import is_lfs_pointer
 
 Replacement = Callable[[ir.ExternalTensor], ir.TensorProtocol]
 
@@ -32,6 +33,15 @@ def is_absent(tensor: ir.TensorProtocol) -> bool:
         return False
     end = (tensor.offset or 0) + (tensor.length or tensor.nbytes)
     return not os.path.isfile(tensor.path) or os.path.getsize(tensor.path) < end
+
+
+def absence_of(tensor: ir.ExternalTensor) -> str:
+    """Say what is the matter with the data file of a tensor that is absent. This completes "It is ..."."""
+    if not os.path.isfile(tensor.path):
+        return "missing"
+    if is_lfs_pointer(Path(tensor.path)):
+        return "a Git LFS pointer"
+    return f"truncated after {os.path.getsize(tensor.path):,} bytes"
 
 
 def is_linked(tensors: Iterable[ir.ExternalTensor]) -> bool:

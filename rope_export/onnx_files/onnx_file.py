@@ -9,6 +9,7 @@ from typing import Self
 import onnx_ir as ir
 
 from rope_export.onnx_files.interface.feeding import Feeder
+from rope_export.onnx_files.interface.file_kinds import FileKind, kind_of
 from rope_export.onnx_files.interface.roles import infer_signature
 from rope_export.onnx_files.interface.signature import Signature
 from rope_export.onnx_files.metadata import recorded_last_position
@@ -44,6 +45,10 @@ class OnnxFile:
     @property
     def signature(self) -> Signature:
         return self.feeder.signature
+
+    @property
+    def kind(self) -> FileKind:
+        return kind_of(self.model, self.signature)
 
     def fed_by(self, feeder: Feeder) -> Self:
         """Return the same file with another feeder."""

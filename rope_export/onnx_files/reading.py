@@ -10,6 +10,7 @@ from onnx_ir.passes.common import TopologicalSortPass
 
 from rope_export.core.errors import RequestError, brief, summary
 from rope_export.onnx_files.external_data import (
+    absence_of,
     data_files,
     external_tensors,
     follow_links,
@@ -20,7 +21,7 @@ from rope_export.onnx_files.nodes import read_by
 from rope_export.onnx_files.onnx_file import OnnxFile
 from rope_export.onnx_files.skeleton import Skeleton, read_skeleton
 from rope_export.onnx_files.soundness import DamagedError, require_sound
-from rope_export.system.files import require_utf8
+from rope_export.system.files import is_lfs_pointer, require_utf8
 from rope_export.system.garbage_collector import collector_paused
 from rope_export.system.hub_cache import blob_folders
 from rope_export.system.protection import will_read
@@ -32,6 +33,10 @@ SMALLEST_WEIGHT_BYTES = 1024
 OLDEST_OPSET = 13
 # Every writer puts field 1, the IR version, first. This is its tag.
 FIRST_BYTE = b"\x08"
+# An .ort file is a FlatBuffer with this identifier.
+ORT_MARK = b"ORTM"
+ORT_MARK_PLACE = slice(4, 8)
+PULL_IT = "Run `git lfs pull`."
 AGAIN = "Export, copy or download it again."
 
 
@@ -100,8 +105,13 @@ def _load(path: Path, needs_weights: bool) -> tuple[ir.Model, Skeleton | None]:
     try:
         with path.open("rb") as file:
             start = file.read(64)
-        if start.startswith(b"version https://git-lfs"):
-            raise RequestError("The file is a Git LFS pointer, not the model.", "Run `git lfs pull`.")
+        if is_lfs_pointer(path):
+            raise RequestError("The file is a Git LFS pointer, not the model.", PULL_IT)
+        if start[ORT_MARK_PLACE] == ORT_MARK:
+            raise RequestError(
+                "The file is in onnxruntime's .ort format, not ONNX.",
+                "Name the .onnx file that it was converted from.",
+            )
         if not start.startswith(FIRST_BYTE):
             raise RequestError(f"The file is {'not ONNX' if start else 'empty'}.", "Name an .onnx file.")
         skeleton = None if needs_weights else read_skeleton(path)
@@ -169,7 +179,8 @@ def _require_data(tensor: ir.ExternalTensor, model: Path, needed: bool) -> None:
         remedy = "Put that file beside the model. `check --rope-only` does without it."
         raise RequestError(f"Its external data {name} is missing.", remedy)
     if is_absent(tensor):
-        raise RequestError(f"Its external data {name} is truncated, or is a Git LFS pointer.", AGAIN)
+        remedy = PULL_IT if is_lfs_pointer(Path(tensor.path)) else AGAIN
+        raise RequestError(f"Its external data {name} is {absence_of(tensor)}.", remedy)
 
 
 def with_weights_on_disk(model: ir.Model, scratch: Path) -> OnnxFile:

@@ -1,7 +1,6 @@
 """Writes a whole model as a draft beside its destination, to be verified there and then moved into place."""
 
 import gc
-import hashlib
 import mmap
 import os
 import re
@@ -23,7 +22,7 @@ from rope_export.onnx_files.protobuf_fields import (
     field_header,
 )
 from rope_export.onnx_files.reading import FIRST_BYTE, MAX_FILE_BYTES, SMALLEST_WEIGHT_BYTES
-from rope_export.system.files import put_in_place, unmap_unreachable_files
+from rope_export.system.files import put_in_place, sha256_of, unmap_unreachable_files
 
 # This leaves room for the graph itself beside the weights.
 MAX_EMBEDDED_BYTES = MAX_FILE_BYTES - 2**26
@@ -37,6 +36,14 @@ class Draft:
 
     path: Path
     data: Path | None = None
+
+    def move_to(self, path: Path) -> None:
+        """Move the draft and its data into the draft of a folder."""
+        if self.data:
+            # Windows cannot rename the data while the sessions that verified it still map it.
+            unmap_unreachable_files()
+            self.data.rename(path.with_name(self.data.name))
+        self.path.rename(path)
 
     def publish(self, destination: Path) -> list[str]:
         """Move the draft to `destination`, and return the paths that were written.
@@ -93,8 +100,11 @@ def _refers_to(model: Path, data: Path) -> bool:
         return model.suffix == ".onnx"
 
 
-def write_draft(file: OnnxFile, path: Path, external: bool = False) -> Draft:
-    """Write a file to `path`. Its weights go beside it if they are too large, or if `external` is set."""
+def write_draft(file: OnnxFile, path: Path, external: bool = False, data_name: str | None = None) -> Draft:
+    """Write a file to `path`. Its weights go beside it if they are too large, or if `external` is set.
+
+    Without a `data_name`, the file of its weights is named after their hash.
+    """
     model = file.model
     load_nested_tensors(model)
     weight_bytes = sum(
@@ -103,11 +113,11 @@ def write_draft(file: OnnxFile, path: Path, external: bool = False) -> Draft:
     if not external and weight_bytes <= MAX_EMBEDDED_BYTES:
         _write_embedded(model, path)
         return Draft(path)
-    return Draft(path, _write_with_external_data(model, path))
+    return Draft(path, _write_with_external_data(model, path, data_name))
 
 
-def _write_with_external_data(model: ir.Model, path: Path) -> Path:
-    """Write a model and a data file that is named after its hash. Return the path of the data."""
+def _write_with_external_data(model: ir.Model, path: Path, data_name: str | None) -> Path:
+    """Write a model and its data file, and return the path of the data."""
     data = path.with_name(f"{path.name}.data")
     # Saving unmaps the data that was read, which fails while an array in a dropped cycle points into it.
     gc.collect()
@@ -115,9 +125,7 @@ def _write_with_external_data(model: ir.Model, path: Path) -> Path:
     written = ir.load(path, "protobuf")
     load_nested_tensors(written)
 
-    with data.open("rb") as stream:
-        digest = hashlib.file_digest(stream, "sha256").hexdigest()
-    data = data.rename(path.with_name(f"{path.name}.{digest[:12]}.data"))
+    data = data.rename(path.with_name(data_name or f"{path.name}.{sha256_of(data)[:12]}.data"))
 
     proto = ir.to_proto(written)
     for tensor in proto.graph.initializer:

@@ -7,7 +7,7 @@ from rope_export.reports.cases import groups, scientific
 from rope_export.reports.escaping import printable
 from rope_export.reports.findings import counted_line, repeats
 from rope_export.reports.remarks import remarks
-from rope_export.reports.summary import EVIDENCE_HEADINGS, evidence_rows, last_line
+from rope_export.reports.summary import EVIDENCE_HEADINGS, FILE_HEADINGS, evidence_rows, file_rows, last_line
 from rope_export.verdict.results import Report
 
 MAX_FINDINGS = 100
@@ -25,6 +25,8 @@ def to_markdown(report: Report) -> str:
         lines.append(f"- And {len(findings) - MAX_FINDINGS} more, which the JSON report lists.")
     lines += [f"- {_code(line)}" for line in remarks(report, MAX_FINDINGS)]
 
+    if len(report.files) > 1:
+        lines += _table(FILE_HEADINGS, ([_code(path), *cells] for path, *cells in file_rows(report)))
     lines += _table(
         EVIDENCE_HEADINGS, ([_code(row.what), row.result, _code(row.detail)] for row in evidence_rows(report))
     )

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from rope_export.core.sizes import counted, named_layers
 from rope_export.verdict.results import (
@@ -49,11 +49,10 @@ def remarks(report: Report, limit: int | None = None, brief: bool = False) -> It
     Args:
         report: The report.
         limit: The most lines of each kind.
-        brief: Whether to leave out how the files were fed, and the hash of a lone file.
+        brief: Whether to leave out how the files were fed, and their hashes.
     """
-    lists_files = not brief or len(report.files) > 1
     sections = {
-        "File": [_file_line(file) for file in report.files if lists_files],
+        "File": [_file_line(file) for file in report.files if not brief],
         "Fed": [] if brief else list(_fed_lines(report)),
         "Found": [rope_line(rope) for rope in report.ropes],
         "Left on the CPU": list(_cpu_lines(report)),
@@ -67,11 +66,11 @@ def remarks(report: Report, limit: int | None = None, brief: bool = False) -> It
             yield f"{heading}: {len(lines) - limit} more, which the JSON report lists."
 
     ratios = [f"{name} {ratio:.1f} dB" for name, ratio in report.signal_to_noise.items()]
-    if ratios:
+    if ratios and not (brief and len(report.files) > 1):
         yield f"Lowest signal-to-noise ratio against eager PyTorch: {', '.join(ratios[:limit])}."
     if report.refused:
         yield f"Refused: {report.refused}"
-    for note in report.notes:
+    for note in _counted_by_file(report.notes, report.files) if brief else report.notes:
         yield f"Note: {note}"
     if report.ignored:
         yield f"Ignored on request: {', '.join(report.ignored)}."
@@ -88,6 +87,18 @@ def _counted_by_place(lines: Iterable[str]) -> list[str]:
         first if not others else f"{first}; the same in {counted(len(others), 'more place')}"
         for first, *others in places.values()
     ]
+
+
+def _counted_by_file(notes: Iterable[str], files: Sequence[CheckedFile]) -> list[str]:
+    """Give a note once, without the names of the files, if every file has it."""
+    by_text: dict[str, list[str]] = {}
+    for note in notes:
+        texts = (note.removeprefix(f"{file.path}: ") for file in files)
+        by_text.setdefault(min(texts, key=len, default=note), []).append(note)
+    lines = []
+    for text, alike in by_text.items():
+        lines += [text] if len(alike) == len(files) else alike
+    return lines
 
 
 def _file_line(file: CheckedFile) -> str:

@@ -11,6 +11,7 @@ from rope_export.verdict.results import Report
 # The last line names at most so many codes of each kind. The findings above it have them all.
 MOST_CODES = 3
 EVIDENCE_HEADINGS = ("Evidence", "Result", "Detail")
+FILE_HEADINGS = ("File", "Part", "Type", "Target", "Result", "Not checked", "SNR")
 
 
 class EvidenceRow(NamedTuple):
@@ -57,6 +58,22 @@ def evidence_rows(report: Report) -> list[EvidenceRow]:
         )
         rows.append(EvidenceRow("cases", str(len(report.cases)), detail))
     return list(dict.fromkeys(rows))
+
+
+def file_rows(report: Report) -> list[list[str]]:
+    """Return a row for each file and target."""
+    has_several_targets = len({file.target for file in report.files}) > 1
+    rows = []
+    for file in report.files:
+        result = "refused" if file.refused else "passed" if file.passed else "failed"
+        part = file.part if file.has_rope else f"{file.part}, no RoPE"
+        ratio = "" if file.signal_to_noise is None else f"{file.signal_to_noise:.1f} dB"
+        target = file.target if has_several_targets else ""
+        not_checked = [
+            kind for kind in file.possible_evidence if kind not in file.checked and not file.refused
+        ]
+        rows.append([file.path, part, file.dtype, target, result, ", ".join(not_checked), ratio])
+    return rows
 
 
 def _codes(report: Report, severity: Severity) -> str:

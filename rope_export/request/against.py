@@ -12,18 +12,24 @@ from rope_export.core.sizes import Size
 from rope_export.onnx_files.example_inputs import Examples
 from rope_export.onnx_files.interface.cache_roles import is_cache_name
 from rope_export.onnx_files.interface.feeding import Feeder
+from rope_export.onnx_files.interface.file_kinds import FileKind
 from rope_export.onnx_files.interface.signature import Role
 from rope_export.onnx_files.onnx_file import OnnxFile
 from rope_export.request.options import AgainstOptions
 from rope_export.sources.checkpoint import has_weights, is_function
+from rope_export.sources.file_parts import FilePart, part_of
 from rope_export.sources.hub import located
-from rope_export.sources.resolve import load, select
+from rope_export.sources.resolve import config_document, load, select
 from rope_export.sources.variant import Variant
 from rope_export.system.stages import stage
 from rope_export.verification.against import Against
+from rope_export.verification.part_matching import matched
 
 if TYPE_CHECKING:
+    from rope_export.backbones.loading.resolve import Model
     from rope_export.backbones.reference.backbone import Backbone
+
+ONLY_LOADED = "a part with no RoPE was only loaded"
 
 
 def load_against(
@@ -32,6 +38,7 @@ def load_against(
     sizes: list[Size],
     examples: Examples | None,
     rope_only: bool = False,
+    in_folder: bool = False,
 ) -> tuple[Against, OnnxFile]:
     """Load what --against names. Return it, and the file with the feeder that suits it.
 
@@ -41,43 +48,75 @@ def load_against(
         sizes: The sizes that the user asked for.
         examples: The user's own inputs, if there are any.
         rope_only: Whether only the RoPE is compared, so that a folder's weights are not loaded.
+        in_folder: Whether the file is one of a folder's, and so may be a part that has no RoPE.
 
     Raises:
         RequestError: The source cannot be loaded, or an option needs more than it holds.
     """
     if options.min_snr is not None:
-        _require_usable_min_snr(options.min_snr, rope_only)
-    if options.against is None:
+        require_usable_min_snr(options.min_snr, rope_only)
+    if options.against is None and not in_folder:
         _refuse_model_options(options, rope_only)
         return Against(), file
 
     source = located(options.against, options.revision, options.subfolder)
-    if (
-        isinstance(source, str | os.PathLike)
-        and not is_function(source)
-        and (rope_only or not has_weights(source))
-    ):
+    is_description = _is_description(source, rope_only)
+    own_part = part_of(file.kind, source) if in_folder or not options.part else FilePart()
+    if in_folder and not own_part.has_rope:
+        return _without_rope(file, None if is_description else source)
+    if source is None:
+        return Against(), file
+
+    part = own_part.name or options.part
+    if is_description:
         # Only a description of the RoPE is loaded, and no model.
+        assert isinstance(source, str | os.PathLike)
         stage(f"Loading {os.fspath(source)}")
-        variants = _of_one_part(load(source, part=options.part), options.layer_type)
+        variants = _of_one_part(load(source, part=part), options.layer_type)
         file = _with_patch_size(file, variants[0])
         if options.min_snr is not None:
             raise RequestError(
                 f"--min-snr needs the model's weights, and {source} has none.", "Name its folder."
             )
-        return Against(variants), file
+        return matched(Against(variants), file, sizes)
 
     from rope_export.backbones.loading.resolve import load_backbone
     from rope_export.verification.outputs.model_inputs import ModelInputs
 
-    backbone = load_backbone(source, options.part, _output_widths(file.model), examples)
+    # A file that holds both halves of an encoder-decoder is no one kind.
+    is_one_half = file.signature.has_axis("source") or file.kind in (FileKind.ENCODER, FileKind.AUDIO_ENCODER)
+    backbone = load_backbone(
+        source, part, _output_widths(file.model), examples, file.kind if is_one_half else None
+    )
     against = against_backbone(backbone, options.layer_type)
     if rope_only and not against.variants:
         raise RequestError(
             f"{backbone.name} does not say what its RoPE is.",
             "Name a config.json or a spec file, or leave out --rope-only.",
         )
-    return against, file.fed_by(ModelInputs(backbone, file.model, sizes).feeder)
+    return matched(against, file.fed_by(ModelInputs(backbone, file.model, sizes).reading_feeder), sizes)
+
+
+def _is_description(source: object, rope_only: bool) -> bool:
+    """Tell whether only a source's settings are to be read, and no weights."""
+    if not isinstance(source, str | os.PathLike) or is_function(source):
+        return False
+    return rope_only or not has_weights(source)
+
+
+def _without_rope(file: OnnxFile, checkpoint: "Model | None") -> tuple[Against, OnnxFile]:
+    """Return what a part with no RoPE is held to. Only embeddings have inputs that all exporters agree on."""
+    if file.kind is not FileKind.EMBEDDINGS:
+        return Against(has_rope=False, lacks_runs=ONLY_LOADED), file
+    if config_document(checkpoint) is None:
+        return Against(has_rope=False), file
+
+    from rope_export.backbones.loading.resolve import load_backbone
+    from rope_export.verification.outputs.model_inputs import ModelInputs
+
+    assert checkpoint is not None
+    backbone = load_backbone(checkpoint, kind=FileKind.EMBEDDINGS)
+    return against_backbone(backbone), file.fed_by(ModelInputs(backbone, file.model, []).feeder)
 
 
 def _refuse_model_options(options: AgainstOptions, rope_only: bool) -> None:
@@ -117,7 +156,7 @@ def _output_widths(model: ir.Model) -> dict[str, int | None]:
     return widths
 
 
-def _require_usable_min_snr(min_snr: object, rope_only: bool) -> None:
+def require_usable_min_snr(min_snr: object, rope_only: bool) -> None:
     if not isinstance(min_snr, int | float) or not math.isfinite(min_snr):
         raise RequestError(f"--min-snr {brief(min_snr)} is not a number.", "Give decibels, such as 15.")
     if rope_only:
@@ -126,6 +165,8 @@ def _require_usable_min_snr(min_snr: object, rope_only: bool) -> None:
 
 def against_backbone(backbone: "Backbone", layer_type: str | None = None) -> Against:
     """Return a loaded model as what to compare with, together with its RoPEs if they are known."""
+    if not backbone.has_rope:
+        return Against(backbone=backbone, has_rope=False)
     try:
         variants = [replace(variant, source=backbone.name) for variant in backbone.declared_variants()]
     except RequestError as error:

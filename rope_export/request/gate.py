@@ -11,7 +11,7 @@ from rope_export.core.dtypes import DType
 from rope_export.core.sizes import parse_max_position
 from rope_export.core.targets import Target, parse_target
 from rope_export.onnx_files.precision import computes_in_fp16
-from rope_export.request.options import GateOptions, several
+from rope_export.request.options import FILE_TARGET, GateOptions, several
 from rope_export.runtimes.providers import (
     FP16_DEVICE,
     PROVIDERS,
@@ -53,7 +53,7 @@ class Gate:
         Raises:
             RequestError: An option has a value that cannot be used.
         """
-        target = parse_target(target_name or options.target)
+        target = parse_target(target_name or (FILE_TARGET if options.target is None else options.target))
         asked = available_provider(options.provider or "cpu")
         target_tools = [PROVIDERS[name] for name in target.providers]
         provider, *target_tools = on_chip([asked, *target_tools], options.chip)
@@ -113,6 +113,8 @@ class Gate:
             lacks_attention=against.lacks_attention if against else "a graph of the RoPE alone has none",
             lacks_outputs=against.lacks_outputs if against else "",
             rope_only=rope_only,
+            has_rope=against.has_rope if against else True,
+            lacks_runs=against.lacks_runs if against else "",
             providers=tuple(provider.name for provider in further),
             lacks_tool=ROPE_ONLY if rope_only and has_tool else self.lacks_tool,
             fp16_device=self.fp16_device,

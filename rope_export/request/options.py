@@ -26,6 +26,11 @@ SOURCE_HELP = "A built-in's name, a spec file, a config.json or its folder, or a
 MODEL_HELP = "A transformers, timm or diffusers folder or id, or file.py:function."
 BENCH_HELP = "A model (a folder, id or file.py:function), or a RoPE (a built-in, spec or config.json)."
 FORCE_HELP = "Replace a file that is not an earlier output of the same kind. Never an input."
+FILE_TARGET = "portable"
+# optimum, transformers.js and onnxruntime-genai all run a folder's files in onnxruntime.
+FOLDER_TARGET = "onnxruntime"
+DEFAULT_TARGETS = f"Default: {FILE_TARGET}, and for a folder {FOLDER_TARGET}."
+FOLDER_OUTPUT_HELP = "A name that ends in / or is a folder gets a whole folder."
 MODEL = "Model"
 GRAPH = "Graph"
 SIZES = "Sizes"
@@ -70,7 +75,6 @@ SourceArgument = Annotated[File, Option("SOURCE", SOURCE_HELP, positional=True)]
 SourcesArgument = Annotated[
     Sequence[File], Option("[SOURCE]...", SOURCE_HELP, type=list[str], positional=True)
 ]
-FileArgument = Annotated[File, Option("FILE", "An ONNX file.", type=Path, positional=True)]
 OutputOption = Annotated[File, Option("FILE", "The ONNX file to write.", type=Path, flags=("--output", "-o"))]
 AGAINST_HELP = (
     "Compare the RoPE with that of a config.json, spec file or built-in; the outputs too, "
@@ -84,8 +88,9 @@ MinSnrOption = Annotated[
 PastOption = Annotated[int | None, _size("The fixed length of a decoder's cache.")]
 TargetsOption = Annotated[
     str | Sequence[str],
-    Option("NAME", "What the graph may contain; several allowed. Default: portable.", GRAPH, list[str]),
+    Option("NAME", f"What the graph may contain; several allowed. {DEFAULT_TARGETS}", GRAPH, list[str]),
 ]
+TargetOption = Annotated[str | None, Option("NAME", f"What the graph may contain. {DEFAULT_TARGETS}", GRAPH)]
 DTypeOption = Annotated[str, Option("TYPE", "fp32, fp16 or bf16.", GRAPH)]
 LayoutOption = Annotated[
     str,
@@ -106,8 +111,8 @@ class RunOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class GateOptions(RunOptions):
-    target: Annotated[str, Option("NAME", "What the graph may contain. `show` lists them.", GRAPH)] = (
-        "portable"
+    target: Annotated[str | None, Option("NAME", "What the graph may contain. `show` lists them.", GRAPH)] = (
+        FILE_TARGET
     )
     chip: Annotated[str | None, Option("NAME", ("For a vendor's tool, such as rk3576, sm8650 or sm120."))] = (
         None
@@ -215,9 +220,13 @@ class BackboneOptions(ModelOptions, FixedSizeOptions, GateOptions):
 
     model: Annotated[Model, Option("MODEL", MODEL_HELP, positional=True)]
     output: Annotated[
-        File | None, Option("FILE", "Keep the ONNX file, if it passes.", type=Path, flags=("--output", "-o"))
+        File | None,
+        Option("PATH", f"Keep the ONNX file, if it passes. {FOLDER_OUTPUT_HELP}", flags=("--output", "-o")),
     ] = None
     _: KW_ONLY
+    target: TargetOption = None
+    quantize: Annotated[str | None, Option("TYPE", "Quantize the weights to int4 or int8.", GRAPH)] = None
+    min_snr: MinSnrOption = None
     dtype: DTypeOption = "fp32"
     cache: Annotated[
         bool, Option("", "Write a decoder that takes and returns its cache.", GRAPH, bool, ("--cache",))
@@ -237,12 +246,15 @@ class BackboneOptions(ModelOptions, FixedSizeOptions, GateOptions):
 
 @dataclass(frozen=True)
 class CheckOptions(ModelOptions, SweepOptions, LayerOptions, GateOptions):
-    """Gate ONNX files that something else wrote. Only --against compares numbers."""
+    """Gate a model's folder against its config.json, or ONNX files against what --against names."""
 
-    file: Annotated[File | Sequence[File], Option("FILE...", "ONNX files.", type=list[Path], positional=True)]
+    file: Annotated[
+        File | Sequence[File],
+        Option("MODEL...", "Folders, Hugging Face ids or ONNX files.", type=list[Path], positional=True),
+    ]
     against: AgainstOption = None
     _: KW_ONLY
-    target: TargetsOption = ("portable",)  # type: ignore[assignment]
+    target: TargetsOption = ()  # type: ignore[assignment]
     min_snr: MinSnrOption = None
     rope_only: Annotated[
         bool,
@@ -257,11 +269,14 @@ class CheckOptions(ModelOptions, SweepOptions, LayerOptions, GateOptions):
 
 @dataclass(frozen=True)
 class FixOptions(ModelOptions, FixedSizeOptions, LayerOptions, GateOptions):
-    """Repair the RoPE inside an ONNX file, and write it once the repair is proven."""
+    """Repair the RoPE of an ONNX file or a folder, or extend its context. Write it once that is proven."""
 
-    file: FileArgument
-    output: OutputOption
+    file: Annotated[
+        File, Option("MODEL", "A folder, a Hugging Face id or an ONNX file.", type=Path, positional=True)
+    ]
+    output: Annotated[File, Option("PATH", "The file or the folder to write.", flags=("--output", "-o"))]
     _: KW_ONLY
+    target: TargetOption = None
     against: AgainstOption = None
     min_snr: MinSnrOption = None
     past: PastOption = None

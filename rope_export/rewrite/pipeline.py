@@ -52,8 +52,13 @@ def target_for_file(target: Target, model: ir.Model) -> Target:
     onnxruntime makes integer kernels of the nodes between quantizers, and a fused node would change which.
     """
     if target.runtime_operators and not target.group_query and _quantizes_activations(model):
-        return replace(target, fused=False, swap_by_gather=True)
+        return without_fusions(target)
     return target
+
+
+def without_fusions(target: Target) -> Target:
+    """Return a target that takes the same operators, and for which nodes are not fused."""
+    return replace(target, fused=False, swap_by_gather=True)
 
 
 def _quantizes_activations(model: ir.Model) -> bool:

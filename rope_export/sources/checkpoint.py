@@ -59,6 +59,9 @@ def has_weights(name: str | os.PathLike[str]) -> bool:
 
     if path.is_dir() or path.name == "config.json":
         folder = path if path.is_dir() else path.parent
+        if any(folder.glob("*.onnx")) or (folder / "onnx").is_dir():
+            # Beside ONNX files, other binaries are common: external data, and compiled graphs.
+            return any(any(folder.glob(pattern)) for pattern in (*ENTRY_FILES, "diffusion_pytorch_model*"))
         # The Trainer leaves its arguments beside the config.
         return any(file.name != "training_args.bin" for file in weight_files(folder))
     if any(map(path.match, WEIGHT_FILES)):
@@ -84,8 +87,6 @@ def will_read_checkpoint(folder: Path) -> None:
 def weights_beside(name: str, config: Path, entries: Sequence[str]) -> Path:
     """Return the path of the first of `entries` that the model has. For an id, download it and its shards.
 
-    The download is done here because transformers, given an id, would send it to a conversion service.
-
     Args:
         name: The model's path or Hugging Face id.
         config: The path of its config.json, which for an id lies in the cache.
@@ -94,8 +95,22 @@ def weights_beside(name: str, config: Path, entries: Sequence[str]) -> Path:
     Raises:
         RequestError: The model has none of them, or a download failed.
     """
+    path = find_weights(name, config, entries)
+    if path is None:
+        raise RequestError(
+            f"The model has no weights under the names {' or '.join(entries)}.",
+            "Name one that has, or rename its file.",
+        )
+    return path
+
+
+def find_weights(name: str, config: Path, entries: Sequence[str]) -> Path | None:
+    """Do what `weights_beside` does, but return None if the model has none of `entries`.
+
+    The download is done here because transformers, given an id, would send it to a conversion service.
+    """
     on_hub = not Path(name).exists()
-    commit = _commit_of(name, config) if on_hub else None
+    commit = commit_of(name, config) if on_hub else None
     for entry in entries:
         path = fetch(name, entry, commit) if on_hub else config.with_name(Path(entry).name)
         if path is None or not path.exists():
@@ -105,14 +120,10 @@ def weights_beside(name: str, config: Path, entries: Sequence[str]) -> Path:
                 fetch(name, shard, commit)
         will_read_checkpoint(config.parent)
         return path
-
-    raise RequestError(
-        f"The model has no weights under the names {' or '.join(entries)}.",
-        "Name one that has, or rename its file.",
-    )
+    return None
 
 
-def _commit_of(hub_id: str, cached_config: Path) -> str:
+def commit_of(hub_id: str, cached_config: Path) -> str:
     """Return the commit that a config came from, so that the weights are those of this very config."""
     subfolder_depth = len(Path(HubName.parse(hub_id).subfolder).parts)
     # The cache names a snapshot's folder after its commit.

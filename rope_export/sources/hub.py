@@ -1,16 +1,19 @@
-"""Parses Hugging Face ids, downloads single files, and says plainly why one could not be had."""
+"""Parses Hugging Face ids, downloads their files, and says plainly why one could not be had."""
 
 import os
 import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from http import HTTPStatus
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from unittest import mock
 
 from rope_export.core.errors import RequestError, brief, missing_extra, suggest, summary
 
 # Its groups are the repository, the revision and the subfolder.
 HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?(?::(\w[\w.-]*(?:/\w[\w.-]*)*))?")
-FILE_SUFFIXES = (".json", ".toml", ".onnx", ".py")
+FILE_SUFFIXES = (".json", ".toml", ".onnx", ".ort", ".py")
 NO_CONFIG = (
     "For a diffusers pipeline, name its model with --subfolder transformer. "
     "A RoPE alone can go in a spec file."
@@ -101,15 +104,66 @@ def fetch(model: str, file: str, commit: str | None = None) -> Path | None:
     repository, named_revision, subfolder = HubName.parse(model)
     name = f"{subfolder}/{file}".lstrip("/")
     revision = commit or named_revision or None
+    with _hub_client(name, revision) as hub:
+        try:
+            return Path(hub.hf_hub_download(repository, name, revision=revision))
+        except hub.errors.RemoteEntryNotFoundError:
+            return None
+        except (hub.errors.LocalEntryNotFoundError, hub.errors.HfHubHTTPError):
+            # Offline, the cache still knows which files the repository lacks: it gives a marker for those.
+            cached = hub.try_to_load_from_cache(repository, name, revision=revision)
+            is_known_missing = not isinstance(cached, str | None)
+            if commit and is_known_missing:
+                return None
+            raise
+
+
+def fetch_matching(model: str, patterns: Sequence[str], left_out: Sequence[str] = ()) -> tuple[Path, HubName]:
+    """Download the files whose paths match a pattern. Return their folder, and the id at their commit.
+
+    Raises:
+        RequestError: The model or the revision cannot be had, or the download failed.
+    """
+    repository, revision, subfolder = HubName.parse(model)
+    wanted = [f"{subfolder}/{pattern}".lstrip("/") for pattern in patterns]
+    with _hub_client("the list of its files", revision) as hub:
+        snapshot = hub.snapshot_download(
+            repository, revision=revision or None, allow_patterns=wanted, ignore_patterns=list(left_out)
+        )
+    # The cache names a snapshot's folder after its commit.
+    return Path(snapshot, subfolder), HubName(repository, Path(snapshot).name, subfolder)
+
+
+def fetch_bytes(model: HubName, file: str, start: int, length: int) -> bytes:
+    """Download a part of a file, which is not cached. Raises RequestError if that fails."""
+    with _hub_client(file, model.revision) as hub:
+        url = hub.hf_hub_url(model.repository, file, subfolder=model.subfolder, revision=model.revision)
+        headers = hub.utils.build_hf_headers() | {"Range": f"bytes={start}-{start + length - 1}"}
+        with hub.get_session().stream("GET", url, headers=headers, follow_redirects=True) as response:
+            hub.utils.hf_raise_for_status(response)
+            # A server that ignores the range would send every weight.
+            content = response.read() if response.status_code == HTTPStatus.PARTIAL_CONTENT else b""
+    if len(content) != length:
+        raise RequestError(
+            f"The server did not send the bytes of {file} that hold the RoPE's tables.",
+            "Leave out --rope-only, or download the model and name its folder.",
+        )
+    return content
+
+
+@contextmanager
+def _hub_client(wanted: str, revision: str | None) -> Iterator[Any]:
+    """Yield huggingface_hub, and turn its errors into RequestError. `wanted` names what is downloaded."""
     try:
-        from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
+        import huggingface_hub
+        from huggingface_hub import constants, errors
     except ImportError as error:
         raise missing_extra("A Hugging Face id", "transformers", "hf") from error
 
     try:
         # Otherwise the client reports on its environment. It reads the variable for that only on import.
         with mock.patch.object(constants, "HF_HUB_DISABLE_TELEMETRY", True):
-            return Path(hf_hub_download(repository, name, revision=revision))
+            yield huggingface_hub
     except errors.GatedRepoError as error:
         raise RequestError(
             "The model is gated.", "Accept its licence on Hugging Face, then run `hf auth login`."
@@ -123,19 +177,11 @@ def fetch(model: str, file: str, commit: str | None = None) -> Path | None:
             "There is no such file or folder, and Hugging Face has no public model with this id.",
             "Check the spelling. For a private model, run `hf auth login`.",
         ) from error
-    except errors.RemoteEntryNotFoundError:
-        return None
     except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
-        if commit:
-            # Offline, the cache still knows which files the repository lacks: it gives a marker for those.
-            cached = try_to_load_from_cache(repository, name, revision=revision)
-            is_known_missing = not isinstance(cached, str | None)
-            if is_known_missing:
-                return None
-        raise _not_cached_error(name, error) from error
+        raise _not_cached_error(wanted, error) from error
     except Exception as error:  # the client passes on its transport's own kinds
         raise RequestError(
-            f"The download of {name} broke off. {summary(error)}",
+            f"The download of {wanted} broke off. {summary(error)}",
             "Check the network and the room in the Hugging Face cache, and run it again.",
         ) from error
 

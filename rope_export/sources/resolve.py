@@ -1,13 +1,14 @@
 """Finds out what a source names, loads its RoPEs, and selects those that the request wants."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from rope_export.core.errors import RequestError, brief, choose, nearest, suggest
-from rope_export.sources.checkpoint import is_config, will_read_checkpoint
-from rope_export.sources.config_file import auto_config, parse_json
+from rope_export.sources.checkpoint import WEIGHT_FILES, is_config, is_function, will_read_checkpoint
+from rope_export.sources.config_file import auto_config, json_object, parse_json
 from rope_export.sources.hub import NO_CONFIG, fetch_config, is_hub_id
 from rope_export.sources.spec_file import builtin_texts, parse_spec
 from rope_export.sources.text_file import read_text
@@ -95,6 +96,31 @@ def config_path(name: str) -> Path:
         )
     will_read_checkpoint(path.parent)
     return path
+
+
+def config_document(source: object) -> dict[str, Any] | None:
+    """Return the JSON of a source's config, or None for a built-in, a spec file, a function or a module.
+
+    Raises:
+        RequestError: The config cannot be had or read.
+    """
+    if not isinstance(source, str | os.PathLike) or is_function(source):
+        return None
+    name = os.fspath(source)
+    is_builtin = name.lower() in builtin_texts() and not os.path.isfile(name)
+    is_weights = any(map(Path(name).match, WEIGHT_FILES))
+    if is_builtin or is_weights or not (os.path.exists(name) or is_hub_id(name)):
+        return None
+    try:
+        path = config_path(name)
+        return json_object(read_text(path)) if is_config(path) else None
+    except RequestError as error:
+        raise error.within(name) from error
+
+
+def is_transformers_config(document: Mapping[str, Any]) -> bool:
+    """Tell it from timm's and diffusers' configs."""
+    return isinstance(document.get("model_type"), str) and document["model_type"] != "timm_wrapper"
 
 
 def select(variants: list[Variant], part: str | None, layer_type: str | None) -> list[Variant]:

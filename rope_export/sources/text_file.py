@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from rope_export.core.errors import RequestError
+from rope_export.system.files import LFS_POINTER_START
 from rope_export.system.protection import will_read
 
 MAX_TEXT_BYTES = 4 * 2**20
@@ -23,6 +24,8 @@ def read_text(path: Path) -> str:
                 f"The file is larger than the limit of {MAX_TEXT_BYTES // 2**20} MiB.",
                 "Give a spec file or a config.json, not a model's weights.",
             )
+        if content.startswith(LFS_POINTER_START):
+            raise RequestError("The file is a Git LFS pointer.", "Run `git lfs pull`.")
         return content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise RequestError(

@@ -23,6 +23,8 @@ class Upstream:
     layers: tuple[str, ...]
     # How often one run of the model attends with this RoPE. Some layers do so twice.
     attention_calls: int = 0
+    # For an encoder-decoder whose halves share the config: whether the file is its decoder, if that is known.
+    is_decoder_half: bool | None = None
 
 
 @dataclass(frozen=True)

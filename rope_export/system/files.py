@@ -1,6 +1,7 @@
 """Writes files whole or not at all: a draft is made in a scratch folder, and then renamed into place."""
 
 import gc
+import hashlib
 import os
 import re
 import shutil
@@ -13,6 +14,7 @@ from pathlib import Path
 from rope_export.core.errors import RequestError
 
 SCRATCH_PREFIX = ".rope-export-"
+LFS_POINTER_START = b"version https://git-lfs"
 # Python decodes the bytes of a path that are not UTF-8 as these characters.
 SURROGATE = re.compile("[\ud800-\udfff]")
 # Each of these folders gets a link to every scratch folder that is made beside an output.
@@ -81,14 +83,17 @@ def put_in_place(draft: Path, path: Path, mode_of: Path | None = None) -> None:
 
     `mode_of` names another file to take the mode from.
     """
-    # Without this, a power cut after the rename could leave neither the older file nor the new one.
-    with draft.open("rb+") as file:
-        os.fsync(file.fileno())
-
+    flush(draft)
     older = mode_of or path
     if older.exists():
         shutil.copymode(older, draft)
     draft.replace(path.resolve())
+
+
+def flush(draft: Path) -> None:
+    """Put a draft on the disk. Otherwise a power cut after its rename could lose both old and new."""
+    with draft.open("rb+") as file:
+        os.fsync(file.fileno())
 
 
 def write_whole(path: Path, content: bytes) -> None:
@@ -101,3 +106,14 @@ def write_whole(path: Path, content: bytes) -> None:
 def require_utf8(path: Path) -> None:
     if SURROGATE.search(os.path.realpath(path)):
         raise RequestError(f"The path {path} is not UTF-8, and onnxruntime takes no other.", "Rename it.")
+
+
+def is_lfs_pointer(path: Path) -> bool:
+    """Tell whether a file is the few lines that Git LFS leaves in the place of one that was not pulled."""
+    with path.open("rb") as file:
+        return file.read(len(LFS_POINTER_START)) == LFS_POINTER_START
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

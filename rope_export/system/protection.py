@@ -54,11 +54,18 @@ def writing(outputs: Iterable[tuple[Path | None, OutputKind]], force: bool = Fal
     require_distinct(path for path, _ in wanted)
     for path, kind in wanted:
         require_utf8(path)
-        _require_replaceable(path, kind, force)
+        require_replaceable(path, kind, force)
         with scratch_beside(path):
             pass  # Making it shows that the folder can be written to.
 
-    existing = [path for path, _ in wanted if os.path.exists(path)]
+    with guarding(path for path, _ in wanted):
+        yield
+
+
+@contextmanager
+def guarding(outputs: Iterable[Path]) -> Iterator[None]:
+    """Make `will_read` refuse these outputs, and whatever lies in those that are folders."""
+    existing = [path for path in outputs if os.path.exists(path)]
     _existing_outputs.extend(existing)
     try:
         yield
@@ -84,7 +91,7 @@ def is_read_only(path: Path) -> bool:
     return not path.stat().st_mode & stat.S_IWUSR
 
 
-def _require_replaceable(path: Path, kind: OutputKind, force: bool) -> None:
+def require_replaceable(path: Path, kind: OutputKind, force: bool) -> None:
     if is_in_cache(path):
         raise RequestError(f"{path} is in the Hugging Face cache, where models share files.", ANOTHER_PATH)
     if not os.path.exists(path):
@@ -124,7 +131,11 @@ def will_read(paths: Iterable[str | os.PathLike[str]]) -> None:
 
 
 def _is_same_file(output: Path, path: str | os.PathLike[str]) -> bool:
+    """Tell whether a path is the output, or is a file inside an output that is a folder."""
     try:
+        if output.is_dir():
+            places = Path(path).resolve(), Path(path).parent.resolve()
+            return os.path.exists(path) and any(place.is_relative_to(output.resolve()) for place in places)
         return output.samefile(path)
     except (OSError, ValueError):  # A path that names no file is not the output.
         return False

@@ -11,9 +11,10 @@ from rope_export.verdict.findings import Finding, finding
 from rope_export.verdict.obligations import Obligation
 from rope_export.verdict.observations import Observations
 from rope_export.verdict.outcomes import CONTROL, Failed, Outcome, Passed, Unknown
-from rope_export.verdict.results import NotChecked, Report, Subject
+from rope_export.verdict.results import NotChecked, Report, Subject, combined
 
 NO_RESULT = "the check did not reach its end"
+NO_ROPE_CHECKED = "Name the folder of a model with RoPE. If its cos and sin are inputs, give its weights too."
 DEMANDED = "Give the run what that evidence needs, or leave out --require."
 
 
@@ -136,3 +137,17 @@ def _not_shown(judgement: _Judgement) -> Finding:
             codes.NOT_CHECKED, f"--require asks for {name}, which was not checked: {reason}.", remedy=DEMANDED
         )
     return finding(codes.NOT_CHECKED, f"A pass needs {name}, which was not checked: {reason}.")
+
+
+def verdict_on_folder(name: str, reports: Sequence[Report]) -> Report:
+    """Join the reports on a folder's files. It passes if they all do, and a RoPE was checked in one."""
+    whole = combined(reports)
+    # Where a model does not declare its RoPE, the outputs show it, with their control.
+    is_rope_checked = any(file.has_rope and {"rope", "outputs"} & set(file.checked) for file in whole.files)
+    if whole.passed and not is_rope_checked:
+        whole.passed = False
+        no_rope = finding(
+            codes.NOT_CHECKED, "No RoPE was checked in any of its files.", remedy=NO_ROPE_CHECKED
+        )
+        whole.findings.append(replace(no_rope, subject=name))
+    return whole

@@ -38,6 +38,10 @@ class Request:
     lacks_attention: str = ""
     lacks_outputs: str = ""
     rope_only: bool = False
+    # False for a part of a model that rightly has no RoPE, such as its embeddings.
+    has_rope: bool = True
+    # Why the file is only loaded and not run, or "" if it is run.
+    lacks_runs: str = ""
     # The further providers that the graph is to run on, and why the vendor's tool is not among them.
     providers: tuple[str, ...] = ()
     lacks_tool: str = ""
@@ -61,9 +65,10 @@ def _claims(request: Request) -> Iterator[tuple[Claim, str]]:
     if request.command != "check":
         yield outcomes.BUILT, ""
     yield outcomes.RULES, ""
-    yield outcomes.RUNS, ROPE_ONLY if request.rope_only else ""
-    yield outcomes.ROPE, request.lacks_rope
-    if request.command != "verify" or outcomes.ATTENTION.name in request.required:
+    yield outcomes.RUNS, ROPE_ONLY if request.rope_only else request.lacks_runs
+    if request.has_rope:
+        yield outcomes.ROPE, request.lacks_rope
+    if request.has_rope and (request.command != "verify" or outcomes.ATTENTION.name in request.required):
         yield outcomes.ATTENTION, request.lacks_attention
     yield outcomes.OUTPUTS, ROPE_ONLY if request.rope_only else request.lacks_outputs
     if request.lacks_tool:
@@ -75,8 +80,10 @@ def _claims(request: Request) -> Iterator[tuple[Claim, str]]:
         return
     if request.command == "fix":
         yield outcomes.UNCHANGED, ""
-    if not request.lacks_outputs and not request.rope_only:
+    if request.has_rope and not request.lacks_outputs and not request.rope_only:
         yield outcomes.CONTROL, ""
+    if not request.has_rope:
+        return
     if request.fp16_device:
         yield outcomes.ANGLES, ""
     elif request.command != "backbone":

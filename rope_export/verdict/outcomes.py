@@ -42,6 +42,12 @@ ALL_LAYERS = Claim("the other layers")
 FURTHER_OUTPUTS = Claim("the further outputs")
 # The attention that is not the self-attention of the config's layers is right too.
 OTHER_ATTENTION = Claim("the other attention")
+# A part of a model that has no RoPE rotates nothing.
+NO_ROTATION = Claim("the absence of a RoPE")
+# A folder's file has a config to be compared with.
+CONFIG_FOUND = Claim("its config")
+# A decoder takes as many tokens as its genai_config.json allows.
+CONTEXT = Claim("its context_length")
 
 
 def on_provider(name: str) -> Claim:

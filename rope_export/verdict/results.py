@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, Self
+from typing import Literal, Self, get_args
 
 from rope_export.core.margins import Margin
 from rope_export.verdict.coverage import Coverage, Evidence
@@ -127,6 +127,17 @@ class CheckedFile:
     checked: list[Evidence]
     # Why this file got no verdict, among several that were checked.
     refused: str | None = None
+    # Which part of a model it is, such as "decoder", and the type of its weights or outputs.
+    part: str = ""
+    dtype: str = ""
+    # False for a part that rightly has no RoPE.
+    has_rope: bool = True
+    # In decibels, the lowest of a quantized file's outputs.
+    signal_to_noise: float | None = None
+
+    @property
+    def possible_evidence(self) -> list[Evidence]:
+        return [kind for kind in get_args(Evidence) if self.has_rope or kind not in ("rope", "attention")]
 
 
 @dataclass(frozen=True)
@@ -225,6 +236,14 @@ class Report(Details):
         if not self.passed:
             raise VerificationError("\n".join(f"{f.subject}: {f.code}: {f.message}" for f in self.findings))
 
+    def add_file(self, subject: Subject, sha256: str, part: str, has_rope: bool) -> None:
+        """List the one file that this report is on."""
+        file = CheckedFile(subject.label, subject.target, sha256, self.passed, self.checked)
+        ratio = min(self.signal_to_noise.values(), default=None)
+        self.files.append(
+            replace(file, part=part, dtype=subject.dtype, has_rope=has_rope, signal_to_noise=ratio)
+        )
+
     def after_running(self, *commands: str) -> Self:
         """Drop from the remedies any advice to run these commands, whose work has just been done."""
         advice = re.compile(rf"(^|(?<=\. ))[^.]*`rope-export ({'|'.join(commands)})\b[^.]*(\. ?|$)")
@@ -250,7 +269,40 @@ def combined(reports: Sequence[Report]) -> Report:
         whole.ignored += [code for code in report.ignored if code not in whole.ignored]
     # A tool that is missing is missing for every graph.
     whole.tools = list(dict.fromkeys(whole.tools))
-    if reports:
-        whole.checked = [kind for kind in reports[0].checked if all(kind in each.checked for each in reports)]
+    for kind in get_args(Evidence):
+        concerned = [report for report in reports if _can_have(report, kind)]
+        if concerned and all(kind in report.checked for report in concerned):
+            whole.checked.append(kind)
     whole.failed = [kind for kind in whole.checked if any(kind in each.failed for each in reports)]
     return whole
+
+
+def _can_have(report: Report, kind: Evidence) -> bool:
+    """Tell whether a kind of evidence applies to any file of the report."""
+    return not report.files or any(kind in file.possible_evidence for file in report.files)
+
+
+def relabelled(report: Report, name: str, label: str, target: str) -> Report:
+    """Return a copy of the report on the file `name`, in which each detail says what it is about."""
+
+    def titled(title: str) -> str:
+        # A title starts with the file's name. A tool that was not run has none.
+        return label + title.removeprefix(name) if title else title
+
+    cases = []
+    for case in report.cases:
+        subject = replace(case.subject, label=titled(case.subject.label), target=target)
+        cases.append(replace(case, subject=subject))
+    return replace(
+        report,
+        cases=cases,
+        findings=[replace(found, subject=titled(found.subject)) for found in report.findings],
+        coverage=[replace(coverage, subject=titled(coverage.subject)) for coverage in report.coverage],
+        signatures=[replace(signature, subject=titled(signature.subject)) for signature in report.signatures],
+        tools=[replace(tool_run, subject=titled(tool_run.subject)) for tool_run in report.tools],
+        ropes=[replace(rope, subject=label) for rope in report.ropes],
+        changed=[f"{label}: {change}" for change in report.changed],
+        left_alone=[f"{label}: {reason}" for reason in report.left_alone],
+        notes=[f"{label}: {note}" for note in report.notes],
+        signal_to_noise={f"{label}: {output}": ratio for output, ratio in report.signal_to_noise.items()},
+    )

@@ -22,6 +22,10 @@ class Against:
     # The model itself in PyTorch, if its weights are at hand.
     backbone: "Backbone | None" = None
     notes: Sequence[str] = ()
+    # False where the file is a part of the model that rightly has no RoPE.
+    has_rope: bool = True
+    # Why the file is only loaded and not run, or "" if it is run.
+    lacks_runs: str = ""
 
     def position_range(self, max_position: int | None) -> PositionRange | None:
         """Return the range to judge, or None if neither a model nor --max-position gives one."""
@@ -56,7 +60,9 @@ class Against:
         """Why no outputs can be compared, or "" if they can."""
         if self.backbone:
             return ""
-        return obligations.NO_WEIGHTS if self.variants else obligations.NO_MODEL
+        if self.lacks_runs:
+            return self.lacks_runs
+        return obligations.NO_WEIGHTS if self.variants or not self.has_rope else obligations.NO_MODEL
 
     def takes_grids(self, signature: Signature) -> bool:
         """Tell whether sizes are grids. The model's inputs say so, or else the file's."""

@@ -10,7 +10,7 @@ from rope_export.onnx_files.interface.signature import Signature
 from rope_export.sources.variant import Variant
 from rope_export.verdict import codes
 from rope_export.verdict.findings import Finding, finding
-from rope_export.verdict.outcomes import OUTPUTS, REACH, ROPE, RUNS, Outcome, Passed, Unknown
+from rope_export.verdict.outcomes import CONTEXT, OUTPUTS, REACH, ROPE, RUNS, Failed, Outcome, Passed, Unknown
 from rope_export.verification.against import Against
 
 RAISE_THE_RANGE = "Export it with sizes and tables that reach so far, or lower --max-position."
@@ -136,3 +136,16 @@ def stops_early(last: int, wanted: PositionRange) -> Finding:
         model_range = "the source states no length"
     message = f"The file stops after position {last:,}, and {model_range}."
     return replace(finding(codes.ROPE_RANGE, message, remedy=SAY_SO), severity="warning")
+
+
+def context_outcomes(context_length: int, signature: Signature, last_in_tables: int | None) -> list[Outcome]:
+    """Return a failure if the file stops before the last token that onnxruntime-genai may give it."""
+    ends = [end for end in (signature.last_position, last_in_tables) if end is not None]
+    tokens = min(ends, default=context_length) + 1
+    if tokens >= context_length:
+        return []
+    message = (
+        f"The file takes {tokens:,} tokens, and genai_config.json has context_length {context_length:,}."
+    )
+    remedy = "`rope-export fix` on the folder sizes the tables. Or lower context_length."
+    return [Failed(CONTEXT, finding(codes.ROPE_RANGE, message, remedy=remedy))]

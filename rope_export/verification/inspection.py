@@ -1,25 +1,23 @@
 """Checks a whole file without a reference: against the target's rules, and by its inputs and outputs."""
 
-import re
-
 import onnx_ir as ir
 
+from rope_export.core.errors import RunError
 from rope_export.core.targets import Target
+from rope_export.detect.sites import Detection
 from rope_export.onnx_files.interface.signature import Signature
 from rope_export.onnx_files.onnx_file import OnnxFile
 from rope_export.onnx_files.operator_groups import HALF_TYPE_NAMES
 from rope_export.onnx_files.precision import quantized_weight_type
 from rope_export.rules.all_rules import rule_findings
 from rope_export.rules.validity import Checker
+from rope_export.runtimes.ort import open_session
 from rope_export.verdict import codes
 from rope_export.verdict.coverage import Coverage
-from rope_export.verdict.findings import finding
+from rope_export.verdict.findings import analysis_finding, finding, run_finding
 from rope_export.verdict.observations import Observations
-from rope_export.verdict.outcomes import RULES, Failed, Passed
+from rope_export.verdict.outcomes import NO_ROTATION, RULES, RUNS, Failed, Passed
 from rope_export.verdict.results import FileSignature, Subject
-
-# The keys and values of cross-attention are made once, by another file.
-CROSS_ATTENTION = re.compile("encoder|cross")
 
 
 def file_subject(name: str, model: ir.Model, provider: str, target: Target) -> Subject:
@@ -47,7 +45,8 @@ def inspect_signature(signature: Signature, subject: Subject) -> Observations:
     cache = _describe_cache(signature)
     observed = Observations(signatures=[FileSignature(subject.title, **signature.described(), cache=cache)])
 
-    pasts = {info.name for info in signature.inputs if info.shape and not CROSS_ATTENTION.search(info.name)}
+    # The keys and values of cross-attention are made once, and may come from another file.
+    pasts = {info.name for info in signature.inputs if info.shape and "source" not in info.axes}
     lost_pasts = [entry.past for entry in signature.cache if entry.past in pasts and not entry.present]
     if lost_pasts:
         message = f"No output continues {lost_pasts[0]}, so the file cannot generate."
@@ -66,3 +65,24 @@ def _describe_cache(signature: Signature) -> str | None:
     if description and signature.recycles_cache:
         description += ", over its oldest entries once it is full"
     return description
+
+
+def inspect_absence_of_rope(found: Detection | None, error: RunError | None) -> Observations:
+    """Report any rotation in a part of a model that has none."""
+    if found is None:
+        return Observations(warnings=[analysis_finding(error or RunError(""), "The search for rotations")])
+    rotations = [rotation for site in found.sites for rotation in site.rotations]
+    if not rotations:
+        return Observations()
+    message = "The file rotates, and this part of the model has no RoPE."
+    fault = finding(codes.ROPE_LAYERS, message, rotations[0].node, "Check that this is the file's own model.")
+    return Observations(outcomes=[Failed(NO_ROTATION, fault)])
+
+
+def inspect_loading(file: OnnxFile) -> Observations:
+    """Report a file that onnxruntime does not load."""
+    try:
+        open_session(file)
+    except RunError as error:
+        return Observations(outcomes=[Failed(RUNS, run_finding(error, "The runtime cannot load it"))])
+    return Observations()

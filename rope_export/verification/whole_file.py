@@ -17,7 +17,7 @@ from rope_export.onnx_files.operator_definitions import as_specified
 from rope_export.onnx_files.precision import quantized_outputs
 from rope_export.runtimes.providers import Devices, Provider
 from rope_export.system.stages import stage
-from rope_export.verdict import codes
+from rope_export.verdict import codes, obligations
 from rope_export.verdict.codes import Code
 from rope_export.verdict.findings import analysis_finding, finding
 from rope_export.verdict.observations import Observations
@@ -38,8 +38,8 @@ from rope_export.verification.attention.evidence import AttentionEvidence, prove
 from rope_export.verification.attention.reporting import attention_observations
 from rope_export.verification.attention.settling import settled
 from rope_export.verification.file_limits import read_within_limits
-from rope_export.verification.file_range import OutputRange, short_range_warnings
-from rope_export.verification.inspection import inspect_signature
+from rope_export.verification.file_range import OutputRange, context_outcomes, short_range_warnings
+from rope_export.verification.inspection import inspect_absence_of_rope, inspect_loading, inspect_signature
 from rope_export.verification.outputs.file_reference import OriginalFile
 from rope_export.verification.remedies import Context
 from rope_export.verification.rope.evidence import RopeEvidence, compare_rope
@@ -75,6 +75,8 @@ class Scope:
     branches: Sequence[Size] = ()
     # Differences in the RoPE that `fix` left, since only the model's weights could settle them.
     unmended: Collection[Code] = ()
+    # The most tokens that onnxruntime-genai gives the file, if a genai_config.json names it.
+    context_length: int | None = None
 
 
 Arguments = TypeVarTuple("Arguments")
@@ -159,9 +161,15 @@ class WholeFile:
             gap = finding(codes.ROPE_UNREADABLE, f"The file's RoPE could not be read. {self._error}")
             observed.outcomes.append(Unknown(ROPE, "it could not be read", gap))
             observed.outcomes.append(Unknown(ATTENTION, "the file could not be read"))
+        elif not self.against.has_rope:
+            observed.extend(inspect_absence_of_rope(self._reading.found, self._error))
 
-        if self.scope.max_position is None and not self.scope.has_fixed_sizes:
-            last_in_tables = self._evidence.last_position if self._evidence else None
+        last_in_tables = self._evidence.last_position if self._evidence else None
+        if self.scope.context_length:
+            observed.outcomes += context_outcomes(
+                self.scope.context_length, self.file.signature, last_in_tables
+            )
+        if self.scope.max_position is None and not self.scope.has_fixed_sizes and self.against.has_rope:
             observed.warnings += short_range_warnings(self.file.signature, self.against, last_in_tables)
         return observed
 
@@ -170,9 +178,13 @@ class WholeFile:
         """Run the file, and compare its outputs if there is a model."""
         assert self.devices is not None
         provider = self.devices.provider
+        if self.against.lacks_runs:
+            return inspect_loading(self.file)
         if not self.against.backbone:
             observed = self._run_alone() if provider.name == "cpu" else self._compare_with_cpu(provider, RUNS)
-            observed.notes.append(NO_WEIGHTS if self.against.variants else NOT_COMPARED)
+            observed.notes.append(
+                NOT_COMPARED if self.against.lacks_outputs == obligations.NO_MODEL else NO_WEIGHTS
+            )
             return observed
         if not self._is_quantized:
             return self._comparison.compare()
@@ -246,7 +258,8 @@ class WholeFile:
             ropes = list(found_ropes(self._evidence))
         else:
             ropes = [describe(detection, site) for site in detection.sites]
-        return Observations(ropes=ropes, notes=[] if ropes else ["No RoPE was found in the file."])
+        is_missing = self.against.has_rope and not ropes
+        return Observations(ropes=ropes, notes=["No RoPE was found in the file."] if is_missing else [])
 
     @cached_property
     def _is_quantized(self) -> bool:

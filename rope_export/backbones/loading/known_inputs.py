@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from rope_export.backbones.inputs import Image, Inputs, Latents, Tokens
 from rope_export.backbones.loading.diffusers_models import diffusers_inputs
+from rope_export.backbones.model_pieces import Embeddings, ImageFeatures, Seq2SeqDecoder
 from rope_export.backbones.vision_towers import Tower
 from rope_export.core.sizes import Size
 
@@ -20,7 +21,7 @@ CLIPS = "pixel_values_videos"
 
 def known_inputs(module: nn.Module) -> Inputs | None:
     """Return how a model is fed, or None if that cannot be told."""
-    if isinstance(module, Tower):
+    if isinstance(module, Tower | Embeddings | ImageFeatures | Seq2SeqDecoder):
         return module.inputs
 
     config: Any = getattr(module, "config", module)

@@ -15,6 +15,7 @@ from rope_export.backbones.inputs import Inputs, OnlyExamples
 from rope_export.backbones.loading.diffusers_models import DIFFUSERS_WEIGHTS, is_diffusers, load_diffusers
 from rope_export.backbones.loading.errors import explaining_load_errors
 from rope_export.backbones.loading.known_inputs import known_inputs
+from rope_export.backbones.loading.sound_inputs import sound_inputs
 from rope_export.backbones.loading.timm_models import TIMM_WEIGHTS, is_timm, load_timm
 from rope_export.backbones.loading.transformers_models import FileOutputs, load_pretrained
 from rope_export.backbones.loading.user_code import RETURN_THIS, run_function
@@ -22,6 +23,7 @@ from rope_export.backbones.reference.backbone import Backbone
 from rope_export.backbones.vision_towers import GRID, Tower
 from rope_export.core.errors import RequestError
 from rope_export.onnx_files.example_inputs import Examples
+from rope_export.onnx_files.interface.file_kinds import FileKind
 from rope_export.sources.checkpoint import WEIGHT_FILES, has_weights, weights_beside
 from rope_export.sources.config_file import json_object
 from rope_export.sources.hub import is_hub_id
@@ -37,6 +39,7 @@ def load_backbone(
     part: str | None = None,
     file_outputs: FileOutputs | None = None,
     examples: Examples | None = None,
+    kind: FileKind | None = None,
 ) -> Backbone:
     """Load a model in fp32 on the CPU, with the description of its inputs.
 
@@ -45,6 +48,8 @@ def load_backbone(
         part: Which part of a transformers model to take, if several have RoPE.
         file_outputs: The outputs of a file. A transformers checkpoint gets the head that gives them.
         examples: One example of each input, for a model whose inputs are not otherwise known.
+        kind: Which piece of a transformers model to take, where a part is not enough to say: its embeddings,
+            its vision tower, or one half of an encoder-decoder.
 
     Raises:
         RequestError: The model cannot be found or loaded, is not in fp32, or has unknown inputs.
@@ -62,7 +67,7 @@ def load_backbone(
             _require_fp32(module)
             return Backbone(name, *_with_inputs(module, inputs, examples))
         _require_folder_or_id(name)
-        return _from_config(name, part, file_outputs or {}, examples)
+        return _from_config(name, part, file_outputs or {}, examples, kind)
     except RequestError as error:
         raise error.within(name) from error
 
@@ -76,7 +81,7 @@ def _require_folder_or_id(name: str) -> None:
 
 
 def _from_config(
-    name: str, part: str | None, file_outputs: FileOutputs, examples: Examples | None
+    name: str, part: str | None, file_outputs: FileOutputs, examples: Examples | None, kind: FileKind | None
 ) -> Backbone:
     """Load a folder or id with timm, diffusers or transformers, as its config.json calls for."""
     path = config_path(name)
@@ -89,11 +94,20 @@ def _from_config(
         module = _load_with(load_diffusers, name, path, document, DIFFUSERS_WEIGHTS)
         return backbone(*_with_inputs(module, None, examples))
 
-    loaded = load_pretrained(name, path, part, file_outputs)
+    loaded = load_pretrained(name, path, part, file_outputs, kind)
     module, inputs = _with_inputs(loaded.module, None, examples)
-    if isinstance(module, Tower) or isinstance(inputs, OnlyExamples):
+    if isinstance(inputs, OnlyExamples):
         return backbone(module, inputs)
-    return backbone(module, inputs, exported_output=loaded.exported_output, from_config=loaded.variants)
+    if isinstance(module, Tower):
+        return backbone(module, inputs, from_config=loaded.variants)
+    return backbone(
+        module,
+        inputs,
+        exported_output=loaded.exported_output,
+        from_config=loaded.variants,
+        has_rope=loaded.has_rope,
+        dropped_head=loaded.dropped_head,
+    )
 
 
 def _load_with(
@@ -131,6 +145,13 @@ def _with_inputs(
         return module, inputs
     if examples:
         return module, OnlyExamples.of(examples)
+    if sound := sound_inputs(module):
+        return module, sound
+    if getattr(getattr(module, "config", None), "is_encoder_decoder", False):
+        raise RequestError(
+            "It is an encoder-decoder, which takes two files.",
+            "Write them both with -o FOLDER/, or choose with --part encoder or decoder.",
+        )
     raise RequestError(
         "Its inputs are not known.",
         "Give an example of each with --inputs FILE.npz. For dynamic sizes, use file.py:function. "

@@ -11,11 +11,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from rope_export.backbones.calling import MAIN_OUTPUT
+from rope_export.backbones.calling import MAIN_OUTPUT, takes
 from rope_export.backbones.loading.errors import explaining_load_errors, require_whole_checkpoint
 from rope_export.backbones.loading.random_weights import initialised, require_room
+from rope_export.backbones.model_pieces import Embeddings, ImageFeatures, Seq2SeqDecoder
+from rope_export.backbones.vision_towers import GRID
 from rope_export.core.errors import RequestError, UnsupportedError, choose
+from rope_export.onnx_files.interface.file_kinds import FileKind
 from rope_export.sources.checkpoint import ENTRY_FILES, has_weights, weights_beside
+from rope_export.sources.file_parts import part_in
 from rope_export.sources.model_config import Part, config_variants, parts_of
 from rope_export.sources.resolve import read_config
 from rope_export.sources.upstream.quiet import quiet_transformers
@@ -26,17 +30,24 @@ from rope_export.sources.variant import Variant
 BASE_OUTPUT = re.compile(r"last_hidden_state|pooler_output|hidden_states|attentions")
 # The outputs of a file that the model is to be compared with, and the length of each one's last axis.
 FileOutputs = Mapping[str, int | None]
+# What --part calls the halves of an encoder-decoder.
+HALVES = {"encoder": FileKind.ENCODER, "decoder": FileKind.DECODER}
 
 
 @dataclass(frozen=True)
 class Pretrained:
     module: nn.Module
-    # The output that `backbone` writes. None for a model with a head, which is loaded for `check` alone.
+    # The output that `backbone` writes. None for a model with a head, whose outputs are all written.
     exported_output: str | None
-    variants: Callable[[], list[Variant]]
+    variants: Callable[[], list[Variant]] | None = None
+    has_rope: bool = True
+    # The class of the checkpoint, if it has a head that the module lacks.
+    dropped_head: str | None = None
 
 
-def load_pretrained(name: str, path: Path, part: str | None, file_outputs: FileOutputs) -> Pretrained:
+def load_pretrained(
+    name: str, path: Path, part: str | None, file_outputs: FileOutputs, kind: FileKind | None = None
+) -> Pretrained:
     """Load a transformers model with eager attention, with random weights if it has none.
 
     Args:
@@ -44,6 +55,7 @@ def load_pretrained(name: str, path: Path, part: str | None, file_outputs: FileO
         path: Its config.json.
         part: Which part to take, if several have RoPE.
         file_outputs: The outputs that the model must give, which decide its head.
+        kind: Which piece to take, where a part is not enough to say.
 
     Raises:
         UnsupportedError: The model has no RoPE, is quantized, or has no class that gives those outputs.
@@ -51,7 +63,13 @@ def load_pretrained(name: str, path: Path, part: str | None, file_outputs: FileO
     """
     document, config = read_config(path)
     rope_parts = [candidate for candidate in parts_of(config, document) if candidate.has_rope]
+    kind = kind or _half_named_by(part, config)
+    if kind and (part is None or part in HALVES):
+        # A piece with no RoPE is loaded as a part of the model that has one.
+        part = part_in(kind, config, document).name or part_in(FileKind.DECODER, config, document).name
     chosen = _chosen_part(rope_parts, part, config)
+    if kind is FileKind.DECODER:
+        file_outputs = {"logits": None}
     is_trained = has_weights(name)
     if is_trained and document.get("quantization_config"):
         raise UnsupportedError(
@@ -75,12 +93,42 @@ def load_pretrained(name: str, path: Path, part: str | None, file_outputs: FileO
             else:
                 model = initialised(build)
 
-    module = _submodel(model, chosen) if exported_output == MAIN_OUTPUT else model
-    return Pretrained(
-        module,
-        exported_output,
-        lambda: config_variants(copy.deepcopy(config), document, chosen.name),
-    )
+    def variants() -> list[Variant]:
+        return config_variants(copy.deepcopy(config), document, chosen.name)
+
+    if kind is FileKind.EMBEDDINGS:
+        return Pretrained(Embeddings(model), None, has_rope=False)
+    if kind is FileKind.VISION_TOWER:
+        has_rope = part_in(kind, config, document).has_rope
+        if not has_rope or not takes(_submodel(model, chosen), GRID):
+            return Pretrained(ImageFeatures(model), None, has_rope=has_rope)
+    if kind and config.is_encoder_decoder:
+        if kind is FileKind.DECODER:
+            return Pretrained(Seq2SeqDecoder(model), None, variants)
+        return Pretrained(model.get_encoder(), MAIN_OUTPUT, variants)
+    if exported_output != MAIN_OUTPUT:
+        return Pretrained(model, exported_output, variants)
+    heads = [] if chosen.path else head_classes(config)
+    dropped_head = heads[0].__name__ if heads and is_trained else None
+    return Pretrained(_submodel(model, chosen), exported_output, variants, dropped_head=dropped_head)
+
+
+def _half_named_by(part: str | None, config: Any) -> FileKind | None:
+    """Return the half of an encoder-decoder that --part names."""
+    return HALVES.get(part or "") if config.is_encoder_decoder else None
+
+
+def head_classes(config: Any) -> list[Any]:
+    """Return those of the config's architectures that are a model with a head."""
+    import transformers
+
+    names = [name for name in config.architectures or [] if "For" in name or "LMHead" in name]
+    return [getattr(transformers, name) for name in names if hasattr(transformers, name)]
+
+
+def is_generative(config: Any) -> bool:
+    """Tell whether the checkpoint's own head generates text."""
+    return any(head.can_generate() for head in head_classes(config)[:1])
 
 
 def _chosen_part(parts: list[Part], wanted: str | None, config: Any) -> Part:
@@ -113,9 +161,9 @@ def _model_class(config: Any, part: Part, file_outputs: FileOutputs) -> tuple[An
                 return declared[name], "feature_maps"
 
     head_outputs = {name: width for name, width in file_outputs.items() if not BASE_OUTPUT.match(name)}
-    heads = [model_class for name, model_class in declared.items() if "For" in name or "LMHead" in name]
+    heads = head_classes(config)
     if _has_logits(head_outputs, config.get_text_config()):
-        heads += _language_model_classes(config)
+        heads += language_model_classes(config)
         if not heads:
             raise UnsupportedError(
                 f"transformers has no model of type {config.model_type!r} that gives logits.",
@@ -138,13 +186,15 @@ def _has_logits(outputs: FileOutputs, text_config: Any) -> bool:
     return False
 
 
-def _language_model_classes(config: Any) -> list[Any]:
+def language_model_classes(config: Any) -> list[Any]:
     import transformers
 
     mappings = (
+        transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
         transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
         transformers.MODEL_FOR_MASKED_LM_MAPPING,
         transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+        transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING,
     )
     return [mapping[type(config)] for mapping in mappings if type(config) in mapping]
 
@@ -163,7 +213,7 @@ def _base_class(config: Any) -> Any:
     return bases[0]
 
 
-def _from_checkpoint(model_class: Any, folder: Path, config: Any) -> nn.Module:
+def _from_checkpoint(model_class: Any, folder: Path, config: Any) -> Any:
     model, loading_info = model_class.from_pretrained(
         folder,
         config=config,

@@ -50,6 +50,10 @@ class Backbone:
     # The RoPEs of the config that the model was loaded from.
     from_config: Callable[[], list[Variant]] | None = None
     has_random_weights: bool = False
+    # False for a part of a model that rightly has no RoPE, such as its embeddings.
+    has_rope: bool = True
+    # The class of the checkpoint, if it has a head that the module lacks.
+    dropped_head: str | None = None
 
     def __post_init__(self) -> None:
         self.module.eval()

@@ -1,16 +1,21 @@
 """Takes an eager model through a scenario step by step, keeping what came before."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
+from rope_export.backbones.inputs import DecoderTokens
 from rope_export.backbones.reference.backbone import WINDOWS, Backbone
 from rope_export.core.dtypes import Arrays
 from rope_export.core.errors import NotRunError, UnsupportedError
 from rope_export.core.scenarios import Step
+from rope_export.onnx_files.interface.signature import CROSS
+
+# A file's names for a state, and transformers'.
+SPELLINGS = {"ssm": "recurrent"}
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,8 @@ class Decoder:
 
         The result is None if the model keeps no state of that kind.
         """
-        layers = getattr(self._cache, "layers", ())
+        layers = self._layers(is_cross=kind.startswith(CROSS))
+        kind = SPELLINGS.get(kind, kind.removeprefix(CROSS))
         if layer >= len(layers):
             return None
 
@@ -79,30 +85,48 @@ class Decoder:
             state = state.get(0)
         return np.asarray(state) if isinstance(state, torch.Tensor | int) else None
 
-    def keys_and_values(self) -> list[tuple[int, str, np.ndarray]]:
-        """Return the cache as entries of the layer's index, "key" or "value", and the array.
+    def states(self) -> list[list[tuple[str, np.ndarray]]]:
+        """Return for each layer the tensors that it caches, each with its kind as `cached` takes it.
 
         Raises:
-            UnsupportedError: The model keeps anything else.
+            UnsupportedError: The model keeps more than keys, values and a recurrent layer's two states.
         """
-        from transformers import DynamicLayer
+        from transformers import cache_utils
 
-        layers = getattr(self._cache, "layers", ())
-        if not layers or any(type(layer) is not DynamicLayer or layer.keys is None for layer in layers):
+        known_classes = (
+            cache_utils.DynamicLayer,
+            cache_utils.DynamicSlidingWindowLayer,
+            cache_utils.LinearAttentionLayer,
+            cache_utils.LinearAttentionAndFullAttentionLayer,
+            cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
+        )
+        layers = self._layers(is_cross=False)
+        kinds = ("key", "value", f"{CROSS}key", f"{CROSS}value", "conv", "recurrent")
+        states = [
+            [(kind, array) for kind in kinds if (array := self.cached(index, kind)) is not None]
+            for index in range(len(layers))
+        ]
+        is_known = all(
+            type(layer) in known_classes and getattr(layer, "number_of_states", 1) == 1 for layer in layers
+        )
+        if not is_known or not any(states):
             raise UnsupportedError(
-                "The model's cache holds more than the keys and values of each layer.",
+                "The model's cache holds more than keys, values and a recurrent layer's two states.",
                 "Leave out --cache or --target genai.",
             )
-        return [
-            (index, kind, getattr(layer, f"{kind}s").numpy())
-            for index, layer in enumerate(layers)
-            for kind in ("key", "value")
-        ]
+        return states
+
+    def _layers(self, is_cross: bool) -> Sequence[Any]:
+        if is_cross:
+            return getattr(getattr(self._cache, "cross_attention_cache", None), "layers", ())
+        return getattr(getattr(self._cache, "self_attention_cache", self._cache), "layers", ())
 
     def _new_cache(self) -> Any:
         """Return a cache that keeps every token, as most files do. A recurrent model makes its own."""
-        from transformers import DynamicCache
+        from transformers import DynamicCache, EncoderDecoderCache
 
+        if isinstance(self._backbone.inputs, DecoderTokens):
+            return EncoderDecoderCache(DynamicCache(), DynamicCache())
         only_attends = set(self._backbone.layer_types or ()) <= {"full_attention", *WINDOWS}
         return DynamicCache() if only_attends else None
 

@@ -30,6 +30,15 @@ from rope_export.system.stages import stage
 
 # At opset 23 the exporter fuses RoPE with tables that fail at batch 2.
 MAX_TRACED_OPSET = 22
+# optimum's names for the axes. transformers.js sizes an empty cache by batch_size.
+AXIS_NAMES = {
+    "batch": "batch_size",
+    "tokens": "sequence_length",
+    "past": "past_sequence_length",
+    "total": "total_sequence_length",
+    "cached_source": "past_encoder_sequence_length",
+    "source": "encoder_sequence_length",
+}
 
 
 class _Exported(MendedModel):
@@ -119,7 +128,8 @@ def export_copy(
         raise_opset(model, target.opset)
 
     input_dims = _named_apart(form)
-    name_axes(model.graph, input_dims | _output_dims(model.graph, input_dims) | form.output_dims)
+    dims = input_dims | _output_dims(model.graph, input_dims) | form.output_dims
+    name_axes(model.graph, {name: tuple(map(_in_usual_words, axes)) for name, axes in dims.items()})
     model.ir_version = target.ir_version
     return model, program.exported_program
 
@@ -142,6 +152,13 @@ def _traced_with_repeats(exported: _Exported, arguments: Mapping[str, Any]) -> t
     except Exception:  # The model and the exporter raise many kinds.
         stage("Exporting each layer by itself")
     return traced_program(exported, arguments)
+
+
+def _in_usual_words(dim: int | str) -> int | str:
+    """Return an axis's name or formula with the names that other exporters use."""
+    if isinstance(dim, int):
+        return dim
+    return re.sub(rf"(?<![a-z])({'|'.join(AXIS_NAMES)})(?![a-z])", lambda word: AXIS_NAMES[word[0]], dim)
 
 
 def _named_apart(form: Form) -> dict[str, Dims]:

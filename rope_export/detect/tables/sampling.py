@@ -247,6 +247,12 @@ class Sampler:
             step = replace(step, size=replace(size, tokens=rows))
         first_by_token = self._by_token(phasors, step)
         second_by_token = None if second is None else self._by_token(second, step)
+        if size.grid and evaluator.feeder.layouts:
+            # The tower has an order of its own, and a sample runs over the grid row by row.
+            patch_rows, patch_columns = evaluator.feeder.layouts.at(step).positions
+            order = np.lexsort((patch_columns, patch_rows))
+            first_by_token = first_by_token[:, order]
+            second_by_token = None if second_by_token is None else second_by_token[:, order]
         yield Sample(step, first_by_token, second_by_token)
 
         is_plain = step.positions is None and step.mask is None and 0 < step.past <= PAST_ROWS_COMPARED

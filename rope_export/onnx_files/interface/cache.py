@@ -16,7 +16,8 @@ class Cache:
     def update(self, step: Step, outputs: Arrays) -> None:
         """Keep the presents among the outputs of `step`."""
         for entry in self._signature.cache:
-            if entry.past and entry.present:
+            # Later steps may return a placeholder for cross-attention's keys and values.
+            if entry.past and entry.present and not (entry.is_cross and step.past):
                 self.tensors[entry.past] = self._unpadded(entry, step, outputs[entry.present])
 
     def _unpadded(self, entry: CacheEntry, step: Step, present: np.ndarray) -> np.ndarray:

@@ -7,12 +7,13 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from rope_export.onnx_files.dataflow import downstream
-from rope_export.onnx_files.interface.signature import CacheEntry, Role, TensorInfo
+from rope_export.onnx_files.interface.signature import CROSS, CacheEntry, Role, TensorInfo
 from rope_export.onnx_files.nodes import input_at, operator, readers, scalar_of
 from rope_export.onnx_files.operator_groups import CACHE_WRITERS, GROUP_QUERY_ATTENTION, SPARSE_ATTENTION
 
 CACHE_NAME = re.compile(r"past|present|cache|key_values|(^|_)kv(_|$)")
 RECURRENT = re.compile(r"conv|ssm|recurrent|state|length|window")
+CROSS_ATTENTION = re.compile("encoder|cross")
 # Words that only say whether a tensor goes in or comes out.
 FILLERS = {"past", "present", "cache", "input", "output", "in", "out", "new", "updated", "layer", "layers"}
 SPELLINGS = {"k": "key", "keys": "key", "v": "value", "values": "value"}
@@ -56,7 +57,7 @@ def past_info(value: ir.Value, info: TensorInfo) -> TensorInfo:
 
     token_axis = _token_axis(value, info)
     if token_axis is not None:
-        axes[token_axis] = "past"
+        axes[token_axis] = "source" if CROSS_ATTENTION.search(info.name) else "past"
     if window := _window_buffer_length(value):
         shape[TOKEN_AXIS] = shape[TOKEN_AXIS] or window
 
@@ -110,7 +111,7 @@ def cache_entries(model: ir.Model, pasts: Mapping[ir.Value, TensorInfo]) -> tupl
     unpaired = [value for value in presents_by_words.values() if value not in paired]
     for order, present in enumerate(unpaired):
         layer, kind = _layer_and_kind(present, order)
-        axis = None if RECURRENT.search(kind) else -2
+        axis = None if RECURRENT.search(kind) or kind.startswith(CROSS) else -2
         entries.append(CacheEntry(None, present.name, layer, kind, axis))
     return tuple(entries)
 
@@ -130,8 +131,10 @@ def _words(value: ir.Value) -> tuple[str, ...]:
 def _layer_and_kind(value: ir.Value, order: int) -> tuple[int, str]:
     """Read the layer and the kind from a name. Tensors whose names do not say take turns: key, value, key."""
     words = _words(value)
-    kind = "_".join(word for word in words if not word.isdigit() and word != "decoder")
-    if kind in ("key", "value") or RECURRENT.search(kind):
+    kind = "_".join(word for word in words if not word.isdigit() and word not in ("decoder", "self"))
+    if CROSS_ATTENTION.search(kind) and kind.count("key") + kind.count("value") == 1:
+        kind = f"{CROSS}{'key' if 'key' in kind else 'value'}"
+    if kind in ("key", "value") or kind.startswith(CROSS) or RECURRENT.search(kind):
         numbers = [word for word in words if word.isdigit()]
         layer = int(numbers[0]) if numbers else 0
         return layer, kind

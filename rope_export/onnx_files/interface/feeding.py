@@ -12,10 +12,11 @@ import numpy as np
 
 from rope_export.core.dtypes import Arrays
 from rope_export.core.errors import RequestError
-from rope_export.core.scenarios import Step
+from rope_export.core.scenarios import Step, source_length
 from rope_export.core.schedules import ladder
 from rope_export.core.sizes import MAX_ELEMENTS
 from rope_export.onnx_files.interface.cache import Cache, along, padded
+from rope_export.onnx_files.interface.patch_layout import PatchLayouts
 from rope_export.onnx_files.interface.signature import Role, Signature, TensorInfo
 
 # Finite in fp16, and far enough down that softmax gives exactly 0.
@@ -41,6 +42,8 @@ class Feeder:
     causal: bool = True
     window: int | None = None
     every_layer_slides: bool = False
+    # For a tower that takes all patches as one sequence.
+    layouts: PatchLayouts | None = None
 
     def feeds(self, step: Step, cache: Cache | None = None) -> Arrays:
         """Return all the inputs for a step.
@@ -53,18 +56,31 @@ class Feeder:
             RequestError: The inputs would be too large.
         """
         self._require_room(step, [info for info in self.signature.inputs if info.role != Role.PAST])
-        given = self.given(step) | step.given
+        given = self._dictated(step) | step.given
         return {info.name: self._array(info, step, given, cache) for info in self.signature.inputs}
 
     def input(self, name: str, step: Step, cache: Cache | None = None) -> np.ndarray:
         """Return one input that is not content, even at a size at which the content would be too large."""
         info = self._by_name[name]
         self._require_room(step, [info])
-        return self._array(info, step, self.given(step) if info.is_described else {}, cache)
+        return self._array(
+            info, step, self._dictated(step) if self.signature.is_dictated(info) else {}, cache
+        )
 
     def shape(self, name: str, step: Step) -> tuple[int, ...]:
         info = self._by_name[name]
-        return self.given(step)[name].shape if info.is_described else self._shape(info, step)
+        return (
+            self._dictated(step)[name].shape if self.signature.is_dictated(info) else self._shape(info, step)
+        )
+
+    def _dictated(self, step: Step) -> Arrays:
+        if not self.layouts or not self.signature.layout_inputs:
+            return self.given(step)
+        layout = self.layouts.at(step).inputs
+        # Processors put a word before grid_thw.
+        return {
+            name: layout["grid_thw" if "grid_thw" in name else name] for name in self.signature.layout_inputs
+        }
 
     @cached_property
     def _by_name(self) -> dict[str, TensorInfo]:
@@ -108,6 +124,7 @@ class Feeder:
             "tokens": samples,
             "past": min(past, signature.longest_pasts.get(info.name, past)),
             "total": self._total_length(step, past, samples),
+            "source": self._source_length(info, step),
             "height": height,
             "width": width,
             "heads": size.heads,
@@ -118,6 +135,12 @@ class Feeder:
         }
         pairs = zip(info.axes, info.shape, strict=True)
         return tuple(lengths.get(axis, step.other_axes) if dim is None else dim for axis, dim in pairs)
+
+    def _source_length(self, info: TensorInfo, step: Step) -> int:
+        """Return the number of an encoder's tokens. A file that makes their keys starts with none cached."""
+        if info.role == Role.PAST and not step.past and self.signature.takes_encoder_states:
+            return 0
+        return self.signature.fixed("source") or source_length(step.size.batch)
 
     def _past_slots(self, step: Step) -> int:
         """Return the length of a past's axis of tokens, with its empty slots."""

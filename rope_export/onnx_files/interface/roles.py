@@ -41,6 +41,7 @@ NAMES = {
     r"(input|token)s?_embed": Role.EMBEDDINGS,
     r"input_ids": Role.IDS,
 }
+ENCODER_STATES = re.compile("^encoder_(hidden_states?|outputs?|last_hidden_state)$")
 # A multiple of both usual patch sizes, for a file that does not show its own.
 ANY_PATCH = 112
 # Qwen2-VL merges patches in blocks of 2 x 2.
@@ -83,6 +84,8 @@ def infer_signature(model: ir.Model, description: Description | None = None) -> 
         for value, role in roles.items()
     }
     infos = with_shared_head_sizes(infos)
+    if not {Role.IDS, Role.EMBEDDINGS}.isdisjoint(roles.values()):
+        infos = {value: _with_source_axis(info) for value, info in infos.items()}
 
     pasts = {value: infos[value] for value, role in roles.items() if role == Role.PAST}
     cache = cache_entries(model, pasts)
@@ -268,6 +271,15 @@ def _input_info(value: ir.Value, role: Role, is_unbatched: bool, described: Tens
         return info
     says_where = role == Role.DATA and role_by_name(info.name) not in (None, *CONTENT)
     return replace(info, model_name=described.name, says_where=says_where)
+
+
+def _with_source_axis(info: TensorInfo) -> TensorInfo:
+    """Return a decoder's input with the axis "source", if it takes an encoder's states or their mask."""
+    is_states = info.role == Role.DATA and ENCODER_STATES.search(info.name) and len(info.shape) == 3
+    is_mask = info.role == Role.ENCODER_MASK and len(info.shape) == 2
+    if info.is_described or not (is_states or is_mask):
+        return info
+    return replace(info, axes=("batch", "source", "")[: len(info.shape)])
 
 
 def _leading_axes(role: Role, shape: tuple[int | None, ...], is_unbatched: bool) -> tuple[str, ...]:

@@ -24,7 +24,7 @@ class Role(StrEnum):
     # Any other content: q and k, or what a user's function makes.
     DATA = "data"
     MASK = "mask"
-    # Which of an encoder's states a decoder attends to. They are all real here.
+    # Which of an encoder's states a decoder attends to.
     ENCODER_MASK = "encoder mask"
     POSITIONS = "positions"
     COS = "cos"
@@ -49,6 +49,8 @@ class Role(StrEnum):
     OUTPUT = "output"
 
 
+# The kinds of cross-attention's entries in the cache start with this.
+CROSS = "encoder_"
 CONTENT = (Role.IDS, Role.EMBEDDINGS, Role.PIXELS, Role.DATA)
 # growing: The past is as long as what came before.
 # left-padded: The past has a fixed size, and new tokens follow its end.
@@ -64,6 +66,7 @@ class TensorInfo:
     role: Role
     dtype: np.dtype
     # The role of each axis: batch, tokens, past, total, height, width, axes, heads, kv_heads, or "".
+    # An axis of an encoder's tokens, in a decoder's input, is "source".
     axes: tuple[str, ...] = ()
     # None where an axis is dynamic.
     shape: tuple[int | None, ...] = ()
@@ -100,12 +103,17 @@ class CacheEntry:
     past: str | None
     present: str | None
     layer: int
-    # "key", "value", or the name of a recurrent state.
+    # "key", "value", "encoder_key", "encoder_value", or the name of a recurrent state.
     kind: str
     # The axis of the tokens. A recurrent state has none.
     axis: int | None
     # Whether the present holds only the new tokens, which the caller must append to the past.
     only_new: bool = False
+
+    @property
+    def is_cross(self) -> bool:
+        """Tell whether it is cross-attention's. That is made from an encoder's states once, and then kept."""
+        return self.kind.startswith(CROSS)
 
 
 @dataclass(frozen=True)
@@ -140,6 +148,8 @@ class Signature:
     scatters_cache: bool = False
     # Sizes that no single axis shows, as the user's own inputs or a request settled them.
     settled: Mapping[str, int] = field(default_factory=dict)
+    # For a tower whose order of patches is known: the inputs that follow from grid_thw. Otherwise None.
+    layout_inputs: frozenset[str] | None = None
 
     def having(self, *roles: Role) -> list[TensorInfo]:
         """Return the inputs that have one of these roles."""
@@ -155,7 +165,8 @@ class Signature:
 
     @cached_property
     def _fixed_axes(self) -> dict[str, int | None]:
-        return {axis: self._fixed(axis) for axis in ("batch", "tokens", "past", "total", "height", "width")}
+        axes = ("batch", "tokens", "past", "total", "source", "height", "width")
+        return {axis: self._fixed(axis) for axis in axes}
 
     def _fixed(self, axis: str) -> int | None:
         if axis in self.settled:
@@ -181,8 +192,22 @@ class Signature:
     @property
     def has_other_axes(self) -> bool:
         """Tell whether an input has a dynamic axis whose role is not known."""
-        inputs = (info for info in self.inputs if not info.is_described)
+        inputs = (info for info in self.inputs if not self.is_dictated(info))
         return any(("", None) in zip(info.axes, info.shape, strict=False) for info in inputs)
+
+    def is_dictated(self, info: TensorInfo) -> bool:
+        """Tell whether only a user's function or a tower's layout knows how an input follows the size."""
+        return info.is_described or info.name in (self.layout_inputs or ())
+
+    @property
+    def takes_several_images(self) -> bool:
+        """Tell whether a tower is told where each of any number of images ends."""
+        lists = self.having(Role.GRID, Role.SEQUENCE_ENDS)
+        return bool(self.layout_inputs and lists) and all(info.shape[:1] == (None,) for info in lists)
+
+    @cached_property
+    def takes_encoder_states(self) -> bool:
+        return any("source" in info.axes for info in self.having(Role.DATA))
 
     @cached_property
     def takes_grid(self) -> bool:
@@ -190,7 +215,7 @@ class Signature:
 
     @cached_property
     def two_dimensional(self) -> bool:
-        return self.takes_grid or self.has_axis("height")
+        return self.takes_grid or self.has_axis("height") or bool(self.layout_inputs)
 
     @property
     def static(self) -> bool:
@@ -260,7 +285,7 @@ class Signature:
     @cached_property
     def takes_positions(self) -> bool:
         """Tell whether any position can be given to any token."""
-        if self.counts_positions:
+        if self.counts_positions or self.layout_inputs:
             return False
         has_counter = any("length" in entry.kind for entry in self.cache)
         has_write_index = has_counter or bool(self.having(Role.CACHE_POSITIONS, Role.PAST_LENGTH))

@@ -18,7 +18,7 @@ import onnx_ir as ir
 from rope_export.core.errors import RunError
 from rope_export.core.scenarios import Step
 from rope_export.onnx_files.dataflow import SHAPE_READERS, SIZING_INPUTS, Flow
-from rope_export.onnx_files.external_data import is_absent
+from rope_export.onnx_files.external_data import absence_of, is_absent
 from rope_export.onnx_files.interface.feeding import Feeder
 from rope_export.onnx_files.nodes import fed_inputs, operator, subgraphs
 from rope_export.runtimes.weightless.operators import Operators, StretchingOperators
@@ -218,7 +218,7 @@ class Evaluation:
                 raise UnknownError(f"{value.name} is carried by a loop, or is defined nowhere.")
             return self._shared.feeder.input(str(value.name), self.step)
         if isinstance(tensor, ir.ExternalTensor) and is_absent(tensor):
-            raise UnknownError(f"{value.name} is stored in {tensor.location}, which is absent.")
+            raise UnknownError(f"{value.name} is stored in {tensor.location}, which is {absence_of(tensor)}.")
         return np.asarray(tensor.numpy())
 
     def _infer(self, value: ir.Value) -> Work:

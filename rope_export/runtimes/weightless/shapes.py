@@ -179,6 +179,15 @@ def _attention(node: ir.Node, types: list[TensorType]) -> list[TensorType]:
     return [TensorType(query.dtype, (batch, tokens, result_width)), present, present]
 
 
+def _linear_attention(node: ir.Node, types: list[TensorType]) -> list[TensorType]:
+    """Infer the result, which is as wide as v unless q has more heads, and the present state."""
+    if len(types) < 4 or node.attributes.get_int("q_num_heads", 0) > node.attributes.get_int(
+        "kv_num_heads", 0
+    ):
+        return []
+    return [types[2], types[3]]
+
+
 # The operators whose result has the shape of their first input.
 LIKE_FIRST = re.compile(r"Normalization|Gelu|RotaryEmbedding|MoE$|Softmax|^BiasAdd$|^QLinearSigmoid$")
 RULES: dict[str, Callable[[ir.Node, list[TensorType]], list[TensorType]]] = {
@@ -188,5 +197,6 @@ RULES: dict[str, Callable[[ir.Node, list[TensorType]], list[TensorType]]] = {
         _product,
     ),
     **dict.fromkeys(("GroupQueryAttention", "MultiHeadAttention"), _attention),
+    "LinearAttention": _linear_attention,
     "GatherBlockQuantized": _block_lookup,
 }

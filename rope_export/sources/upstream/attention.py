@@ -73,6 +73,8 @@ def model_layers(upstream: Upstream) -> list[list["ModelLayer"]]:
         is_encoder_decoder = getattr(config, "is_encoder_decoder", False)
         # Given None, the driver chooses the class.
         stack_classes = list(model_classes(type(config)))[:2] if is_encoder_decoder else [None]
+        if upstream.is_decoder_half is not None:
+            stack_classes = _of_one_half(stack_classes, upstream.is_decoder_half)
         for model_class in stack_classes:
             try:
                 prober = Prober(DRIVERS[upstream.family.driver](config, model_class))
@@ -83,6 +85,12 @@ def model_layers(upstream: Upstream) -> list[list["ModelLayer"]]:
                 prober.driver.runs_whole = False
             stacks.append(_self_attention_layers(upstream, prober))
     return stacks
+
+
+def _of_one_half(classes: list[Any], is_decoder: bool) -> list[Any]:
+    """Return the class of the decoder or of the encoder, where one config serves for both."""
+    word = "Decoder" if is_decoder else "Encoder"
+    return [candidate for candidate in classes if candidate and word in candidate.__name__] or classes
 
 
 def _self_attention_layers(upstream: Upstream, prober: Prober) -> list["ModelLayer"]:
@@ -172,7 +180,14 @@ class ModelLayer:
                 raise NotRunError("transformers' layer has no output projection")
             return self._shape_from(trace, expansions)
 
-    def run(self, step: Step, positions: np.ndarray, probes: Probes, state: State) -> tuple[Answer, State]:
+    def run(
+        self,
+        step: Step,
+        positions: np.ndarray,
+        probes: Probes,
+        state: State,
+        segments: np.ndarray | None = None,
+    ) -> tuple[Answer, State]:
         """Run the layer for one step, and return its answer and the KV cache after that step.
 
         Args:
@@ -180,6 +195,7 @@ class ModelLayer:
             positions: `[axes, batch, tokens]`.
             probes: The results of the projections, and the values of the small weights.
             state: The KV cache before the step. It stays as it is.
+            segments: For a tower, the number of the image or window that each patch attends within.
 
         Raises:
             NotRunError: The model's code does not run on these probes.
@@ -192,10 +208,16 @@ class ModelLayer:
                 answer, _ = self._run_batch(step, positions, probes, {}, slice(image, image + 1))
                 answers.append(answer)
             return Answer.joined(answers), {}
-        return self._run_batch(step, positions, probes, state, slice(None))
+        return self._run_batch(step, positions, probes, state, slice(None), segments)
 
     def _run_batch(
-        self, step: Step, positions: np.ndarray, probes: Probes, state: State, batch: slice
+        self,
+        step: Step,
+        positions: np.ndarray,
+        probes: Probes,
+        state: State,
+        batch: slice,
+        segments: np.ndarray | None = None,
     ) -> tuple[Answer, State]:
         """Do the work of `run` for a slice of the batch."""
         shape = self.shape
@@ -215,6 +237,7 @@ class ModelLayer:
             positions=positions[:, batch].copy(),
             real_tokens=real_tokens[batch],
             grid=step.size.grid,
+            segments=segments,
             project=project,
             expansions=shape.expansions,
             output_projection=shape.output_projection,

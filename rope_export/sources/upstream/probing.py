@@ -51,6 +51,8 @@ class Run:
     # `[batch, past + tokens]`: false for padding.
     real_tokens: np.ndarray
     grid: Grid | None = None
+    # For a tower: the number of the image or window that each patch attends within.
+    segments: np.ndarray | None = None
     # Gives the result of a projection from its name and its input, or None if it does not matter.
     project: Callable[[str, Tensor], Tensor | None] = lambda name, x: None
     # These projections get no probe. Each column of their result repeats one of their input.
@@ -276,6 +278,9 @@ class Prober:
             name = "create_sliding_window_causal_mask" if window else "create_causal_mask"
         else:
             name = "create_bidirectional_sliding_window_mask" if window else "create_bidirectional_mask"
+        if run.segments is not None:
+            is_hidden = torch.from_numpy(run.segments[:, None] != run.segments)
+            return name, (is_hidden * torch.finfo(query.dtype).min).to(query.dtype)[None, None]
         if run.grid is not None or len(query) != len(run.real_tokens):
             return name, None
 

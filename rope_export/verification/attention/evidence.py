@@ -126,7 +126,10 @@ class _Prover:
         models = self._model_layers(place, layer)
         borrows = _reads_another_layer(cuts, layer.index, cuts_so_far)
         file_form = tuple(self._likeness.of(cut, binder.slots[cut]) for cut in cuts)
-        model_kinds = tuple(model.kind for model in models)
+        layouts = self._detection.evaluator.feeder.layouts
+        model_kinds: tuple[Hashable, ...] = tuple(
+            (model.kind, bool(layouts and layouts.is_windowed(model.name))) for model in models
+        )
         key = file_form, model_kinds or tuple(variant.rope for variant in layer.variants), borrows
         slots = [(cut, slot) for cut in cuts for slot in binder.slots[cut]]
 

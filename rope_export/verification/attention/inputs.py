@@ -68,6 +68,8 @@ class LayerInputs:
         """Return `[axes, batch, tokens]` as the file was given them. Prefix tokens on a grid are at -1."""
         size = step.size
         signature = self.feeder.signature
+        if size.grid and self.feeder.layouts:
+            return self.feeder.layouts.at(step).positions[:, None]
         if size.grid and step.positions is None:
             patch_indices = grid_indices(size.grid)[:, 0]
             indices = np.pad(patch_indices, ((0, 0), (size.prefix, 0)), constant_values=-1)
@@ -85,6 +87,14 @@ class LayerInputs:
         if "batch" not in info.axes or info.length("batch") == 1:
             positions = positions[:, :1].repeat(size.batch, axis=1)
         return positions
+
+    def segments(self, step: Step, layer: str) -> np.ndarray | None:
+        """Return for each patch of a tower the number of the image or window that `layer` attends within."""
+        layouts = self.feeder.layouts
+        if layouts is None or not step.size.grid:
+            return None
+        layout = layouts.at(step)
+        return layout.windows if layouts.is_windowed(layer) else layout.images
 
     def phasors(self, step: Step) -> np.ndarray:
         """Return `[batch or 1, tokens, pairs]` of the model's RoPE, in float64."""

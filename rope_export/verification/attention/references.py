@@ -79,7 +79,8 @@ class ModelReference:
     def answer(
         self, step: Step, inputs: LayerInputs, probes: Probes, state: State, actual: np.ndarray
     ) -> tuple[Answer, State]:
-        return self.layer.run(step, inputs.positions(step, self.axis_count), probes, state)
+        positions = inputs.positions(step, self.axis_count)
+        return self.layer.run(step, positions, probes, state, inputs.segments(step, self.layer.name))
 
 
 @dataclass

@@ -94,7 +94,8 @@ class ModelComparison:
                 if cache_is_untested and self._has_room_to_decode:
                     untested = finding(codes.UNTESTED_RANGE, NO_CACHED_STEP)
                     observed.outcomes.append(Unknown(OUTPUTS, "no cached step ran", untested))
-                observed.extend(run_control(runner, reference, passed))
+                if self.backbone.has_rope:
+                    observed.extend(run_control(runner, reference, passed))
 
         observed.notes += self.backbone.notes
         observed.outcomes += self._interface_outcomes(reference)

@@ -99,8 +99,8 @@ def hand_over(decoder: Decoder, signature: Signature, cache: Cache, step: Step, 
 def _in_files_form(decoder: Decoder, entry: CacheEntry, shape: tuple[int, ...]) -> np.ndarray | None:
     """Return the model's cached tensor with its axes arranged as in a file's tensor of this shape."""
     cached = decoder.cached(entry.layer, entry.kind)
-    if cached is None:
-        return None
+    if cached is None or entry.is_cross:
+        return cached
     if cached.ndim == 4 and len(shape) == 3 and entry.axis == 1:
         # The file packs its heads, as `[batch, tokens, heads * head_dim]`.
         return cached.swapaxes(1, 2).reshape(len(cached), cached.shape[2], -1)

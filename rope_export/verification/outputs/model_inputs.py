@@ -9,17 +9,17 @@ import onnx_ir as ir
 import torch
 
 from rope_export.backbones.input_axes import describe, with_own_sizes
-from rope_export.backbones.inputs import Custom, Tokens
+from rope_export.backbones.inputs import Custom, DecoderTokens, Sound, Tokens, optional_inputs
 from rope_export.backbones.reference.backbone import Backbone
-from rope_export.backbones.reference.decoding import ModelStep
+from rope_export.backbones.reference.decoding import Decoder, ModelStep
 from rope_export.core.dtypes import Arrays
 from rope_export.core.errors import RequestError
 from rope_export.core.float64 import angles_of, phasors_of
-from rope_export.core.scenarios import Step
+from rope_export.core.scenarios import Step, source_length
 from rope_export.core.sizes import Size
 from rope_export.onnx_files.interface.feeding import WINDOWED_MASK, Feeder, arranged, as_table
 from rope_export.onnx_files.interface.roles import DESCRIBE_THEM, infer_signature
-from rope_export.onnx_files.interface.signature import CONTENT, Role, Signature, TensorInfo
+from rope_export.onnx_files.interface.signature import CONTENT, CacheEntry, Role, Signature, TensorInfo
 from rope_export.onnx_files.metadata import recorded_grid
 from rope_export.sources.variant import Variant
 
@@ -43,6 +43,7 @@ class ModelInputs:
             confirmed: The file's signature, where its limits have been tested already.
         """
         self._backbone = backbone
+        self._model = model
         self._description = describe(backbone.inputs)
         if not asked:
             grid = recorded_grid(model)
@@ -57,6 +58,7 @@ class ModelInputs:
 
         # A user's function may give other values each time, and every run of a step must get the same.
         self._model_arrays = lru_cache(maxsize=REMEMBERED_STEPS)(self._make_model_arrays)
+        self._cross_cache = lru_cache(maxsize=REMEMBERED_STEPS)(self._make_cross_cache)
         mask_has_query_axis = any("tokens" in info.axes for info in signature.having(Role.MASK))
         self.feeder = Feeder(
             signature,
@@ -66,9 +68,27 @@ class ModelInputs:
             every_layer_slides=backbone.every_layer_slides,
         )
 
+    @property
+    def reading_feeder(self) -> Feeder:
+        """Return the feeder with which the RoPE and the attention are read. It needs no run of the model."""
+        inputs = self._backbone.inputs
+        if isinstance(inputs, DecoderTokens):
+            return Feeder(infer_signature(self._model), window=self.feeder.window)
+        if not isinstance(inputs, Sound) or self._signature.settled:
+            return self.feeder
+        shortening = {"first_samples": inputs.first_samples, "samples_per_token": inputs.samples_per_token}
+        return Feeder(replace(infer_signature(self._model), **shortening))  # type: ignore[arg-type]
+
     def _make_model_arrays(self, step: Step) -> Arrays:
         """Return the model's inputs for a step, with the user's own values where the step has any."""
-        arrays = dict(self._backbone.inputs.make(step.size, step.past))
+        inputs = self._backbone.inputs
+        arrays = dict(inputs.make(step.size, step.past))
+        if isinstance(inputs, DecoderTokens):
+            # A file that fixes the number of the encoder's states may say so in its cache alone.
+            lengths = (info.length("source") for info in self._signature.inputs)
+            arrays |= inputs.encoded(
+                step.size.batch, next(filter(None, lengths), source_length(step.size.batch))
+            )
         model_names = {info.name: info.model_name for info in self._signature.inputs if info.model_name}
         users_arrays = {model_names[name]: array for name, array in step.given.items()}
         for name, array in users_arrays.items():
@@ -82,7 +102,9 @@ class ModelInputs:
         inputs = self._backbone.inputs
         dropped = []
         for name, info in self._description.inputs.items():
-            if name in taken or info.role == Role.MASK:
+            if name in taken or info.role in (Role.MASK, Role.ENCODER_MASK):
+                continue
+            if "source" in info.axes and self._cross_pasts:
                 continue
             if not isinstance(inputs, Custom) or inputs.needs(name, taken, self._signature.static):
                 dropped.append(name)
@@ -107,11 +129,26 @@ class ModelInputs:
         for info in self._signature.inputs:
             if info.role in (Role.COS, Role.SIN):
                 given[info.name] = self._table(info, step)
-            elif info.role in CONTENT and info.model_name:
+            elif info.role in (*CONTENT, Role.ENCODER_MASK) and info.model_name:
                 given[info.name] = model_arrays[info.model_name]
             if info.role == Role.EMBEDDINGS and given[info.name].dtype.kind == "i":
                 given[info.name] = self._embedded(given[info.name], info)
+        if self._cross_pasts and not self._signature.takes_encoder_states:
+            given |= self._cross_cache(step.size.batch)
         return given
+
+    @property
+    def _cross_pasts(self) -> list[CacheEntry]:
+        is_decoder_half = isinstance(self._backbone.inputs, DecoderTokens)
+        return [entry for entry in self._signature.cache if is_decoder_half and entry.is_cross and entry.past]
+
+    def _make_cross_cache(self, batch: int) -> Arrays:
+        """Return cross-attention's keys and values, for a file that leaves it to another to make them."""
+        step = Step(Size(1, batch=batch))
+        decoder = Decoder(self._backbone, keeps_cache=True)
+        decoder.run(ModelStep(step, self._model_arrays(step)))
+        cached = {str(entry.past): decoder.cached(entry.layer, entry.kind) for entry in self._cross_pasts}
+        return {name: array for name, array in cached.items() if array is not None}
 
     def _embedded(self, ids: np.ndarray, info: TensorInfo) -> np.ndarray:
         """Return the model's embeddings of these token ids."""
@@ -166,6 +203,10 @@ class ModelInputs:
         for name, described in self._description.inputs.items():
             info = file_inputs.get(name)
             example = model_arrays[name]
+            if info is None and (
+                name in optional_inputs(self._backbone.inputs) or described.role == Role.ENCODER_MASK
+            ):
+                continue
             if described.role == Role.MASK:
                 inputs[name] = step.real_tokens.astype(example.dtype)
             elif described.role == Role.POSITIONS:

@@ -359,7 +359,9 @@ def _gaps(detection: Detection, site: RopeSite, comparison: SiteComparison) -> I
 
 
 def own_order(signature: Signature, variant: Variant) -> str:
-    """Return why the positions do not simply run over the grid, or "" if they do."""
+    """Return why the order of the patches is not known, or "" if it is."""
+    if signature.layout_inputs is not None:
+        return ""
     if any("thw" in info.name for info in signature.having(Role.GRID)):
         return "the file orders its patches by grid_thw"
     if any(info.name == "window_index" for info in signature.inputs):

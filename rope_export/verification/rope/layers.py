@@ -72,7 +72,7 @@ def match_layers(
 
     are_alike = len(variants) == 1 and not variants[0].plain_layers
     counts = f"the file has {counted(len(file_layers), 'attention layer')}, and the model {len(model_layers)}"
-    extent = extent_of(signature, upstream.config)
+    extent = extent_of(signature, upstream)
     if are_alike and len(file_layers) == upstream.attention_calls:
         return LayerMatch(unplaced)
     if extent.is_whole or (extent.is_counted and len(rotating_layers) > len(model_layers)):

@@ -1,13 +1,11 @@
 """Tells from a file's inputs and outputs whether it is a whole model, or one part of a split model."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from rope_export.onnx_files.interface.file_kinds import RESULT_NAME
 from rope_export.onnx_files.interface.signature import Role, Signature, TensorInfo
-
-RESULT_NAME = re.compile("logits|last_hidden_state|pooler|(token|sentence)_embedding", re.IGNORECASE)
+from rope_export.sources.variant import Upstream
 
 
 @dataclass(frozen=True)
@@ -39,8 +37,11 @@ class Extent:
         return indices[-count:] if self.has_end else ()
 
 
-def extent_of(signature: Signature, config: Any) -> Extent:
-    """Return how much of the model with this transformers config the file holds."""
+def extent_of(signature: Signature, upstream: Upstream) -> Extent:
+    """Return how much of this transformers model the file holds."""
+    config = upstream.config
+    if upstream.is_decoder_half is not None:
+        return Extent(has_start=True, has_end=True)
     if getattr(config, "is_encoder_decoder", False):
         # The config counts the layers of one half, and the file may be the other.
         return Extent(has_start=False, has_end=False, is_counted=False)
@@ -49,7 +50,8 @@ def extent_of(signature: Signature, config: Any) -> Extent:
     # A later part may call the hidden states that it takes inputs_embeds.
     may_have_first_layer = not cache_layers or cache_layers[0] == 0
     takes_embeddings = bool(signature.having(Role.EMBEDDINGS)) and may_have_first_layer
-    has_start = takes_embeddings or bool(signature.having(Role.IDS, Role.PIXELS))
+    takes_patches = signature.layout_inputs is not None
+    has_start = takes_embeddings or takes_patches or bool(signature.having(Role.IDS, Role.PIXELS))
 
     outputs = [info for info in signature.outputs if info.role == Role.OUTPUT]
     returns_hidden_state = any(

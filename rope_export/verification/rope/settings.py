@@ -156,6 +156,11 @@ def _describe_settings(settings: Settings, other: Settings) -> str:
     return " and ".join(phrases) or "other settings"
 
 
+def describe_rope(settings: Settings) -> str:
+    """Name the theta and the scaling of `rope_parameters`, such as "theta 10,000 and yarn, factor 4"."""
+    return _describe_settings(settings, other={})
+
+
 def _describe_scaling(settings: Settings) -> str:
     rope_type = settings.get("rope_type")
     if rope_type in UNSCALED_TYPES:

@@ -84,9 +84,9 @@ class SiteComparison:
         Raises:
             RunError: The file's tables cannot be computed, and not because they end.
         """
-        takes_grid = self._grid is not None or (
-            self._sampler.signature.two_dimensional and Role.POSITIONS not in self._sampler.roles
-        )
+        signature = self._sampler.signature
+        has_free_positions = Role.POSITIONS in self._sampler.roles and not signature.layout_inputs
+        takes_grid = self._grid is not None or (signature.two_dimensional and not has_free_positions)
         while True:
             count = min(self.end or self.range.swept, self.range.swept)
             scenarios = self._scenarios(count, takes_grid)

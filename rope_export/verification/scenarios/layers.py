@@ -112,7 +112,14 @@ class Planner:
         with_several_tokens = [scenario for scenario in scenarios if scenario.steps[-1].total > 2]
         first = with_several_tokens[0] if with_several_tokens else scenarios[0]
         others = [scenario for scenario in scenarios if scenario is not first]
-        return [first, *others, *self._wide_batch(), *self._steps_after_right_padding()]
+        return [first, *others, *self._wide_batch(), *self._steps_after_right_padding(), *self._two_images()]
+
+    def _two_images(self) -> Iterator[Scenario]:
+        """Yield a step in which a tower must keep the patches of two images apart."""
+        if self.signature.takes_several_images:
+            merge = self.signature.merge
+            grid = (4 * merge, 3 * merge)
+            yield Scenario("two images", (Step(Size(math.prod(grid), grid), images=2),))
 
     def _usual_length(self) -> int:
         """Return the number of positions that the usual scenarios stay within."""
@@ -128,7 +135,7 @@ class Planner:
 
     def requires(self, scenario: Scenario, usual: Sequence[Scenario]) -> bool:
         """Tell whether one of the usual scenarios must run. A vision model need not take every grid."""
-        return not self._is_grid or scenario is usual[0]
+        return not self._is_grid or scenario is usual[0] or scenario.steps[0].images > 1
 
     def longest(self) -> Iterator[Scenario]:
         """Yield the longest prompt and the longest past that are cheap."""

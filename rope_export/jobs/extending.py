@@ -1,0 +1,106 @@
+"""Decides how many positions a folder's text model is to take after `fix`, and says what has changed."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from rope_export.core.errors import RequestError, RunError
+from rope_export.core.sizes import MAX_POSITIONS
+from rope_export.detect.description import describe
+from rope_export.detect.sites import detect_rope
+from rope_export.folders.genai_config import GenaiConfig
+from rope_export.jobs.repair import RepairJob
+from rope_export.onnx_files.onnx_file import OnnxFile
+from rope_export.sources.resolve import load
+from rope_export.sources.variant import Variant
+from rope_export.verdict.results import FoundRope
+from rope_export.verification.rope.settings import describe_rope
+
+
+@dataclass(frozen=True)
+class ContextChange:
+    # The number of positions, as the folder's settings gave it. None if they did not.
+    before: int | None
+    after: int
+    # Whether linear scaling has stretched it past the config's max_position_embeddings.
+    is_stretched: bool = False
+
+    def __str__(self) -> str:
+        if self.before is None:
+            return f"the range is {self.after:,} positions"
+        return f"the range was {self.before:,} positions, and is {self.after:,}"
+
+
+def context_change(
+    job: RepairJob, genai: GenaiConfig | None, own_config: Path | None, has_new_config: bool
+) -> ContextChange | None:
+    """Return what becomes of a file's context, or None if it has none that can change.
+
+    Args:
+        job: The file and its model.
+        genai: The config that names the file as its decoder, if there is one.
+        own_config: The folder's own config.json for the file, if there is one.
+        has_new_config: Whether --against named the model.
+    """
+    variants = job.against.variants
+    if not variants or variants[0].rope.two_dimensional or job.fixed or job.original.signature.capacity:
+        return None
+    wanted = variants[0].position_range()
+    former = _former_rope(own_config, variants[0].part) if has_new_config else variants[0]
+    former_context = former.context if former else None
+    before = genai.context_length if genai else former_context
+    if job.gate.max_position is not None:
+        return ContextChange(before, job.gate.max_position + 1)
+    if not wanted.is_stated:
+        return ContextChange(before, before) if before else None
+    if not has_new_config:
+        return ContextChange(before, before or wanted.count)
+
+    # Linear scaling leaves max_position_embeddings as it was, so its factor must be read from the change.
+    is_newly_linear = len(variants) == 1 and _is_linear(variants[0]) and not (former and _is_linear(former))
+    if before and is_newly_linear:
+        stretched = min(round(before * _slowdown(job.original, variants[0])), MAX_POSITIONS)
+        if stretched > wanted.count:
+            return ContextChange(before, stretched, is_stretched=True)
+    return ContextChange(before, wanted.count)
+
+
+def rope_change(job: RepairJob, own_config: Path | None) -> str | None:
+    """Say what the RoPE's settings were and are, if they are known and have changed."""
+    variants = job.against.variants
+    if len(variants) != 1 or "rope_parameters" not in variants[0].spec:
+        return None
+    after = describe_rope(variants[0].spec["rope_parameters"])
+    if former := _former_rope(own_config, variants[0].part):
+        before = describe_rope(former.spec.get("rope_parameters", {}))
+    elif (found := _first_rope(job.original)) and found.theta:
+        before = describe_rope({"rope_theta": found.theta, "rope_type": "default"})
+    else:
+        return None
+    return None if before == after else f"the RoPE had {before}, and has {after}"
+
+
+def _former_rope(config: Path | None, part: str) -> Variant | None:
+    # A config that is being replaced may be the very fault.
+    with suppress(RequestError):
+        return load(config, part=part)[0] if config else None
+    return None
+
+
+def _is_linear(variant: Variant) -> bool:
+    return variant.spec.get("rope_parameters", {}).get("rope_type") == "linear"
+
+
+def _slowdown(file: OnnxFile, variant: Variant) -> float:
+    """Return how many times faster the file's first pair turns than the model's, or 1 if unknown."""
+    found = _first_rope(file)
+    if found is None or not found.frequencies:
+        return 1
+    return round(max(found.frequencies) / variant.rope.schedule.at(1).max(), 2)
+
+
+def _first_rope(file: OnnxFile) -> FoundRope | None:
+    with suppress(RunError):  # The repair meets the same error, and reports it.
+        found = detect_rope(file.model, file.feeder)
+        return describe(found, found.sites[0]) if found.sites else None
+    return None
