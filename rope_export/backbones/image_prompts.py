@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rope_export.backbones.calling import call, named_tensors, takes
-from rope_export.backbones.model_pieces import IMAGE_FEATURES
+from rope_export.backbones.model_pieces import IMAGE_FEATURES, TEXT_ALONE
 from rope_export.backbones.reference.backbone import Backbone
 from rope_export.backbones.vision_towers import GRID, PIXELS
 from rope_export.core.errors import UnsupportedError, summary
@@ -17,7 +17,6 @@ TRIAL_SIZE = Size(24, (4, 6))
 # This id is no image's or video's marker in any vocabulary.
 TEXT_TOKEN = 5
 TEXT_TOKENS = 3
-DECODER_ALONE = "For text alone, write the decoder with --part text --cache -o FILE, or use --target genai."
 
 
 def require_separable(decoder: Backbone, tower: Backbone) -> None:
@@ -31,14 +30,14 @@ def require_separable(decoder: Backbone, tower: Backbone) -> None:
             whole, from_pieces = _logits_both_ways(decoder.module, tower)
     except Exception as error:  # a model raises whatever its code does
         raise UnsupportedError(
-            f"Its tower's result could not be put among its embeddings. {summary(error)}", DECODER_ALONE
+            f"Its tower's result could not be put among its embeddings. {summary(error)}", TEXT_ALONE
         ) from error
     # The same kernels get the same numbers in both runs, so any difference is the model's own.
     if not torch.allclose(whole, from_pieces, rtol=1e-6, atol=1e-6):
         raise UnsupportedError(
             "Its decoder takes more from an image than embeddings and positions, such as a mask or "
             "features for later layers.",
-            DECODER_ALONE,
+            TEXT_ALONE,
         )
 
 

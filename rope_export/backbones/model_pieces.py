@@ -1,6 +1,7 @@
 """Wraps the pieces of a transformers model that become files of their own, so that each runs by itself."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,9 +10,11 @@ from torch import Tensor, nn
 from rope_export.backbones.calling import takes
 from rope_export.backbones.inputs import Custom, DecoderTokens, Tokens
 from rope_export.core.errors import UnsupportedError, summary
+from rope_export.core.sizes import Size
 
 EMBEDDINGS = "inputs_embeds"
 IMAGE_FEATURES = "image_features"
+TEXT_ALONE = "--part text writes a folder for text alone."
 
 
 class Embeddings(nn.Module):
@@ -30,29 +33,41 @@ class ImageFeatures(nn.Module):
     """Gives what a vision-language model puts in the place of an image's tokens."""
 
     def __init__(self, model: Any) -> None:
-        """Find by trial whether the model takes an axis for the images of each prompt."""
+        """Find by trial how the model takes images of the size that its config states.
+
+        Raises:
+            UnsupportedError: It needs more than their pixels.
+        """
         super().__init__()
         self.model = model
-        side: Any = getattr(model.config.vision_config, "image_size", None)
-        cause = "Its config gives no image_size."
-        for images in ((), (1,)) if isinstance(side, int) else ():
-            self._shape = (*images, 3, side, side)
+        side = getattr(model.config.vision_config, "image_size", None)
+        if not isinstance(side, int):
+            raise UnsupportedError("The config of its vision tower gives no image_size.", TEXT_ALONE)
+
+        causes = []
+        # Some take the images of each prompt on an axis of their own. The graph then takes one prompt's.
+        for prompts in ((), (1,)):
+            make = partial(_pixels, prompts, side)
             try:
                 with torch.no_grad():
-                    self(torch.zeros(1, *self._shape))
+                    features = model.get_image_features(**make(Size(1))).pooler_output
             except Exception as error:  # a model raises whatever its code does
-                cause = summary(error)
+                causes.append(summary(error))
             else:
-                self.inputs = Custom(lambda size: {"pixel_values": torch.randn(size.batch, *self._shape)})
+                # A list is made in a Python loop over the images.
+                self.inputs = Custom(make, batched=isinstance(features, Tensor))
                 return
         raise UnsupportedError(
-            f"Its vision tower does not run on pixel_values alone. {cause}",
-            "Write the decoder by itself, with --part text --cache -o FILE.",
+            f"Its vision tower does not run on pixel_values alone. {causes[0]}", TEXT_ALONE
         )
 
     def forward(self, pixel_values: Tensor) -> dict[str, Tensor]:
         features = self.model.get_image_features(pixel_values=pixel_values).pooler_output
         return {IMAGE_FEATURES: features if isinstance(features, Tensor) else torch.stack(list(features))}
+
+
+def _pixels(prompts: tuple[int, ...], side: int, size: Size) -> dict[str, Tensor]:
+    return {"pixel_values": torch.randn(*prompts, size.batch, 3, side, side)}
 
 
 @dataclass

@@ -114,7 +114,8 @@ class BackboneJob:
         """Trace the model, write a draft for the target, and judge it. There is no draft if tracing fails."""
         traced = self._traced()
         if traced is None:
-            return self._gate.judge("backbone", self._observed, self.subject), None
+            against = against_backbone(self.model)
+            return self._gate.judge("backbone", self._observed, self.subject, against=against), None
         export = self._rewritten(traced, fuses_attention=True)
         report = self._verify(export)
         if may_be_due_to_fusion(report, export.workspace):

@@ -44,7 +44,7 @@ JS_TYPES = {
     ("fp16", "int8"): "int8",
 }
 NO_TOKENIZER = "The model has no tokenizer or preprocessor beside its config, so the folder has none."
-TEXT_ALONE = "The folder is for text alone. It has no vision tower, since genai takes none of this form."
+NO_TOWER = "The folder is for text alone, and has no vision tower."
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,7 @@ class FolderExport:
         self._companions = companions_of(self._source, config_path(self._source))
         self._is_for_genai = request.gate.target.group_query
         self._js_type = JS_TYPES.get((request.dtype.name, options.quantize), "fp32")
+        self._notes: list[str] = []
         # For each file, the number of its data files.
         self._data_counts: dict[str, int] = {}
 
@@ -90,9 +91,6 @@ class FolderExport:
                 "The model takes several files, and fixed sizes or inputs are those of one.",
                 "Write each with --part and -o FILE.",
             )
-        if any(file.piece.takes_embeddings for file in files):
-            decoder = load_backbone(self._source, files[0].part, {"logits": None})
-            require_separable(decoder, load_backbone(self._source, kind=FileKind.VISION_TOWER))
 
         reports = []
         for file in files:
@@ -122,17 +120,28 @@ class FolderExport:
             keeps_head = is_text and bool(head_classes(config))
             return [_Planned("model", Piece(keeps_head=keeps_head), options.cache, options.part)]
         part = options.part or text_part
-        if self._is_for_genai or not self._has_tower:
+        has_tower = getattr(config, "vision_config", None) is not None
+        if has_tower and self._is_for_genai:
+            self._notes.append(f"{NO_TOWER} genai takes none of the form that is exported here.")
+        if self._is_for_genai or not has_tower:
             return [_Planned("model", Piece(), has_cache=True, part=part)]
-        return [
+        files = [
             _Planned("decoder_model_merged", Piece(takes_embeddings=True), has_cache=True, part=part),
             _Planned("embed_tokens", Piece(FileKind.EMBEDDINGS)),
-            _Planned("vision_encoder", Piece(FileKind.VISION_TOWER)),
         ]
+        return files + self._planned_tower(part)
 
-    @property
-    def _has_tower(self) -> bool:
-        return getattr(self._config, "vision_config", None) is not None
+    def _planned_tower(self, text_part: str | None) -> list[_Planned]:
+        """Return the tower's file if the three files make the model. If not, --part text does without."""
+        decoder = load_backbone(self._source, text_part, {"logits": None})
+        try:
+            require_separable(decoder, load_backbone(self._source, kind=FileKind.VISION_TOWER))
+        except UnsupportedError as error:
+            if self._request.options.part is None:
+                raise
+            self._notes.append(f"{NO_TOWER} {error.cause}")
+            return []
+        return [_Planned("vision_encoder", Piece(FileKind.VISION_TOWER))]
 
     def _export(self, planned: _Planned, is_alone: bool) -> Report:
         """Export one file into the draft, if it passes."""
@@ -178,10 +187,8 @@ class FolderExport:
             copy_file(file, self._output.place(file.name))
 
         # The setting that this note asks for has been made.
-        report.notes = [note for note in report.notes if note != GROWING_CACHE]
+        report.notes = [note for note in report.notes if note != GROWING_CACHE] + self._notes
         if self._config is not None and not any(
             "tokenizer" in file.name or "processor" in file.name for file in self._companions
         ):
             report.notes.append(NO_TOKENIZER)
-        if self._is_for_genai and self._has_tower:
-            report.notes.append(TEXT_ALONE)

@@ -66,7 +66,7 @@ def file_rows(report: Report) -> list[list[str]]:
     rows = []
     for file in report.files:
         result = "refused" if file.refused else "passed" if file.passed else "failed"
-        part = file.part if file.has_rope else f"{file.part}, no RoPE"
+        part = file.part if file.has_rope else f"{file.part}, no RoPE".lstrip(", ")
         ratio = "" if file.signal_to_noise is None else f"{file.signal_to_noise:.1f} dB"
         target = file.target if has_several_targets else ""
         not_checked = [

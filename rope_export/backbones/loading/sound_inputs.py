@@ -29,9 +29,11 @@ def sound_inputs(module: nn.Module) -> Sound | None:
     if name not in TRIAL_LENGTHS or not hasattr(module, "config"):
         return None
     spare = spare_copy(module)
+    # Some models cut a waveform into frames, and take only whole ones. Lengths are counted in those.
+    frame = next(filter(None, (getattr(layer, "frame_len", 0) for layer in module.modules())), 1)
     for shaper in _shapers(name, module.config):
-        tokens_at = partial(_tokens_at, spare, name, shaper)
-        length = TRIAL_LENGTHS[name]
+        tokens_at = partial(_tokens_at, spare, name, shaper, frame)
+        length = TRIAL_LENGTHS[name] // frame
         tokens = tokens_at(length)
         if not 0 < tokens < tokens_at(2 * length):
             continue
@@ -39,9 +41,9 @@ def sound_inputs(module: nn.Module) -> Sound | None:
         one_more, two_more = (
             bisect.bisect_left(range(2 * length), tokens + more, length, key=tokens_at) for more in (1, 2)
         )
-        hop = max(two_more - one_more, 1)
+        hop = frame * max(two_more - one_more, 1)
         # The longest input that gives one token suits padded convolutions too.
-        first = one_more - 1 - hop * (tokens - 1)
+        first = frame * (one_more - 1) - hop * (tokens - 1)
         make = partial(_arrays, name, shaper, first, hop, takes(module, "attention_mask"))
         return Sound(make, first_samples=first, samples_per_token=hop)
     return None
@@ -57,11 +59,13 @@ def _shapers(name: str, config: Any) -> Iterator[Shaper]:
             yield lambda batch, length, features=features: (batch, features, length)  # type: ignore[misc]
 
 
-def _tokens_at(module: nn.Module, name: str, shaper: Shaper, length: int) -> int:
-    """Return the number of states that an input of this length gives, or 0 if the model does not take it."""
+def _tokens_at(module: nn.Module, name: str, shaper: Shaper, frame: int, frames: int) -> int:
+    """Return the number of states that an input of so many frames gives, or 0 if the model does not take it."""
     try:
         with torch.no_grad():
-            return named_tensors(call(module, {name: torch.zeros(shaper(1, length))}))[MAIN_OUTPUT].shape[1]
+            return named_tensors(call(module, {name: torch.zeros(shaper(1, frame * frames))}))[
+                MAIN_OUTPUT
+            ].shape[1]
     except Exception:  # a model raises whatever its code does
         return 0
 

@@ -179,24 +179,29 @@ def _flattened(layers: Sequence[Sequence[_Slot]]) -> Iterator[_Slot]:
 def _step(layers: Sequence[Sequence[_Slot]], model: nn.Module, inputs: Tensors) -> Tensors:
     """Run one step of decoding, and return the logits and then each layer's part of the cache."""
     arguments = dict(inputs)
-    cache = cache_of([{slot.kind: arguments.pop(slot.past) for slot in slots} for slots in layers])
+    pasts = [{slot.kind: arguments.pop(slot.past) for slot in slots} for slots in layers]
+    repeated_states = 0
     if ENCODER_STATES in arguments:
-        arguments |= _uncached_states(arguments, cache.cross_attention_cache.get_seq_length())
+        # The model gets the states whose keys are not cached: all in the first step, and later none, so that
+        # one graph with no If serves for both. It always gets the last, since an empty tensor has no heads.
+        cached = pasts[0][f"{CROSS}key"].shape[2]
+        first = torch.sym_min(cached, arguments[ENCODER_STATES].shape[1] - 1)
+        repeated_states = cached - first
+        arguments |= _states_from(first, arguments)
     elif "position_ids" not in arguments:
         counts = arguments["attention_mask"].cumsum(-1)
         arguments["position_ids"] = counts[:, -arguments["input_ids"].shape[1] :] - 1
+
+    cache = cache_of(pasts, repeated_states)
     result = model(**arguments, cache=cache, use_cache=True)
     presents = {slot.present: state_in(cache, slot.layer, slot.kind) for slot in _flattened(layers)}
     return {"logits": result.logits} | presents
 
 
-def _uncached_states(arguments: Tensors, cached: int) -> Tensors:
-    """Return those of the encoder's states whose keys are not cached yet, and the mask of them all.
-
-    That is every state in the first step and none later, so one graph with no If serves for both.
-    """
+def _states_from(first: int, arguments: Tensors) -> Tensors:
+    """Return the encoder's states from this one on, and the mask of them all."""
     states = arguments[ENCODER_STATES]
     real: Tensor = arguments.get(ENCODER_MASK, states.new_ones(states.shape[:2]))
     # The model would make a mask as long as the states that it is given. It takes one of four axes as it is.
     mask = torch.where(real != 0, 0, torch.finfo(states.dtype).min).to(states.dtype)
-    return {ENCODER_STATES: states[:, cached:], ENCODER_MASK: mask[:, None, None]}
+    return {ENCODER_STATES: states[:, first:], ENCODER_MASK: mask[:, None, None]}

@@ -1,7 +1,7 @@
 """Builds a transformers cache from a graph's inputs, and reads the graph's outputs from it."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,8 +13,11 @@ from rope_export.onnx_files.interface.signature import CROSS
 LayerStates = Mapping[str, Tensor]
 
 
-def cache_of(layers: Sequence[LayerStates]) -> Any:
-    """Return a cache that holds these tensors. Every layer keeps every token, and a mask makes its window."""
+def cache_of(layers: Sequence[LayerStates], repeated_states: int = 0) -> Any:
+    """Return a cache with these tensors. Every layer keeps every token, and a mask makes its window.
+
+    Cross-attention's keys for the first `repeated_states` of the states that the model is given are in it.
+    """
     from transformers import DynamicCache, EncoderDecoderCache
 
     own = DynamicCache()
@@ -22,12 +25,17 @@ def cache_of(layers: Sequence[LayerStates]) -> Any:
     if not any(f"{CROSS}key" in states for states in layers):
         return own
 
-    # It is made empty, so that the model appends to it the keys of whichever states it is given.
+    # It is made empty, so that the model makes the keys of whichever states it is given.
     both = EncoderDecoderCache(own, DynamicCache())
     for states in layers:
         layer = _layer_of({kind: states[f"{CROSS}{kind}"] for kind in ("key", "value")})
+        layer.update = partial(_append_new, layer.update, repeated_states)
         both.cross_attention_cache.layers.append(layer)
     return both
+
+
+def _append_new(append: Any, repeated: int, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> Any:
+    return append(keys[:, :, repeated:], values[:, :, repeated:])
 
 
 def state_in(cache: Any, index: int, kind: str) -> Tensor:

@@ -190,7 +190,8 @@ class LayerReader:
             or present.dtype != layer.dtype
         ):
             return None
-        if not _uncast(past).is_graph_input():
+        # Cross-attention adds no keys once it has a past.
+        if not _uncast(past).is_graph_input() or any(0 in probe.shape(new) for probe in self._probes):
             return None
         heads = self._tracer.source(new, [probe.shape(new) for probe in self._probes], HeadOrder.HEADS_FIRST)
         if heads.tokens != layer.q.tokens or heads.placement.count != present.placement.count:

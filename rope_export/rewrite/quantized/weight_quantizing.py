@@ -1,5 +1,7 @@
 """Quantizes the weights of matrix products with onnxruntime's quantizer. The RoPE stays in floats."""
 
+from unittest import mock
+
 import onnx_ir as ir
 
 from rope_export.core.sizes import counted
@@ -74,7 +76,9 @@ def _matrix_of(value: ir.Value | None) -> ir.TensorProtocol | None:
 
 def _quantized_product(matrix: ir.TensorProtocol, bits: int) -> ir.Node:
     """Return the quantizer's node for one product. It would hold a whole model's weights in memory twice."""
-    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+    # On import, it would make every logger in the process print.
+    with mock.patch("logging.basicConfig"):
+        from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
     x = ir.val("x", matrix.dtype, ["rows", matrix.shape.numpy()[0]])
     weight = ir.val("weight", const_value=ir.tensor(matrix.numpy(), name="weight"))
