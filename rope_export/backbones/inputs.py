@@ -16,6 +16,7 @@ from rope_export.core.sizes import Size
 from rope_export.onnx_files.example_inputs import Examples
 from rope_export.system.protection import watching_reads
 
+SOUND_MASK = "attention_mask"
 ENCODER_STATES = "encoder_hidden_states"
 ENCODER_MASK = "encoder_attention_mask"
 
@@ -61,10 +62,6 @@ class DecoderTokens(Tokens):
     # Exporters disagree on whether a speech decoder's mask has the length of the waveform or of the states.
     # Only a mask of ones means the same to both.
     pads_states: bool = True
-
-    @property
-    def optional(self) -> tuple[str, ...]:
-        return () if self.pads_states else (ENCODER_MASK,)
 
     def make(self, size: Size, seed: int = 0) -> Arrays:
         return super().make(size, seed) | self.encoded(size.batch, source_length(size.batch))
@@ -196,11 +193,9 @@ class Sound(Custom):
     # The samples or frames that give one token, and each further one.
     first_samples: int = 1
     samples_per_token: int = 1
-    # transformers.js feeds a speech encoder no mask.
-    optional: ClassVar[tuple[str, ...]] = ("attention_mask",)
 
     def needs(self, name: str, taken: set[str | None], static: bool) -> bool:
-        return name not in self.optional
+        return name != SOUND_MASK
 
 
 class InputsError(RequestError):
@@ -208,11 +203,6 @@ class InputsError(RequestError):
 
 
 Inputs = Tokens | Image | Custom
-
-
-def optional_inputs(inputs: Inputs) -> tuple[str, ...]:
-    """Return the inputs that `backbone` leaves out. The model gets them only if a file takes them."""
-    return inputs.optional if isinstance(inputs, Sound | DecoderTokens) else ()
 
 
 def _random(size: Size, seed: int) -> np.random.Generator:

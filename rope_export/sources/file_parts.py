@@ -53,26 +53,21 @@ def part_in(kind: FileKind, config: Any, document: Mapping[str, Any]) -> FilePar
     if not with_rope:
         return FilePart(has_rope=False)
 
-    if kind in PART_NAMES and (own_parts := _named(parts, PART_NAMES[kind])):
+    own_parts = _named(parts, PART_NAMES[kind]) if kind in PART_NAMES else []
+    if config.is_encoder_decoder and kind is not FileKind.DECODER and not own_parts:
+        own_parts = _named(parts, r"^encoder\.text$") or _named(parts, "^encoder$")
+    if own_parts:
         candidates = [part for part in own_parts if part.has_rope]
         if not candidates:
             return FilePart(has_rope=False)
     elif config.is_encoder_decoder:
-        candidates = _half(with_rope, is_decoder=kind is FileKind.DECODER)
+        candidates = [part for part in with_rope if not part.name.startswith("encoder")]
     elif kind in PART_NAMES:
         candidates = []
     else:
         candidates = _named(with_rope, "^text$") or _named(with_rope, "text$")
     is_a_choice = len(with_rope) > 1 and len(candidates) == 1
     return FilePart(candidates[0].name if is_a_choice else None)
-
-
-def _half(parts: list["Part"], is_decoder: bool) -> list["Part"]:
-    """Return the parts that may be an encoder-decoder's decoder, or else its encoder."""
-    encoders = _named(parts, "^encoder")
-    if is_decoder:
-        return [part for part in parts if part not in encoders]
-    return _named(encoders, "text$") or encoders
 
 
 def _named(parts: list["Part"], pattern: str) -> list["Part"]:

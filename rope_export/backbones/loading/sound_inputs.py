@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from rope_export.backbones.calling import MAIN_OUTPUT, call, named_tensors, spare_copy, takes
-from rope_export.backbones.inputs import Sound, padding_mask
+from rope_export.backbones.inputs import SOUND_MASK, Sound, padding_mask
 from rope_export.core.sizes import Size
 
 WAVEFORM = "input_values"
@@ -44,7 +44,7 @@ def sound_inputs(module: nn.Module) -> Sound | None:
         hop = frame * max(two_more - one_more, 1)
         # The longest input that gives one token suits padded convolutions too.
         first = frame * (one_more - 1) - hop * (tokens - 1)
-        make = partial(_arrays, name, shaper, first, hop, takes(module, "attention_mask"))
+        make = partial(_arrays, name, shaper, first, hop, takes(module, SOUND_MASK))
         return Sound(make, first_samples=first, samples_per_token=hop)
     return None
 
@@ -60,7 +60,7 @@ def _shapers(name: str, config: Any) -> Iterator[Shaper]:
 
 
 def _tokens_at(module: nn.Module, name: str, shaper: Shaper, frame: int, frames: int) -> int:
-    """Return the number of states that an input of so many frames gives, or 0 if the model does not take it."""
+    """Return the number of states that so many frames give, or 0 if the model does not take them."""
     try:
         with torch.no_grad():
             return named_tensors(call(module, {name: torch.zeros(shaper(1, frame * frames))}))[
@@ -74,5 +74,5 @@ def _arrays(name: str, shaper: Shaper, first: int, hop: int, has_mask: bool, siz
     length = first + hop * (size.tokens - 1)
     arrays: dict[str, torch.Tensor | np.ndarray] = {name: torch.randn(shaper(size.batch, length))}
     if has_mask:
-        arrays["attention_mask"] = padding_mask(size.batch, length)
+        arrays[SOUND_MASK] = padding_mask(size.batch, length)
     return arrays

@@ -105,7 +105,8 @@ def load_pretrained(
     if kind and config.is_encoder_decoder:
         if kind is FileKind.DECODER:
             return Pretrained(Seq2SeqDecoder(model), None, variants)
-        return Pretrained(model.get_encoder(), MAIN_OUTPUT, variants)
+        has_rope = part_in(kind, config, document).has_rope
+        return Pretrained(model.get_encoder(), MAIN_OUTPUT, variants, has_rope)
     if exported_output != MAIN_OUTPUT:
         return Pretrained(model, exported_output, variants)
     heads = [] if chosen.path else head_classes(config)

@@ -123,7 +123,7 @@ def _seq2seq_inputs(inputs: DecoderTokens, step: Step) -> tuple[Arrays, dict[str
         inputs.name: ("batch", "tokens"),
         ENCODER_STATES: ("batch", "source", inputs.state_width),
     }
-    if ENCODER_MASK not in inputs.optional:
+    if inputs.pads_states:
         dims[ENCODER_MASK] = "batch", "source"
     arrays = inputs.make(step.size)
     return {name: arrays[name] for name in dims}, dims

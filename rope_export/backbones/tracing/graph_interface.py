@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from rope_export.backbones.calling import call, named_tensors
 from rope_export.backbones.input_axes import dynamic_dims, traced_size
-from rope_export.backbones.inputs import Custom, Inputs, optional_inputs
+from rope_export.backbones.inputs import SOUND_MASK, Custom, Inputs, Sound
 from rope_export.backbones.reference.backbone import Backbone
 from rope_export.backbones.spellings.stored_values import as_fixed
 from rope_export.backbones.vision_towers import PIXELS, Patches
@@ -45,17 +45,12 @@ def plain_form(backbone: Backbone, size: Size | None) -> Form:
     """
     inputs = backbone.inputs
     example_size = size or traced_size(inputs)
-    examples = {
-        name: array
-        for name, array in inputs.make(example_size).items()
-        if name not in optional_inputs(inputs)
-    }
+    examples = inputs.make(example_size)
     with explaining_failure(example_size):
         all_outputs, _ = backbone.run(examples, own_outputs_only=True)
         outputs = backbone.exported(all_outputs)
     output_names = [f"output.{name}" if name in examples else name for name in outputs]
     dims = fixed_dims(examples) if size else _named_dims(inputs)
-    dims = {name: dims[name] for name in examples}
 
     if isinstance(inputs, Patches):
         return _tower_form(examples, dims, output_names, is_fixed=bool(size))
@@ -63,7 +58,21 @@ def plain_form(backbone: Backbone, size: Size | None) -> Form:
     def call_model(model: nn.Module, tensors: Tensors) -> Tensors:
         return backbone.exported(named_tensors(call(model, tensors)))
 
-    return Form(examples, dims, output_names, call_model)
+    form = Form(examples, dims, output_names, call_model)
+    return _without_mask(form) if isinstance(inputs, Sound) and SOUND_MASK in examples else form
+
+
+def _without_mask(form: Form) -> Form:
+    """Return the form of a speech encoder to which every sample is real. transformers.js feeds it no mask."""
+    [(name, example)] = ((name, example) for name, example in form.examples.items() if name != SOUND_MASK)
+    time_axis = example.shape.index(form.examples[SOUND_MASK].shape[1], 1)
+
+    def call_model(model: nn.Module, tensors: Tensors) -> Tensors:
+        # With no mask at all, some models leave out their windows too.
+        mask = torch.ones(tensors[name].shape[0], tensors[name].shape[time_axis], dtype=torch.int64)
+        return form.call(model, tensors | {SOUND_MASK: mask})
+
+    return replace(form, examples={name: example}, dims={name: form.dims[name]}, call=call_model)
 
 
 def fixed_dims(examples: Arrays) -> dict[str, Dims]:

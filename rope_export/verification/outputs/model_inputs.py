@@ -9,7 +9,7 @@ import onnx_ir as ir
 import torch
 
 from rope_export.backbones.input_axes import describe, with_own_sizes
-from rope_export.backbones.inputs import Custom, DecoderTokens, Sound, Tokens, optional_inputs
+from rope_export.backbones.inputs import ENCODER_MASK, SOUND_MASK, Custom, DecoderTokens, Sound, Tokens
 from rope_export.backbones.reference.backbone import Backbone
 from rope_export.backbones.reference.decoding import Decoder, ModelStep
 from rope_export.core.dtypes import Arrays
@@ -203,11 +203,9 @@ class ModelInputs:
         for name, described in self._description.inputs.items():
             info = file_inputs.get(name)
             example = model_arrays[name]
-            if info is None and (
-                name in optional_inputs(self._backbone.inputs) or described.role == Role.ENCODER_MASK
-            ):
-                continue
-            if described.role == Role.MASK:
+            if info is None and self._is_mask_of_others(name):
+                inputs[name] = np.ones_like(example)
+            elif described.role == Role.MASK:
                 inputs[name] = step.real_tokens.astype(example.dtype)
             elif described.role == Role.POSITIONS:
                 positions = self._positions(step)
@@ -220,6 +218,13 @@ class ModelInputs:
             else:
                 inputs[name] = example
         return ModelStep(step, inputs, self._keyword_arguments(step))
+
+    def _is_mask_of_others(self, name: str) -> bool:
+        """Tell whether an input masks samples or an encoder's states, and not the step's tokens."""
+        inputs = self._backbone.inputs
+        if isinstance(inputs, DecoderTokens):
+            return name == ENCODER_MASK
+        return isinstance(inputs, Sound) and name == SOUND_MASK
 
     def _keyword_arguments(self, step: Step) -> dict[str, Any]:
         """Return what the model needs besides its described inputs: positions, and requests for outputs."""
