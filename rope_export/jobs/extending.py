@@ -57,9 +57,11 @@ def context_change(
         return ContextChange(before, before or wanted.count)
 
     # Linear scaling leaves max_position_embeddings as it was, so its factor must be read from the change.
-    is_newly_linear = len(variants) == 1 and _is_linear(variants[0]) and not (former and _is_linear(former))
-    if before and is_newly_linear:
-        stretched = min(round(before * _slowdown(job.original, variants[0])), MAX_POSITIONS)
+    factor = _linear_factor(variants[0]) if len(variants) == 1 else None
+    if before and factor:
+        former_factor = _linear_factor(former) if former else None
+        growth = factor / former_factor if former_factor else _slowdown(job.original, variants[0])
+        stretched = round(min(before * growth, wanted.count * factor, MAX_POSITIONS))
         if stretched > wanted.count:
             return ContextChange(before, stretched, is_stretched=True)
     return ContextChange(before, wanted.count)
@@ -87,8 +89,9 @@ def _former_rope(config: Path | None, part: str) -> Variant | None:
     return None
 
 
-def _is_linear(variant: Variant) -> bool:
-    return variant.spec.get("rope_parameters", {}).get("rope_type") == "linear"
+def _linear_factor(variant: Variant) -> float | None:
+    parameters = variant.spec.get("rope_parameters", {})
+    return parameters["factor"] if parameters.get("rope_type") == "linear" else None
 
 
 def _slowdown(file: OnnxFile, variant: Variant) -> float:
