@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from rope_export.folders.publishing import publish_model
 from rope_export.jobs.backbone_request import BackboneRequest
 from rope_export.onnx_files.output_kinds import written_by
 from rope_export.onnx_files.writing import Draft
@@ -35,7 +36,7 @@ def backbone(options: BackboneOptions) -> Report:
         with writing_folder(output, "backbone", options.force) as folder:
             report = _fill_folder(request, folder)
             if report.passed:
-                report.written += folder.publish()
+                report.written += publish_model(folder)
         return report.after_running("backbone", "fix")
 
     with (

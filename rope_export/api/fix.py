@@ -5,6 +5,7 @@ from pathlib import Path
 from rope_export.core.errors import RequestError
 from rope_export.folders.genai_config import GenaiConfig
 from rope_export.folders.model_folder import is_folder_or_id
+from rope_export.folders.publishing import publish_model
 from rope_export.jobs.folder_repair import FolderRepair
 from rope_export.jobs.repair import RepairJob
 from rope_export.onnx_files.output_kinds import written_by
@@ -46,7 +47,7 @@ def _fix_folder(options: FixOptions) -> Report:
     with writing_folder(output, "fix", options.force) as folder:
         report = FolderRepair(options, folder).repair_and_verify()
         if report.passed:
-            report.written += folder.publish()
+            report.written += publish_model(folder)
     return report
 
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from rope_export.core.errors import RequestError
 from rope_export.sources.checkpoint import commit_of
 from rope_export.sources.hub import HubName, fetch_matching
 from rope_export.system.protection import will_read
@@ -32,6 +33,8 @@ PATTERNS = (
 )
 # transformers.js reads its own settings from this key of config.json.
 JS_CONFIG = "transformers.js_config"
+# Among those, this is the number of data files of each graph, or one number for them all.
+JS_DATA_COUNTS = "use_external_data_format"
 
 
 def companions_of(model: str, config: Path) -> list[Path]:
@@ -47,6 +50,8 @@ def companions_of(model: str, config: Path) -> list[Path]:
 def copy_file(source: Path, destination: Path) -> None:
     """Copy a file's content. A link becomes a file, and the copy is not read-only."""
     will_read([source])
+    if not source.exists():
+        raise RequestError(f"{source} is a link that leads nowhere.", "Restore its file, or remove it.")
     shutil.copyfile(source, destination)
 
 

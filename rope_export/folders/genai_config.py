@@ -13,12 +13,16 @@ from rope_export.sources.text_file import read_text
 
 GENAI_CONFIG = "genai_config.json"
 # WebGPU's and TensorRT-RTX's options for the row at which longrope's long table follows the short one.
-JOINED_TABLE_OPTIONS = ("multiRotaryCacheConcatOffset", "multi_rotary_cache_concat_offset")
+JOINED_TABLE_OPTIONS = {
+    "webgpu": "multiRotaryCacheConcatOffset",
+    "nvtensorrtrtx": "multi_rotary_cache_concat_offset",
+}
 MEND_IT = "Mend it, or build the folder again."
 
 
 @dataclass(frozen=True)
 class GenaiConfig:
+    path: Path
     document: dict[str, Any]
     # The most tokens that genai gives the decoder.
     context_length: int
@@ -40,29 +44,33 @@ class GenaiConfig:
             raise error.within(path) from error
 
     @classmethod
-    def of_decoder(cls, file: Path) -> Self | None:
-        """Return the config beside a file, if it names that file as its decoder."""
-        config = cls.in_folder(file.parent)
-        return config if config and file in config.decoder_files else None
+    def of_decoder(cls, file: Path, root: Path | None = None) -> Self | None:
+        """Return the config that names a file as its decoder. It is beside it, or above it in `root`."""
+        folders = [folder for folder in file.parents if folder.is_relative_to(root or file.parent)]
+        configs = filter(None, map(cls.in_folder, folders))
+        return next((config for config in configs if file in config.decoder_files), None)
 
     @classmethod
     def _parsed(cls, document: dict[str, Any], folder: Path) -> Self:
         model = document.get("model")
         if not isinstance(model, dict):
             raise RequestError("It has no table `model`.", MEND_IT)
+        if isinstance(model.get("context_length"), str):
+            raise RequestError("Its context_length is text, and not a whole number.", MEND_IT)
         context_length = _count("context_length", model.get("context_length"), least=1)
         for search in _tables_with("max_length", document.get("search")):
             if _count("max_length", search["max_length"]) > context_length:
                 raise RequestError("Its max_length is past its context_length, which genai refuses.", MEND_IT)
 
-        starts = set[int]()
-        for option in JOINED_TABLE_OPTIONS:
-            starts.update(_count(option, table[option]) for table in _tables_with(option, model))
+        starts = {_count(option, options[option]) for options, option in _joined_table_options(model)}
         if len(starts) > 1:
             raise RequestError("Its providers disagree on where the long table starts.", MEND_IT)
         files = _files_in(model, folder)
+        if not files:
+            raise RequestError("It has no `filename`.", MEND_IT)
         decoder_files = _files_in(model.get("decoder"), folder)
-        return cls(document, context_length, files, decoder_files, max(starts, default=0) or None)
+        long_table_start = max(starts, default=0) or None
+        return cls(folder / GENAI_CONFIG, document, context_length, files, decoder_files, long_table_start)
 
     def updated(self, context_length: int, long_table_start: int | None) -> dict[str, Any]:
         """Return the document for a decoder whose tables have changed."""
@@ -73,21 +81,32 @@ class GenaiConfig:
             is_whole_context = search["max_length"] == self.context_length
             limit = context_length if is_whole_context else min(int(search["max_length"]), context_length)
             search["max_length"] = limit
-        for option in JOINED_TABLE_OPTIONS:
-            for provider in _tables_with(option, document):
-                provider[option] = str(long_table_start or 0)
+        for options, option in _joined_table_options(document["model"]):
+            options[option] = str(long_table_start or 0)
         return document
 
 
+def _joined_table_options(model: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
+    """Yield the options of each provider that is told of joined tables, and the key that tells it."""
+    for provider, option in JOINED_TABLE_OPTIONS.items():
+        # Any other provider ignores the option, and so reads the first rows at every length.
+        for entry in _tables_in(model.get("decoder")):
+            named = [options for name, options in entry.items() if name.lower() == provider]
+            yield from ((options, option) for options in _tables_with(option, named))
+
+
 def _tables_with(key: str, value: object) -> Iterator[dict[str, Any]]:
-    """Yield each table within a JSON value that has this key."""
+    return (table for table in _tables_in(value) if key in table)
+
+
+def _tables_in(value: object) -> Iterator[dict[str, Any]]:
+    """Yield each table within a JSON value."""
     if isinstance(value, dict):
-        if key in value:
-            yield value
+        yield value
         value = list(value.values())
     if isinstance(value, list):
         for item in value:
-            yield from _tables_with(key, item)
+            yield from _tables_in(item)
 
 
 def _files_in(table: object, folder: Path) -> tuple[Path, ...]:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Self
 
@@ -58,12 +59,10 @@ class ModelFolder:
     @cached_property
     def files(self) -> list[Path]:
         """Return every file at any depth, apart from hidden ones."""
-        files: list[Path] = []
-        for file in _walk(self.root):
-            if len(files) == MAX_FILES:
-                raise RequestError(f"The folder holds more than {MAX_FILES:,} files.", ONE_MODEL)
-            files.append(file)
-        return sorted(files)
+        entries = list(islice(_walk(self.root), MAX_FILES + 1))
+        if len(entries) > MAX_FILES:
+            raise RequestError(f"The folder holds more than {MAX_FILES:,} files and folders.", ONE_MODEL)
+        return sorted(entry for entry in entries if not entry.is_dir())
 
     @cached_property
     def onnx_files(self) -> list[Path]:
@@ -118,7 +117,7 @@ class ModelFolder:
 
 
 def _walk(root: Path) -> Iterator[Path]:
-    """Yield the files under a folder. Links to folders are followed, and each folder is entered once."""
+    """Yield the files and folders under a folder. A link is followed, unless it leads back above itself."""
 
     def refuse(error: OSError) -> None:
         raise RequestError(f"Cannot read {error.filename}: {error.strerror}.", "Check its permissions.")
@@ -126,12 +125,9 @@ def _walk(root: Path) -> Iterator[Path]:
     if not root.exists():
         # Nothing was downloaded into it.
         return
-    entered = set()
     for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
-        real_path = os.path.realpath(folder)
-        if real_path in entered:
-            subfolders.clear()
-            continue
-        entered.add(real_path)
-        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
-        yield from (Path(folder, name) for name in names if not name.startswith("."))
+        here = Path(folder)
+        above = {path.resolve() for path in (here, *here.parents) if path.is_relative_to(root)}
+        visible = (name for name in subfolders if not name.startswith("."))
+        subfolders[:] = sorted(name for name in visible if (here / name).resolve() not in above)
+        yield from (here / name for name in (*subfolders, *names) if not name.startswith("."))

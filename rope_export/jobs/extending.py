@@ -47,24 +47,32 @@ def context_change(
         return None
     wanted = variants[0].position_range()
     former = _former_rope(own_config, variants[0].part) if has_new_config else variants[0]
-    former_context = former.context if former else None
-    before = genai.context_length if genai else former_context
+    configured = former.context if former else None
+    before = genai.context_length if genai else configured
+
+    # The user's own limit has the last word, then a new config's, and then the folder's.
     if job.gate.max_position is not None:
         return ContextChange(before, job.gate.max_position + 1)
-    if not wanted.is_stated:
-        return ContextChange(before, before) if before else None
-    if not has_new_config:
-        return ContextChange(before, before or wanted.count)
+    if has_new_config and wanted.is_stated:
+        stretched = _stretched_context(job, former, before) if before else 0
+        return ContextChange(before, max(stretched, wanted.count), is_stretched=stretched > wanted.count)
+    if before:
+        return ContextChange(before, before)
+    return ContextChange(None, wanted.count) if wanted.is_stated else None
 
-    # Linear scaling leaves max_position_embeddings as it was, so its factor must be read from the change.
-    factor = _linear_factor(variants[0]) if len(variants) == 1 else None
-    if before and factor:
-        former_factor = _linear_factor(former) if former else None
-        growth = factor / former_factor if former_factor else _slowdown(job.original, variants[0])
-        stretched = round(min(before * growth, wanted.count * factor, MAX_POSITIONS))
-        if stretched > wanted.count:
-            return ContextChange(before, stretched, is_stretched=True)
-    return ContextChange(before, wanted.count)
+
+def _stretched_context(job: RepairJob, former: Variant | None, before: int) -> int:
+    """Return what linear scaling makes of a context of `before` positions, or 0 if there is no such scaling.
+
+    It leaves max_position_embeddings as it was, so the growth must be read from the change of the factor.
+    """
+    new, *others = job.against.variants
+    factor = _linear_factor(new)
+    if others or not factor:
+        return 0
+    former_factor = _linear_factor(former) if former else None
+    growth = factor / former_factor if former_factor else _slowdown(job.original, new)
+    return round(min(before * growth, new.position_range().count * factor, MAX_POSITIONS))
 
 
 def rope_change(job: RepairJob, own_config: Path | None) -> str | None:

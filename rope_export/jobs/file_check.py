@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rope_export.core.errors import OutputIsInputError, RequestError, as_request_error
 from rope_export.folders.genai_config import GenaiConfig
+from rope_export.folders.genai_interface import require_described
 from rope_export.folders.model_folder import ModelFolder
 from rope_export.folders.remote_data import fetch_data, fetch_tables
 from rope_export.jobs.genai_limits import JOINED_NOTE, as_its_provider_runs, within_context
@@ -157,7 +158,10 @@ class _Examination:
         if options.against is None and against.has_rope:
             remarks.extend(without_config(path, in_folder=bool(check.folder)))
 
-        if against.has_rope and (genai := GenaiConfig.of_decoder(path)):
+        genai = GenaiConfig.of_decoder(path, check.folder.root if check.folder else None)
+        if against.has_rope and genai:
+            if check.folder:
+                require_described(genai, stored.signature)
             file, scope = within_context(file, scope, against, genai.context_length)
             if genai.long_table_start:
                 scratch = None if self._rope_only else self._scratch

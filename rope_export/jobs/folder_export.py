@@ -13,6 +13,7 @@ from rope_export.core.errors import RequestError, UnsupportedError
 from rope_export.core.position_range import MIN_SEQUENCE_POSITIONS
 from rope_export.folders.companions import (
     GENERATION_CONFIG,
+    JS_DATA_COUNTS,
     companions_of,
     copy_file,
     js_data_name,
@@ -181,7 +182,7 @@ class FolderExport:
     def _write_settings(self, report: Report) -> None:
         config = self._document
         if self._config is not None and not self._is_for_genai:
-            config = with_js_settings(config, dtype=self._js_type, use_external_data_format=self._data_counts)
+            config = with_js_settings(config, dtype=self._js_type, **{JS_DATA_COUNTS: self._data_counts})
         write_json(self._output.place(CONFIG), config)
         for file in self._companions:
             copy_file(file, self._output.place(file.name))

@@ -9,14 +9,17 @@ from typing import Any
 
 from rope_export.core.errors import OutputIsInputError, RequestError
 from rope_export.folders.companions import (
+    GENERATION_CONFIG,
     JS_CONFIG,
+    JS_DATA_COUNTS,
     TOKENIZER_CONFIG,
     copy_file,
     js_data_name,
     with_js_settings,
     write_json,
 )
-from rope_export.folders.genai_config import GENAI_CONFIG, GenaiConfig
+from rope_export.folders.genai_config import GenaiConfig
+from rope_export.folders.genai_interface import require_described
 from rope_export.folders.model_folder import CONFIG, ModelFolder
 from rope_export.jobs.extending import ContextChange, context_change, rope_change
 from rope_export.jobs.own_config import NAME_THE_MODEL, NO_CONFIG, open_folder, with_own_config
@@ -40,6 +43,8 @@ from rope_export.verdict.decision import verdict_on_folder
 from rope_export.verdict.results import Report, relabelled
 
 ORT_FILE = "{} was left out, since an .ort file cannot be repaired. Convert the new .onnx file again."
+# These settings hold the most tokens that a text may have.
+LENGTH_LIMITS = {TOKENIZER_CONFIG: "model_max_length", GENERATION_CONFIG: "max_length"}
 
 
 class FolderRepair:
@@ -104,31 +109,28 @@ class FolderRepair:
 
     def _repair_with_rope(self, job: RepairJob, path: Path) -> Report:
         """Repair a file into the draft, and note how the folder's settings must change."""
-        genai = GenaiConfig.of_decoder(path)
-        if genai and genai.long_table_start:
-            job.original = with_table_chosen(job.original, genai.long_table_start)
-            thresholds = (variant.rope.schedule.threshold for variant in job.against.variants)
-            job.long_table_start = next(filter(None, thresholds), genai.long_table_start)
-        change = context_change(job, genai, self._folder.config_for(path), self._new_config is not None)
-        if change:
-            job.reach(change.after)
+        genai = GenaiConfig.of_decoder(path, self._folder.root)
+        own_config = self._folder.config_for(path)
         if genai:
-            job.context_length = change.after if change else genai.context_length
+            require_described(genai, job.original.signature)
+        if self._new_config:
+            _require_same_vocabulary(job)
+        change = _plan_context(job, genai, own_config, has_new_config=self._new_config is not None)
 
         report, draft = job.repair_and_verify()
         if not report.passed or draft is None:
             return report
         draft.move_to(self._place(path))
-        if report.changed and (rope := rope_change(job, self._folder.config_for(path))):
+        if report.changed and (rope := rope_change(job, own_config)):
             report.changed.append(rope)
         if change and change.before != change.after:
             report.changed.append(str(change))
+
         if genai and job.context_length:
-            self._settings[path.parent / GENAI_CONFIG] = genai.updated(
-                job.context_length, job.long_table_start
-            )
+            self._settings[genai.path] = genai.updated(job.context_length, job.long_table_start)
         self._update_config(path, change, has_data=draft.data is not None)
-        self._update_tokenizer(path, change)
+        if change:
+            self._lift_limits(path, change)
         return report
 
     def _config_path(self, file: Path) -> Path:
@@ -150,23 +152,26 @@ class FolderRepair:
         if change and change.is_stretched:
             config.get("text_config", config)["max_position_embeddings"] = change.after
         js_settings = config.get(JS_CONFIG)
-        chunks = js_settings.get("use_external_data_format") if isinstance(js_settings, dict) else None
-        if chunks:
-            # transformers.js is told the number of data files of each graph, or one number for them all.
-            if not isinstance(chunks, dict):
-                chunks = {other.name: chunks for other in self._folder.onnx_files}
-            config = with_js_settings(config, use_external_data_format=chunks | {file.name: int(has_data)})
-        if config != former or path != own:
+        counts = js_settings.get(JS_DATA_COUNTS) if isinstance(js_settings, dict) else None
+        if counts:
+            if not isinstance(counts, dict):
+                counts = {other.name: counts for other in self._folder.onnx_files}
+            config = with_js_settings(config, **{JS_DATA_COUNTS: counts | {file.name: int(has_data)}})
+        # A config that is in the folder and stays the same is copied byte for byte.
+        is_in_folder = path == own
+        if config != former or not is_in_folder:
             self._settings[path] = config
 
-    def _update_tokenizer(self, file: Path, change: ContextChange | None) -> None:
-        """Lift the tokenizer's limit with the context, since a longer prompt would be cut short."""
-        if change is None or change.before in (None, change.after):
+    def _lift_limits(self, file: Path, change: ContextChange) -> None:
+        """Move each limit that was the old context, since it would cut a longer text short."""
+        if change.before in (None, change.after):
             return
-        for path in {file.parent / TOKENIZER_CONFIG, self._config_path(file).with_name(TOKENIZER_CONFIG)}:
-            settings = json_object(read_text(path)) if path.exists() else {}
-            if settings.get("model_max_length") == change.before:
-                self._settings[path] = settings | {"model_max_length": change.after}
+        for folder in {file.parent, self._config_path(file).parent}:
+            for name, key in LENGTH_LIMITS.items():
+                path = folder / name
+                settings = json_object(read_text(path)) if path.exists() else {}
+                if settings.get(key) == change.before:
+                    self._settings[path] = settings | {key: change.after}
 
     def _copy_the_rest(self) -> None:
         stage("Copying the other files")
@@ -180,6 +185,36 @@ class FolderRepair:
 
     def _place(self, path: Path) -> Path:
         return self._output.place(path.relative_to(self._folder.root))
+
+
+def _plan_context(
+    job: RepairJob, genai: GenaiConfig | None, own_config: Path | None, has_new_config: bool
+) -> ContextChange | None:
+    """Tell the job how far its result must reach and how genai reads its tables. Return what that changes."""
+    if genai and genai.long_table_start:
+        job.original = with_table_chosen(job.original, genai.long_table_start)
+        thresholds = (variant.rope.schedule.threshold for variant in job.against.variants)
+        job.long_table_start = next(filter(None, thresholds), genai.long_table_start)
+    change = context_change(job, genai, own_config, has_new_config)
+    if change:
+        job.reach(change.after)
+    if genai:
+        job.context_length = change.after if change else genai.context_length
+    return change
+
+
+def _require_same_vocabulary(job: RepairJob) -> None:
+    """Refuse another model's config for a decoder. Its RoPE might fit, and the new folder would get it."""
+    variants = job.against.variants
+    upstream = variants[0].upstream if variants else None
+    vocab_size = getattr(upstream.config, "vocab_size", None) if upstream else None
+    signature = job.original.signature
+    widths = [info.shape[-1] for info in signature.outputs if info.name == "logits" and info.shape]
+    if signature.cache and vocab_size and widths and widths[0] not in (None, vocab_size):
+        raise RequestError(
+            f"{job.label} gives {widths[0]:,} logits, and --against has a vocab_size of {vocab_size:,}.",
+            "Name the config of the same model.",
+        )
 
 
 def _config_named_by(options: FixOptions) -> dict[str, Any] | None:

@@ -200,6 +200,10 @@ class RepairJob:
         if self.long_table_start:
             assert self.context_length is not None
             file = with_tables_joined(file, self.long_table_start, self.context_length)
+            if recorded_last_position(file.model) is not None:
+                # The stored table ends with the context, however far the computed one reached.
+                record_last_position(file.model, self.context_length - 1)
+                file.follow_recorded_range()
         require_runnable(file.signature, gate.provider)
         record_writer(file.model, "fix")
         path = Path(tempfile.mkdtemp(dir=self.scratch), Path(self.options.output).name)

@@ -15,6 +15,8 @@ CACHE_WRITERS = ("TensorScatter", *SCATTERS)
 # Each takes triples of a tensor, its scale and its zero point, and then the result's scale and zero point.
 # They are named without their domain.
 QUANTIZED_OPERATORS = ("QLinearMatMul", "QLinearAdd", "QLinearMul", "QLinearSigmoid")
+# At this accuracy_level, MatMulNBits quantizes its input and multiplies in int8.
+INT8_ARITHMETIC = 4
 
 HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 HALF_TYPE_NAMES = {ir.DataType.FLOAT16: "fp16", ir.DataType.BFLOAT16: "bf16"}

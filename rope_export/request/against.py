@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
-from rope_export.core.errors import RequestError, brief
+from rope_export.core.errors import RequestError, UnsupportedError, brief
 from rope_export.core.sizes import Size
 from rope_export.onnx_files.example_inputs import Examples
 from rope_export.onnx_files.interface.cache_roles import is_cache_name
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from rope_export.backbones.reference.backbone import Backbone
 
 ONLY_LOADED = "a part with no RoPE was only loaded"
+TOWER_INTERFACE = ["pixel_values", "image_features"]
 
 
 def load_against(
@@ -105,18 +106,26 @@ def _is_description(source: object, rope_only: bool) -> bool:
 
 
 def _without_rope(file: OnnxFile, checkpoint: "Model | None") -> tuple[Against, OnnxFile]:
-    """Return what a part with no RoPE is held to. Only embeddings have inputs that all exporters agree on."""
-    if file.kind is not FileKind.EMBEDDINGS:
-        return Against(has_rope=False, lacks_runs=ONLY_LOADED), file
+    """Return what a part with no RoPE is held to. It is run only where exporters agree on its interface."""
+    only_loaded = Against(has_rope=False, lacks_runs=ONLY_LOADED), file
+    names = [info.name for info in (*file.signature.inputs, *file.signature.outputs)]
+    is_embeddings = file.kind is FileKind.EMBEDDINGS
+    if not is_embeddings and names != TOWER_INTERFACE:
+        return only_loaded
     if config_document(checkpoint) is None:
-        return Against(has_rope=False), file
+        return (Against(has_rope=False), file) if is_embeddings else only_loaded
 
     from rope_export.backbones.loading.resolve import load_backbone
     from rope_export.verification.outputs.model_inputs import ModelInputs
 
     assert checkpoint is not None
-    backbone = load_backbone(checkpoint, kind=FileKind.EMBEDDINGS)
-    return against_backbone(backbone), file.fed_by(ModelInputs(backbone, file.model, []).feeder)
+    try:
+        backbone = load_backbone(checkpoint, kind=file.kind)
+        return against_backbone(backbone), file.fed_by(ModelInputs(backbone, file.model, []).feeder)
+    except UnsupportedError:
+        if is_embeddings:
+            raise
+        return only_loaded
 
 
 def _refuse_model_options(options: AgainstOptions, rope_only: bool) -> None:

@@ -209,6 +209,11 @@ def _fixed_past(asked_past: int | None, signature: Signature) -> int:
         )
     if asked_past and file_past not in (None, asked_past):
         raise RequestError(f"The file's past is fixed at {file_past}.", "Leave out --past.")
+    if asked_past and not file_past and signature.refuses_left_padding:
+        raise RequestError(
+            "A past of a fixed size is padded on the left, which a file that was made for genai refuses.",
+            "Fix the sizes of the file that it was made from.",
+        )
 
     past = asked_past or file_past or 0
     if signature.decodes and not past:

@@ -22,7 +22,8 @@ PART_NAMES = {
 
 @dataclass(frozen=True)
 class FilePart:
-    # What --part would say, or None if the model has only one part with RoPE or nothing tells which.
+    # What --part would say. None leaves the choice to the loader, which takes a model's only part with RoPE,
+    # and asks for --part if there are several.
     name: str | None = None
     has_rope: bool = True
 

@@ -49,8 +49,16 @@ class OutputFolder:
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
 
-    def publish(self) -> list[str]:
+    def earlier_files(self) -> list[Path]:
+        """Return the files that this command wrote into the destination, and that are still there."""
+        paths = (self.destination / name for name in _listed_files(self.destination, self.command))
+        return [path for path in paths if path.is_file()]
+
+    def publish(self, adds: bool = False) -> list[str]:
         """Move the draft into place, and return the paths that were written.
+
+        Args:
+            adds: Whether the earlier output's other files stay. Otherwise it is replaced as a whole.
 
         Raises:
             RequestError: A file of the same name may not be replaced. Nothing has changed then.
@@ -59,26 +67,36 @@ class OutputFolder:
         unmap_unreachable_files()
         files = sorted(path for path in self.draft.rglob("*") if path.is_file())
         hashes = {path.relative_to(self.draft).as_posix(): sha256_of(path) for path in files}
-        manifest = {"written_by": self.command, "files": hashes}
+        earlier = _unchanged_files(self.destination, self.command)
+        kept = earlier if adds else {}
+        manifest = {"written_by": self.command, "files": kept | hashes}
         self.place(MANIFEST).write_text(json.dumps(manifest, indent=1), "utf-8")
         for path in (*files, self.draft / MANIFEST):
             flush(path)
 
         if self.destination.exists():
-            self._replace_files(list(hashes))
+            for name in hashes.keys() - earlier.keys():
+                self._require_free(name)
+            self._exchange(list(hashes), outdated=earlier.keys() - kept.keys())
         else:
             self.draft.rename(self.destination.resolve())
         return [str(self.destination / name) for name in hashes]
 
-    def _replace_files(self, names: list[str]) -> None:
-        """Exchange the earlier output for the draft's files. If that fails halfway, it is undone."""
-        earlier = _unchanged_files(self.destination, self.command)
+    def _require_free(self, name: str) -> None:
+        """Refuse a name that would lead out of the destination, or replace what may not be."""
+        path = self.destination / name
+        if not path.parent.resolve().is_relative_to(self.destination.resolve()):
+            raise RequestError(f"{path.parent} is a link that leads out of the folder.", ANOTHER_PATH)
+        for folder in (self.destination / parent for parent in Path(name).parents):
+            if os.path.lexists(folder) and not folder.is_dir():
+                raise RequestError(f"Cannot write {path}: {folder} is not a folder.", "Move it away.")
         kind = OutputKind(f"a file as `rope-export {self.command}` wrote it", lambda _: False)
-        for name in set(names) - set(earlier):
-            require_replaceable(self.destination / name, kind, self.force)
+        require_replaceable(path, kind, self.force)
 
+    def _exchange(self, names: list[str], outdated: set[str]) -> None:
+        """Put the draft's files in place, and remove the outdated. If that fails halfway, it is undone."""
         with ExitStack() as undo:
-            for number, name in enumerate({*earlier, *names, MANIFEST}):
+            for number, name in enumerate({*outdated, *names, MANIFEST}):
                 if os.path.lexists(self.destination / name):
                     _move(self.destination / name, self.scratch / f"replaced-{number}", undo)
             for name in (*names, MANIFEST):
@@ -122,7 +140,7 @@ def _require_earlier_output(folder: Path, command: str) -> None:
             f"{folder} is not empty, and is not a folder that `rope-export {command}` wrote.",
             "Choose another path, or pass --force to write into it.",
         )
-    for name in sorted(listed.keys() - set(_unchanged_files(folder, command))):
+    for name in sorted(listed.keys() - _unchanged_files(folder, command).keys()):
         if (folder / name).exists():
             raise RequestError(f"{folder / name} has changed since it was written.", FORCE_IT)
 
@@ -136,12 +154,12 @@ def _listed_files(folder: Path, command: str) -> dict[str, str]:
         return {}  # The folder is then taken for someone else's.
 
 
-def _unchanged_files(folder: Path, command: str) -> list[str]:
-    """Return those of the manifest's files that lie in the folder just as they were written."""
-    unchanged = []
+def _unchanged_files(folder: Path, command: str) -> dict[str, str]:
+    """Return the hashes of the manifest's files that lie in the folder just as they were written."""
+    unchanged = {}
     for name, digest in _listed_files(folder, command).items():
         path = folder / name
         is_inside = path.resolve().is_relative_to(folder.resolve())
         if is_inside and path.is_file() and not is_read_only(path) and sha256_of(path) == digest:
-            unchanged.append(name)
+            unchanged[name] = digest
     return unchanged

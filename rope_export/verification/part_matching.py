@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rope_export.core.errors import NotRunError
+from rope_export.core.errors import NotRunError, UnsupportedError, brief
 from rope_export.core.scenarios import Step
 from rope_export.core.sizes import Size
 from rope_export.onnx_files.interface.feeding import Feeder
@@ -28,7 +28,7 @@ def matched(against: Against, file: OnnxFile, sizes: Sequence[Size]) -> tuple[Ag
 
     from rope_export.backbones.vision_towers import Patches
 
-    laid_out = _with_layouts(file, against.variants[0], sizes)
+    laid_out = _with_layouts(file, against.variants[0], sizes, has_weights=against.backbone is not None)
     if laid_out:
         return against, laid_out
     if against.backbone and isinstance(against.backbone.inputs, Patches):
@@ -55,7 +55,9 @@ def _of_one_half(variants: Sequence[Variant], file: OnnxFile) -> Sequence[Varian
     return [replace(variants[0], upstream=upstream, layers=tuple(range(len(stack))))]
 
 
-def _with_layouts(file: OnnxFile, variant: Variant, sizes: Sequence[Size]) -> OnnxFile | None:
+def _with_layouts(
+    file: OnnxFile, variant: Variant, sizes: Sequence[Size], has_weights: bool
+) -> OnnxFile | None:
     """Return a tower's file with a feeder that knows the order of its patches, if that can be had."""
     from rope_export.backbones.tower_layouts import tower_layouts
 
@@ -67,14 +69,22 @@ def _with_layouts(file: OnnxFile, variant: Variant, sizes: Sequence[Size]) -> On
     known_names = layouts.at(Step(Size(1))).inputs
     # Processors call it image_grid_thw or video_grid_thw.
     names = {info.name for info in signature.inputs if info.name in known_names or "grid_thw" in info.name}
-    content = [info for info in signature.having(*CONTENT) if info.name not in names]
-    if len(content) != 1 or len(names) + 1 != len(signature.inputs):
+    others = [info for info in signature.inputs if info.name not in names]
+    if names and len(others) > 1 and not has_weights:
+        unknown = ", ".join(brief(info.name) for info in others)
+        raise UnsupportedError(
+            f"One of the tower's inputs {unknown} holds its patches, and how to make the rest is not known.",
+            f"Name them as transformers does: {', '.join(known_names)}.",
+        )
+    if len(others) != 1 or others[0].role not in CONTENT:
         return None
 
-    is_fixed = content[0].shape[0] is not None
+    # A tower either is told the layout of any number of patches, or has one grid's built in.
+    is_fixed = others[0].shape[0] is not None
     has_own_grid = bool(recorded_grid(file.model)) or any(size.grid for size in sizes)
-    has_constant_layout = is_fixed and not names and has_own_grid
-    if not has_constant_layout and (is_fixed or not names):
+    takes_layout = bool(names) and not is_fixed
+    has_constant_layout = not names and is_fixed and has_own_grid
+    if not takes_layout and not has_constant_layout:
         return None
     inputs = tuple(_as_layout(info) if info.name in names else _as_patches(info) for info in signature.inputs)
     signature = replace(signature, inputs=inputs, merge=layouts.merge, layout_inputs=frozenset(names))

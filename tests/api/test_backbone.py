@@ -131,8 +131,8 @@ def test_custom_inputs(tmp_path):
     rope_export.backbone((model, inputs), tmp_path / "m.onnx").raise_for_failure()
     [value] = onnx.load(tmp_path / "m.onnx").graph.output
     assert [dim.dim_param or dim.dim_value for dim in value.type.tensor_type.shape.dim] == [
-        "batch",
-        "tokens",
+        "batch_size",
+        "sequence_length",
         64,
     ]
     embeddings = torch.randn(3, 21, 64)

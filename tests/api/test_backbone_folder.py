@@ -18,7 +18,7 @@ from model_folders import (
 from support import codes_of, write_json
 from transformers.exporters.utils import precompute_export_inputs
 
-from rope_export import RequestError, UnsupportedError, backbone, check
+from rope_export import RequestError, UnsupportedError, backbone, check, fix
 
 CAUSAL = transformers.AutoModelForCausalLM
 WITH_IMAGES = transformers.AutoModelForImageTextToText
@@ -107,11 +107,39 @@ def test_quantized_weights_leave_the_rope_alone(tmp_path):
     assert "low-snr" in codes_of(check(tmp_path / "out", tmp_path / "model", min_snr=80))
 
 
+@pytest.mark.slow
+def test_an_int4_folder_is_made_ready_for_genai(tmp_path):
+    saved(tmp_path / "model", CAUSAL, "llama", **SIZES)
+    backbone(tmp_path / "model", f"{tmp_path}/out/", quantize="int4").raise_for_failure()
+    fix(tmp_path / "out", tmp_path / "genai", target="genai").raise_for_failure()
+    with pytest.raises(RequestError, match="padded on the left"):
+        fix(tmp_path / "genai", tmp_path / "fixed", length=1, past=31)
+
+
+@pytest.mark.slow
+def test_a_tower_with_no_rope_is_compared_with_the_models_weights(tmp_path):
+    tower = {"model_type": "clip_vision_model", "hidden_size": 32, "intermediate_size": 48, "image_size": 8}
+    tower |= {"patch_size": 4, "num_hidden_layers": 2, "num_attention_heads": 2}
+    text = SIZES | {"model_type": "llama", "num_hidden_layers": 1}
+    settings = {"text_config": text, "vision_config": tower, "image_token_index": 97, "image_seq_length": 4}
+    saved(tmp_path / "model", WITH_IMAGES, "llava", **settings)
+    backbone(tmp_path / "model", f"{tmp_path}/out/").raise_for_failure()
+    assert check(tmp_path / "out", tmp_path / "model").passed
+
+    def negate_the_patches(graph):
+        [convolution] = (node for node in graph.node if node.op_type == "Conv")
+        edit_initializer(graph, convolution.input[1], np.negative)
+
+    edit_graph(tmp_path / "out/onnx/vision_encoder.onnx", negate_the_patches)
+    report = check(tmp_path / "out", tmp_path / "model")
+    assert [file.part for file in report.files if not file.passed] == ["vision tower"]
+
+
 @pytest.mark.quick
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"quantize": "int3"}, "int4"),
+        ({"quantize": "int3"}, "Unknown --quantize"),
         ({"quantize": "int4", "target": "portable"}, "MatMulNBits"),
         ({"min_snr": 9}, "--quantize"),
     ],

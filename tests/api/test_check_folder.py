@@ -8,6 +8,7 @@ from model_folders import builders_folder, copy_of, edit_graph, edit_initializer
 from support import ROOT, cli, codes_of, finding_of, parse_graph
 
 from rope_export import RequestError, check
+from rope_export.folders.model_folder import ModelFolder
 
 SAMPLES = ROOT.parent / "shared" / "corpus" / "folders.tar.xz"
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5000\n"
@@ -102,6 +103,8 @@ def test_a_short_context_length_counts_only_if_the_tables_end_there(folder):
         ),
         (lambda document: document["model"].update(context_length="many"), "not a whole number"),
         (lambda document: document["search"].update(max_length=513), "past its context_length"),
+        (lambda document: document["model"].update(context_length="512"), "not a whole number"),
+        (lambda document: document["model"]["decoder"].pop("filename"), "no `filename`"),
         (lambda document: document.pop("model"), "no table"),
     ],
 )
@@ -109,6 +112,50 @@ def test_a_genai_config_that_genai_refuses_is_named(folder, edit, cause):
     edit_json(folder / "genai_config.json", edit)
     with pytest.raises(RequestError, match=f"genai_config.json.*{cause}"):
         check(folder)
+
+
+@pytest.mark.parametrize(
+    ("setting", "value"),
+    [
+        ("outputs", {"present_key_names": "present.%d.value", "present_value_names": "present.%d.key"}),
+        ("inputs", {"input_ids": "attention_mask"}),
+        ("head_size", 32),
+        ("num_hidden_layers", 1),
+    ],
+)
+def test_a_genai_config_must_describe_its_decoder(folder, setting, value):
+    edit_json(
+        folder / "genai_config.json", lambda document: document["model"]["decoder"].update({setting: value})
+    )
+    with pytest.raises(RequestError, match=r"genai_config.json: Its \w+ gives .* and the graph has"):
+        check(folder, rope_only=True)
+
+
+def test_a_decoder_in_a_subfolder_is_held_to_the_genai_config_too(folder):
+    (folder / "text").mkdir()
+    (folder / "model.onnx").rename(folder / "text/model.onnx")
+    moved = {"filename": "text/model.onnx"}
+    edit_json(folder / "genai_config.json", lambda document: document["model"]["decoder"].update(moved))
+    set_context(folder, 600)
+    assert "rope-range" in codes_of(check(folder, rope_only=True))
+
+
+@pytest.mark.quick
+def test_a_link_to_a_folder_hides_none_and_a_cycle_ends(folder):
+    (folder / "real").mkdir()
+    (folder / "real/other.onnx").touch()
+    (folder / "link").symlink_to("real")
+    (folder / "real/back").symlink_to("..")
+    names = [path.relative_to(folder).as_posix() for path in ModelFolder.open(str(folder)).onnx_files]
+    assert names == ["link/other.onnx", "model.onnx", "real/other.onnx"]
+
+
+@pytest.mark.parametrize("name", ["input_values", "pixel_values"])
+def test_a_tower_that_lost_its_attention_is_no_part_without_rope(folder, name):
+    graph = f"g (float[b, t, 4] {name}) => (float[b, t, 4] states) {{ states = Relu({name}) }}"
+    onnx.save(parse_graph(graph), folder / "tower.onnx")
+    report = check(folder, rope_only=True)
+    assert [file.passed for file in report.files] == [True, False]
 
 
 def test_a_file_that_genai_names_must_be_there(folder):

@@ -57,6 +57,24 @@ def test_an_extended_folder_generates_in_genai_past_its_old_context(built, folde
     assert not fix(tmp_path / "long", tmp_path / "again", against=config).changed
 
 
+@pytest.mark.slow
+def test_a_stretched_context_stretches_again(folder, tmp_path):
+    write_json(folder / "generation_config.json", {"max_length": 512})
+    for factor in (2, 4):
+        scaling = {"rope_scaling": {"rope_type": "linear", "factor": float(factor)}}
+        config = write_json(tmp_path / f"{factor}.json", TEXT | scaling)
+        fix(folder, tmp_path / f"by-{factor}", against=config).raise_for_failure()
+        folder = tmp_path / f"by-{factor}"
+        assert read_json(folder / "genai_config.json")["model"]["context_length"] == 512 * factor
+        assert read_json(folder / "generation_config.json") == {"max_length": 512 * factor}
+
+
+def test_another_models_config_does_not_enter_the_folder(folder, tmp_path):
+    config = write_json(tmp_path / "other.json", TEXT | {"vocab_size": 200})
+    with pytest.raises(RequestError, match=r"101 logits.*vocab_size of 200"):
+        fix(folder, tmp_path / "out", against=config)
+
+
 def joined_tables(function, long_factor):
     """Longrope's 40 short rows and then its 512 long ones, in float64."""
     frequencies = 1e4 ** -(np.arange(8) / 8)
@@ -74,7 +92,7 @@ def joined_tables(function, long_factor):
 def test_joined_tables_are_read_as_their_provider_does_and_stay_joined(tmp_path, provider, option):
     folder, _ = builders_folder(tmp_path, "longrope")
 
-    def join(long_factor, start):
+    def join(long_factor, start, provider=provider):
         edit_table(folder / "model.onnx", "cos", lambda _: joined_tables(np.cos, long_factor))
         edit_table(folder / "model.onnx", "sin", lambda _: joined_tables(np.sin, long_factor))
         options = {"provider_options": [{provider: {option: str(start)}}]}
@@ -83,6 +101,8 @@ def test_joined_tables_are_read_as_their_provider_does_and_stay_joined(tmp_path,
             lambda document: document["model"]["decoder"].update(session_options=options),
         )
 
+    join(long_factor=4, start=40, provider="cuda")
+    assert not check(folder, rope_only=True).passed
     join(long_factor=4, start=40)
     assert check(folder).passed
     with pytest.raises(RequestError, match="whole folder"):

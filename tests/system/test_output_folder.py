@@ -77,6 +77,22 @@ def test_a_manifest_cannot_name_a_file_outside_its_folder(tmp_path):
     assert (tmp_path / "a").read_text() == "1"
 
 
+def test_a_linked_subfolder_is_not_written_through(tmp_path):
+    (tmp_path / "input").mkdir()
+    (tmp_path / "input/model.onnx").write_text("mine")
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/onnx").symlink_to(tmp_path / "input")
+    with pytest.raises(RequestError, match="leads out of the folder"):
+        write(tmp_path / "out", {"onnx/model.onnx": "new"}, force=True)
+    assert read(tmp_path / "input") == {"model.onnx": "mine"}
+
+
+def test_a_file_in_the_place_of_a_subfolder_is_named(tmp_path):
+    (tmp_path / "onnx").write_text("mine")
+    with pytest.raises(RequestError, match="onnx is not a folder"):
+        write(tmp_path, {"onnx/model.onnx": "new"}, force=True)
+
+
 def test_a_run_may_not_read_its_own_output(tmp_path):
     write(tmp_path, {"config.json": "{}"})
     with pytest.raises(RequestError, match="also an input"), writing_folder(tmp_path, "fix", force=True):

@@ -16,7 +16,8 @@ LayerStates = Mapping[str, Tensor]
 def cache_of(layers: Sequence[LayerStates], repeated_states: int = 0) -> Any:
     """Return a cache with these tensors. Every layer keeps every token, and a mask makes its window.
 
-    Cross-attention's keys for the first `repeated_states` of the states that the model is given are in it.
+    The model is given some of an encoder's states, and appends their keys and values to cross-attention's.
+    The first `repeated_states` of those are in the cache already, and so are not appended again.
     """
     from transformers import DynamicCache, EncoderDecoderCache
 

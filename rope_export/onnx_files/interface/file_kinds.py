@@ -13,6 +13,8 @@ from rope_export.onnx_files.operator_groups import RUNTIME_DOMAIN
 RESULT_NAME = re.compile("logits|last_hidden_state|pooler|(token|sentence)_embedding", re.IGNORECASE)
 PIXEL_NAME = re.compile("pixel|image|video|patch", re.IGNORECASE)
 AUDIO_NAME = re.compile("input_(values|features)|audio|wave|speech|mel", re.IGNORECASE)
+# transformers' processors give images and sound under these names.
+PROCESSED_NAMES = ("pixel_values", "input_values", "input_features")
 # These hold a whole attention layer or a rotation, or a compiled graph that may.
 MAY_ATTEND = re.compile("Attention|Rotary|EPContext")
 
@@ -35,8 +37,10 @@ def kind_of(model: ir.Model, signature: Signature) -> FileKind:
         return FileKind.DECODER
 
     # A file that goes from a model's input to its result must have its layers, whatever is left of them.
-    is_whole = bool(result_names) and (takes_tokens or bool(signature.having(Role.PIXELS)))
-    if not is_whole and not _may_attend(model, signature):
+    takes_pixels = any(info.role == Role.PIXELS or PIXEL_NAME.search(info.name) for info in content)
+    takes_sound = any(AUDIO_NAME.search(info.name) for info in content)
+    is_whole = bool(result_names) and (takes_tokens or takes_pixels or takes_sound)
+    if not is_whole and not _is_tower(signature) and not _may_attend(model, signature):
         takes_only_ids = [info.role for info in signature.inputs] == [Role.IDS]
         return FileKind.EMBEDDINGS if takes_only_ids else FileKind.NO_ATTENTION
     if takes_tokens:
@@ -44,9 +48,13 @@ def kind_of(model: ir.Model, signature: Signature) -> FileKind:
         return FileKind.DECODER if gives_logits else FileKind.ENCODER
     if signature.two_dimensional or any(PIXEL_NAME.search(info.name) for info in content):
         return FileKind.VISION_TOWER
-    if any(AUDIO_NAME.search(info.name) for info in content):
-        return FileKind.AUDIO_ENCODER
-    return FileKind.ENCODER
+    return FileKind.AUDIO_ENCODER if takes_sound else FileKind.ENCODER
+
+
+def _is_tower(signature: Signature) -> bool:
+    """Tell whether a file takes what a processor makes, and is no processor itself."""
+    takes_them = any(info.name in PROCESSED_NAMES for info in signature.inputs)
+    return takes_them and not any(info.name in PROCESSED_NAMES for info in signature.outputs)
 
 
 def _may_attend(model: ir.Model, signature: Signature) -> bool:

@@ -9,15 +9,13 @@ from rope_export.detect.sites import detect_rope
 from rope_export.onnx_files.dataflow import Flow
 from rope_export.onnx_files.editing import Editor, runtime_node, substitute
 from rope_export.onnx_files.nodes import operator
-from rope_export.onnx_files.operator_groups import RUNTIME_DOMAIN
+from rope_export.onnx_files.operator_groups import INT8_ARITHMETIC, RUNTIME_DOMAIN
 from rope_export.rewrite.base import Rewrite, Workspace
 from rope_export.system.stages import progress
 
 BITS = {"int4": 4, "int8": 8}
 # This many weights share a scale, as in genai's builder.
 BLOCK_SIZE = 32
-# At this level, a CPU multiplies in int8. That is the builder's choice for int4, and several times as fast.
-INT8_ARITHMETIC = 4
 
 
 class QuantizeWeights(Rewrite):
@@ -94,6 +92,7 @@ def _quantized_product(matrix: ir.TensorProtocol, bits: int) -> ir.Node:
         ir.to_proto(ir.Model(graph, ir_version=10)),
         bits=bits,
         block_size=BLOCK_SIZE,
+        # That is the choice of genai's builder for int4, and several times as fast on a CPU.
         accuracy_level=INT8_ARITHMETIC if bits == BITS["int4"] else None,
     )
     quantizer.process()

@@ -18,6 +18,7 @@ from rope_export.onnx_files.interface.cache import Cache
 from rope_export.onnx_files.interface.signature import Role
 from rope_export.onnx_files.nodes import operator
 from rope_export.onnx_files.onnx_file import OnnxFile
+from rope_export.onnx_files.operator_groups import INT8_ARITHMETIC
 from rope_export.onnx_files.precision import output_precisions
 from rope_export.rewrite.opset import raise_opset
 from rope_export.runtimes.ort import CpuSession, open_session
@@ -250,6 +251,8 @@ class OriginalFile(Reference):
             if value in content and index == deciding_input:
                 if node.op_type in QUANTIZER_NOISE:
                     return QUANTIZER_NOISE[node.op_type]
+                if node.attributes.get_int("accuracy_level") == INT8_ARITHMETIC:
+                    return QUANTIZER_NOISE["DynamicQuantizeMatMul"]
                 if node.op_type in ROUTERS:
                     return SUM_ROUNDINGS * unit
             return unit if value in products else 0.0

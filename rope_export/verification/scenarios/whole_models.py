@@ -96,7 +96,9 @@ def _wrongly_padded(signature: Signature) -> Iterator[Scenario]:
     if not signature.refuses_left_padding or not signature.having(Role.MASK):
         return
     size = signature.fitted(Size(3))
-    for where, past, padded in (("on the left", 0, 0), ("inside", 0, 1), ("after the prompt", 2, -1)):
+    # Where the file fixes fewer than three tokens, a past makes up the rest.
+    least = max(3 - size.tokens, 0)
+    for where, past, padded in (("on the left", least, 0), ("inside", least, 1), ("after the prompt", 2, -1)):
         mask = np.ones((size.batch, past + size.tokens), bool)
         mask[:, padded] = False
         yield Scenario(f"padding {where}", (Step(size, past=past, mask=mask),), invalid=True)
