@@ -12,14 +12,12 @@ from torch import nn
 from rope_export.backbones.calling import takes
 from rope_export.backbones.vision_towers import GRID, PIXELS, Tower
 from rope_export.core.scenarios import Step
-from rope_export.core.sizes import Grid, Size
-from rope_export.onnx_files.interface.patch_layout import PatchLayout
+from rope_export.core.sizes import Grid
+from rope_export.onnx_files.interface.patch_layout import SEVERAL_WINDOWS, PatchLayout
 from rope_export.sources.upstream.quiet import quiet_transformers
 from rope_export.sources.upstream.skeleton import Skeleton
 from rope_export.sources.variant import Upstream
 
-# This grid is several windows high and wide, and ends inside a window.
-TRIAL_GRID = (12, 20)
 REMEMBERED_GRIDS = 16
 
 
@@ -53,7 +51,7 @@ class TowerLayouts:
 
     def learn_from(self, rotary: nn.Module) -> bool:
         """Run the tower to see which layers have windows. Tell whether all get the layout's tables."""
-        arrays = self._tower.inputs.make(Size(int(np.prod(TRIAL_GRID)), TRIAL_GRID))
+        arrays = self._tower.inputs.make(SEVERAL_WINDOWS)
         layout = self._make(tuple(arrays[GRID][0, 1:].tolist()), images=1)
         given: dict[str, Any] = {}
         with ExitStack() as stack:
@@ -81,13 +79,14 @@ class TowerLayouts:
     def _make(self, grid: Grid, images: int) -> PatchLayout:
         height, width = grid
         inputs = self._tower.layout_of(torch.tensor([[1, height // images, width]] * images))
-        positions = inputs["position_ids"]
+        order = np.arange(len(inputs["position_ids"]))
         if "window_index" in inputs:
             # The windows are put together from whole blocks of merged patches.
-            positions = positions.reshape(-1, self.merge**2, 2)[inputs["window_index"]].reshape(-1, 2)
+            order = order.reshape(-1, self.merge**2)[inputs["window_index"]].ravel()
+        positions = inputs["position_ids"][order]
         ends = inputs["cu_seqlens"]
         return PatchLayout(
-            inputs, positions.T, _segments(ends), _segments(inputs.get("cu_window_seqlens", ends))
+            inputs, order, positions.T, _segments(ends), _segments(inputs.get("cu_window_seqlens", ends))
         )
 
 

@@ -43,6 +43,7 @@ from rope_export.verification.inspection import inspect_absence_of_rope, inspect
 from rope_export.verification.outputs.file_reference import OriginalFile
 from rope_export.verification.remedies import Context
 from rope_export.verification.rope.evidence import RopeEvidence, compare_rope
+from rope_export.verification.rope.patch_order import with_patch_order
 from rope_export.verification.rope.reporting import found_ropes, rope_observations
 from rope_export.verification.running.reference import Reference
 from rope_export.verification.running.runner import running
@@ -140,6 +141,9 @@ class WholeFile:
                 stage("Running each attention layer")
                 self._attention = prove_attention(rope_evidence, against.variants)
                 self._evidence = settled(rope_evidence, self._attention)
+                if against.backbone is None:
+                    # With weights, the outputs show the order, even that of a model with one of its own.
+                    self._evidence = with_patch_order(self._evidence)
             except RunError as error:
                 self._error = error
 

@@ -15,7 +15,7 @@ from model_folders import (
     read_json,
     saved,
 )
-from support import codes_of, write_json
+from support import codes_of, finding_of, write_json
 from transformers.exporters.utils import precompute_export_inputs
 
 from rope_export import RequestError, UnsupportedError, backbone, check, fix
@@ -245,6 +245,29 @@ def test_the_three_files_of_a_vision_language_model_give_its_logits(tmp_path):
         copy = copy_of(tmp_path / "out", tmp_path / wrong)
         edit_graph(copy / "onnx/vision_encoder.onnx", read_other_ends)
         assert "attention-mask" in codes_of(check(copy, rope_only=True))
+
+    # It also shows patches that do not follow their tables into the windows, or do not come back from them.
+    for gather, text in ((0, "attention gets patch"), (-1, "pooler_output has merged patch")):
+
+        def skip_reordering(graph, gather=gather):
+            indexed, with_pixels = {"window_index"}, {"pixel_values"}
+            gathers = []
+            for node in graph.node:
+                if node.op_type == "Shape":
+                    continue
+                if with_pixels.intersection(node.input):
+                    with_pixels.update(node.output)
+                    if node.op_type.startswith("Gather") and node.input[1] in indexed:
+                        gathers.append(node)
+                elif indexed.intersection(node.input):
+                    indexed.update(node.output)
+            gathers[gather].CopyFrom(
+                onnx.helper.make_node("Identity", gathers[gather].input[:1], gathers[gather].output)
+            )
+
+        copy = copy_of(tmp_path / "out", tmp_path / text)
+        edit_graph(copy / "onnx/vision_encoder.onnx", skip_reordering)
+        assert text in finding_of(check(copy, rope_only=True), "rope-positions").message
 
     edit_graph(
         files / "embed_tokens.onnx",

@@ -130,7 +130,7 @@ TOWER_LAYOUT = "position_ids", "cu_seqlens", "window_index", "cu_window_seqlens"
     [
         ("eva02", {"architecture": "eva02_tinny_patch14_224"}, {}, "eva02_tiny_patch14_224"),
         ("eva02", {"model_args": {"checkpoint_path": "other.pth"}}, {}, "names other weights"),
-        ("eva02", {}, {"cache": True}, "--cache is for"),
+        ("eva02", {}, {"cache": True}, "are for transformers' decoders"),
         ("eva02", {}, {"revision": "main"}, "--revision is for"),
         ("flux", {"_class_name": "Mine"}, {}, "remote code"),
         ("flux", {}, {"grid": "4x4"}, "--inputs FILE.npz"),

@@ -16,7 +16,8 @@ FILES = st.dictionaries(NAMES, st.text("ab", min_size=1, max_size=3), min_size=1
 
 
 def write(folder, files, command="fix", force=False):
-    with writing_folder(folder, command, force) as output:
+    # Waiting for the disk would take most of the time.
+    with mock.patch("os.fsync"), writing_folder(folder, command, force) as output:
         for name, text in files.items():
             output.place(name).write_text(text)
         output.publish()

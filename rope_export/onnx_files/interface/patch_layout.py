@@ -7,6 +7,10 @@ import numpy as np
 
 from rope_export.core.dtypes import Arrays
 from rope_export.core.scenarios import Step
+from rope_export.core.sizes import Size
+
+# This grid is several windows high and wide, and ends inside a window.
+SEVERAL_WINDOWS = Size(12 * 20, (12, 20))
 
 
 @dataclass(frozen=True)
@@ -15,6 +19,8 @@ class PatchLayout:
 
     # grid_thw and the inputs that follow from it, by name.
     inputs: Arrays
+    # `[patches]`: the row of the tower's input that each patch comes from.
+    order: np.ndarray
     # `[2, patches]`: the row and the column of each patch, within its image.
     positions: np.ndarray
     # `[patches]`: the number of each patch's image, and that of its window.
