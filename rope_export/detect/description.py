@@ -10,6 +10,7 @@ from rope_export.core.scenarios import Step
 from rope_export.core.sizes import Size
 from rope_export.detect.sites import Detection, RopeSite
 from rope_export.detect.tables.fitting import FINE, Fit, fit, theta_of
+from rope_export.detect.tables.grid_frequencies import fit_on_grids
 from rope_export.detect.tables.inner_positions import find_inner_positions
 from rope_export.detect.tables.sampling import Sampler
 from rope_export.detect.tables.survey import LONGEST_PROMPT, SHORT, Survey, flattened
@@ -60,10 +61,17 @@ def describe(detection: Detection, site: RopeSite, surveyed: int | None = None) 
         return described
 
     inner = find_inner_positions(detection, site)
-    if inner is None:
-        return described
-    rope = inner.rope
-    return _with_frequencies(described, np.array(rope.axes), rope.schedule.at(1), rope.amplitude)
+    if inner:
+        rope = inner.rope
+        return _with_frequencies(described, np.array(rope.axes), rope.schedule.at(1), rope.amplitude)
+    if signature.two_dimensional:
+        with suppress(RunError, NotRunError):
+            if fitted := fit_on_grids(sampler):
+                tolerance = _relative_uncertainty(fitted)
+                return _with_frequencies(
+                    described, fitted.axes, fitted.frequencies, fitted.amplitude, tolerance
+                )
+    return described
 
 
 def _along_a_sequence(described: FoundRope, sampler: Sampler, surveyed: int | None) -> FoundRope:

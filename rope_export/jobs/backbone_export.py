@@ -20,7 +20,7 @@ from rope_export.backbones.spellings.survey import spellings_of
 from rope_export.backbones.tracing.decoder_form import cached_form, has_several_axes
 from rope_export.backbones.tracing.delta_rule import delta_rule_as_operator, require_no_loop
 from rope_export.backbones.tracing.experts import experts_for
-from rope_export.backbones.tracing.failures import export_finding
+from rope_export.backbones.tracing.failures import export_finding, with_models_line
 from rope_export.backbones.tracing.graph_interface import Form, plain_form
 from rope_export.backbones.tracing.onnx_export import export_copy, exportable_copy, interface_of
 from rope_export.backbones.tracing.quick_trace import quick_trace
@@ -63,6 +63,11 @@ DROPPED_HEAD = (
 TAKES_EMBEDDINGS = (
     "The decoder takes inputs_embeds. A folder has the embeddings and the tower too: -o FOLDER/."
 )
+WORKS_WHEN_FIXED = "With a fixed size it exports: {} passes."
+# The model's code may be the cause of these.
+TRACING_FAULTS = [
+    code.name for code in (codes.EXPORT_FAILED, codes.INVALID, codes.RUN_FAILED, codes.MISMATCH)
+]
 
 
 @dataclass(frozen=True)
@@ -76,6 +81,7 @@ class Export:
     branches: Branches
     # It holds what tracing and rewriting have found.
     workspace: Workspace
+    spellings: Spellings
 
 
 @dataclass(frozen=True)
@@ -83,19 +89,20 @@ class _Traced:
     file: OnnxFile
     form: Form
     branches: Branches
+    spellings: Spellings
 
 
 class BackboneJob:
     """One model on its way to a verified file. Its working files go into `scratch`."""
 
-    def __init__(self, request: BackboneRequest, scratch: Path) -> None:
-        """Load the model. Raises RequestError if it cannot be loaded, or does not suit the request."""
+    def __init__(self, request: BackboneRequest, scratch: Path, loaded: Backbone | None = None) -> None:
+        """Load the model, unless it is given. Raises RequestError if that fails, or it does not suit."""
         self._request = request
         self._gate = request.gate
         self._scratch = scratch
         self._size = request.sizes.model_size()
         self._examples = read_examples(request.options.inputs)
-        self.model = self._load()
+        self.model = loaded or self._load()
         self._require_size_suits()
         self._last_position = self._last_looked_up()
         self._observed = Observations()
@@ -112,6 +119,39 @@ class BackboneJob:
 
     def export_and_verify(self) -> tuple[Report, Export | None]:
         """Trace the model, write a draft for the target, and judge it. There is no draft if tracing fails."""
+        report, export = self._attempt()
+        faults = [found for found in report.findings if found.code in TRACING_FAULTS]
+        if report.passed or not faults:
+            return report, export
+
+        fixed_size = self._size_that_works()
+        for index, found in enumerate(report.findings):
+            if found not in faults:
+                continue
+            if export:
+                found = with_models_line(found, export.spellings, export.branches.lines)
+            if fixed_size:
+                found = replace(found, remedy=f"{found.remedy} {WORKS_WHEN_FIXED.format(fixed_size)}")
+            report.findings[index] = found
+        return report, export
+
+    def _size_that_works(self) -> str | None:
+        """Return the option for a fixed size at which the model passes, if dynamic sizes were asked for."""
+        inputs = self.model.inputs
+        if self._size or self._request.options.cache or isinstance(inputs, Latents | OnlyExamples):
+            return None
+        size = traced_size(inputs)
+        option = f"--grid {size.grid[0]}x{size.grid[1]}" if size.grid else f"--length {size.tokens}"
+        stage(f"Trying {option}")
+        sizes = replace(self._request.sizes, grid=size.grid, length=None if size.grid else size.tokens)
+        scratch = Path(tempfile.mkdtemp(dir=self._scratch))
+        try:
+            report, _ = BackboneJob(replace(self._request, sizes=sizes), scratch, self.model)._attempt()
+        except RequestError:
+            return None
+        return option if report.passed else None
+
+    def _attempt(self) -> tuple[Report, Export | None]:
         traced = self._traced()
         if traced is None:
             against = against_backbone(self.model)
@@ -142,7 +182,7 @@ class BackboneJob:
             self._observed.outcomes.append(Failed(BUILT, with_stack(export_finding(error, spellings), error)))
             return None
         feeder = ModelInputs(model, file.model, self._sizes_to_try).reading_feeder
-        return _Traced(file.fed_by(feeder), form, branches)
+        return _Traced(file.fed_by(feeder), form, branches, spellings)
 
     def _cached_form(self) -> Form:
         model = self.model
@@ -171,7 +211,9 @@ class BackboneJob:
         output = self._request.output
         path = Path(tempfile.mkdtemp(dir=self._scratch), output.name if output else "model.onnx")
         draft = write_draft(file, path, data_name=self._request.piece.data_name)
-        return Export(file.stored_at(draft.path), draft, traced.form, traced.branches, workspace)
+        return Export(
+            file.stored_at(draft.path), draft, traced.form, traced.branches, workspace, traced.spellings
+        )
 
     def _verify(self, export: Export) -> Report:
         gate = self._gate

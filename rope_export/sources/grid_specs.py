@@ -28,6 +28,8 @@ class DinoSpec(Document):
     base: Theta | None = None
     min_period: Factor | None = None
     max_period: Factor | None = None
+    # As a checkpoint holds them. They take the place of the three above.
+    periods: list[Factor] | None = None
     normalize_coords: Literal["min", "max", "separate"] = "separate"
     shift_coords: Annotated[float, Field(ge=0)] | None = None
     jitter_coords: Factor | None = None
@@ -51,7 +53,7 @@ def dinov3_variants(table: Mapping[str, Any]) -> list[Variant]:
         )
 
     has_period_range = spec.min_period is not None or spec.max_period is not None
-    if not has_period_range and not spec.base:
+    if not has_period_range and not spec.base and spec.periods is None:
         spec = spec.model_copy(update={"base": DINOV3_BASE})
     periods = _periods(spec)
 
@@ -80,6 +82,13 @@ def dinov3_variants(table: Mapping[str, Any]) -> list[Variant]:
 
 def _periods(spec: DinoSpec) -> Floats:
     pairs_per_axis = spec.embed_dim // spec.num_heads // 4
+    if spec.periods is not None:
+        if len(spec.periods) != pairs_per_axis or spec.base or spec.min_period or spec.max_period:
+            raise RequestError(
+                f"periods must list {pairs_per_axis} numbers, and be the only setting of them.",
+                "Give a quarter as many as a head has channels, and no base, min_period or max_period.",
+            )
+        return np.array(spec.periods)
     try:
         return dinov3_periods(pairs_per_axis, spec.base, spec.min_period, spec.max_period)
     except ValueError as error:

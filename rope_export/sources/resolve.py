@@ -10,6 +10,7 @@ from rope_export.core.errors import RequestError, brief, choose, nearest, sugges
 from rope_export.sources.checkpoint import WEIGHT_FILES, is_config, is_function, will_read_checkpoint
 from rope_export.sources.config_file import auto_config, json_object, parse_json
 from rope_export.sources.hub import NO_CONFIG, fetch_config, is_hub_id
+from rope_export.sources.meta_checkpoint import MetaCheckpoint, is_state_file
 from rope_export.sources.spec_file import builtin_texts, parse_spec
 from rope_export.sources.text_file import read_text
 from rope_export.sources.variant import Variant
@@ -24,7 +25,8 @@ def load(source: Source, *, part: str | None = None, layer_type: str | None = No
 
     Args:
         source: The name of a built-in, such as "llama-2"; the path of a spec file, of a config.json or of a
-            model's folder; or a Hugging Face id, written `owner/name`, or `owner/name@revision:subfolder`
+            model's folder; Meta's .pth of a DINOv3;
+            or a Hugging Face id, written `owner/name`, or `owner/name@revision:subfolder`
             with either or both of those. For an id, only the config.json is downloaded.
         part: Keep only this part of the model, such as "text" or "vision".
         layer_type: Keep only the RoPE of this layer type, such as "sliding_attention".
@@ -38,7 +40,8 @@ def load(source: Source, *, part: str | None = None, layer_type: str | None = No
     name = os.fspath(source)
     try:
         variants = [replace(variant, source=name) for variant in _variants(name, part)]
-        return select(variants, part, layer_type)
+        # In a checkpoint, --part has chosen among its models.
+        return select(variants, None if is_state_file(name) else part, layer_type)
     except RequestError as error:
         raise error.within(name) from error
 
@@ -60,6 +63,8 @@ def _variants(name: str, part: str | None) -> list[Variant]:
             remedy = "Check the path. `rope-export show` lists the built-ins."
         raise RequestError("There is no such built-in, file or folder.", remedy)
 
+    if is_state_file(name):
+        return MetaCheckpoint.read(Path(name), part).variants()
     path = config_path(name)
     if not is_config(path):
         return parse_spec(read_text(path))

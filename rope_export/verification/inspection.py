@@ -5,7 +5,7 @@ import onnx_ir as ir
 from rope_export.core.errors import RunError
 from rope_export.core.targets import Target
 from rope_export.detect.sites import Detection
-from rope_export.onnx_files.interface.signature import Signature
+from rope_export.onnx_files.interface.signature import Role, Signature
 from rope_export.onnx_files.onnx_file import OnnxFile
 from rope_export.onnx_files.operator_groups import HALF_TYPE_NAMES
 from rope_export.onnx_files.precision import quantized_weight_type
@@ -18,6 +18,11 @@ from rope_export.verdict.findings import analysis_finding, finding, run_finding
 from rope_export.verdict.observations import Observations
 from rope_export.verdict.outcomes import NO_ROTATION, RULES, RUNS, Failed, Passed
 from rope_export.verdict.results import FileSignature, Subject
+
+FLAG_NOTE = (
+    "The input {} is one truth value, as TorchScript's exporter makes of an argument's default. "
+    "It was fed False, and the verdict is for that alone."
+)
 
 
 def file_subject(name: str, model: ir.Model, provider: str, target: Target) -> Subject:
@@ -53,6 +58,7 @@ def inspect_signature(signature: Signature, subject: Subject) -> Observations:
         fault = finding(codes.INTERFACE, message, remedy="Return a present for each past.")
         observed.outcomes.append(Failed(RULES, fault))
 
+    observed.notes += [FLAG_NOTE.format(info.name) for info in signature.having(Role.FLAG)]
     if signature.last_position is not None:
         observed.notes.append(f"The file takes positions up to {signature.last_position}.")
     return observed

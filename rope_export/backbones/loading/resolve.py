@@ -15,6 +15,7 @@ from rope_export.backbones.inputs import Inputs, OnlyExamples
 from rope_export.backbones.loading.diffusers_models import DIFFUSERS_WEIGHTS, is_diffusers, load_diffusers
 from rope_export.backbones.loading.errors import explaining_load_errors
 from rope_export.backbones.loading.known_inputs import known_inputs
+from rope_export.backbones.loading.meta_dinov3 import load_meta_dinov3
 from rope_export.backbones.loading.sound_inputs import sound_inputs
 from rope_export.backbones.loading.timm_models import TIMM_WEIGHTS, is_timm, load_timm
 from rope_export.backbones.loading.transformers_models import FileOutputs, load_pretrained
@@ -27,11 +28,13 @@ from rope_export.onnx_files.interface.file_kinds import FileKind
 from rope_export.sources.checkpoint import WEIGHT_FILES, has_weights, weights_beside
 from rope_export.sources.config_file import json_object
 from rope_export.sources.hub import is_hub_id
+from rope_export.sources.meta_checkpoint import ASSUMED, MetaCheckpoint, is_state_file
 from rope_export.sources.resolve import config_path
 from rope_export.sources.text_file import read_text
 from rope_export.system.stages import stage
 
 Model = str | os.PathLike[str] | nn.Module | tuple[nn.Module, Inputs]
+NAME_ITS_FOLDER = "Name the folder that holds it and its config.json. If there is none, use file.py:function."
 
 
 def load_backbone(
@@ -44,7 +47,8 @@ def load_backbone(
     """Load a model in fp32 on the CPU, with the description of its inputs.
 
     Args:
-        model: A folder, a Hugging Face id, `file.py:function`, a module, or a module with its inputs.
+        model: A folder, a Hugging Face id, Meta's .pth of a DINOv3, `file.py:function`, a module, or a module
+            with its inputs.
         part: Which part of a transformers model to take, if several have RoPE.
         file_outputs: The outputs of a file. A transformers checkpoint gets the head that gives them.
         examples: One example of each input, for a model whose inputs are not otherwise known.
@@ -66,6 +70,8 @@ def load_backbone(
             module, inputs = run_function(Path(function[1]), function[2])
             _require_fp32(module)
             return Backbone(name, *_with_inputs(module, inputs, examples))
+        if is_state_file(name):
+            return _from_meta_checkpoint(name, part)
         _require_folder_or_id(name)
         return _from_config(name, part, file_outputs or {}, examples, kind)
     except RequestError as error:
@@ -77,7 +83,13 @@ def _require_folder_or_id(name: str) -> None:
         raise RequestError("That is not a model.", "Give a Hugging Face folder or id, or file.py:function.")
     path = Path(name)
     if path.is_file() and any(path.match(pattern) for pattern in WEIGHT_FILES):
-        raise RequestError("That is a file of weights.", "Name the folder that holds it and its config.json.")
+        raise RequestError("That is a file of weights.", NAME_ITS_FOLDER)
+
+
+def _from_meta_checkpoint(name: str, part: str | None) -> Backbone:
+    checkpoint = MetaCheckpoint.read(Path(name), part)
+    module, inputs = _with_inputs(load_meta_dinov3(checkpoint), None, None)
+    return Backbone(name, module, inputs, [ASSUMED], MAIN_OUTPUT, stored_variants=checkpoint.variants())
 
 
 def _from_config(

@@ -1,6 +1,6 @@
 """A backbone is a whole model in eager PyTorch, with how it is fed and what its settings say about sizes."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,14 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from rope_export.backbones.calling import MAIN_OUTPUT, call, named_tensors, takes
-from rope_export.backbones.inputs import Custom, Inputs, Tokens
+from rope_export.backbones.inputs import Custom, Image, Inputs, Tokens
 from rope_export.backbones.loading.random_weights import RANDOM_WEIGHTS
 from rope_export.backbones.recognition.by_class import (
     is_as_configured,
+    is_dinov3_class,
     is_from_transformers,
     rope_modules,
     variants_of,
 )
+from rope_export.backbones.recognition.meta_code import meta_variants
 from rope_export.backbones.reference.bf16_rounding import BF16_NOTE, is_only_rounded, without_bf16
 from rope_export.core.dtypes import Arrays
 from rope_export.core.errors import RequestError
@@ -49,6 +51,8 @@ class Backbone:
     exported_output: str | None = None
     # The RoPEs of the config that the model was loaded from.
     from_config: Callable[[], list[Variant]] | None = None
+    # The RoPEs that its checkpoint holds, where no config gives them exactly.
+    stored_variants: Sequence[Variant] = ()
     has_random_weights: bool = False
     # False for a part of a model that rightly has no RoPE, such as its embeddings.
     has_rope: bool = True
@@ -92,10 +96,15 @@ class Backbone:
         Raises:
             RequestError: The model's family is refused.
         """
+        if self.stored_variants:
+            return list(self.stored_variants)
         if self.from_config:
             if len(self._pristine) == 1 and self.variants:
                 return self.variants
             return self.from_config()
+
+        if isinstance(self.inputs, Image) and any(map(is_dinov3_class, self._pristine.values())):
+            return meta_variants(self.module, self.inputs)
 
         # A user's own inputs, or a changed buffer, may make the RoPE another than the config says.
         if isinstance(self.inputs, Custom) or not all(map(is_as_configured, self._pristine.values())):

@@ -48,6 +48,12 @@ class _RoundingNoise(TorchFunctionMode):
             args = (self._rounded(args[0], args[0].shape[-1]), *args[1:])
 
         result = func(*args, **kwargs or {})
+        if (
+            name == "interpolate"
+            and result.is_floating_point()
+            and "near" not in (kwargs or {}).get("mode", "")
+        ):
+            return self._resampled(result, args[0])
         if name not in (*PRODUCTS, ATTENTION) or len(args) < 2 or not result.is_floating_point():
             return result
 
@@ -69,6 +75,11 @@ class _RoundingNoise(TorchFunctionMode):
         typical = torch.linalg.vector_norm(result, dim=-1, keepdim=True) / math.sqrt(result.shape[-1])
         spread = result.abs().mul_(self._unit).add_(typical, alpha=FP32.roundoff * math.sqrt(terms) / 2)
         return spread.mul_(self.normal(result)).add_(result)
+
+    def _resampled(self, result: Tensor, source: Tensor) -> Tensor:
+        """Return `result` with the noise of its samples' places in the source, which are in fp32."""
+        steepest = max(source.diff(dim=axis).abs().mean().nan_to_num() for axis in range(2, source.dim()))
+        return result + FP32.roundoff * max(source.shape[2:]) * steepest * self.normal(result)
 
     def normal(self, like: Tensor) -> Tensor:
         """Return standard normal noise with a tensor's shape and type."""

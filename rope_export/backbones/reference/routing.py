@@ -2,8 +2,10 @@
 
 Where two experts score within rounding of each other, either choice is right, and the outputs differ by far
 more than rounding. So the model takes the file's choice, and what that cost in score is judged instead.
+The same holds for the queries that a detector takes from its best tokens, and for their order.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 # This is a share of the range of a token's scores. A choice that loses more is no tie, and is not taken.
 MAX_SHORTFALL = 0.1
 # The functions that choose, and their arguments after the scores.
-ARGUMENTS = {"topk": ("k", "dim", "largest"), "argmax": ("dim",), "max": ("dim",)}
+ARGUMENTS = {"topk": ("k", "dim", "largest", "sorted"), "argmax": ("dim",), "max": ("dim",)}
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Route:
 
     scores: Tensor
     experts: Tensor
-    # The most by which an expert that was taken scores below one that was left.
+    # The most by which an expert that was taken scores below the one that the model has at its rank.
     shortfall: float = 0.0
 
 
@@ -56,20 +58,21 @@ class Routing(TorchFunctionMode):
         scores = args[0]
         chosen = result if name == "argmax" else result.indices
         model_experts = chosen if chosen.dim() == scores.dim() else chosen[..., None]
-        route = self._next_route(scores.clone(), model_experts)
+        is_ordered = bool(_arguments(name, args, kwargs or {}).get("sorted", True))
+        route = self._next_route(scores.clone(), model_experts, is_ordered)
         self.routes.append(route)
 
         values = scores.gather(-1, route.experts).reshape(chosen.shape)
         indices = route.experts.reshape(chosen.shape).clone()
         return indices if name == "argmax" else type(result)((values, indices))
 
-    def _next_route(self, scores: Tensor, model_experts: Tensor) -> Route:
+    def _next_route(self, scores: Tensor, model_experts: Tensor, is_ordered: bool) -> Route:
         index = len(self.routes)
         if index < len(self._pinned) and self._pinned[index].experts.shape == model_experts.shape:
             return Route(scores, self._pinned[index].experts)
-        return self._follow_file(scores, model_experts)
+        return self._follow_file(scores, model_experts, is_ordered)
 
-    def _follow_file(self, scores: Tensor, model_experts: Tensor) -> Route:
+    def _follow_file(self, scores: Tensor, model_experts: Tensor, is_ordered: bool) -> Route:
         """Return the file's choice if it ties with the model's at every token, and else the model's."""
         index = self._first_offer_like(model_experts)
         if index is None or not model_experts.numel() or self._offered[index].max() >= scores.shape[-1]:
@@ -80,15 +83,19 @@ class Routing(TorchFunctionMode):
             is_real = torch.tensor(self._real.copy()).reshape(model_experts[..., :1].shape)
             file_experts = torch.where(is_real, file_experts, model_experts)
 
-        shortfall = scores.gather(-1, model_experts).amin(-1) - scores.gather(-1, file_experts).amin(-1)
+        # The file's choices come with the best first.
+        model_scores = scores.gather(-1, model_experts).sort(-1, descending=True).values
+        shortfall = (model_scores - scores.gather(-1, file_experts)).nan_to_num(posinf=math.inf).amax(-1)
         finite = scores.nan_to_num(neginf=0)
         if (shortfall > MAX_SHORTFALL * (finite.amax(-1) - finite.amin(-1))).any():
             return Route(scores, model_experts)
 
         del self._offered[index]
-        # Where both chose the same experts, the model keeps its own order of them.
-        same = (file_experts.sort(-1).values == model_experts.sort(-1).values).all(-1, keepdim=True)
-        return Route(scores, torch.where(same, model_experts, file_experts), float(shortfall.max()))
+        if not is_ordered:
+            # Where both chose the same experts, the model keeps its own order of them.
+            same = (file_experts.sort(-1).values == model_experts.sort(-1).values).all(-1, keepdim=True)
+            file_experts = torch.where(same, model_experts, file_experts)
+        return Route(scores, file_experts, float(shortfall.max()))
 
     def _first_offer_like(self, experts: Tensor) -> int | None:
         """Return the index of the first of the file's choices with as many tokens and experts as these."""
@@ -98,11 +105,15 @@ class Routing(TorchFunctionMode):
         return None
 
 
+def _arguments(name: str, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(zip(ARGUMENTS[name], args[1:], strict=False)) | dict(kwargs)
+
+
 def _chooses_highest(name: str, args: Any, kwargs: Mapping[str, Any]) -> bool:
     """Tell whether a call of topk, argmax or max picks the highest floats along the last axis."""
     if not args or not args[0].is_floating_point():
         return False
-    arguments = dict(zip(ARGUMENTS[name], args[1:], strict=False)) | dict(kwargs)
+    arguments = _arguments(name, args, kwargs)
     axis = arguments.get("dim", -1 if name == "topk" else None)
     is_last_axis = isinstance(axis, int) and axis in (-1, args[0].dim() - 1)
     return is_last_axis and bool(arguments.get("largest", True))

@@ -3,17 +3,18 @@
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 from unittest import mock
 
 import numpy as np
 import torch
 from torch import nn
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -21,15 +22,20 @@ from rope_export.backbones.spellings.caches import fresh_caches
 from rope_export.backbones.spellings.complex_numbers import Complex, native
 from rope_export.backbones.spellings.operators import ExportableOperators
 from rope_export.backbones.spellings.sizes import (
+    SignedSlices,
     converts_numbers,
     names_types,
     symbolic_numbers,
     watching_sizes,
 )
 from rope_export.backbones.spellings.stored_values import StoredConditions
+from rope_export.core.errors import root_cause
 
 # This key of `Spellings.lines` holds the first line that turned a dynamic size into a plain number.
 FIXES_A_SIZE = "fixes a size"
+# A file and the number of a line in it.
+Line = tuple[str, int]
+Traced = TypeVar("Traced")
 LIBRARIES = frozenset(
     {"torch", "numpy", "sympy", "rope_export", "onnxscript", "onnx_ir", *sys.stdlib_module_names}
 )
@@ -59,11 +65,15 @@ class Spellings:
     # What was mended, and the first line where it was.
     mended: dict[str, str] = field(default_factory=dict)
     # The first line that called each of torch's functions, and under FIXES_A_SIZE the first that did so.
-    lines: dict[str, tuple[str, int] | None] = field(default_factory=dict)
+    lines: dict[str, Line | None] = field(default_factory=dict)
     # By module and attribute: each cached length as it was before the model ran, to make its table anew.
     counters: dict[tuple[str, str], int | None] = field(default_factory=dict)
-    # What held at each `if` on sizes in the latest trace.
-    conditions: list[Any] = field(default_factory=list)
+    # What held at each `if` on sizes in the latest trace, and its line.
+    conditions: dict[Any, Line] = field(default_factory=dict)
+    # The line that made each node of the latest export, by the node's name.
+    node_lines: dict[str, Line] = field(default_factory=dict)
+    # Whether a trace takes the bounds of slices to keep their signs. That is tried only if it must be.
+    assumes_signs: bool = False
     # By name. Only for a model that is traced right away, since they go stale.
     buffers: dict[str, np.ndarray] = field(default_factory=dict)
     # A mended method may call another, and only the outermost call applies the mending.
@@ -81,6 +91,16 @@ class Spellings:
             self.naming_types.add(module_name)
         if converts_numbers(frame.f_code):
             self.converting.add(module_name)
+
+    def tracing(self, trace: Callable[[], Traced]) -> Traced:
+        """Return `trace()`. If it meets a branch that it cannot decide, try it again with `assumes_signs`."""
+        try:
+            return trace()
+        except Exception as error:  # The exporter wraps the cause in errors of its own.
+            if self.assumes_signs or GuardOnDataDependentSymNode.__name__ not in root_cause(error):
+                raise
+        self.assumes_signs = True
+        return trace()
 
     def call(self, model: nn.Module, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call `function`, which runs `model` or a part of it. During an export, mend its spellings."""
@@ -106,6 +126,7 @@ class Spellings:
                 symbolic_numbers(self.converting - self.naming_types, self.running, self._note_mend),
                 watching_sizes(partial(self._note_line, FIXES_A_SIZE)),
                 ExportableOperators(unwanted_dtypes, self._note_mend),
+                SignedSlices() if self.assumes_signs else nullcontext(),
                 StoredConditions(model, self.buffers, self._note_mend),
                 self._noting_conditions(),
                 _CallWatcher(self._note_line),
@@ -119,14 +140,16 @@ class Spellings:
     def _noting_conditions(self) -> AbstractContextManager[object]:
         """Return a context in which each `if` on sizes in the model's code is added to `conditions`."""
         original_bool = torch.SymBool.__bool__
-        self.conditions = []
+        self.conditions = {}
 
         def noting(condition: Any) -> bool:
             formula = condition.node.expr
             holds = original_bool(condition)
             # One frame up is the code that tests the condition.
-            if is_models_code(sys._getframe(1)):
-                self.conditions.append(formula if holds else ~formula)
+            frame = sys._getframe(1)
+            if is_models_code(frame):
+                line = frame.f_code.co_filename, frame.f_lineno
+                self.conditions.setdefault(formula if holds else ~formula, line)
             return holds
 
         return mock.patch.object(torch.SymBool, "__bool__", noting)
@@ -155,7 +178,7 @@ class _CallWatcher(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def _models_line() -> tuple[str, int] | None:
+def _models_line() -> Line | None:
     """Return the file and line of the innermost frame on the stack that runs the model's code."""
     for frame, line in traceback.walk_stack(sys._getframe()):
         if is_models_code(frame):

@@ -2,19 +2,23 @@
 
 import re
 from collections.abc import Collection, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from rope_export.backbones.spellings.complex_numbers import involves_complex, with_real_parts
+from rope_export.backbones.spellings.resizing import has_dynamic_factor, resized
 from rope_export.backbones.spellings.sizes import ReportMend
 
 CASTS = {"double": torch.float64, "bfloat16": torch.bfloat16}
 NAMES = {torch.float64: "float64", torch.bfloat16: "bf16"}
 REPEATS = ("repeat", "tile")
+# torch brings the operands of these to one type, and the exporter does not.
+PROMOTING = ("einsum", "outer", "ger", "kron", "stack", "hstack", "vstack", "dstack", "column_stack")
 # Up to this many copies along an axis are concatenated. More are made by expanding.
 MAX_CONCATENATED = 4
 
@@ -87,6 +91,15 @@ class ExportableOperators(InFp32):
         if name in REPEATS:
             counts = _repeat_counts([*args[1:], *kwargs.values()])
             return _repeated(args[0], counts)
+        if name in PROMOTING:
+            args, kwargs = _promoted((args, kwargs))
+        if name == "squeeze":
+            return _squeezed(func, *args, **kwargs)
+        if name == "interpolate" and has_dynamic_factor(kwargs.get("scale_factor")):
+            result = resized(func, *args, **kwargs)
+            if result is not None:
+                self.report("interpolate() keeps its scale_factor dynamic")
+                return result
         if name == "cummax":
             return _running_maximum(*args, **kwargs)
         if name == "searchsorted" and "sorter" not in kwargs and isinstance(args[-1], Tensor) and args[1:]:
@@ -103,6 +116,25 @@ class ExportableOperators(InFp32):
             return self.call(func, part_args, part_kwargs)
 
         return with_real_parts(repeat, args, kwargs)
+
+
+def _promoted(arguments: Any) -> Any:
+    """Return the arguments with every tensor among them in the type that holds them all."""
+    dtypes = {leaf.dtype for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)}
+    if len(dtypes) < 2:
+        return arguments
+    dtype = reduce(torch.promote_types, dtypes)
+    return tree_map_only(Tensor, lambda tensor: tensor.to(dtype), arguments)
+
+
+def _squeezed(func: Any, input: Tensor, *axes: Any, dim: Any = None) -> Tensor:
+    """Compute `squeeze` without those axes that are longer than 1. torch ignores them, and ONNX refuses."""
+    asked = tree_leaves(axes if dim is None else dim)
+    if not asked:
+        return func(input) if dim is None and not axes else input
+    # torch's own trace decides for a dynamic axis.
+    short = [axis for axis in asked if input.dim() and func(input, axis).dim() < input.dim()]
+    return func(input, short[0] if len(short) == 1 else short) if short else input
 
 
 def _repeat_counts(arguments: list[Any]) -> list[Any]:

@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch.fx.experimental.sym_node import SymNode
+from torch.overrides import TorchFunctionMode
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat)
 # What follows the last keyword argument of a call, before Python 3.13 and since.
@@ -131,3 +132,20 @@ def symbolic_numbers(converting: Iterable[str], running: Iterable[str], report: 
             if vars(module).get("sqrt") is original_sqrt:
                 stack.enter_context(mock.patch.object(module, "sqrt", sqrt))
         yield
+
+
+class SignedSlices(TorchFunctionMode):
+    """Assumes that each bound of a slice keeps the sign that it has in the trace.
+
+    Where a bound such as `length - 4` could have either, the trace knows nothing of the slice's length, and
+    cannot follow a branch on it. The assumption is tested as any other is, at a size that breaks it.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in ("__getitem__", "__setitem__"):
+            parts = args[1] if isinstance(args[1], tuple) else [args[1]]
+            bounds = (bound for part in parts if isinstance(part, slice) for bound in (part.start, part.stop))
+            for bound in bounds:
+                if isinstance(bound, torch.SymInt) and bound.node.has_hint():
+                    torch._check(bound >= 0 if bound.node.hint >= 0 else bound < 0)
+        return func(*args, **kwargs or {})

@@ -15,6 +15,7 @@ from rope_export.backbones.spellings.mending import Spellings
 from rope_export.backbones.spellings.stored_values import short_buffers
 from rope_export.backbones.tracing.equal_layers import equal_layers
 from rope_export.backbones.tracing.experts import use_experts
+from rope_export.backbones.tracing.failures import node_lines
 from rope_export.backbones.tracing.graph_interface import Form
 from rope_export.backbones.tracing.mended_model import MendedModel
 from rope_export.backbones.tracing.repeating import expand, tracing_once
@@ -113,7 +114,8 @@ def export_copy(
     examples = {name: to_torch(array.astype(interface[name][0])) for name, array in form.examples.items()}
     arguments = export_arguments(examples, form.dims, form.outputs, min(target.opset, MAX_TRACED_OPSET))
     spellings.buffers = short_buffers(module)
-    program = _traced_with_repeats(_Exported(module, form, spellings, dtype), arguments)
+    exported = _Exported(module, form, spellings, dtype)
+    program = spellings.tracing(lambda: _traced_with_repeats(exported, arguments))
     assert program.exported_program is not None
 
     model = program.model
@@ -122,6 +124,7 @@ def export_copy(
     ]
     for value in unread_inputs:
         model.graph.inputs.remove(value)
+    spellings.node_lines = node_lines(model)
     anonymise(model)
     lower_opset(model, target.opset)
     if model.opset_imports[""] < target.opset:

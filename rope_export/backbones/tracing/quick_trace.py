@@ -40,7 +40,9 @@ def quick_trace(
     probe = _Probe(spare_copy(model), list(examples), spellings)
     arguments = tuple(examples.values())
     with quiet_exporter(), shapes_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-        program = torch.export.export(probe, arguments, dynamic_shapes=(dynamic_axes,), strict=False)
+        program = spellings.tracing(
+            lambda: torch.export.export(probe, arguments, dynamic_shapes=(dynamic_axes,), strict=False)
+        )
     return Trace(program, dims, size, spellings.conditions)
 
 

@@ -16,6 +16,7 @@ import torch
 from torch.export import ExportedProgram
 
 from rope_export.backbones.input_axes import AXIS_JOINER, lengths_of
+from rope_export.backbones.spellings.mending import Line
 from rope_export.core.dtypes import Dims
 from rope_export.core.errors import summary
 from rope_export.core.position_range import IMAGE_SIDE, MIN_SEQUENCE_POSITIONS
@@ -64,8 +65,8 @@ class Trace:
     program: ExportedProgram
     dims: Mapping[str, Dims]
     size: Size
-    # What held at each `if` on sizes in the model's own code, as sympy formulas.
-    conditions: list[Any]
+    # What held at each `if` on sizes in the model's own code, as a sympy formula, with its line.
+    conditions: Mapping[Any, Line]
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,8 @@ class Branches:
     sizes: Sequence[Size] = ()
     # Those of them past which the search for further branches gave up, each with the reason.
     unexplored: Mapping[Size, str] = field(default_factory=dict)
+    # The line of the model's own `if` that goes the other way at each, where there is one.
+    lines: Mapping[Size, Line] = field(default_factory=dict)
 
 
 def sizes_past_assumptions(trace: Trace, retrace: Callable[[Size], Trace]) -> Branches:
@@ -86,20 +89,22 @@ def sizes_past_assumptions(trace: Trace, retrace: Callable[[Size], Trace]) -> Br
     candidates = _candidates(trace.size)
     sizes_by_column: dict[int, Size] = {}
     unexplored: dict[Size, str] = {}
+    lines: dict[Size, Line] = {}
     retraces = 0
     # Each trace comes with a mask of the candidates that it stands for.
     pending = [(trace, np.ones(candidates.shape[1], bool))]
     while pending:
         current, among = pending.pop()
-        for breaking, is_model_branch in _broken(current, among, candidates):
+        for breaking, line in _broken(current, among, candidates):
             column = int(breaking.argmax())
             if column in sizes_by_column:
                 continue
             size = _candidate_size(candidates, column)
             sizes_by_column[column] = size
 
-            if not is_model_branch:
+            if line is None:
                 continue
+            lines[size] = line
             if retraces == MAX_RETRACES:
                 unexplored[size] = f"the model has more than {MAX_RETRACES} branches on its sizes"
                 continue
@@ -108,7 +113,7 @@ def sizes_past_assumptions(trace: Trace, retrace: Callable[[Size], Trace]) -> Br
                 pending.append((retrace(size), breaking))
             except Exception as error:  # The model and the exporter raise many kinds.
                 unexplored[size] = f"it cannot be traced there. {summary(error)[:MAX_REASON_LENGTH]}"
-    return Branches([sizes_by_column[column] for column in sorted(sizes_by_column)], unexplored)
+    return Branches([sizes_by_column[column] for column in sorted(sizes_by_column)], unexplored, lines)
 
 
 def _candidate_size(candidates: np.ndarray, column: int) -> Size:
@@ -117,8 +122,10 @@ def _candidate_size(candidates: np.ndarray, column: int) -> Size:
     return Size(tokens, grid, batch)
 
 
-def _broken(trace: Trace, among: np.ndarray, candidates: np.ndarray) -> Iterator[tuple[np.ndarray, bool]]:
-    """Yield a mask of the candidates that break each assumption, and whether it is the model's own `if`.
+def _broken(
+    trace: Trace, among: np.ndarray, candidates: np.ndarray
+) -> Iterator[tuple[np.ndarray, Line | None]]:
+    """Yield a mask of the candidates that break each assumption, and the line of the model's `if` for it.
 
     Only the candidates in the mask `among` count.
     """
@@ -128,13 +135,13 @@ def _broken(trace: Trace, among: np.ndarray, candidates: np.ndarray) -> Iterator
         return
 
     any_axis, _ = axes[0]
-    for formula, is_model_branch in _assumptions(trace, any_axis.shape_env):
+    for formula, line in _assumptions(trace, any_axis.shape_env):
         symbols = getattr(formula, "free_symbols", None)
         if symbols and symbols <= lengths.keys():
             with np.errstate(all="ignore"):
                 breaking = among & np.logical_not(_evaluated(formula, lengths))
             if breaking.any():
-                yield breaking, is_model_branch
+                yield breaking, line
 
 
 def _symbolic_axes(trace: Trace) -> list[tuple[Any, list[str]]]:
@@ -189,17 +196,17 @@ def _evaluated_by_sympy(function: Any, operands: list[Any]) -> np.ndarray:
     return np.vectorize(evaluate)(*operands)
 
 
-def _assumptions(trace: Trace, shape_env: Any) -> Iterator[tuple[Any, bool]]:
-    """Yield each formula that the trace takes to hold, and whether it comes from the model's own `if`."""
+def _assumptions(trace: Trace, shape_env: Any) -> Iterator[tuple[Any, Line | None]]:
+    """Yield each formula that the trace takes to hold, and its line if it comes from the model's own `if`."""
     runtime_asserts = list(itertools.chain.from_iterable(shape_env.deferred_runtime_asserts.values()))
     # The model's own come first, since of two that break at one size only the first is followed.
-    for condition in trace.conditions:
-        yield shape_env.replace(condition), True
+    for condition, line in trace.conditions.items():
+        yield shape_env.replace(condition), line
     for guard in (*shape_env.guards, *runtime_asserts):
-        yield guard.expr, False
+        yield guard.expr, None
     for symbol, bounds in trace.program.range_constraints.items():
-        yield symbol >= bounds.lower, False
-        yield symbol <= bounds.upper, False
+        yield symbol >= bounds.lower, None
+        yield symbol <= bounds.upper, None
 
 
 def _candidates(traced: Size) -> np.ndarray:

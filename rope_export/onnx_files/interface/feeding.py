@@ -191,6 +191,7 @@ class Feeder:
             Role.LAST_INDEX: step.total - 1,
             Role.USE_CACHE: step.past > 0,
             Role.ZEROS: 0,
+            Role.FLAG: False,
             Role.ENCODER_MASK: 1,
         }
         if info.role in fill_values:

@@ -141,6 +141,9 @@ def _role(value: ir.Value) -> Role:
     is_float = value.dtype is not None and value.dtype.is_floating_point()
     named_role = role_by_name(name)
 
+    # TorchScript's exporter hands out names in order, so a flag may have the name of any argument.
+    if rank == 0 and value.dtype == ir.DataType.BOOL and named_role != Role.USE_CACHE:
+        return Role.FLAG
     if named_role in (None, Role.POSITIONS) and is_past(value):
         return Role.PAST
     is_position_embedding = named_role == Role.POSITIONS and is_float and "embed" in name.lower()

@@ -45,6 +45,8 @@ class Role(StrEnum):
     USE_CACHE = "cache switch"
     # Token types and the like, for which 0 is the plain choice.
     ZEROS = "zeros"
+    # One truth value, as TorchScript's exporter makes of an argument's default. It is fed False.
+    FLAG = "flag"
     PRESENT = "present"
     OUTPUT = "output"
 

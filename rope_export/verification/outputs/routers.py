@@ -29,7 +29,7 @@ def with_routes_shown(file: OnnxFile, path: Path) -> Path | None:
     content = Flow(model, file.signature).content
     for index, node in enumerate(list(model.graph)):
         if operator(node) == "TopK" and node.outputs[1] in content and not _sorts_choices(node):
-            route = Editor(node, after=True).op("Identity", node.outputs[1])
+            route = _best_first(node)
         elif operator(node) == "ArgMax" and node.outputs[0] in content:
             route = Editor(node, after=True).op("Reshape", node.outputs[0], [-1, 1])
         elif operator(node) in FUSED_EXPERTS and node.inputs[1]:
@@ -44,6 +44,15 @@ def with_routes_shown(file: OnnxFile, path: Path) -> Path | None:
         route.dtype = ir.DataType.INT64
         model.graph.outputs.append(route)
     return write_draft(file.with_model(model), path).path
+
+
+def _best_first(top_k: ir.Node) -> ir.Value:
+    """Return the indices that a TopK chooses, in the order of their scores even if it promises none."""
+    editor = Editor(top_k, after=True)
+    if top_k.attributes.get_int("sorted", 1):
+        return editor.op("Identity", top_k.outputs[1])
+    attributes = [attribute for name, attribute in top_k.attributes.items() if name != "sorted"]
+    return editor.insert(ir.Node("", "TopK", top_k.inputs, attributes, num_outputs=2)).outputs[1]
 
 
 def _sorts_choices(node: ir.Node) -> bool:
