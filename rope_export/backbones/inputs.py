@@ -11,6 +11,7 @@ import numpy as np
 
 from rope_export.core.dtypes import Arrays, Dims
 from rope_export.core.errors import RequestError, summary
+from rope_export.core.images import NAMED, Normalization
 from rope_export.core.scenarios import source_length
 from rope_export.core.sizes import Size
 from rope_export.onnx_files.example_inputs import Examples
@@ -105,6 +106,18 @@ class Image:
         sides = np.multiply(size.grid, self.patch_size) + size.remainder
         shape = (size.batch, self.channels, *sides)
         return {self.name: _random(size, seed).standard_normal(shape, np.float32)}
+
+
+@dataclass(frozen=True)
+class RawImage(Image):
+    """The input of a model that normalises its pixels itself. They lie around those from 0 to 255."""
+
+    name: str = "image"
+    normalization: Normalization = NAMED["imagenet"]
+
+    def make(self, size: Size, seed: int = 0) -> Arrays:
+        offset, scale = self.normalization.offset_and_scale()
+        return {name: pixels / scale + offset for name, pixels in super().make(size, seed).items()}
 
 
 @dataclass(frozen=True)

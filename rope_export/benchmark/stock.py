@@ -101,8 +101,10 @@ def _dinov3(spec: dict[str, Any]) -> Iterator[Stock]:
     )
 
     settings = {key: value for key, value in spec.items() if key not in ("kind", "prefix_tokens")}
-    settings.setdefault("base", None)
-    drop_in = RopePositionEmbedding(**settings)
+    periods = settings.pop("periods", None)
+    drop_in = RopePositionEmbedding(**settings if periods else {"base": None} | settings)
+    if periods:
+        drop_in.periods.copy_(torch.tensor(periods))
 
     def rotate(q: Tensor, k: Tensor, image: Tensor) -> tuple[Tensor, Tensor]:
         sin, cos = drop_in(H=image.shape[2], W=image.shape[3])

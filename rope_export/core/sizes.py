@@ -57,14 +57,39 @@ class Size:
             )
 
 
+def _two_sides(sides: str | Grid) -> Grid | None:
+    text = "x".join(map(str, sides)) if isinstance(sides, tuple | list) else str(sides)
+    match = re.fullmatch(r"\s*(\d{1,12})\s*[xX×]\s*(\d{1,12})\s*", text)
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def parse_image_size(size: str | Grid) -> Grid:
+    """Return the height and width of an image such as "480x640", or raise RequestError."""
+    sides = _two_sides(size)
+    if sides is None:
+        raise RequestError(
+            f"--image-size {brief(size)} is not a size.", "Write height x width, as in 480x640."
+        )
+    return sides
+
+
+def size_of_image(pixels: Grid, patch_size: int, batch: int = 1) -> Size:
+    """Return the grid that an image has in patches of this size. Raises RequestError if out of range."""
+    (rows, below), (columns, beside) = (divmod(side, patch_size) for side in pixels)
+    if not 1 <= rows * columns <= MAX_TOKENS:
+        raise RequestError(
+            f"--image-size {pixels[0]}x{pixels[1]} has {rows * columns:,} patches of {patch_size} pixels.",
+            f"Give pixels, for 1 to {MAX_TOKENS:,} patches.",
+        )
+    return Size(rows * columns, (rows, columns), batch, remainder=(below, beside))
+
+
 def parse_grid(grid: str | Grid) -> Grid:
     """Return the rows and columns of a grid such as "14x14", or raise RequestError."""
-    text = grid if isinstance(grid, str) else "x".join(map(str, grid))
-    match = re.fullmatch(r"\s*(\d{1,12})\s*[xX×]\s*(\d{1,12})\s*", text)
-    if not match:
+    sides = _two_sides(grid)
+    if sides is None:
         raise RequestError(f"--grid {brief(grid)} is not a grid.", "Write rows x columns, such as 14x14.")
-    height = int(match[1])
-    width = int(match[2])
+    height, width = sides
     if not 1 <= height * width <= MAX_TOKENS:
         raise RequestError(f"--grid {height}x{width} is out of range.", f"Give 1 to {MAX_TOKENS:,} patches.")
     return height, width

@@ -1,5 +1,6 @@
 """Compares what genai_config.json says of its decoder with the graph. genai binds every tensor by that."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -23,10 +24,11 @@ def require_described(genai: GenaiConfig, signature: Signature) -> None:
     # A pipeline's stages each have names of their own, and an encoder-decoder has other defaults.
     if not isinstance(decoder, dict) or not decoder.get("filename") or signature.has_axis("source"):
         return
-    for setting, stated, actual in (*_names(decoder, signature), *_sizes(model, signature)):
-        if stated not in actual:
+    for setting, stated, fitting in (*_names(decoder, signature), *_sizes(model, signature)):
+        if stated not in fitting:
+            actual = " or ".join(map(brief, dict.fromkeys(fitting)))
             raise RequestError(
-                f"{genai.path}: Its {setting} gives {brief(stated)}, and the graph has {brief(actual[0])}.",
+                f"{genai.path}: Its {setting} gives {brief(stated)}, and the graph has {actual}.",
                 MEND_IT,
             )
 
@@ -38,18 +40,19 @@ def _names(decoder: Mapping[str, Any], signature: Signature) -> Iterator[tuple[s
     for role, setting in INPUT_SETTINGS.items():
         if names := [info.name for info in signature.having(role)]:
             yield setting, inputs.get(setting, setting), names
-    if names := [info.name for info in signature.outputs if info.role == Role.OUTPUT]:
-        yield "logits", outputs.get("logits", "logits"), names
+    results = [info.name for info in signature.outputs if info.role == Role.OUTPUT]
+    if results:
+        yield "logits", outputs.get("logits", "logits"), ["logits"] if "logits" in results else results
 
     for entry in signature.cache:
-        if entry.kind not in ("key", "value") or "past_names" in inputs:
+        if entry.kind not in ("key", "value"):
             continue
         for table, setting, default, name in (
             (inputs, f"past_{entry.kind}_names", f"past_key_values.%d.{entry.kind}", entry.past),
             (outputs, f"present_{entry.kind}_names", f"present.%d.{entry.kind}", entry.present),
         ):
             if name:
-                yield setting, str(table.get(setting, default)).replace("%d", str(entry.layer)), [name]
+                yield setting, re.sub("%[diu]", str(entry.layer), str(table.get(setting, default))), [name]
 
 
 def _sizes(model: Mapping[str, Any], signature: Signature) -> Iterator[tuple[str, object, list[Any]]]:
@@ -65,8 +68,8 @@ def _sizes(model: Mapping[str, Any], signature: Signature) -> Iterator[tuple[str
         (decoder, "head_size", keys, -1),
     ):
         lengths = [shape[axis] for shape in shapes]
-        if setting in table and lengths and None not in lengths:
-            yield setting, table[setting], lengths
+        if lengths and None not in lengths:
+            yield setting, table.get(setting), lengths
 
     layer_count = max((entry.layer + 1 for entry in signature.cache), default=0)
     stated = decoder.get("num_hidden_layers")

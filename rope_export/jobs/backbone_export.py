@@ -12,6 +12,7 @@ from torch import nn
 
 from rope_export.backbones.input_axes import traced_size
 from rope_export.backbones.inputs import Image, Latents, OnlyExamples
+from rope_export.backbones.loading.image_ends import with_image_ends
 from rope_export.backbones.loading.resolve import load_backbone
 from rope_export.backbones.reference.backbone import Backbone
 from rope_export.backbones.reference.footprint import Footprint
@@ -29,12 +30,20 @@ from rope_export.backbones.tracing.swapping import swap_known
 from rope_export.backbones.vision_towers import Patches
 from rope_export.core.errors import RequestError
 from rope_export.core.position_range import PositionRange
+from rope_export.core.scenarios import Step
 from rope_export.core.sizes import Size
 from rope_export.graphs.plan import require_expressible
 from rope_export.jobs.backbone_request import BackboneRequest
 from rope_export.jobs.verifying import verify_file
 from rope_export.onnx_files.example_inputs import read_examples
-from rope_export.onnx_files.metadata import RANDOM, WEIGHTS, graph_metadata, position_range, record_writer
+from rope_export.onnx_files.metadata import (
+    RANDOM,
+    WEIGHTS,
+    graph_metadata,
+    position_range,
+    record_image_ends,
+    record_writer,
+)
 from rope_export.onnx_files.onnx_file import OnnxFile
 from rope_export.onnx_files.reading import with_weights_on_disk
 from rope_export.onnx_files.writing import Draft, write_draft
@@ -63,6 +72,9 @@ DROPPED_HEAD = (
 TAKES_EMBEDDINGS = (
     "The decoder takes inputs_embeds. A folder has the embeddings and the tower too: -o FOLDER/."
 )
+PARTIAL_PATCHES = "The image's last {} rows and {} columns of pixels fill no whole patch."
+# Any model that loads can run this many.
+FEW_TOKENS = 1024
 WORKS_WHEN_FIXED = "With a fixed size it exports: {} passes."
 # The model's code may be the cause of these.
 TRACING_FAULTS = [
@@ -100,14 +112,18 @@ class BackboneJob:
         self._request = request
         self._gate = request.gate
         self._scratch = scratch
-        self._size = request.sizes.model_size()
+        self._ends = request.image_ends()
         self._examples = read_examples(request.options.inputs)
         self.model = loaded or self._load()
+        inputs = self.model.inputs
+        self._size = request.sizes.model_size(inputs.patch_size if isinstance(inputs, Image) else None)
         self._require_size_suits()
         self._last_position = self._last_looked_up()
         self._observed = Observations()
         if self.model.dropped_head:
             self._observed.notes.append(DROPPED_HEAD.format(self.model.dropped_head))
+        if self._size and any(self._size.remainder):
+            self._observed.notes.append(PARTIAL_PATCHES.format(*self._size.remainder))
         self.subject = Subject(
             source=self.model.name,
             label=request.piece.label or self.model.name,
@@ -259,10 +275,10 @@ class BackboneJob:
                 f"{model.name} has no weights, so the file would not be the trained model.",
                 "Name a folder that has them. To write the model with random weights, pass --random-weights.",
             )
-        if self._examples and self._gate.static and self._size is None:
+        if self._examples and self._gate.static and not self._request.sizes.is_fixed:
             # The examples then give the fixed sizes.
             return replace(model, inputs=OnlyExamples.of(self._examples), from_config=None)
-        return model
+        return with_image_ends(model, self._ends)
 
     def _require_size_suits(self) -> None:
         size = self._size
@@ -278,6 +294,21 @@ class BackboneJob:
         require_whole_blocks(size, getattr(inputs, "merge", 1))
         if size.batch > 1 and (not inputs.batched or isinstance(inputs, Patches)):
             raise RequestError("The model takes one image at a time.", "Leave out --batch.")
+        self._require_memory(size)
+
+    def _require_memory(self, size: Size) -> None:
+        """Refuse a size at which the model could be neither traced nor compared."""
+        if size.tokens <= FEW_TOKENS or Footprint(self.model).fits_in_memory(Step(size)):
+            return
+        inputs = self.model.inputs
+        cause = f"At {size}, the model would not fit in this machine's memory."
+        if not (isinstance(inputs, Image) and size.grid and self._request.sizes.grid):
+            raise RequestError(cause, "Give a smaller size, or use a larger machine.")
+        height, width = (side * inputs.patch_size for side in size.grid)
+        raise RequestError(
+            f"{cause} A grid counts patches, so that is an image of {height}x{width} pixels.",
+            f"For pixels, give --image-size {size.grid[0]}x{size.grid[1]}.",
+        )
 
     def _last_looked_up(self) -> int | None:
         """Return the last position of the lookup tables, or None if they are to have their usual length.
@@ -337,6 +368,7 @@ class BackboneJob:
             valid_range |= {"grid": self._size.grid}
         dtype = self._request.dtype.name
         model.metadata_props.update(graph_metadata(self._gate.target.name, "model", dtype, valid_range))
+        record_image_ends(model, self._ends)
         if self.model.has_random_weights:
             model.metadata_props[WEIGHTS] = RANDOM
 

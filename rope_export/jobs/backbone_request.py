@@ -6,12 +6,15 @@ from typing import Self
 
 from rope_export.core.dtypes import BF16, DType, parse_dtype
 from rope_export.core.errors import RequestError, UnsupportedError, choose
+from rope_export.core.images import FROM_CONFIG, ImageEnds, Normalization, parse_layers
 from rope_export.onnx_files.interface.file_kinds import FileKind
 from rope_export.request.against import require_usable_min_snr
 from rope_export.request.gate import Gate
-from rope_export.request.options import FOLDER_TARGET, BackboneOptions
+from rope_export.request.options import FOLDER_TARGET, BackboneOptions, several
 from rope_export.request.sizes import FixedSizes
 from rope_export.rewrite.quantized.weight_quantizing import BITS
+from rope_export.sources.hub import located
+from rope_export.sources.preprocessing import own_normalization
 from rope_export.system.output_folder import names_folder
 
 
@@ -55,6 +58,22 @@ class BackboneRequest:
     def output(self) -> Path | None:
         return None if self.options.output is None else Path(self.options.output)
 
+    def image_ends(self) -> ImageEnds:
+        """Return what --normalize and --layers ask for. Raises RequestError if that cannot be read."""
+        options = self.options
+        layers = parse_layers(several(options.layers))
+        if options.normalize != FROM_CONFIG:
+            return ImageEnds(
+                None if options.normalize is None else Normalization.parse(options.normalize), layers
+            )
+        normalization = own_normalization(located(options.model, options.revision, options.subfolder))
+        if normalization is None:
+            raise RequestError(
+                "The model's files do not say how its images are normalised.",
+                "DINOv3's models need --normalize imagenet, or satellite if they are named SAT.",
+            )
+        return ImageEnds(normalization, layers)
+
     def _require_consistent(self) -> None:
         gate = self.gate
         sizes = self.sizes
@@ -62,12 +81,12 @@ class BackboneRequest:
         where = f"Target {gate.target.name} on {gate.provider.name}"
         if not gate.has_dtype(self.dtype):
             raise UnsupportedError(f"{where} has no {self.dtype.name}.", "Use fp32 or fp16.")
-        if gate.static and sizes.model_size() is None and (has_cache or not self.options.inputs):
+        if gate.static and not sizes.is_fixed and (has_cache or not self.options.inputs):
             raise RequestError(
                 f"{where} takes fixed sizes only.",
-                "Add --length N and --past N." if has_cache else "Add --grid or --length.",
+                "Add --length N and --past N." if has_cache else "Add --image-size, --grid or --length.",
             )
-        if gate.target.group_query and (sizes.past or sizes.model_size()):
+        if gate.target.group_query and (sizes.past or sizes.is_fixed):
             raise RequestError(
                 f"Target {gate.target.name} takes no fixed sizes.", "Leave out --length, --past and --batch."
             )
@@ -80,6 +99,12 @@ class BackboneRequest:
             require_usable_min_snr(self.options.min_snr, rope_only=False)
             if not self.options.quantize:
                 raise RequestError("--min-snr is a limit on what quantization loses.", "Add --quantize.")
+        is_folder = self.options.output is not None and names_folder(self.options.output)
+        if self.image_ends() and is_folder:
+            raise RequestError(
+                "With --layers or --normalize, a folder's config and preprocessor would not suit it.",
+                "Name a file with -o.",
+            )
         if sizes.past and not has_cache:
             raise RequestError("--past is the length of a decoder's cache.", "Add --cache.")
         if has_cache and sizes.length and not sizes.past:

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from rope_export.core.errors import OutputIsInputError, RequestError, as_request_error
+from rope_export.core.sizes import Size
 from rope_export.folders.genai_config import GenaiConfig
 from rope_export.folders.genai_interface import require_described
 from rope_export.folders.model_folder import ModelFolder
@@ -22,7 +23,7 @@ from rope_export.onnx_files.reading import open_file, open_without_weights
 from rope_export.request.against import load_against
 from rope_export.request.gate import Gate
 from rope_export.request.options import CheckOptions
-from rope_export.request.sizes import require_runnable, require_sizes_suit
+from rope_export.request.sizes import asked_images, require_runnable, require_sizes_suit
 from rope_export.rules.validity import Checker
 from rope_export.runtimes.providers import Devices
 from rope_export.system.files import scratch_folder, sha256_of
@@ -154,7 +155,9 @@ class _Examination:
         against, file = load_against(
             options, file, list(scope.sizes), scope.examples, self._rope_only, in_folder=bool(check.folder)
         )
-        self._require_suitable(file.signature, against)
+        if against.has_rope:
+            scope = replace(scope, sizes=[*scope.sizes, *asked_images(options, file.signature)])
+        self._require_suitable(file.signature, against, list(scope.sizes))
         if options.against is None and against.has_rope:
             remarks.extend(without_config(path, in_folder=bool(check.folder)))
 
@@ -196,9 +199,8 @@ class _Examination:
     def _devices(self, gate: Gate) -> Devices | None:
         return None if self._rope_only else gate.devices_for(self._loaded.file.model, self._scratch)
 
-    def _require_suitable(self, signature: Signature, against: Against) -> None:
+    def _require_suitable(self, signature: Signature, against: Against, sizes: list[Size]) -> None:
         """Refuse a provider or sizes that the file cannot take."""
-        sizes = list(self._check.scope.sizes)
         if not against.has_rope:
             return
         if not self._rope_only:

@@ -87,7 +87,7 @@ class FolderExport:
     def export_and_verify(self) -> Report:
         """Return the report on the files up to the first that fails. The draft is whole if none does."""
         files = self._planned_files()
-        if len(files) > 1 and (self._request.sizes.model_size() or self._request.options.inputs):
+        if len(files) > 1 and (self._request.sizes.is_fixed or self._request.options.inputs):
             raise UnsupportedError(
                 "The model takes several files, and fixed sizes or inputs are those of one.",
                 "Write each with --part and -o FILE.",

@@ -86,7 +86,8 @@ class RepairJob:
     ) -> Self:
         """Read the file and the model. Raises RequestError if that fails, or the sizes do not suit them."""
         examples = read_examples(options.inputs)
-        size = sizes.model_size()
+        # Only a user's own inputs need the size to be loaded, and they are no image.
+        size = None if sizes.pixels else sizes.model_size()
         stage(f"Reading {os.fspath(options.file)}")
         file = open_file(Path(options.file), scratch)
         against, file = load_against(options, file, [size] if size else [], examples, in_folder=in_folder)

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
+from rope_export.core.images import ImageEnds, Normalization, parse_layers
+
 FORMAT = 1
 VALID_RANGE = "rope_export.valid_range"
 GRAPH_KIND = "rope_export.graph"
@@ -17,6 +19,8 @@ WRITTEN_BY = "rope_export.written_by"
 STRUCTURE = "rope_export.structure"
 PADDING = "rope_export.padding"
 RIGHT_ONLY = "right"
+NORMALIZE = "rope_export.normalize"
+LAYERS = "rope_export.layers"
 
 
 def position_range(max_position: int | None) -> dict[str, object]:
@@ -48,6 +52,22 @@ def recorded_last_position(model: ir.Model) -> int | None:
     valid_range = model.metadata_props.get(VALID_RANGE, "")
     match = re.search(r'"max_position": (\d{1,12})\b', valid_range)
     return int(match[1]) if match else None
+
+
+def record_image_ends(model: ir.Model, ends: ImageEnds) -> None:
+    if ends.normalization:
+        model.metadata_props[NORMALIZE] = str(ends.normalization)
+    if ends.layers:
+        model.metadata_props[LAYERS] = ",".join(map(str, ends.layers))
+
+
+def recorded_image_ends(model: ir.Model) -> ImageEnds:
+    """Return the --normalize and --layers that a file was written with. Raises RequestError if damaged."""
+    normalize = model.metadata_props.get(NORMALIZE)
+    layers = model.metadata_props.get(LAYERS)
+    return ImageEnds(
+        Normalization.parse(normalize) if normalize else None, parse_layers([layers]) if layers else ()
+    )
 
 
 def record_writer(model: ir.Model, command: str) -> None:

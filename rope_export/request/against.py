@@ -14,6 +14,7 @@ from rope_export.onnx_files.interface.cache_roles import is_cache_name
 from rope_export.onnx_files.interface.feeding import Feeder
 from rope_export.onnx_files.interface.file_kinds import FileKind
 from rope_export.onnx_files.interface.signature import Role
+from rope_export.onnx_files.metadata import recorded_image_ends
 from rope_export.onnx_files.onnx_file import OnnxFile
 from rope_export.request.options import AgainstOptions
 from rope_export.sources.checkpoint import has_weights, is_function
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from rope_export.backbones.reference.backbone import Backbone
 
 ONLY_LOADED = "a part with no RoPE was only loaded"
+NORMALIZES = "The file says that it normalises pixels from 0 to 255 by {}, so the model got them that way."
 TOWER_INTERFACE = ["pixel_values", "image_features"]
 
 
@@ -81,6 +83,7 @@ def load_against(
             )
         return matched(Against(variants), file, sizes)
 
+    from rope_export.backbones.loading.image_ends import with_image_ends
     from rope_export.backbones.loading.resolve import load_backbone
     from rope_export.verification.outputs.model_inputs import ModelInputs
 
@@ -89,6 +92,10 @@ def load_against(
     backbone = load_backbone(
         source, part, _output_widths(file.model), examples, file.kind if is_one_half else None
     )
+    ends = recorded_image_ends(file.model)
+    backbone = with_image_ends(backbone, ends)
+    if ends.normalization:
+        backbone.notes.append(NORMALIZES.format(ends.normalization))
     against = against_backbone(backbone, options.layer_type)
     if rope_only and not against.variants:
         raise RequestError(

@@ -23,7 +23,7 @@ File = str | os.PathLike[str]
 Progress = Callable[[int, int], None]
 
 SOURCE_HELP = "A built-in's name, a spec file, a config.json or its folder, or a Hugging Face id."
-MODEL_HELP = "A transformers, timm or diffusers folder or id, or file.py:function."
+MODEL_HELP = "A transformers, timm or diffusers folder or id, Meta's DINOv3 .pth, or file.py:function."
 BENCH_HELP = "A model (a folder, id or file.py:function), or a RoPE (a built-in, spec or config.json)."
 FORCE_HELP = "Replace a file that is not an earlier output of the same kind. Never an input."
 FILE_TARGET = "portable"
@@ -86,6 +86,7 @@ MinSnrOption = Annotated[
     float | None, Option("DB", "The least signal-to-noise ratio of a quantized file's outputs.", MODEL, float)
 ]
 PastOption = Annotated[int | None, _size("The fixed length of a decoder's cache.")]
+ImageSizeOption = Annotated[str | Grid | None, Option("HxW", "Fix every size, at this many pixels.", SIZES)]
 TargetsOption = Annotated[
     str | Sequence[str],
     Option("NAME", f"What the graph may contain; several allowed. {DEFAULT_TARGETS}", GRAPH, list[str]),
@@ -160,7 +161,7 @@ class LayerOptions:
 @dataclass(frozen=True, kw_only=True)
 class SweepOptions:
     grid: Annotated[
-        str | Grid | Iterable[str | Grid] | None, Option("HxW", "Grids to try.", SIZES, list[str])
+        str | Grid | Iterable[str | Grid] | None, Option("HxW", "Grids of patches to try.", SIZES, list[str])
     ] = None
     length: Annotated[int | Iterable[int] | None, Option("N", "Token counts to try.", SIZES, list[int])] = (
         None
@@ -169,7 +170,9 @@ class SweepOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class OneSizeOptions:
-    grid: Annotated[str | Grid | None, Option("HxW", "Fix every size, at this grid.", SIZES)] = None
+    grid: Annotated[str | Grid | None, Option("HxW", "Fix every size, at this grid of patches.", SIZES)] = (
+        None
+    )
     length: Annotated[int | None, _size("Fix every size, at this many tokens.")] = None
 
 
@@ -232,6 +235,21 @@ class BackboneOptions(ModelOptions, FixedSizeOptions, GateOptions):
         bool, Option("", "Write a decoder that takes and returns its cache.", GRAPH, bool, ("--cache",))
     ] = False
     past: PastOption = None
+    image_size: ImageSizeOption = None
+    layers: Annotated[
+        int | str | Iterable[int | str],
+        Option(
+            "N,...", "Give these layers of an image model as feature maps, counted from 0.", MODEL, list[str]
+        ),
+    ] = ()
+    normalize: Annotated[
+        str | None,
+        Option(
+            "HOW",
+            "Take RGB from 0 to 255, and normalise in the graph: imagenet, satellite, config, or MEANS/STDS.",
+            MODEL,
+        ),
+    ] = None
     random_weights: Annotated[
         bool,
         Option(
@@ -256,6 +274,9 @@ class CheckOptions(ModelOptions, SweepOptions, LayerOptions, GateOptions):
     _: KW_ONLY
     target: TargetsOption = ()  # type: ignore[assignment]
     min_snr: MinSnrOption = None
+    image_size: Annotated[
+        str | Grid | Iterable[str | Grid] | None, Option("HxW", "Images to try, in pixels.", SIZES, list[str])
+    ] = None
     rope_only: Annotated[
         bool,
         Option(
@@ -280,6 +301,7 @@ class FixOptions(ModelOptions, FixedSizeOptions, LayerOptions, GateOptions):
     against: AgainstOption = None
     min_snr: MinSnrOption = None
     past: PastOption = None
+    image_size: ImageSizeOption = None
     same_weights: Annotated[
         bool,
         Option(

@@ -6,11 +6,19 @@ from typing import Any, Self
 from rope_export.core.errors import RequestError, choose
 from rope_export.core.packing import Packing
 from rope_export.core.scenarios import Step
-from rope_export.core.sizes import MAX_HEADS, Grid, Size, in_range, parse_grid
+from rope_export.core.sizes import (
+    MAX_HEADS,
+    Grid,
+    Size,
+    in_range,
+    parse_grid,
+    parse_image_size,
+    size_of_image,
+)
 from rope_export.core.targets import Target
 from rope_export.graphs.plan import GraphKind
 from rope_export.onnx_files.interface.signature import Signature
-from rope_export.request.options import OneSizeOptions, SweepOptions, several
+from rope_export.request.options import CheckOptions, OneSizeOptions, SweepOptions, several
 from rope_export.runtimes.providers import Provider
 from rope_export.sources.variant import Variant
 
@@ -34,20 +42,29 @@ class FixedSizes:
     past: int | None = None
     # In the packed layout the heads are fixed, even where nothing else is.
     packed: bool = False
+    # --image-size. It gives a grid once the size of a patch is known.
+    pixels: Grid | None = None
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.grid is not None or self.length is not None or self.pixels is not None
 
     def __post_init__(self) -> None:
-        has_fixed_size = self.grid is not None or self.length is not None
         for name, value in vars(self).items():
-            if name in ("grid", "packed") or value is None:
+            if name in ("grid", "packed", "pixels") or value is None:
                 continue
             option = f"--{name.replace('_', '-')}"
             in_range(option, value, *LIMITS.get(name, ()))
             is_fixed_by_packing = self.packed and name in ("heads", "kv_heads")
-            if not has_fixed_size and not is_fixed_by_packing:
+            if not self.is_fixed and not is_fixed_by_packing:
                 raise RequestError(f"{option} {value} sets a fixed size.", "Add --grid HxW or --length N.")
 
         if self.grid and self.length:
             raise RequestError("--grid and --length both set the size.", "Give one of them.")
+        if self.pixels and (self.grid or self.length):
+            raise RequestError(
+                "--image-size sets the size, and so do --grid and --length.", "Give one of them."
+            )
 
     @classmethod
     def of(cls, options: OneSizeOptions) -> Self:
@@ -56,11 +73,22 @@ class FixedSizes:
             field.name: getattr(options, field.name, None) for field in fields(cls) if field.name != "grid"
         }
         given["packed"] = is_packed(getattr(options, "layout", "heads"))
+        image_size = getattr(options, "image_size", None)
+        given["pixels"] = None if image_size is None else parse_image_size(image_size)
         grid = None if options.grid is None else parse_grid(options.grid)
         return cls(grid, **given)
 
-    def model_size(self) -> Size | None:
-        """Return the size to fix a whole model at, or None if it stays dynamic."""
+    def model_size(self, patch_size: int | None = None) -> Size | None:
+        """Return the size to fix a whole model at, or None if it stays dynamic.
+
+        Args:
+            patch_size: That of a model which takes an image, or None for any other.
+
+        Raises:
+            RequestError: --image-size does not suit the model.
+        """
+        if self.pixels:
+            return size_of_image(self.pixels, _patch_for_pixels(patch_size), self.batch or 1)
         tokens = self.grid[0] * self.grid[1] if self.grid else self.length
         return None if tokens is None else Size(tokens, self.grid, self.batch or 1)
 
@@ -113,9 +141,7 @@ def asked_sizes(options: SweepOptions) -> list[Size]:
     for length in several(options.length):
         extents.add((in_range("--length", length), None))
 
-    is_one_pair = isinstance(options.grid, tuple) and all(isinstance(side, int) for side in options.grid)
-    asked_grids = several([options.grid] if is_one_pair else options.grid)
-    for height, width in map(parse_grid, asked_grids):
+    for height, width in map(parse_grid, _several_pairs(options.grid)):
         extents.add((height * width, (height, width)))
 
     sizes = []
@@ -123,6 +149,25 @@ def asked_sizes(options: SweepOptions) -> list[Size]:
         batch = 2 if tokens <= MAX_BATCHED_TOKENS else 1
         sizes.append(Size(tokens, grid, batch))
     return sizes
+
+
+def asked_images(options: CheckOptions, signature: Signature) -> list[Size]:
+    """Return the sizes of --image-size for a file. Raises RequestError if it takes no image."""
+    images = map(parse_image_size, _several_pairs(options.image_size))
+    return [size_of_image(pixels, _patch_for_pixels(signature.image_patch_size)) for pixels in images]
+
+
+def _several_pairs(value: object) -> list[str | Grid]:
+    is_one_pair = isinstance(value, tuple) and all(isinstance(side, int) for side in value)
+    return several([value] if is_one_pair else value)
+
+
+def _patch_for_pixels(patch_size: int | None) -> int:
+    if patch_size is None:
+        raise RequestError(
+            "--image-size is for a model that takes an image.", "Use --grid HxW or --length N."
+        )
+    return patch_size
 
 
 def require_whole_blocks(size: Size, merge: int) -> None:
@@ -179,7 +224,7 @@ def fixed_step(sizes: FixedSizes, signature: Signature, target: Target) -> Step 
     Raises:
         RequestError: The file cannot take these sizes, or the target needs sizes that were not given.
     """
-    size = sizes.model_size()
+    size = sizes.model_size(signature.image_patch_size)
     if size is None:
         if target.static and not signature.static:
             option = "--grid HxW" if signature.two_dimensional else "--length N"

@@ -18,12 +18,15 @@ from rope_export.runtimes.fp16_emulation import Fp16Device, TrueFp16
 from rope_export.runtimes.ort import CUDA, CpuSession, CudaSession, QnnSession
 from rope_export.runtimes.remote import Loader, RemoteSession
 from rope_export.runtimes.session import Content, Session, Setup
+from rope_export.runtimes.vendors.litert import LiteRtSession
 from rope_export.runtimes.vendors.myriad import MyriadSession
+from rope_export.runtimes.vendors.ncnn import NcnnSession
 from rope_export.runtimes.vendors.openvino import OpenVinoSession
 from rope_export.runtimes.vendors.packages import Package
 from rope_export.runtimes.vendors.rknn import RknnSession
 from rope_export.runtimes.vendors.tensorrt import TensorRtSession
 from rope_export.runtimes.vendors.tract import TractSession
+from rope_export.runtimes.vendors.webgpu import WebGpuSession
 
 NO_BF16 = ("fp32", "fp16")
 RKNN_NEEDS = (
@@ -176,6 +179,35 @@ PROVIDERS = {
             Package("Apache-2.0 or MIT", (("tract==0.23.9",),), "tract"),
             dtypes=NO_BF16,
             aborts=True,
+        ),
+        Provider(
+            "litert",
+            LiteRtSession,
+            "LiteRT 2.1.2 through onnx2tf 2.6.9",
+            Package(
+                "Apache-2.0 and MIT",
+                (
+                    ("ai-edge-litert==2.1.2", "sne4onnx==2.0.1", "sng4onnx==2.0.1", "tqdm==4.70.2"),
+                    # It asks for Python 3.12, and uses nothing that 3.11 lacks.
+                    ("onnx2tf==2.6.9", "--ignore-requires-python"),
+                ),
+            ),
+            dtypes=("fp32",),
+        ),
+        Provider(
+            "ncnn",
+            NcnnSession,
+            "ncnn 20261020 through pnnx",
+            Package("BSD-3-Clause", (("ncnn==1.0.20261020", "pnnx==20261020"),)),
+            static=True,
+            dtypes=("fp32",),
+        ),
+        Provider(
+            "webgpu",
+            WebGpuSession,
+            "onnxruntime-ep-webgpu 0.5.0",
+            Package("MIT", (("onnxruntime-ep-webgpu==0.5.0",),), "onnxruntime_ep_webgpu"),
+            dtypes=NO_BF16,
         ),
     )
 }

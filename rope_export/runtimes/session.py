@@ -5,7 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -59,6 +61,14 @@ def interface(path: Path) -> tuple[list[str], list[onnx.ValueInfoProto]]:
     graph = onnx.load(path, "protobuf", load_external_data=False).graph
     stored = {tensor.name for tensor in graph.initializer}
     return [value.name for value in graph.input if value.name not in stored], list(graph.output)
+
+
+def as_declared(outputs: Sequence[onnx.ValueInfoProto], results: Sequence[Any]) -> Arrays:
+    """Return a tool's results under the outputs' names, and in their types. Some tools have fewer types."""
+    return {
+        info.name: np.asarray(result, onnx.helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type))
+        for info, result in zip(outputs, results, strict=True)
+    }
 
 
 class PackedSession(Session):

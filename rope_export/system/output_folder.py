@@ -49,11 +49,6 @@ class OutputFolder:
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
 
-    def earlier_files(self) -> list[Path]:
-        """Return the files that this command wrote into the destination, and that are still there."""
-        paths = (self.destination / name for name in _listed_files(self.destination, self.command))
-        return [path for path in paths if path.is_file()]
-
     def publish(self, adds: bool = False) -> list[str]:
         """Move the draft into place, and return the paths that were written.
 
@@ -67,17 +62,17 @@ class OutputFolder:
         unmap_unreachable_files()
         files = sorted(path for path in self.draft.rglob("*") if path.is_file())
         hashes = {path.relative_to(self.draft).as_posix(): sha256_of(path) for path in files}
-        earlier = _unchanged_files(self.destination, self.command)
-        kept = earlier if adds else {}
+        unchanged = _unchanged_files(self.destination, self.command)
+        kept = unchanged if adds else {}
         manifest = {"written_by": self.command, "files": kept | hashes}
         self.place(MANIFEST).write_text(json.dumps(manifest, indent=1), "utf-8")
         for path in (*files, self.draft / MANIFEST):
             flush(path)
 
         if self.destination.exists():
-            for name in hashes.keys() - earlier.keys():
+            for name in hashes.keys() - unchanged.keys():
                 self._require_free(name)
-            self._exchange(list(hashes), outdated=earlier.keys() - kept.keys())
+            self._exchange(list(hashes), outdated=unchanged.keys() - kept.keys())
         else:
             self.draft.rename(self.destination.resolve())
         return [str(self.destination / name) for name in hashes]
@@ -90,6 +85,7 @@ class OutputFolder:
         for folder in (self.destination / parent for parent in Path(name).parents):
             if os.path.lexists(folder) and not folder.is_dir():
                 raise RequestError(f"Cannot write {path}: {folder} is not a folder.", "Move it away.")
+        # The manifest does not vouch for it, and nothing else shows a file to be an earlier output.
         kind = OutputKind(f"a file as `rope-export {self.command}` wrote it", lambda _: False)
         require_replaceable(path, kind, self.force)
 
@@ -143,6 +139,12 @@ def _require_earlier_output(folder: Path, command: str) -> None:
     for name in sorted(listed.keys() - _unchanged_files(folder, command).keys()):
         if (folder / name).exists():
             raise RequestError(f"{folder / name} has changed since it was written.", FORCE_IT)
+        # A graph that was renamed still needs its data, whose name starts with its own.
+        for other in listed:
+            if other.startswith(name) and (folder / other).exists():
+                raise RequestError(
+                    f"{folder / name} was moved or removed, and {other} may still be needed.", FORCE_IT
+                )
 
 
 def _listed_files(folder: Path, command: str) -> dict[str, str]:

@@ -1,5 +1,7 @@
 import json
 
+import numpy as np
+import onnx
 import pytest
 from model_folders import contents, read_json
 
@@ -8,6 +10,7 @@ from rope_export.folders.publishing import publish_model
 from rope_export.system.output_folder import writing_folder
 
 pytestmark = pytest.mark.quick
+WEIGHTS = onnx.numpy_helper.from_array(np.ones(1000, np.float32), "w")
 
 
 def publish(folder, graph, theta=1e4, others=(), force=False):
@@ -47,3 +50,21 @@ def test_a_replaced_model_leaves_no_file_of_its_tokenizer(tmp_path):
     publish(tmp_path, "model.onnx", others=["added_tokens.json"])
     publish(tmp_path, "model.onnx", theta=1e6)
     assert names_in(tmp_path) == {"config.json", "model.onnx"}
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("kept.onnx", "holds the weights of"), ("kept.bak", "still be needed")]
+)
+def test_the_data_of_a_graph_that_was_set_aside_is_not_replaced(tmp_path, name, cause):
+    def publish_with_data():
+        with writing_folder(tmp_path, "fix", force=name == "kept.onnx") as output:
+            model = onnx.helper.make_model(onnx.helper.make_graph([], "g", [], [], [WEIGHTS]))
+            onnx.save(
+                model, output.place("model.onnx"), save_as_external_data=True, location="model.onnx.data"
+            )
+            publish_model(output)
+
+    publish_with_data()
+    (tmp_path / "model.onnx").rename(tmp_path / name)
+    with pytest.raises(RequestError, match=cause):
+        publish_with_data()

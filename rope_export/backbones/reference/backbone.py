@@ -61,7 +61,7 @@ class Backbone:
 
     def __post_init__(self) -> None:
         self.module.eval()
-        if self.has_random_weights:
+        if self.has_random_weights and RANDOM_WEIGHTS not in self.notes:
             self.notes = [*self.notes, RANDOM_WEIGHTS]
         # These never run, since a rotary module may change as it does. Each run gets copies of them.
         self._pristine = dict(rope_modules(self.module))

@@ -48,11 +48,7 @@ class _RoundingNoise(TorchFunctionMode):
             args = (self._rounded(args[0], args[0].shape[-1]), *args[1:])
 
         result = func(*args, **kwargs or {})
-        if (
-            name == "interpolate"
-            and result.is_floating_point()
-            and "near" not in (kwargs or {}).get("mode", "")
-        ):
+        if name == "interpolate" and (kwargs or {}).get("mode", "").endswith(("linear", "cubic")):
             return self._resampled(result, args[0])
         if name not in (*PRODUCTS, ATTENTION) or len(args) < 2 or not result.is_floating_point():
             return result

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from rope_export.core.errors import RequestError
+from rope_export.core.images import RGB
 from rope_export.onnx_files.interface.cache_roles import (
     cache_entries,
     is_past,
@@ -288,6 +289,8 @@ def _with_source_axis(info: TensorInfo) -> TensorInfo:
 def _leading_axes(role: Role, shape: tuple[int | None, ...], is_unbatched: bool) -> tuple[str, ...]:
     """Return the roles of an input's first axes. The caller cuts or pads them to its rank."""
     rank = len(shape)
+    if role == Role.PIXELS and shape[-1] == RGB and shape[1] not in (1, RGB):
+        return "batch", "height", "width", "channels"
     if role == Role.PIXELS:
         return "batch", "channels", "height", "width"
     if role == Role.MASK:
@@ -352,7 +355,7 @@ def _counts_positions(node: ir.Node) -> bool:
 
 def _first_convolution(value: ir.Value) -> ir.Node | None:
     """Return the Conv that reads a value, past the few steps that normalise an image."""
-    steps = ("Cast", "Sub", "Div", "Mul", "QuantizeLinear", "DequantizeLinear")
+    steps = ("Cast", "Sub", "Div", "Mul", "QuantizeLinear", "DequantizeLinear", "Transpose")
     return next((node for node, _ in readers(value, steps) if operator(node) == "Conv"), None)
 
 

@@ -82,6 +82,10 @@ class TensorInfo:
         """Tell whether this is a user's own input. Only their function knows how it follows the size."""
         return self.role == Role.DATA and self.model_name is not None
 
+    @property
+    def has_channels_last(self) -> bool:
+        return self.role == Role.PIXELS and self.axes[-1] == "channels"
+
     def length(self, axis: str) -> int | None:
         """Return the length of the axis with this role, or None if it is dynamic or absent."""
         return self.shape[self.axes.index(axis)] if axis in self.axes else None
@@ -156,6 +160,11 @@ class Signature:
     def having(self, *roles: Role) -> list[TensorInfo]:
         """Return the inputs that have one of these roles."""
         return [info for info in self.inputs if info.role in roles]
+
+    @property
+    def image_patch_size(self) -> int | None:
+        """The size of a patch, if the file takes an image."""
+        return self.patch_size if self.having(Role.PIXELS) else None
 
     def has_axis(self, role: str) -> bool:
         """Tell whether an input has an axis with this role, alone or as a factor of one named "a_x_b"."""
@@ -324,7 +333,8 @@ class Signature:
         """Return a signature that is fixed at the shapes of `feeds`, which were made for `size`."""
         settled = {"batch": size.batch, "tokens": size.tokens}
         if size.grid:
-            settled |= {"height": size.grid[0] * self.patch_size, "width": size.grid[1] * self.patch_size}
+            sides = np.multiply(size.grid, self.patch_size) + size.remainder
+            settled |= dict(zip(("height", "width"), sides.tolist(), strict=True))
         inputs = tuple(replace(info, shape=feeds[info.name].shape) for info in self.inputs)
         return replace(self, inputs=inputs, settled=settled)
 

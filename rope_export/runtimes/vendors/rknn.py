@@ -11,12 +11,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-import numpy as np
-import onnx
-
 from rope_export.core.dtypes import Arrays
 from rope_export.core.errors import RequestError, RunError, brief
-from rope_export.runtimes.session import MAX_MESSAGE_LENGTH, Content, Session, Setup, as_file, interface
+from rope_export.runtimes.session import (
+    MAX_MESSAGE_LENGTH,
+    Content,
+    Session,
+    Setup,
+    as_declared,
+    as_file,
+    interface,
+)
 
 # A row of the compiler's table of layers: its number, operator, type and device, and last its name.
 CPU_LAYER = re.compile(
@@ -58,12 +63,7 @@ class RknnSession(Session):
         with _as_run_error():
             inputs = [feeds[name] for name in self._inputs]
             results = self._rknn.inference(inputs, data_format=["nchw"] * len(inputs))
-            # It returns every float as fp32.
-            outputs = {}
-            for info, array in zip(self._outputs, results, strict=True):
-                declared = onnx.helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type)
-                outputs[info.name] = np.asarray(array, declared)
-            return outputs
+            return as_declared(self._outputs, results)
 
 
 @contextmanager

@@ -91,6 +91,9 @@ class ModelInputs:
             )
         model_names = {info.name: info.model_name for info in self._signature.inputs if info.model_name}
         users_arrays = {model_names[name]: array for name, array in step.given.items()}
+        for info in self._signature.inputs:
+            if info.has_channels_last and info.name in step.given:
+                users_arrays[model_names[info.name]] = np.moveaxis(step.given[info.name], -1, 1)
         for name, array in users_arrays.items():
             arrays[name] = array if array.dtype.kind == "f" else array.astype(arrays[name].dtype)
         return arrays
@@ -131,6 +134,8 @@ class ModelInputs:
                 given[info.name] = self._table(info, step)
             elif info.role in (*CONTENT, Role.ENCODER_MASK) and info.model_name:
                 given[info.name] = model_arrays[info.model_name]
+            if info.has_channels_last:
+                given[info.name] = np.moveaxis(given[info.name], 1, -1)
             if info.role == Role.EMBEDDINGS and given[info.name].dtype.kind == "i":
                 given[info.name] = self._embedded(given[info.name], info)
         if self._cross_pasts and not self._signature.takes_encoder_states:
@@ -211,6 +216,8 @@ class ModelInputs:
                 positions = self._positions(step)
                 shape = np.broadcast_shapes(positions.shape, example.shape)
                 inputs[name] = np.broadcast_to(positions, shape).astype(example.dtype)
+            elif info and info.has_channels_last:
+                inputs[name] = np.moveaxis(feeds[info.name], -1, 1).astype(example.dtype)
             elif info and info.role == Role.EMBEDDINGS and self._backbone.takes("inputs_embeds"):
                 inputs["inputs_embeds"] = feeds[info.name].astype(np.float32)
             elif info and example.dtype.kind == "f":

@@ -77,7 +77,7 @@ def _guessed_specs(fitted: Fit, expected: Expectation, variant: Variant) -> Iter
     if spec["kind"] != "transformers":
         key = "base" if spec["kind"] == "dinov3" else "theta"
         for theta in thetas:
-            yield spec | {key: theta}
+            yield {name: value for name, value in spec.items() if name != "periods"} | {key: theta}
         return
 
     for theta in dict.fromkeys([spec["rope_parameters"]["rope_theta"], *thetas]):

@@ -365,6 +365,8 @@ def _untested_finding(scenario: Scenario, error: NotRunError) -> Finding:
     if scenario.asked:
         message = f"{scenario.label} was asked for, and was not run: {str(error).rstrip('.')}."
         remedy = "Ask for a size that the model and the file take, and that fits in this machine's memory."
+        if scenario.steps[0].size.grid:
+            remedy += " --grid counts patches, and --image-size pixels."
         return finding(codes.UNTESTED_RANGE, message, remedy=remedy)
 
     message = f"{scenario.covers} was not compared at {scenario.label}: {str(error).rstrip('.')}."
