@@ -32,6 +32,8 @@ class Target:
     max_rank: int | None = None
     # Whether every size must be fixed.
     static: bool = False
+    # Whether an image's must be, though a sequence may have any length.
+    static_images: bool = False
     fp16_only: bool = False
     # Some of its devices compute in fp16, or narrow the angles at least.
     may_be_fp16: bool = False
@@ -40,12 +42,19 @@ class Target:
     allowzero: bool = True
     strided_slice: bool = True
     computed_slice: bool = True
+    # Whether it takes a Where whose inputs differ in shape, and computes with integers at all.
+    broadcast_where: bool = True
+    integer_arithmetic: bool = True
+    # Its converter knows attention only if q and k are each scaled by the root of the scale.
+    scales_q_and_k: bool = False
     # Whether a rotation, an attention layer and a norm are one node each.
     fused: bool = False
     # Swap channels by Reshape and Gather, which a CPU does faster than Split and Concat.
     swap_by_gather: bool = False
     # Whether onnxruntime's own operators are at home.
     runtime_operators: bool = False
+    # Whether ONNX's own Attention is too. If not, only layers that can be MultiHeadAttention are fused.
+    standard_attention: bool = True
     # Whether attention is GroupQueryAttention, whose tables have a row for each position.
     group_query: bool = False
     # The findings that are only warnings on this target.
@@ -53,6 +62,11 @@ class Target:
 
     def has(self, *operators: str) -> bool:
         return self.operators is None or set(operators) <= set(self.operators)
+
+    @property
+    def has_vendor(self) -> bool:
+        """Whether a vendor's tool has the last word on a graph for it, even if none runs here."""
+        return self.operators is not None or bool(self.providers)
 
     @property
     def runs_in_fp16(self) -> bool:
@@ -88,7 +102,7 @@ def targets() -> dict[str, Target]:
         loaded.append(Target(file.name.removesuffix(".toml"), **fields))
     loaded.sort(
         key=lambda target: (
-            target.operators is not None,
+            target.has_vendor,
             target.group_query,
             target.runtime_operators,
             target.fused,

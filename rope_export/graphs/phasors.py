@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from rope_export.core.schedules import Floats
+from rope_export.core.targets import Target
 from rope_export.graphs.plan import lookup_radices
 from rope_export.graphs.reshaping import is_exporting
 
@@ -48,9 +49,13 @@ class IntegerIndexing:
         """Return the positions in the type that this indexing counts in."""
         return positions
 
+    def where(self, condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
+        return torch.where(condition, chosen, otherwise)
+
     def clamp(self, values: Tensor, low: int, high: int) -> Tensor:
         # The optimizer would join Min and Max into Clip, which TensorRT lists for floats only.
-        return torch.where(values < low, low, torch.where(values > high, high, values))
+        not_too_high = self.where(values > high, values.new_tensor(high), values)
+        return self.where(values < low, values.new_tensor(low), not_too_high)
 
     def quotient(self, values: Tensor, divisor: int) -> Tensor:
         if is_exporting():
@@ -83,17 +88,25 @@ class IntegerIndexing:
         """
         zero = positions.new_tensor(0)
         inside = self.is_inside(positions, count)
-        index = torch.where(inside, zero, positions.new_tensor(OUT_OF_BOUNDS_ROW))
-        return torch.where(inside, positions, zero), self.rows(one_zero, index)
+        index = self.where(inside, zero, positions.new_tensor(OUT_OF_BOUNDS_ROW))
+        return self.where(inside, positions, zero), self.rows(one_zero, index)
 
     def any_from(self, positions: Tensor, first: int) -> Tensor:
         """Return a tensor `[1]` that is 1 if any position is `first` or later, and otherwise 0."""
         zero = positions.new_tensor([0])
         one = positions.new_tensor([1])
         # Qualcomm's compiler fails where such a condition becomes a float directly.
-        flags = torch.where(self.quotient(positions, first) == 0, zero, one).float()
+        flags = self.where(self.quotient(positions, first) == 0, zero, one).float()
         # Myriad X reduces only floats.
         return flags.reshape(1, -1).amax(1).to(positions.dtype)
+
+
+class ArithmeticIndexing(IntegerIndexing):
+    """Chooses by products, for a target whose Where does not broadcast. That is exact for finite values."""
+
+    def where(self, condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
+        flags = condition.to(chosen.dtype)
+        return flags * chosen + (1 - flags) * otherwise
 
 
 class OneHotIndexing(IntegerIndexing):
@@ -120,6 +133,12 @@ class OneHotIndexing(IntegerIndexing):
     def any_from(self, positions: Tensor, first: int) -> Tensor:
         largest = positions.reshape(-1).amax(0, keepdim=True)
         return self.clamp(largest - (first - 1), 0, 1)
+
+
+def indexing_for(target: Target) -> IntegerIndexing:
+    if not target.has("Gather"):
+        return OneHotIndexing()
+    return IntegerIndexing() if target.broadcast_where else ArithmeticIndexing()
 
 
 def _one_at_zero(whole_numbers: Tensor) -> Tensor:

@@ -100,6 +100,15 @@ class Plan:
                 f"Target {self.target.name} takes fixed sizes only.",
                 f"Add {'--grid HxW' if self.rope.two_dimensional else '--length N'}.",
             )
+        if self.target.static_images and self.rope.kind == "grid" and not self.fixed:
+            raise RequestError(
+                f"Target {self.target.name} takes grids of a fixed size only.", "Add --grid HxW."
+            )
+        if self.has_range and not self.target.integer_arithmetic:
+            raise UnsupportedError(
+                f"Target {self.target.name} has no arithmetic on integers, so it cannot take positions.",
+                "Export the whole model with `backbone`. At a fixed size, its tables are constants.",
+            )
         if self.has_range:
             require_expressible(self.rope, self.target, self.max_position)
 

@@ -15,10 +15,10 @@ from rope_export.graphs.phasors import (
     Computed,
     IntegerIndexing,
     Lookup,
-    OneHotIndexing,
     Phasor,
     RangeGuard,
     constant,
+    indexing_for,
 )
 from rope_export.graphs.reshaping import with_last_axes
 from rope_export.variants.grids import side_positions
@@ -35,7 +35,7 @@ class PositionTables(nn.Module):
         super().__init__()
         self.rope = rope
         self.columns = columns
-        self.indexing = IntegerIndexing() if target.has("Gather") else OneHotIndexing()
+        self.indexing = indexing_for(target)
         self.guard = RangeGuard(max_position, self.indexing, target.fp16_only)
 
         schedule = rope.schedule
@@ -105,7 +105,8 @@ class PositionTables(nn.Module):
         growth = torch.relu(excess.float()) * (schedule.factor / schedule.threshold) + 1
         angles = positions.float()[..., None] * (self.frequencies * growth**self.exponents)
         is_far = excess > 0
-        return torch.where(is_far, angles.cos(), near_cos), torch.where(is_far, angles.sin(), near_sin)
+        where = self.indexing.where
+        return where(is_far, angles.cos(), near_cos), where(is_far, angles.sin(), near_sin)
 
 
 def _spread(first: Tensor, second: Tensor, layout: Layout) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from rope_export.backbones.input_axes import traced_size
-from rope_export.backbones.inputs import Image, Latents, OnlyExamples
+from rope_export.backbones.inputs import Image, Latents, OnlyExamples, Tokens
 from rope_export.backbones.loading.image_ends import with_image_ends
 from rope_export.backbones.loading.resolve import load_backbone
 from rope_export.backbones.reference.backbone import Backbone
@@ -28,7 +28,7 @@ from rope_export.backbones.tracing.quick_trace import quick_trace
 from rope_export.backbones.tracing.size_branches import Branches, Trace, sizes_past_assumptions
 from rope_export.backbones.tracing.swapping import swap_known
 from rope_export.backbones.vision_towers import Patches
-from rope_export.core.errors import RequestError
+from rope_export.core.errors import RequestError, UnsupportedError
 from rope_export.core.position_range import PositionRange
 from rope_export.core.scenarios import Step
 from rope_export.core.sizes import Size
@@ -118,6 +118,11 @@ class BackboneJob:
         inputs = self.model.inputs
         self._size = request.sizes.model_size(inputs.patch_size if isinstance(inputs, Image) else None)
         self._require_size_suits()
+        if isinstance(inputs, Tokens) and inputs.mask and not self._gate.target.integer_arithmetic:
+            raise UnsupportedError(
+                f"Target {self._gate.target.name} has no arithmetic on integers, which {inputs.mask} needs.",
+                "Do without padding: give Tokens(..., mask=None) as its inputs, in file.py:function.",
+            )
         self._last_position = self._last_looked_up()
         self._observed = Observations()
         if self.model.dropped_head:
@@ -283,6 +288,11 @@ class BackboneJob:
     def _require_size_suits(self) -> None:
         size = self._size
         inputs = self.model.inputs
+        if size is None and inputs.grid and self._gate.target.static_images:
+            raise RequestError(
+                f"Target {self._gate.target.name} takes images of a fixed size only.",
+                "Add --image-size or --grid.",
+            )
         if size is None:
             return
         if isinstance(inputs, Latents | OnlyExamples):

@@ -81,6 +81,11 @@ class BackboneRequest:
         where = f"Target {gate.target.name} on {gate.provider.name}"
         if not gate.has_dtype(self.dtype):
             raise UnsupportedError(f"{where} has no {self.dtype.name}.", "Use fp32 or fp16.")
+        if has_cache and not gate.target.integer_arithmetic:
+            raise UnsupportedError(
+                f"Target {gate.target.name} has no arithmetic on integers, which a cache's positions need.",
+                "Leave out --cache, or use another target.",
+            )
         if gate.static and not sizes.is_fixed and (has_cache or not self.options.inputs):
             raise RequestError(
                 f"{where} takes fixed sizes only.",

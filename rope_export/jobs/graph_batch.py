@@ -46,7 +46,7 @@ def plan_verification(options: VerifyOptions) -> tuple[list[GraphJob], list[Case
     jobs: list[GraphJob] = []
     not_run = []
     for variant in variants:
-        sizes = _sizes(variant, kind, grids, lengths, gate.static)
+        sizes = _sizes(variant, kind, grids, lengths, _is_fixed(variant, gate))
         for dtype in dtypes or DTYPES:
             try:
                 jobs += _jobs(variant, gate, kind, dtype, sizes, packed)
@@ -64,13 +64,17 @@ def _jobs(
 ) -> Iterator[GraphJob]:
     """Yield one job that tries every size, or one for each size if the sizes must be fixed."""
     last = max_position_for(variant, gate.target, gate.max_position, sizes)
-    if not gate.static:
+    if not _is_fixed(variant, gate):
         packing = Packing(heads=4, kv_heads=2) if packed else None
         yield GraphJob(Plan(variant, gate.target, kind, dtype, last, None, packing), gate, sizes)
         return
     for size in sizes:
         packing = Packing(size.heads, size.kv_heads) if packed else None
         yield GraphJob(Plan(variant, gate.target, kind, dtype, last, size, packing), gate)
+
+
+def _is_fixed(variant: Variant, gate: Gate) -> bool:
+    return gate.static or (gate.target.static_images and variant.rope.kind == "grid")
 
 
 def _variants(names: Sequence[Source], part: str | None, layer_type: str | None) -> list[Variant]:

@@ -55,7 +55,7 @@ def plan_races(options: BenchOptions) -> list[Callable[[], Report]]:
     models = [] if options.rope_only else [name for name in names if _is_model(name)]
     ropes = [name for name in names if name not in models]
     for target in map(parse_target, several(options.target)):
-        if not models or target.operators is not None:
+        if not models or target.has_vendor:
             raise RequestError(
                 f"bench cannot time that for {target.name}.",
                 "--target is for a whole model: portable, fused, onnxruntime or genai.",

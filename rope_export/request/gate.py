@@ -70,10 +70,10 @@ class Gate:
             parse_required(several(options.require)),
             tuple(vendors),
         )
-        if target.operators is None or vendors or provider.name in target.providers:
+        if not target.has_vendor or vendors or provider.name in target.providers:
             return gate
 
-        # The target restricts its operators, and none of its own tools will run.
+        # None of the target's own tools will run.
         if not target_tools:
             return replace(gate, lacks_tool=f"{target.name} has none that runs here")
         tool = target_tools[0]
@@ -106,7 +106,6 @@ class Gate:
                 held to float64.
             rope_only: Whether --rope-only was given.
         """
-        has_tool = self.target.operators is not None
         request = Request(
             command,
             lacks_rope=against.lacks_rope if against else "",
@@ -116,7 +115,7 @@ class Gate:
             has_rope=against.has_rope if against else True,
             lacks_runs=against.lacks_runs if against else "",
             providers=tuple(provider.name for provider in further),
-            lacks_tool=ROPE_ONLY if rope_only and has_tool else self.lacks_tool,
+            lacks_tool=ROPE_ONLY if rope_only and self.target.has_vendor else self.lacks_tool,
             fp16_device=self.fp16_device,
             has_max_position=self.max_position is not None,
             required=self.required,

@@ -226,7 +226,8 @@ def fixed_step(sizes: FixedSizes, signature: Signature, target: Target) -> Step 
     """
     size = sizes.model_size(signature.image_patch_size)
     if size is None:
-        if target.static and not signature.static:
+        must_be_fixed = target.static or (target.static_images and signature.two_dimensional)
+        if must_be_fixed and not signature.static:
             option = "--grid HxW" if signature.two_dimensional else "--length N"
             if signature.decodes:
                 option += " and --past N"

@@ -25,6 +25,7 @@ from rope_export.rewrite.fusion.norms import FuseNorms, FuseSkipNorms
 from rope_export.rewrite.fusion.packing import PackRotations
 from rope_export.rewrite.fusion.tidying import Tidy
 from rope_export.rewrite.fusion.weights import FoldScales, FoldValueBiases
+from rope_export.rewrite.npu.attention_scale import ScaleQueriesAndKeys
 from rope_export.rewrite.npu.causal_mask import FoldCausalMasks
 from rope_export.rewrite.npu.constant_concat import GroupConstants
 from rope_export.rewrite.npu.fp16_range import BoundMasks, ScaleNorms
@@ -157,6 +158,8 @@ def _rewrites(
     if folds_sizes and target.fp16_only:
         yield GatherLoneHeads(workspace)
         yield FoldCausalMasks(workspace)
+    if target.scales_q_and_k:
+        yield ScaleQueriesAndKeys(workspace)
     if target.fused:
         yield from _fusions(workspace, target, max_position)
 

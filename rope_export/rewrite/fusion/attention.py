@@ -42,6 +42,8 @@ class FuseAttention(OpsetRewrite[list[LayerParts]]):
                 continue
             try:
                 layer = reader.read(attention)
+                if not self.target.standard_attention and not _is_plain(layer):
+                    raise CannotFuseError(f"{self.target.name} has no one kernel for such a layer")
             except (CannotFuseError, RunError) as error:
                 reasons.add(attention.layer, error)
                 continue
@@ -84,6 +86,15 @@ def _is_loose(node: ir.Node) -> bool:
     is_plain = node.attributes.keys() <= PLAIN_ATTRIBUTES and not any(node.inputs[PAST_INPUT:])
     has_one_result = not any(map(is_read, node.outputs[1:]))
     return not is_packed and is_plain and has_one_result
+
+
+def _is_plain(layer: LayerParts) -> bool:
+    """Tell whether every token attends to every other, in heads that q, k and v all have alike."""
+    shapes = {
+        (heads.placement.count, heads.placement.size) for heads in (layer.q, *layer.new_keys_and_values)
+    }
+    has_extras = layer.scores.masks or layer.scores.softcap or layer.joins or layer.is_causal
+    return len(shapes) == 1 and layer.order is HeadOrder.PACKED and not has_extras
 
 
 def _fuse(layer: LayerParts, writer: ShapeWriter) -> dict[ir.Value, ir.Value]:

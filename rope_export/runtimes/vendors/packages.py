@@ -7,7 +7,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import tomllib
 from dataclasses import dataclass
+from importlib.resources import files
 from pathlib import Path
 
 import platformdirs
@@ -15,16 +17,22 @@ import platformdirs
 from rope_export.core.errors import RequestError
 
 HOME_VARIABLE = "ROPE_EXPORT_HOME"
+# For each pin, the SHA-256 of each of its wheels. scripts/pin_hashes.py writes it.
+HASHES = files("rope_export.models") / "wheel_hashes.toml"
 
 
 @dataclass(frozen=True)
 class Package:
     licence: str
-    # The arguments of each call of pip. No dependencies are installed: what is not listed here comes from
-    # rope-export's environment.
+    # The pins and options of each call of pip. No dependencies are installed: what is not listed here comes
+    # from rope-export's environment.
     pip_calls: tuple[tuple[str, ...], ...]
     # The name that it is imported by, if it can also live beside rope-export's own dependencies.
     module: str | None = None
+
+    @property
+    def pins(self) -> list[str]:
+        return [argument for arguments in self.pip_calls for argument in arguments if _is_pin(argument)]
 
     @property
     def folder(self) -> Path:
@@ -56,10 +64,30 @@ class Package:
             shutil.rmtree(draft, ignore_errors=True)
 
 
+def _is_pin(argument: str) -> bool:
+    return "==" in argument
+
+
 def _pip(folder: Path, arguments: tuple[str, ...]) -> None:
-    options = "--quiet", "--no-deps", "--only-binary", ":all:", "--target", str(folder)
-    command = [sys.executable, "-P", "-m", "pip", "install", *options, *arguments]
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    """Install pinned wheels into a folder. pip refuses one whose hash is not known, before it unpacks any."""
+    known = tomllib.loads(HASHES.read_text("utf-8"))
+    lines = [
+        " ".join([pin, *(f"--hash=sha256:{digest}" for digest in known[pin])])
+        for pin in filter(_is_pin, arguments)
+    ]
+    options = ["--quiet", "--no-deps", "--only-binary", ":all:", "--require-hashes", "--target", str(folder)]
+    options += [argument for argument in arguments if not _is_pin(argument)]
+    with tempfile.TemporaryDirectory() as scratch:
+        requirements = Path(scratch, "requirements.txt")
+        requirements.write_text("\n".join(lines), "utf-8")
+        command = [sys.executable, "-P", "-m", "pip", "install", *options, "--requirement", str(requirements)]
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+
+    if "DO NOT MATCH THE HASHES" in result.stderr:
+        raise RequestError(
+            f"A file that pip fetched for {arguments[0]} does not have the hash that is known for it.",
+            "Nothing was installed. Check which index pip uses, and clear its cache.",
+        )
     if result.returncode:
         reason = result.stderr.strip().rpartition("\n")[2]
         raise RequestError(
