@@ -48,6 +48,7 @@ from rope_export.onnx_files.onnx_file import OnnxFile
 from rope_export.onnx_files.reading import with_weights_on_disk
 from rope_export.onnx_files.writing import Draft, write_draft
 from rope_export.request.against import against_backbone
+from rope_export.request.picture import NOT_FOR_PICTURES, picture_examples, read_picture
 from rope_export.request.sizes import require_sizes_suit, require_whole_blocks
 from rope_export.rewrite.base import Workspace
 from rope_export.rewrite.pipeline import may_be_due_to_fusion, rewrite_for
@@ -112,11 +113,14 @@ class BackboneJob:
         self._request = request
         self._gate = request.gate
         self._scratch = scratch
+        self._picture = read_picture(request.options)
         self._ends = request.image_ends()
         self._examples = read_examples(request.options.inputs)
         self.model = loaded or self._load()
         inputs = self.model.inputs
         self._size = request.sizes.model_size(inputs.patch_size if isinstance(inputs, Image) else None)
+        if self._picture and not isinstance(inputs, Image):
+            raise RequestError(*NOT_FOR_PICTURES)
         self._require_size_suits()
         if isinstance(inputs, Tokens) and inputs.mask and not self._gate.target.integer_arithmetic:
             raise UnsupportedError(
@@ -239,17 +243,22 @@ class BackboneJob:
     def _verify(self, export: Export) -> Report:
         gate = self._gate
         self._apply_rules(export)
+        against, file = matched(against_backbone(self.model), export.file, self._sizes_to_try)
+        examples = self._examples
+        if self._picture:
+            options = self._request.options
+            source = located(options.model, options.revision, options.subfolder)
+            examples = picture_examples(self._picture, options, source, against, file.signature)
         scope = Scope(
             gate.max_position,
             self._sizes_to_try,
-            self._examples,
+            examples,
             self._request.options.min_snr,
             has_fixed_sizes=self._size is not None,
             is_own=True,
             branches=export.branches.sizes,
         )
         devices = gate.devices_for(export.file.model, self._work)
-        against, file = matched(against_backbone(self.model), export.file, self._sizes_to_try)
         whole = WholeFile(file, against, self.subject, scope, devices)
 
         def run() -> Observations:

@@ -23,9 +23,11 @@ from rope_export.onnx_files.reading import open_file, open_without_weights
 from rope_export.request.against import load_against
 from rope_export.request.gate import Gate
 from rope_export.request.options import CheckOptions
+from rope_export.request.picture import picture_examples, read_picture
 from rope_export.request.sizes import asked_images, require_runnable, require_sizes_suit
 from rope_export.rules.validity import Checker
 from rope_export.runtimes.providers import Devices
+from rope_export.sources.hub import located
 from rope_export.system.files import scratch_folder, sha256_of
 from rope_export.system.stages import stage
 from rope_export.verdict import codes
@@ -157,6 +159,11 @@ class _Examination:
         )
         if against.has_rope:
             scope = replace(scope, sizes=[*scope.sizes, *asked_images(options, file.signature)])
+        if against.has_rope and (picture := read_picture(options)):
+            source = located(options.against, options.revision, options.subfolder)
+            scope = replace(
+                scope, examples=picture_examples(picture, options, source, against, file.signature)
+            )
         self._require_suitable(file.signature, against, list(scope.sizes))
         if options.against is None and against.has_rope:
             remarks.extend(without_config(path, in_folder=bool(check.folder)))

@@ -23,6 +23,7 @@ from rope_export.onnx_files.writing import Draft, write_draft
 from rope_export.request.against import load_against
 from rope_export.request.gate import Gate
 from rope_export.request.options import FixOptions
+from rope_export.request.picture import picture_examples, read_picture
 from rope_export.request.sizes import FixedSizes, fixed_step, require_runnable
 from rope_export.rewrite.base import Workspace
 from rope_export.rewrite.pipeline import may_be_due_to_fusion, normalise, rewrite_for, target_for_file
@@ -30,6 +31,7 @@ from rope_export.rewrite.quantized.requantizing import quantize_moved_values
 from rope_export.rewrite.rotations.joined_tables import with_tables_joined
 from rope_export.rewrite.rotations.replacing import tracer_elsewhere
 from rope_export.runtimes.ort import open_session
+from rope_export.sources.hub import located
 from rope_export.system.stages import stage
 from rope_export.verdict import codes
 from rope_export.verdict.codes import Code
@@ -239,10 +241,15 @@ class RepairJob:
         file.follow_recorded_range()
 
     def _scope(self, file: OnnxFile) -> Scope:
+        options = self.options
+        examples = self.examples
+        if picture := read_picture(options):
+            source = located(options.against, options.revision, options.subfolder)
+            examples = picture_examples(picture, options, source, self.against, file.signature)
         return Scope(
             self.gate.max_position,
             [self.fixed.size] if self.fixed and self.against.takes_grids(file.signature) else [],
-            self.examples,
+            examples,
             self.options.min_snr,
             has_fixed_sizes=self.fixed is not None,
             is_own=True,

@@ -20,10 +20,12 @@ MAX_BYTES = 8 * MAX_ELEMENTS
 class Examples:
     file: str
     arrays: Arrays
+    # `[height, width, 3]` in uint8, if they were made from a picture.
+    picture: np.ndarray | None = None
 
     @property
     def label(self) -> str:
-        return f"the inputs in {self.file}"
+        return f"the inputs in {self.file}" if self.picture is None else f"the picture {self.file}"
 
     def refusal(self, cause: str, remedy: str = SAVE_THEM) -> RequestError:
         """Return an error that names the file, for the caller to raise."""

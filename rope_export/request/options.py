@@ -154,6 +154,14 @@ class ModelOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PictureOptions(ModelOptions):
+    image: Annotated[
+        File | None,
+        Option("FILE", "Compare on your own picture too. --html shows its features.", MODEL, Path),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class LayerOptions:
     layer_type: Annotated[str | None, Option("NAME", "Such as full_attention.", GRAPH)] = None
 
@@ -218,7 +226,7 @@ class ExportOptions(FixedSizeOptions, LayerOptions, GateOptions):
 
 
 @dataclass(frozen=True)
-class BackboneOptions(ModelOptions, FixedSizeOptions, GateOptions):
+class BackboneOptions(PictureOptions, FixedSizeOptions, GateOptions):
     """Make a whole model's RoPE exportable, export the model, and verify it."""
 
     model: Annotated[Model, Option("MODEL", MODEL_HELP, positional=True)]
@@ -263,7 +271,7 @@ class BackboneOptions(ModelOptions, FixedSizeOptions, GateOptions):
 
 
 @dataclass(frozen=True)
-class CheckOptions(ModelOptions, SweepOptions, LayerOptions, GateOptions):
+class CheckOptions(PictureOptions, SweepOptions, LayerOptions, GateOptions):
     """Gate a model's folder against its config.json, or ONNX files against what --against names."""
 
     file: Annotated[
@@ -289,7 +297,7 @@ class CheckOptions(ModelOptions, SweepOptions, LayerOptions, GateOptions):
 
 
 @dataclass(frozen=True)
-class FixOptions(ModelOptions, FixedSizeOptions, LayerOptions, GateOptions):
+class FixOptions(PictureOptions, FixedSizeOptions, LayerOptions, GateOptions):
     """Repair the RoPE of an ONNX file or a folder, or extend its context. Write it once that is proven."""
 
     file: Annotated[

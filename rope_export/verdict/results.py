@@ -7,6 +7,7 @@ from typing import Literal, Self, get_args
 
 from rope_export.core.margins import Margin
 from rope_export.verdict.coverage import Coverage, Evidence
+from rope_export.verdict.figures import FeatureView, LayerErrors, MaskPair
 from rope_export.verdict.findings import Finding
 
 Status = Literal["passed", "failed", "not_run"]
@@ -116,6 +117,10 @@ class FoundRope:
     # Which file, in a report on several.
     subject: str = ""
 
+    @property
+    def is_for_images(self) -> bool:
+        return self.prefix_tokens or max(self.axes or [0]) == 1
+
 
 @dataclass(frozen=True)
 class CheckedFile:
@@ -192,6 +197,10 @@ class Details:
     # In decibels, for each output of a quantized file.
     signal_to_noise: dict[str, float] = field(default_factory=dict)
     tools: list[ToolRun] = field(default_factory=list)
+    # Only the HTML report has these.
+    feature_views: list[FeatureView] = field(default_factory=list)
+    layer_errors: list[LayerErrors] = field(default_factory=list)
+    masks: list[MaskPair] = field(default_factory=list)
 
     def extend_details(self, other: "Details") -> None:
         self.cases += other.cases
@@ -204,6 +213,9 @@ class Details:
         self.signatures += other.signatures
         self.signal_to_noise |= other.signal_to_noise
         self.tools += other.tools
+        self.feature_views += other.feature_views
+        self.layer_errors += other.layer_errors
+        self.masks += other.masks
 
 
 @dataclass
@@ -300,6 +312,9 @@ def relabelled(report: Report, name: str, label: str, target: str) -> Report:
         coverage=[replace(coverage, subject=titled(coverage.subject)) for coverage in report.coverage],
         signatures=[replace(signature, subject=titled(signature.subject)) for signature in report.signatures],
         tools=[replace(tool_run, subject=titled(tool_run.subject)) for tool_run in report.tools],
+        feature_views=[replace(view, subject=titled(view.subject)) for view in report.feature_views],
+        layer_errors=[replace(errors, subject=titled(errors.subject)) for errors in report.layer_errors],
+        masks=[replace(pair, subject=titled(pair.subject)) for pair in report.masks],
         ropes=[replace(rope, subject=label) for rope in report.ropes],
         changed=[f"{label}: {change}" for change in report.changed],
         left_alone=[f"{label}: {reason}" for reason in report.left_alone],

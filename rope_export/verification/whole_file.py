@@ -35,6 +35,7 @@ from rope_export.verdict.outcomes import (
 from rope_export.verdict.results import Subject, ToolRun
 from rope_export.verification.against import Against
 from rope_export.verification.attention.evidence import AttentionEvidence, prove_attention
+from rope_export.verification.attention.figures import layer_figures
 from rope_export.verification.attention.reporting import attention_observations
 from rope_export.verification.attention.settling import settled
 from rope_export.verification.file_limits import read_within_limits
@@ -161,6 +162,7 @@ class WholeFile:
         if self._evidence and self._attention:
             observed.extend(rope_observations(self._evidence, self.subject, self.scope.unmended))
             observed.extend(attention_observations(self._attention, self._evidence, self.subject))
+            observed.extend(layer_figures(self._attention, self._evidence, self.subject))
         elif self.against.variants:
             gap = finding(codes.ROPE_UNREADABLE, f"The file's RoPE could not be read. {self._error}")
             observed.outcomes.append(Unknown(ROPE, "it could not be read", gap))
@@ -285,6 +287,7 @@ class WholeFile:
             self.scope.branches,
             self.example,
             self._context,
+            picture=self.scope.examples.picture if self.scope.examples else None,
         )
 
     @property

@@ -3,6 +3,7 @@
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import onnx
 
 from rope_export.core.dtypes import Arrays
@@ -55,4 +56,12 @@ class LiteRtSession(Session):
             results = [interpreter.get_tensor(slot["index"]) for slot in interpreter.get_output_details()]
         except (RuntimeError, ValueError) as error:
             raise RunError(summary(error)[:MAX_MESSAGE_LENGTH]) from error
-        return as_declared(self._outputs, results)
+        return as_declared(self._outputs, list(map(_with_channels_first, results, self._outputs)))
+
+
+def _with_channels_first(result: np.ndarray, info: onnx.ValueInfoProto) -> np.ndarray:
+    """Undo onnx2tf's move of a feature map's channels to the last axis, where the shape shows it."""
+    declared = tuple(dim.dim_value for dim in info.type.tensor_type.shape.dim)
+    if result.ndim == 4 and result.shape != declared and np.moveaxis(result, -1, 1).shape == declared:
+        return np.moveaxis(result, -1, 1)
+    return result

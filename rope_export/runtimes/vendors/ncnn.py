@@ -1,5 +1,6 @@
 """ncnn, which runs the graph as pnnx has converted it."""
 
+import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -49,6 +50,7 @@ class NcnnSession(Session):
             # pnnx leaves what it cannot convert under PyTorch's name, and still reports success.
             if lacking := sorted({kind for kind in self.layer_types if "." in kind or "::" in kind}):
                 raise RunError(f"ncnn has no layer for {', '.join(lacking)}.")
+            self._batch_axes = _batch_axes(Path(folder, "model_ncnn.py").read_text("utf-8"))
             if self._net.load_param(str(layers)) or self._net.load_model(str(copy.with_suffix(".ncnn.bin"))):
                 raise RunError("ncnn does not load what pnnx made of the graph.")
 
@@ -58,20 +60,20 @@ class NcnnSession(Session):
         results = []
         with self._net.create_extractor() as extractor:
             for index, name in enumerate(self._inputs):
-                array = np.ascontiguousarray(
-                    feeds[name], np.float32 if feeds[name].dtype.kind == "f" else np.int32
+                dtype = np.float32 if feeds[name].dtype.kind == "f" else np.int32
+                array = np.ascontiguousarray(feeds[name], dtype)
+                extractor.input(
+                    f"in{index}", ncnn.Mat(array, batch_index=self._batch_axes[f"in{index}"]).clone()
                 )
-                # ncnn has no axis for a batch of one.
-                sample = array[0] if array.ndim > 1 and len(array) == 1 else array
-                extractor.input(f"in{index}", ncnn.Mat(sample).clone())
             for index, info in enumerate(self._outputs):
                 status, result = extractor.extract(f"out{index}")
                 if status:
                     raise RunError(f"ncnn did not compute {info.name} (status {status}).")
-                results.append(_with_batch(np.array(result), info))
+                results.append(result.numpy(batch_index=self._batch_axes[f"out{index}"]).copy())
         return as_declared(self._outputs, results)
 
 
-def _with_batch(array: np.ndarray, info: onnx.ValueInfoProto) -> np.ndarray:
-    missing_axes = len(info.type.tensor_type.shape.dim) - array.ndim
-    return array[(None,) * missing_axes]
+def _batch_axes(example_script: str) -> dict[str, int]:
+    """Return which axis pnnx has taken for the batch of each input and output. Only its example says so."""
+    uses = re.findall(r"\b((?:in|out)\d+)\.numpy\(.*?batch_index=(\d+)", example_script)
+    return {name: int(axis) for name, axis in uses}

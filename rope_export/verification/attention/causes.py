@@ -11,12 +11,16 @@ from rope_export.detect.attention.scores import Setting
 from rope_export.verdict import codes
 from rope_export.verification.attention.comparison import Comparison, Mismatch, ProbeStyle, neutral_weights
 from rope_export.verification.attention.fitting import best_factor
+from rope_export.verification.attention.seen_keys import (
+    PARALLEL,
+    cosines,
+    keys_seen_in_model,
+    range_seen_in_file,
+)
 from rope_export.verification.differences import Difference
 
 # Settings are fitted only in a step that is cheap to run many times.
 MOST_FITTED_SCORES = 2**16
-# Two vectors with such a cosine point the same way.
-PARALLEL = 0.9999
 
 
 @dataclass(frozen=True)
@@ -68,13 +72,13 @@ class Diagnosis:
         With equal scores the result is the mean of the values that the query sees, which shows the range.
         """
         mismatch = self.mismatch
-        seen = _keys_seen_in_model(mismatch)
+        seen = keys_seen_in_model(mismatch)
         if not len(seen) or len(seen) != seen[-1] - seen[0] + 1:
             return None
         model_first = int(seen[0])
         model_last = int(seen[-1])
 
-        file_range = _range_seen_in_file(mismatch, model_first, model_last)
+        file_range = range_seen_in_file(mismatch, model_first, model_last)
         if file_range is None or file_range == (model_first, model_last):
             return None
         file_first, file_last = file_range
@@ -106,7 +110,7 @@ class Diagnosis:
         actual = mismatch.actual[mismatch.sample, mismatch.token]
         expected = mismatch.answer.result[mismatch.sample, mismatch.token]
         has_empty_slots = self.comparison.file.inputs.feeder.signature.cache_layout != "growing"
-        if has_empty_slots and _cosines(actual[None], expected)[0] > PARALLEL:
+        if has_empty_slots and cosines(actual[None], expected)[0] > PARALLEL:
             return Difference(
                 codes.ATTENTION_MASK, f"the file attends to empty slots of its cache; {self._where}"
             )
@@ -204,48 +208,9 @@ class Diagnosis:
     ) -> Mismatch | None:
         """Return the mismatch of a run that does not count towards the proof."""
         try:
-            return replace(self.comparison, steps_compared=[]).play(scenario, style)
+            return self.comparison.trial().play(scenario, style)
         except (RunError, NotRunError):  # The mismatch stands, and only its cause is then vaguer.
             return if_not_run
-
-
-def _keys_seen_in_model(mismatch: Mismatch) -> np.ndarray:
-    """Return the indices of the keys that the model lets the wrong query see."""
-    key_count = mismatch.answer.values.shape[2]
-    keys = np.arange(key_count)
-    if mismatch.answer.seen is None:
-        return keys
-    batch, tokens = mismatch.actual.shape[:2]
-    is_seen = np.broadcast_to(mismatch.answer.seen, (batch, tokens, key_count))
-    return keys[is_seen[mismatch.sample, mismatch.token]]
-
-
-def _range_seen_in_file(mismatch: Mismatch, model_first: int, model_last: int) -> tuple[int, int] | None:
-    """Return the first and last key of a range whose mean value is the file's result, if there is one.
-
-    Only ranges that share an end with the model's range, or with the whole sequence, are tried.
-    """
-    values = mismatch.answer.values[mismatch.sample, 0].astype(np.float64)
-    result = mismatch.actual[mismatch.sample, mismatch.token, : values.shape[-1]]
-    key_count = len(values)
-
-    start_parts = []
-    end_parts = []
-    for end in {model_last, key_count - 1}:
-        start_parts.append(np.arange(end + 1))
-        end_parts.append(np.full(end + 1, end))
-    for start in {model_first, 0}:
-        start_parts.append(np.full(key_count - start, start))
-        end_parts.append(np.arange(start, key_count))
-    starts = np.concatenate(start_parts)
-    ends = np.concatenate(end_parts)
-
-    running_sums = np.pad(values.cumsum(axis=0), ((1, 0), (0, 0)))
-    cosines = _cosines(running_sums[ends + 1] - running_sums[starts], result)
-    if cosines.max() < PARALLEL:
-        return None
-    best = cosines.argmax()
-    return int(starts[best]), int(ends[best])
 
 
 def _shorter(file_window: int | None, model_window: int | None) -> int:
@@ -280,7 +245,3 @@ def _window_in_words(window: int | None) -> str:
 
 def _cap_in_words(cap: float | None) -> str:
     return f"a soft cap of {cap:.5g}" if cap else "no soft cap"
-
-
-def _cosines(vectors: np.ndarray, other: np.ndarray) -> np.ndarray:
-    return vectors @ other / (np.linalg.norm(vectors, axis=-1) * np.linalg.norm(other)).clip(min=1e-30)

@@ -99,6 +99,12 @@ class Comparison:
     steps_compared: list[Step] = field(default_factory=list)
     # The worst margin of the latest scenario.
     margin: Margin | None = None
+    # The largest share of the budget so far, in each octave of positions.
+    shares: dict[int, float] = field(default_factory=dict)
+
+    def trial(self) -> "Comparison":
+        """Return a copy for runs that do not count towards the proof."""
+        return replace(self, steps_compared=[], shares={})
 
     def play(self, scenario: Scenario, style: ProbeStyle) -> Mismatch | None:
         """Run the scenario on both sides, and return the first mismatch, if there is one."""
@@ -278,6 +284,7 @@ class Comparison:
         """Record the step's margin, and return a mismatch if any query is over its budget."""
         errors, budgets = self._errors(step, probes, actual, answer)
         used = shares(errors, budgets)
+        self._record_shares(step, used, probes)
         is_wrong = bool((used > 1).any())
         # The margin is that of the first token that is wrong, or else of the one that comes closest.
         by_token = used.T
@@ -297,6 +304,16 @@ class Comparison:
         return Mismatch(
             scenario, style, step, probes, reference_cache, actual, answer, int(sample), int(token), margin
         )
+
+    def _record_shares(self, step: Step, used: np.ndarray, probes: Probes) -> None:
+        if step.size.grid:
+            return
+        rows = slice(None) if probes.rows is None else probes.rows
+        # The exponent of a whole number is its octave.
+        _, octaves = np.frexp(step.positions_on(1)[0][:, rows].clip(0))
+        used, octaves = np.broadcast_arrays(used[:, rows], octaves)
+        for octave in np.unique(octaves).tolist():
+            self.shares[octave] = max(self.shares.get(octave, 0), float(used[octaves == octave].max()))
 
     def _made_up_caches(
         self, step: Step, scenario: Scenario, style: ProbeStyle, file_cache: Arrays, reference_cache: State

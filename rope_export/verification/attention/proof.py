@@ -10,6 +10,7 @@ from rope_export.verdict import codes
 from rope_export.verification.attention.causes import Diagnosis
 from rope_export.verification.attention.comparison import Comparison, Mismatch, ProbeStyle
 from rope_export.verification.attention.results import LayerResult, attempt
+from rope_export.verification.attention.seen_keys import mask_pair
 from rope_export.verification.running.cases import Case
 from rope_export.verification.scenarios.layers import Need, Planner
 
@@ -60,6 +61,7 @@ class LayerProof:
         result.has_scores = not self._only_mask
         result.require_all_positions()
         result.steps = self._comparison.steps_compared
+        result.shares = self._comparison.shares
         return result
 
     def _run_usual(self) -> None:
@@ -160,7 +162,7 @@ class LayerProof:
         scenario = self._planner.short_skip()
         if scenario is None:
             return True
-        trial = replace(self._comparison, steps_compared=[])
+        trial = self._comparison.trial()
         try:
             return trial.play(scenario, ProbeStyle(only_mask=self._only_mask)) is None
         except (RunError, NotRunError):  # Every token is then really run, which meets any true fault again.
@@ -193,6 +195,8 @@ class LayerProof:
         cause = diagnosis.cause()
         for difference in cause.differences:
             result.add_difference(replace(difference, is_beside_scores=mismatch.without_scores))
+        if mismatch.without_scores and any(found.code is codes.ATTENTION_MASK for found in cause.differences):
+            result.masks = mask_pair(mismatch)
         comparison.settings = {**comparison.settings, **cause.settings}
         if not mismatch.without_scores and not cause.settings:
             self._only_mask = True

@@ -11,6 +11,7 @@ from rope_export.runtimes.weightless.evaluator import UnknownError
 from rope_export.runtimes.weightless.shapes import ShapeError
 from rope_export.system.stages import progress
 from rope_export.verdict import codes
+from rope_export.verdict.figures import MaskPair
 from rope_export.verification.differences import Difference
 from rope_export.verification.running.cases import Case
 
@@ -34,6 +35,9 @@ class LayerResult:
     stand_ins: set[Slot] = field(default_factory=set)
     # The lengths that the file's own constants mark.
     boundaries: list[int] = field(default_factory=list)
+    # For the report: the largest share of the budget in each octave of positions, and a mask that differs.
+    shares: dict[int, float] = field(default_factory=dict)
+    masks: MaskPair | None = None
 
     @classmethod
     def unknown(cls, reason: str) -> "LayerResult":

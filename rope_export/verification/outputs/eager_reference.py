@@ -81,6 +81,8 @@ class EagerReference(Reference):
         self.unmatched: list[str] = []
         # Whether the file has every result of the model, so that none of those can be a wrong one of them.
         self.has_all_results = False
+        # The model's and the file's values of each output, on the user's own inputs.
+        self.on_example: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         # The control sets this, and the expected values then come from a model that runs under it.
         self.change: Change | None = None
 
@@ -175,6 +177,8 @@ class EagerReference(Reference):
             message = f"At {step.size}, {name} is {list(actual.shape)}, and the model's {counterpart}."
             raise WrongOutputError(finding(codes.INTERFACE, message, remedy=remedies.OTHER_OUTPUT))
 
+        if step.given:
+            self.on_example[name] = clean, actual
         expected = values_in(runs.changed("control", self.change)) if self.change else clean
         assert expected is not None
         counted_tokens = _counted_tokens(step, match)

@@ -40,6 +40,7 @@ from rope_export.verification.file_range import OutputRange
 from rope_export.verification.outputs.budget import decibels
 from rope_export.verification.outputs.control import run_control
 from rope_export.verification.outputs.eager_reference import EagerReference
+from rope_export.verification.outputs.features import feature_view
 from rope_export.verification.outputs.model_inputs import ModelInputs
 from rope_export.verification.outputs.routers import with_routes_shown
 from rope_export.verification.remedies import Context
@@ -78,6 +79,8 @@ class ModelComparison:
     context: Context = Context.NOTHING
     # A roundoff that the file's types do not show, such as that of a dequantized table.
     least_unit: float = 0.0
+    # The user's picture, if the example was made from one.
+    picture: np.ndarray | None = None
 
     @property
     def feeder(self) -> Feeder:
@@ -97,13 +100,14 @@ class ModelComparison:
                 if self.backbone.has_rope:
                     observed.extend(run_control(runner, reference, passed))
 
+        observed.extend(self._feature_view(reference))
         observed.notes += self.backbone.notes
         observed.outcomes += self._interface_outcomes(reference)
         return observed
 
     def compare_in_place_of_the_file(self) -> Observations:
         """Compare a copy that we made. If that does not run, it shows nothing about the file."""
-        observed = self.compare()
+        observed = replace(self, picture=None).compare()
         run_outcomes = [outcome for outcome in observed.outcomes if outcome.claim == RUNS]
         observed.outcomes = [outcome for outcome in observed.outcomes if outcome.claim != RUNS]
         for outcome in run_outcomes:
@@ -134,6 +138,7 @@ class ModelComparison:
         # A required case that did not run leaves the ratio unknown.
         observed = runner.observed(RUNS, [MIN_SNR])
         observed.signal_to_noise = {name: ratio.decibels for name, ratio in lowest.items()}
+        observed.extend(self._feature_view(reference))
         return observed, lowest
 
     def compare_on_device(self, claim: Claim, tries_guard: bool) -> Observations:
@@ -153,9 +158,18 @@ class ModelComparison:
             long_inputs=False,
             tries_guard=tries_guard,
         )
+        reference = self._reference()
         with self._running() as runner:
-            runner.run(self._scenarios(reach), [self._reference()])
-        return runner.observed(claim)
+            runner.run(self._scenarios(reach), [reference])
+        observed = runner.observed(claim)
+        observed.extend(self._feature_view(reference))
+        return observed
+
+    def _feature_view(self, reference: EagerReference) -> Observations:
+        grid = self.example.steps[0].size.grid if self.example else None
+        if self.picture is None or grid is None:
+            return Observations()
+        return feature_view(self.picture, grid, reference.on_example, self.subject)
 
     @cached_property
     def _inputs(self) -> ModelInputs:
