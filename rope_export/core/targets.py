@@ -34,6 +34,8 @@ class Target:
     static: bool = False
     # Whether an image's must be, though a sequence may have any length.
     static_images: bool = False
+    # Whether a whole model may take several samples at once.
+    batches: bool = True
     fp16_only: bool = False
     # Some of its devices compute in fp16, or narrow the angles at least.
     may_be_fp16: bool = False

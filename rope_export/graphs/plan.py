@@ -107,7 +107,7 @@ class Plan:
         if self.has_range and not self.target.integer_arithmetic:
             raise UnsupportedError(
                 f"Target {self.target.name} has no arithmetic on integers, so it cannot take positions.",
-                "Export the whole model with `backbone`. At a fixed size, its tables are constants.",
+                "Use another target. For an image model, `backbone` makes the tables constants.",
             )
         if self.has_range:
             require_expressible(self.rope, self.target, self.max_position)

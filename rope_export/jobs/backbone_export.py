@@ -122,10 +122,10 @@ class BackboneJob:
         if self._picture and not isinstance(inputs, Image):
             raise RequestError(*NOT_FOR_PICTURES)
         self._require_size_suits()
-        if isinstance(inputs, Tokens) and inputs.mask and not self._gate.target.integer_arithmetic:
+        if isinstance(inputs, Tokens) and not self._gate.target.integer_arithmetic:
             raise UnsupportedError(
-                f"Target {self._gate.target.name} has no arithmetic on integers, which {inputs.mask} needs.",
-                "Do without padding: give Tokens(..., mask=None) as its inputs, in file.py:function.",
+                f"Target {self._gate.target.name} cannot compute with token ids, masks or positions.",
+                "Use it for an image model. For text, there are litert and webgpu.",
             )
         self._last_position = self._last_looked_up()
         self._observed = Observations()

@@ -81,10 +81,9 @@ class BackboneRequest:
         where = f"Target {gate.target.name} on {gate.provider.name}"
         if not gate.has_dtype(self.dtype):
             raise UnsupportedError(f"{where} has no {self.dtype.name}.", "Use fp32 or fp16.")
-        if has_cache and not gate.target.integer_arithmetic:
+        if (sizes.batch or 1) > 1 and not gate.target.batches:
             raise UnsupportedError(
-                f"Target {gate.target.name} has no arithmetic on integers, which a cache's positions need.",
-                "Leave out --cache, or use another target.",
+                f"Target {gate.target.name} runs a model on one image at a time.", "Leave out --batch."
             )
         if gate.static and not sizes.is_fixed and (has_cache or not self.options.inputs):
             raise RequestError(

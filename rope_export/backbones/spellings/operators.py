@@ -100,6 +100,9 @@ class ExportableOperators(InFp32):
             if result is not None:
                 self.report("interpolate() keeps its scale_factor dynamic")
                 return result
+        if name == "linspace" and isinstance(kwargs.get("steps", args[-1] if args else 0), torch.SymInt):
+            self.report("linspace() keeps its length dynamic")
+            return _evenly_spaced(*args, **kwargs)
         if name == "cummax":
             return _running_maximum(*args, **kwargs)
         if name == "searchsorted" and "sorter" not in kwargs and isinstance(args[-1], Tensor) and args[1:]:
@@ -171,6 +174,13 @@ def _interleaved(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     else:
         axis = arguments["dim"] % x.dim()
     return _expanded(x, axis + 1, arguments["repeats"]).flatten(axis, axis + 1).clone()
+
+
+def _evenly_spaced(start: Any, end: Any, steps: int, *, dtype: Any = None, **placement: Any) -> Tensor:
+    """Compute `linspace`, which would fix its number of steps. One step gives `start`."""
+    places = torch.arange(steps, dtype=torch.float32, device=placement.get("device"))
+    shares = places / places[-1:].clamp(min=1)
+    return (start + (end - start) * shares).to(dtype or torch.float32)
 
 
 def _running_maximum(x: Tensor, dim: int) -> Any:

@@ -19,11 +19,14 @@ def layer_figures(attention: AttentionEvidence, rope: RopeEvidence, subject: Sub
     if any(shares.values()):
         observed.layer_errors.append(LayerErrors(subject.title, shares))
 
-    layers_by_pair: dict[MaskPair, list[int]] = {}
+    alike: dict[tuple[str, bytes, bytes], tuple[MaskPair, list[int]]] = {}
     for layer, result in attention.layers.items():
-        if result.masks:
-            layers_by_pair.setdefault(result.masks, []).append(layer)
-    for pair, layers in list(layers_by_pair.items())[:MOST_MASKS]:
+        if pair := result.masks:
+            _, layers = alike.setdefault(
+                (pair.case, pair.in_file.tobytes(), pair.in_model.tobytes()), (pair, [])
+            )
+            layers.append(layer)
+    for pair, layers in list(alike.values())[:MOST_MASKS]:
         observed.masks.append(replace(pair, subject=subject.title, layers=tuple(layers)))
     return observed
 

@@ -135,9 +135,11 @@ class RotationReference:
         products = q @ marked_keys.swapaxes(2, 3)
         weights = np.nan_to_num(actual.reshape(*actual.shape[:2], -1, width).swapaxes(1, 2))
         seen = (weights > 0) & v.any(axis=(0, 1, 2))
-        is_real_query = np.broadcast_to(step.real_tokens[:, None, step.past :, None], seen.shape)
         if self.scale is None:
-            self.scale = self._fitted_scale(products, weights, seen & is_real_query)
+            # In a long step, the file computes only the queries that are compared.
+            rows = slice(None) if probes.rows is None else probes.rows
+            is_counted = seen & step.real_tokens[:, None, step.past :, None]
+            self.scale = self._fitted_scale(*(array[:, :, rows] for array in (products, weights, is_counted)))
         scale = self.scale or 1.0
 
         expected = np.where(seen, np.exp(self._scores(products, scale).clip(max=LARGEST_SCORE)), 0)
