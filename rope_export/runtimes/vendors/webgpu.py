@@ -12,7 +12,8 @@ from rope_export.runtimes.session import Content, Setup
 
 NO_DRIVER = (
     "On Linux it needs Vulkan's loader and a driver. Without a GPU, install Mesa's: Debian's "
-    "mesa-vulkan-drivers, or conda-forge's mesa-lavapipe and libvulkan-loader."
+    "mesa-vulkan-drivers, or conda-forge's mesa-lavapipe and libvulkan-loader. "
+    "To do without it, pass --provider cpu."
 )
 
 
@@ -35,7 +36,7 @@ class WebGpuSession(CpuSession):
         try:
             self._load(content, options, None)
         except RunError as error:
-            if "adapter" in str(error).lower():
+            if "WebGpuContext::Initialize" in str(error):
                 raise RequestError("WebGPU finds no adapter on this machine.", NO_DRIVER) from error
             raise
         parts = self._session.get_provider_graph_assignment_info()
