@@ -3,23 +3,44 @@
 import argparse
 import os
 import platform
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 from environment import ENVIRONMENT, ROOT, python_with
 
-VENDORS = "qnn", "openvino", "rknn", "rknn-2.3.2", "myriad", "tensorrt", "tract"
+VENDORS = "qnn", "openvino", "rknn", "rknn-2.3.2", "myriad", "tensorrt", "tract", "litert", "ncnn"
+VULKAN_PACKAGES = "mesa-lavapipe=26.2.3", "libvulkan-loader=1.4.357.0"
 # The markers are described in pyproject.toml.
 DEFAULT_TIER = "not slow and not needs"
 QUICK_TIER = f"quick and {DEFAULT_TIER}"
+
+
+def _has_vulkan() -> bool:
+    """Tell whether WebGPU can run. With micromamba, this sets up Mesa's driver, which needs no GPU."""
+    if not shutil.which("micromamba"):
+        return any(Path("/usr/share/vulkan/icd.d").glob("*.json"))
+    prefix = ENVIRONMENT / "vulkan"
+    loader = prefix / "loader" / "libvulkan.so.1"
+    if not loader.exists():
+        create = ["micromamba", "create", "--yes", "--quiet", "--prefix", prefix, "--channel", "conda-forge"]
+        if subprocess.call([*create, *VULKAN_PACKAGES]):
+            return False
+        # The loader gets a folder of its own, so that conda's other libraries hide none of the system's.
+        loader.parent.mkdir(exist_ok=True)
+        loader.symlink_to(prefix / "lib" / loader.name)
+    os.environ["VK_DRIVER_FILES"] = str(prefix / "share" / "vulkan" / "icd.d")
+    search_path = [str(loader.parent), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
+    os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(search_path)
+    return True
 
 
 def install_vendors(python: Path) -> None:
     """Where a tool cannot be installed, its tests are skipped and pytest lists them. In CI that fails."""
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         return
-    for vendor in VENDORS:
+    for vendor in (*VENDORS, *["webgpu"] * _has_vulkan()):
         status = subprocess.call([python, "-P", "-m", "rope_export", "install", vendor])
         if status and os.environ.get("CI"):
             sys.exit(status)

@@ -146,7 +146,7 @@ class Encoder(nn.Module):
     def forward(self, input_ids):
         x = self.embed(input_ids)
         q, k = (each.unflatten(-1, (2, -1)).transpose(1, 2).contiguous() for each in self.qk(x).chunk(2, -1))
-        return (self.rotate(self, q) @ self.rotate(self, k).mT).softmax(-1) @ x[:, None]
+        return (self.rotate(self, q) @ self.rotate(self, k).transpose(2, 3)).softmax(-1) @ x[:, None]
 
 
 def encoder(rotate):

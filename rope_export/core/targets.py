@@ -40,6 +40,8 @@ class Target:
     # Some of its devices compute in fp16, or narrow the angles at least.
     may_be_fp16: bool = False
     narrows_angles: bool = False
+    # Whether NaN passes through its Softmax.
+    keeps_nan: bool = True
     # Whether it takes Reshape's allowzero, a Slice with steps, and a Slice whose bounds are computed.
     allowzero: bool = True
     strided_slice: bool = True

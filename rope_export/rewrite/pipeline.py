@@ -32,7 +32,7 @@ from rope_export.rewrite.npu.fp16_range import BoundMasks, ScaleNorms
 from rope_export.rewrite.npu.gathers import GatherLoneHeads, SimplifyGathers
 from rope_export.rewrite.npu.gelu import FuseGelu
 from rope_export.rewrite.npu.missing_operators import LowerOperators
-from rope_export.rewrite.quantized.output_guard import GuardOutputs
+from rope_export.rewrite.output_guard import GuardOutputs
 from rope_export.rewrite.quantized.requantizing import DivideQuantized, QuantizeRope, quantize_moved_values
 from rope_export.rewrite.rotations.rebuilding import DescribeRope, RebuildRotations
 from rope_export.rewrite.rotations.replacing import Tracer, trace_piece
@@ -168,7 +168,7 @@ def _rewrites(
     yield QuantizeRope(workspace)
     if "qnn" in target.providers:
         yield DivideQuantized(workspace)
-    yield GuardOutputs(workspace)
+    yield GuardOutputs(workspace, target)
     if target.has("Gelu") and not target.has("Erf"):
         yield FuseGelu(workspace)
     if target.fused and _may_be_tidied(workspace.file.model):

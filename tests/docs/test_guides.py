@@ -12,7 +12,8 @@ RUNNERS = {"sh": ["bash", "-ec"], "python": [sys.executable, "-c"]}
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["gate", "decoder", "extend", pytest.param("dinov3-npu", marks=needs("qnn"))]
+    "name",
+    ["gate", "decoder", "extend", pytest.param("dinov3", marks=needs("litert", "ncnn", "qnn", "webgpu"))],
 )
 def test_every_command_of_a_guide(name, tmp_path):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])

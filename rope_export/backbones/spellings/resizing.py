@@ -15,7 +15,8 @@ from torch import Tensor
 CUBIC_SLOPE = -0.75
 # A graph has its lengths in fp32, where a product that should be whole may fall just short.
 WHOLE_SLACK = 1e-3
-MODES = ("nearest", "nearest-exact", "linear", "bilinear", "trilinear", "bicubic")
+# With "nearest", the factor's last bit can decide which row is taken, and a graph has only fp32 for it.
+MODES = ("linear", "bilinear", "trilinear", "bicubic")
 
 
 def has_dynamic_factor(scale_factor: Any) -> bool:
@@ -52,21 +53,18 @@ def resized(
 def _resized_along(x: Tensor, axis: int, length: int, factor: float, mode: str) -> Tensor:
     side = x.shape[axis]
     places = torch.arange(length, dtype=torch.float32, device=x.device)
-    step = 1 / factor
+    centres = (places + 0.5) * (1 / factor) - 0.5
+    if mode != "bicubic":
+        # torch's linear modes copy an axis whose length stays, whatever its factor.
+        centres = torch.where(places[-1:] == side - 1, places, centres)
 
-    def rows(indices: Tensor) -> Tensor:
-        return x.index_select(axis, indices.long().clamp(0, side - 1))
-
-    if mode.startswith("nearest"):
-        return rows(((places if mode == "nearest" else places + 0.5) * step).floor())
-
-    centres = (places + 0.5) * step - 0.5
     before = centres.floor()
     result = x.new_zeros(())
     for offset in (-1, 0, 1, 2) if mode == "bicubic" else (0, 1):
         distances = (centres - before - offset).abs()
         weights = _cubic(distances, is_near=offset in (0, 1)) if mode == "bicubic" else 1 - distances
-        result = result + rows(before + offset) * weights.to(x.dtype).view(-1, *[1] * (x.dim() - axis - 1))
+        rows = x.index_select(axis, (before + offset).long().clamp(0, side - 1))
+        result = result + rows * weights.to(x.dtype).view(-1, *[1] * (x.dim() - axis - 1))
     return result
 
 

@@ -101,7 +101,7 @@ def test_the_page_plots_both_sets_of_frequencies(tmp_path):
     np.testing.assert_allclose(rope["frequencies"], Net().frequencies(), rtol=1e-4)
     np.testing.assert_allclose(rope["model_frequencies"], net.frequencies(), rtol=1e-6)
     assert rope["profile"][-1]["position"] == 511
-    assert (tmp_path / "html").read_text().count("<svg") == 2
+    assert (tmp_path / "html").read_text().count("<polyline") == 2 * 2
 
 
 def test_a_body_for_onnxruntimes_own_operator_is_not_what_runs(tmp_path):

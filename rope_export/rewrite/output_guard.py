@@ -1,4 +1,4 @@
-"""Repeats a quantized file's range guard in floats, at its outputs.
+"""Repeats a file's range guard at its outputs, where its NaN would be lost on the way there.
 
 The range guard is what makes a lookup table give an error or NaN for a position that it does not have.
 """
@@ -6,12 +6,13 @@ The range guard is what makes a lookup table give an error or NaN for a position
 import numpy as np
 import onnx_ir as ir
 
+from rope_export.core.targets import Target
 from rope_export.detect.tables.quantizers import activation_quantizers
 from rope_export.onnx_files.editing import Editor, substitute
 from rope_export.onnx_files.interface.signature import Role
 from rope_export.onnx_files.metadata import recorded_last_position
 from rope_export.onnx_files.nodes import input_at, operator, scalar_of
-from rope_export.rewrite.base import Rewrite
+from rope_export.rewrite.base import Rewrite, Workspace
 from rope_export.rewrite.rewiring import redirect
 
 GUARD = "rope_export.one_or_nan"
@@ -21,16 +22,21 @@ class GuardOutputs(Rewrite):
     """Multiplies each output by 1, or by NaN if a position is out of range.
 
     Where a runtime checks no bounds, the lookups give NaN past their range. A quantizer turns that into a
-    number, so in a quantized file the NaN must come after the last one. Qualcomm's NPU has no NaN, and
-    checks the bounds of a Gather only if its table is not quantized.
+    number, so in a quantized file the NaN must come after the last one. So does WebGPU's Softmax.
+    Qualcomm's NPU has no NaN, and checks the bounds of a Gather only if its table is not quantized.
     """
 
     work = "Guarding the outputs"
 
+    def __init__(self, workspace: Workspace, target: Target) -> None:
+        super().__init__(workspace)
+        self._target = target
+
     def rewrite(self, model: ir.Model) -> None:
         graph = model.graph
         last = recorded_last_position(model)
-        if last is None or not any(activation_quantizers(graph)):
+        loses_nan = not self._target.keeps_nan or any(activation_quantizers(graph))
+        if last is None or not loses_nan:
             return
         if any(node.outputs[0].name == GUARD for node in graph):
             return
