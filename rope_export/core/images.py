@@ -72,7 +72,7 @@ NAMED = {
 
 @dataclass(frozen=True)
 class ImageEnds:
-    """It is true if it changes the model."""
+    """What is added around an image model. It is false if nothing is."""
 
     normalization: Normalization | None = None
     # Counted from 0, and from the end if negative.

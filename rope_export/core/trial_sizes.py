@@ -79,7 +79,7 @@ ANGLE_PROBE = TrialSizes(lengths=(Size(48),), grids=(_grid(16, 24),))
 TRACED = TrialSizes(lengths=(Size(13, batch=4),), grids=(_grid(4, 6, batch=5),))
 # `patch` compares a trace with the model at these, and a swapped module with the original at the next.
 PATCHED_MODEL = TrialSizes(lengths=(Size(7, batch=2), Size(70)), grids=(_grid(6, 4, batch=2), _grid(8, 10)))
-SWAPPED_MODULE_GRIDS = ((1, 1), (3, 5), (5, 3), (8, 8))
+SWAPPED_MODULE_GRIDS = ((1, 1), (3, 5), (5, 3), (8, 8), (256, 2), (2, 256))
 # Angles in bf16 are plainly wrong by this size.
 BF16_PROBE = TrialSizes(lengths=(Size(1024),), grids=(_grid(32, 32),))
 

@@ -19,7 +19,7 @@ def publish_model(output: OutputFolder) -> list[str]:
     """Move the draft into place, and return the paths that were written. No graph is deleted.
 
     Raises:
-        RequestError: A graph that stays would get another config or other weights, or a file may not be replaced.
+        RequestError: A graph that stays would get another config or data, or a file may not be replaced.
     """
     if not output.destination.exists():
         return output.publish()

@@ -146,7 +146,9 @@ class BackboneJob:
         """Trace the model, write a draft for the target, and judge it. There is no draft if tracing fails."""
         report, export = self._attempt()
         faults = [found for found in report.findings if found.code in TRACING_FAULTS]
-        if report.passed or not faults:
+        failing_providers = {case.subject.provider for case in report.cases if case.status == "failed"}
+        is_devices_fault = bool(failing_providers) and self._gate.provider.name not in failing_providers
+        if report.passed or not faults or is_devices_fault:
             return report, export
 
         fixed_size = self._size_that_works()

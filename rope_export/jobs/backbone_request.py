@@ -6,7 +6,7 @@ from typing import Self
 
 from rope_export.core.dtypes import BF16, DType, parse_dtype
 from rope_export.core.errors import RequestError, UnsupportedError, choose
-from rope_export.core.images import FROM_CONFIG, ImageEnds, Normalization, parse_layers
+from rope_export.core.images import ImageEnds, parse_layers
 from rope_export.onnx_files.interface.file_kinds import FileKind
 from rope_export.request.against import require_usable_min_snr
 from rope_export.request.gate import Gate
@@ -14,7 +14,7 @@ from rope_export.request.options import FOLDER_TARGET, BackboneOptions, several
 from rope_export.request.sizes import FixedSizes
 from rope_export.rewrite.quantized.weight_quantizing import BITS
 from rope_export.sources.hub import located
-from rope_export.sources.preprocessing import own_normalization
+from rope_export.sources.preprocessing import asked_normalization
 from rope_export.system.output_folder import names_folder
 
 
@@ -62,17 +62,10 @@ class BackboneRequest:
         """Return what --normalize and --layers ask for. Raises RequestError if that cannot be read."""
         options = self.options
         layers = parse_layers(several(options.layers))
-        if options.normalize != FROM_CONFIG:
-            return ImageEnds(
-                None if options.normalize is None else Normalization.parse(options.normalize), layers
-            )
-        normalization = own_normalization(located(options.model, options.revision, options.subfolder))
-        if normalization is None:
-            raise RequestError(
-                "The model's files do not say how its images are normalised.",
-                "DINOv3's models need --normalize imagenet, or satellite if they are named SAT.",
-            )
-        return ImageEnds(normalization, layers)
+        if options.normalize is None:
+            return ImageEnds(layers=layers)
+        source = located(options.model, options.revision, options.subfolder)
+        return ImageEnds(asked_normalization(options.normalize, source), layers)
 
     def _require_consistent(self) -> None:
         gate = self.gate

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import onnx_ir as ir
 
 from rope_export.core.errors import RequestError, UnsupportedError, brief
+from rope_export.core.images import ImageEnds
 from rope_export.core.sizes import Size
 from rope_export.onnx_files.example_inputs import Examples
 from rope_export.onnx_files.interface.cache_roles import is_cache_name
@@ -20,6 +21,7 @@ from rope_export.request.options import AgainstOptions
 from rope_export.sources.checkpoint import has_weights, is_function
 from rope_export.sources.file_parts import FilePart, part_of
 from rope_export.sources.hub import located
+from rope_export.sources.preprocessing import asked_normalization, own_normalization
 from rope_export.sources.resolve import config_document, load, select
 from rope_export.sources.variant import Variant
 from rope_export.system.stages import stage
@@ -31,7 +33,9 @@ if TYPE_CHECKING:
     from rope_export.backbones.reference.backbone import Backbone
 
 ONLY_LOADED = "a part with no RoPE was only loaded"
-NORMALIZES = "The file says that it normalises pixels from 0 to 255 by {}, so the model got them that way."
+NORMALIZES = (
+    "The file takes pixels from 0 to 255. The model got them normalised by {}; --normalize sets that."
+)
 TOWER_INTERFACE = ["pixel_values", "image_features"]
 
 
@@ -92,7 +96,7 @@ def load_against(
     backbone = load_backbone(
         source, part, _output_widths(file.model), examples, file.kind if is_one_half else None
     )
-    ends = recorded_image_ends(file.model)
+    ends = _image_ends(options, source, file)
     backbone = with_image_ends(backbone, ends)
     if ends.normalization:
         backbone.notes.append(NORMALIZES.format(ends.normalization))
@@ -103,6 +107,16 @@ def load_against(
             "Name a config.json or a spec file, or leave out --rope-only.",
         )
     return matched(against, file.fed_by(ModelInputs(backbone, file.model, sizes).reading_feeder), sizes)
+
+
+def _image_ends(options: AgainstOptions, source: object, file: OnnxFile) -> ImageEnds:
+    """Return the form of the model that the file is. Its own word on the numbers counts last."""
+    ends = recorded_image_ends(file.model)
+    if options.normalize is not None:
+        return replace(ends, normalization=asked_normalization(options.normalize, source))
+    if ends.normalization:
+        return replace(ends, normalization=own_normalization(source) or ends.normalization)
+    return ends
 
 
 def _is_description(source: object, rope_only: bool) -> bool:
@@ -139,6 +153,8 @@ def _refuse_model_options(options: AgainstOptions, rope_only: bool) -> None:
     """Raise RequestError if an option was given that means nothing without --against."""
     given = {
         "--part": options.part,
+        "--normalize": options.normalize,
+        "--image": options.image,
         "--layer-type": options.layer_type,
         "--rope-only": rope_only,
         "--min-snr": options.min_snr is not None,

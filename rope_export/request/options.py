@@ -155,6 +155,14 @@ class ModelOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class PictureOptions(ModelOptions):
+    normalize: Annotated[
+        str | None,
+        Option(
+            "HOW",
+            "The graph normalises RGB from 0 to 255 by imagenet, satellite, config, or MEANS/STDS.",
+            MODEL,
+        ),
+    ] = None
     image: Annotated[
         File | None,
         Option("FILE", "Compare on your own picture too. --html shows its features.", MODEL, Path),
@@ -250,14 +258,6 @@ class BackboneOptions(PictureOptions, FixedSizeOptions, GateOptions):
             "N,...", "Give these layers of an image model as feature maps, counted from 0.", MODEL, list[str]
         ),
     ] = ()
-    normalize: Annotated[
-        str | None,
-        Option(
-            "HOW",
-            "Take RGB from 0 to 255, and normalise in the graph: imagenet, satellite, config, or MEANS/STDS.",
-            MODEL,
-        ),
-    ] = None
     random_weights: Annotated[
         bool,
         Option(

@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 PERIODS = "rope_embed.periods"
-# Meta's code makes its periods in bf16 by default, in this many rounded steps.
-PERIOD_ROUNDINGS = 8
+# Meta's code computes its periods in bf16 by default, so they may be off by a few of its roundings.
+PERIOD_ROUNDINGS = 4
 MAX_NESTING = 8
 BUILD_IT = (
     "Build the model with its own code in a function, load the weights there, and pass file.py:function. "
@@ -44,6 +44,8 @@ class MetaCheckpoint:
     state: "dict[str, Tensor]"
     # The base that gives its periods, but for their rounding.
     base: float
+    # The names of the file's other tensors, such as a head's.
+    others: list[str]
 
     @classmethod
     def read(cls, path: Path, part: str | None = None) -> Self:
@@ -72,9 +74,10 @@ class MetaCheckpoint:
         tensors = dict(_tensors_in(content, prefix="", depth=0))
         prefix = _prefix_of_model(tensors, part)
         state = {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
-        if "cls_token" not in state or state[PERIODS].dim() != 1 or len(state[PERIODS]) < 2:
+        if not _has_its_shapes(state):
             raise UnsupportedError("It has DINOv3's periods, and is not DINOv3's transformer.", BUILD_IT)
-        return cls(state, _base_of(state[PERIODS].double().numpy()))
+        others = [name for name in tensors if not name.startswith(prefix)]
+        return cls(state, _base_of(state[PERIODS].double().numpy()), others)
 
     @property
     def width(self) -> int:
@@ -112,10 +115,21 @@ def _tensors_in(content: Any, prefix: str, depth: int) -> "Iterator[tuple[str, T
             yield from _tensors_in(value, f"{prefix}{key}.", depth + 1)
 
 
+def _has_its_shapes(state: "Mapping[str, Tensor]") -> bool:
+    """Tell whether the tensors that the RoPE follows from have a DINOv3's shapes."""
+    periods = state[PERIODS]
+    tokens = [state[name] for name in ("cls_token", "storage_tokens") if name in state]
+    if "cls_token" not in state or any(token.dim() != 3 for token in tokens) or periods.dim() != 1:
+        return False
+    heads, rest = divmod(tokens[0].shape[-1], max(4 * len(periods), 1))
+    return len(periods) > 1 and heads > 0 and not rest
+
+
 def _prefix_of_model(tensors: Mapping[str, Any], part: str | None) -> str:
     prefixes = [name.removesuffix(PERIODS) for name in tensors if name.endswith(PERIODS)]
     if not prefixes:
         raise UnsupportedError(f"It is a file of weights with no {PERIODS}, so not Meta's DINOv3.", BUILD_IT)
+    # Every DINOv3 is the part "vision", as it is in a config.
     chosen = [prefix for prefix in prefixes if part in (None, "vision", *prefix.split("."))]
     if len(chosen) != 1:
         names = " and ".join(prefix.removesuffix(".") or "no name" for prefix in prefixes)
@@ -132,7 +146,7 @@ def _base_of(periods: np.ndarray) -> float:
         for digits in range(1, 5):
             base = float(f"{fitted:.{digits}g}")
             expected = dinov3_periods(count, base, None, None)
-            if base > 1 and np.allclose(periods, expected, rtol=PERIOD_ROUNDINGS * BF16.roundoff / 2, atol=0):
+            if base > 1 and np.allclose(periods, expected, rtol=PERIOD_ROUNDINGS * BF16.roundoff, atol=0):
                 return base
     raise UnsupportedError(
         f"Its periods, from {periods[0]:.4g} to {periods[-1]:.4g}, follow from no base. "

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from rope_export.core.errors import RequestError
-from rope_export.core.images import RGB, WHITE, Normalization
+from rope_export.core.images import FROM_CONFIG, RGB, WHITE, Normalization
 from rope_export.sources.checkpoint import commit_of
 from rope_export.sources.config_file import json_object
 from rope_export.sources.hub import fetch
@@ -38,3 +38,16 @@ def own_normalization(source: object) -> Normalization | None:
     if not settings.get("do_normalize", True):
         return Normalization((0.0,) * RGB, (1.0,) * RGB)
     return Normalization.of(settings.get("image_mean"), settings.get("image_std"))
+
+
+def asked_normalization(how: str, source: object) -> Normalization:
+    """Return what --normalize names for this model. Raises RequestError if that cannot be read."""
+    if how != FROM_CONFIG:
+        return Normalization.parse(how)
+    normalization = own_normalization(source)
+    if normalization is None:
+        raise RequestError(
+            "The model's files do not say how its images are normalised.",
+            "DINOv3's models need --normalize imagenet, or satellite if they are named SAT.",
+        )
+    return normalization

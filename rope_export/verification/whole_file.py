@@ -347,9 +347,11 @@ class WholeFile:
     @property
     def _output_range(self) -> OutputRange:
         evidence = self._evidence
+        # A RoPE that was read from a few runs does not speak for the model at every size.
+        is_vouched_for = not (self.against.backbone and self.against.backbone.has_metas_rope)
         return OutputRange(
             self.range,
-            rope_is_compared=evidence is not None and evidence.is_complete,
+            rope_is_compared=evidence is not None and evidence.is_complete and is_vouched_for,
             last_in_tables=evidence.last_position if evidence else None,
             boundaries=self._attention.unproven_boundaries if self._attention else [],
         )

@@ -4,7 +4,7 @@ import os
 import numpy as np
 import pytest
 import torch
-from meta_dinov3 import REGISTERS, MetaDino
+from meta_dinov3 import REGISTERS, MetaDino, Rope
 from support import codes_of, run
 
 from rope_export import Image, RequestError, backbone, check, fix, load
@@ -42,6 +42,7 @@ def test_layers_a_size_in_pixels_and_a_normalisation(checkpoint, tmp_path):
     for actual, tokens in zip(run(file, image=255 * PIXELS.numpy()), layers[:2], strict=True):
         np.testing.assert_allclose(actual, tokens[:, 1 + REGISTERS :].mT.unflatten(2, (5, 7)), atol=2e-5)
     assert "outputs" in check(file, checkpoint).checked and check(file, checkpoint).passed
+    assert "mismatch" in codes_of(check(file, checkpoint, normalize="imagenet"))
 
 
 @pytest.mark.slow
@@ -75,6 +76,7 @@ class Trap:
         ({"extra": Trap()}, "No code in it is run"),
         ({"rope_embed.periods": None}, "not Meta's DINOv3.*file.py:function"),
         ({"rope_embed.periods": torch.tensor([1.0, 2, 9, 10])}, "follow from no base"),
+        ({"cls_token": torch.tensor(1.0)}, "is not DINOv3's transformer"),
         ({"cls_norm.weight": torch.ones(32)}, "no place for its cls_norm"),
         ({"blocks.1.norm2.bias": None}, "nothing for .*norm2.bias"),
         ({"blocks.1.mlp.fc1.bias": torch.ones(3)}, "not those of a DINOv3"),
@@ -112,6 +114,14 @@ def test_metas_own_classes_get_their_rope_unless_a_head_attends_without_it(tmp_p
     assert "rope" in backbone((model, Image(4)), tmp_path / "m.onnx").checked
     model.rope_embed.periods *= 1.02
     assert "rope-frequencies" in codes_of(check(tmp_path / "m.onnx", (model, Image(4))))
+
+    class Stretching(Rope):
+        def forward(self, *, H, W):
+            return [table * (1.2 if H > 48 else 1) for table in super().forward(H=H, W=W)]
+
+    other = MetaDino()
+    other.rope_embed = Stretching()
+    assert not check(tmp_path / "m.onnx", (other, Image(4))).passed
 
     attend = torch.nn.functional.scaled_dot_product_attention
     model.register_forward_hook(lambda _, __, tokens: attend(*[tokens[:, None]] * 3))

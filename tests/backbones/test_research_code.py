@@ -12,6 +12,7 @@ from support import codes_of, run
 from torch.nn import functional
 
 from rope_export import backbone, check
+from rope_export.backbones.spellings.operators import _evenly_spaced
 from rope_export.backbones.spellings.resizing import resized
 
 
@@ -20,7 +21,7 @@ def integer_einsum(_, x):
 
 
 def idle_squeeze(_, x):
-    return by_angles(x, angles(x.shape[2])[None].squeeze((0, -1)).squeeze(-1))
+    return by_angles(x, angles(x.shape[2])[None].squeeze((0, -1)).squeeze(axis=-1))
 
 
 def evenly_spaced(_, x):
@@ -73,6 +74,24 @@ def test_a_resized_table_is_torchs(sides, lengths, mode, align_corners):
     options = {"scale_factor": factors, "mode": mode, "align_corners": align_corners}
     expected = functional.interpolate(table, **options)
     np.testing.assert_allclose(resized(functional.interpolate, table, **options), expected, atol=2e-5)
+
+
+@pytest.mark.quick
+@given(start=st.integers(-9, 9), end=st.integers(1, 40), steps=st.integers(1, 80))
+def test_evenly_spaced_values_are_torchs(start, end, steps):
+    np.testing.assert_allclose(
+        _evenly_spaced(start, end, steps), torch.linspace(start, end, steps), atol=1e-5
+    )
+
+
+def indexed_evenly(_, x):
+    return by_angles(x, angles(3)[(2 * torch.linspace(0, 1, x.shape[2])).long()])
+
+
+def test_indices_from_a_linspace_of_dynamic_length_do_not_pass():
+    """At 15 tokens, torch's middle value falls just short of 1."""
+    [found, *_] = backbone(encoder(indexed_evenly)).findings
+    assert "linspace" in found.message and "--length 13 passes" in found.remedy
 
 
 def looped(_, x):

@@ -23,6 +23,7 @@ from rope_export.backbones.loading.user_code import RETURN_THIS, run_function
 from rope_export.backbones.reference.backbone import Backbone
 from rope_export.backbones.vision_towers import GRID, Tower
 from rope_export.core.errors import RequestError
+from rope_export.core.sizes import counted
 from rope_export.onnx_files.example_inputs import Examples
 from rope_export.onnx_files.interface.file_kinds import FileKind
 from rope_export.sources.checkpoint import WEIGHT_FILES, has_weights, weights_beside
@@ -34,6 +35,7 @@ from rope_export.sources.text_file import read_text
 from rope_export.system.stages import stage
 
 Model = str | os.PathLike[str] | nn.Module | tuple[nn.Module, Inputs]
+LEFT_OUT = "Only the checkpoint's DINOv3 was loaded. That leaves out {}, such as {}."
 NAME_ITS_FOLDER = "Name the folder that holds it and its config.json. If there is none, use file.py:function."
 
 
@@ -89,7 +91,10 @@ def _require_folder_or_id(name: str) -> None:
 def _from_meta_checkpoint(name: str, part: str | None) -> Backbone:
     checkpoint = MetaCheckpoint.read(Path(name), part)
     module, inputs = _with_inputs(load_meta_dinov3(checkpoint), None, None)
-    return Backbone(name, module, inputs, [ASSUMED], MAIN_OUTPUT, stored_variants=checkpoint.variants())
+    notes = [ASSUMED]
+    if checkpoint.others:
+        notes.append(LEFT_OUT.format(counted(len(checkpoint.others), "tensor"), checkpoint.others[0]))
+    return Backbone(name, module, inputs, notes, MAIN_OUTPUT, stored_variants=checkpoint.variants())
 
 
 def _from_config(

@@ -103,7 +103,7 @@ class Backbone:
                 return self.variants
             return self.from_config()
 
-        if isinstance(self.inputs, Image) and any(map(is_dinov3_class, self._pristine.values())):
+        if self.has_metas_rope and isinstance(self.inputs, Image):
             return meta_variants(self.module, self.inputs)
 
         # A user's own inputs, or a changed buffer, may make the RoPE another than the config says.
@@ -112,6 +112,11 @@ class Backbone:
         matching = [variant for variant in self.variants if variant.rope.two_dimensional == self.inputs.grid]
         has_one_per_layer_type = len({variant.layer_type for variant in matching}) == len(matching)
         return with_shared_context(matching) if has_one_per_layer_type else []
+
+    @property
+    def has_metas_rope(self) -> bool:
+        """Whether the user's own code holds DINOv3's class. That code may do anything at another size."""
+        return any(map(is_dinov3_class, self._pristine.values()))
 
     @cached_property
     def _scalings(self) -> list[Mapping[str, Any]]:

@@ -2,13 +2,14 @@
 
 Where two experts score within rounding of each other, either choice is right, and the outputs differ by far
 more than rounding. So the model takes the file's choice, and what that cost in score is judged instead.
-The same holds for the queries that a detector takes from its best tokens, and for their order.
+The same holds for any choice of the highest scores, such as a detector's queries and their order. Whatever is
+chosen is called an expert here.
 """
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +20,14 @@ from torch.overrides import TorchFunctionMode
 MAX_SHORTFALL = 0.1
 # The functions that choose, and their arguments after the scores.
 ARGUMENTS = {"topk": ("k", "dim", "largest", "sorted"), "argmax": ("dim",), "max": ("dim",)}
+
+
+class Offer(NamedTuple):
+    """One choice that the file made."""
+
+    indices: np.ndarray
+    # Whether the file promises the best first.
+    is_ordered: bool = True
 
 
 @dataclass(frozen=True)
@@ -41,7 +50,7 @@ class Routing(TorchFunctionMode):
     """
 
     def __init__(
-        self, offered: Sequence[np.ndarray] = (), real: np.ndarray | None = None, pinned: Sequence[Route] = ()
+        self, offered: Sequence[Offer] = (), real: np.ndarray | None = None, pinned: Sequence[Route] = ()
     ) -> None:
         super().__init__()
         self._real = real
@@ -75,34 +84,40 @@ class Routing(TorchFunctionMode):
     def _follow_file(self, scores: Tensor, model_experts: Tensor, is_ordered: bool) -> Route:
         """Return the file's choice if it ties with the model's at every token, and else the model's."""
         index = self._first_offer_like(model_experts)
-        if index is None or not model_experts.numel() or self._offered[index].max() >= scores.shape[-1]:
+        if (
+            index is None
+            or not model_experts.numel()
+            or self._offered[index].indices.max() >= scores.shape[-1]
+        ):
             return Route(scores, model_experts)
 
-        file_experts = torch.tensor(self._offered[index]).long().reshape(model_experts.shape)
+        offer = self._offered[index]
+        file_experts = torch.tensor(offer.indices).long().reshape(model_experts.shape)
         if self._real is not None and self._real.size == model_experts[..., 0].numel():
             is_real = torch.tensor(self._real.copy()).reshape(model_experts[..., :1].shape)
             file_experts = torch.where(is_real, file_experts, model_experts)
 
-        # The file's choices come with the best first.
-        model_scores = scores.gather(-1, model_experts).sort(-1, descending=True).values
-        shortfall = (model_scores - scores.gather(-1, file_experts)).nan_to_num(posinf=math.inf).amax(-1)
+        # The order is judged only where both sides promise one.
+        ranked = file_experts if is_ordered and offer.is_ordered else _best_first(scores, file_experts)
+        losses = scores.gather(-1, _best_first(scores, model_experts)) - scores.gather(-1, ranked)
+        shortfall = losses.nan_to_num(posinf=math.inf).amax(-1)
         finite = scores.nan_to_num(neginf=0)
         if (shortfall > MAX_SHORTFALL * (finite.amax(-1) - finite.amin(-1))).any():
             return Route(scores, model_experts)
 
         del self._offered[index]
-        if not is_ordered:
-            # Where both chose the same experts, the model keeps its own order of them.
-            same = (file_experts.sort(-1).values == model_experts.sort(-1).values).all(-1, keepdim=True)
-            file_experts = torch.where(same, model_experts, file_experts)
-        return Route(scores, file_experts, float(shortfall.max()))
+        return Route(scores, ranked if is_ordered else file_experts, float(shortfall.max()))
 
     def _first_offer_like(self, experts: Tensor) -> int | None:
         """Return the index of the first of the file's choices with as many tokens and experts as these."""
         for index, offer in enumerate(self._offered):
-            if offer.size == experts.numel() and offer.shape[-1] == experts.shape[-1]:
+            if offer.indices.size == experts.numel() and offer.indices.shape[-1] == experts.shape[-1]:
                 return index
         return None
+
+
+def _best_first(scores: Tensor, experts: Tensor) -> Tensor:
+    return experts.gather(-1, scores.gather(-1, experts).argsort(dim=-1, descending=True, stable=True))
 
 
 def _arguments(name: str, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:

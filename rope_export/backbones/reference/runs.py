@@ -4,12 +4,10 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from rope_export.backbones.reference.backbone import Backbone
 from rope_export.backbones.reference.decoding import Decoder, ModelStep
 from rope_export.backbones.reference.noise import rounding_noise
-from rope_export.backbones.reference.routing import Route, Routing
+from rope_export.backbones.reference.routing import Offer, Route, Routing
 from rope_export.core.dtypes import Arrays
 from rope_export.core.errors import ModelRaisedError, NotRunError, RequestError, summary
 
@@ -49,7 +47,7 @@ class ModelRuns:
         self._others = dict[Hashable, Run]()
         self._history: list[tuple[ModelStep, list[Route]]] = []
 
-    def advance(self, step: ModelStep, file_routes: Sequence[np.ndarray] = ()) -> None:
+    def advance(self, step: ModelStep, file_routes: Sequence[Offer] = ()) -> None:
         """Take the clean run one step on. It breaks ties between experts as the file did in `file_routes`.
 
         Raises:

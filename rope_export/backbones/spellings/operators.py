@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from rope_export.backbones.spellings.complex_numbers import involves_complex, with_real_parts
 from rope_export.backbones.spellings.resizing import has_dynamic_factor, resized
@@ -19,6 +20,7 @@ NAMES = {torch.float64: "float64", torch.bfloat16: "bf16"}
 REPEATS = ("repeat", "tile")
 # torch brings the operands of these to one type, and the exporter does not.
 PROMOTING = ("einsum", "outer", "ger", "kron", "stack", "hstack", "vstack", "dstack", "column_stack")
+ROUNDING = ("floor", "ceil", "round", "trunc", "__floordiv__", "floor_divide", "remainder", "__mod__")
 # Up to this many copies along an axis are concatenated. More are made by expanding.
 MAX_CONCATENATED = 4
 
@@ -73,7 +75,28 @@ class InFp32(TorchFunctionMode):
 class ExportableOperators(InFp32):
     """Also replaces complex arithmetic, and the operators that ONNX lacks or that export badly."""
 
+    def __init__(self, dtypes: Collection[torch.dtype], report: ReportMend) -> None:
+        super().__init__(dtypes, report)
+        # What follows from a mended linspace, whose last bits are not always torch's.
+        self._inexact = WeakTensorKeyDictionary()
+
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = self._replaced(func, args, kwargs)
+        if self._inexact:
+            self._follow_inexact(getattr(func, "__name__", ""), tree_leaves((args, kwargs)), result)
+        return result
+
+    def _follow_inexact(self, name: str, operands: list[Any], result: Any) -> None:
+        """Refuse to make whole numbers of inexact values, since a last bit would then choose another."""
+        if not any(isinstance(operand, Tensor) and operand in self._inexact for operand in operands):
+            return
+        for tensor in (leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)):
+            if name in ROUNDING or not (tensor.is_floating_point() or tensor.is_complex()):
+                raise NotImplementedError("Whole numbers from a linspace of dynamic length cannot be exact.")
+            if name not in ("sin", "cos"):
+                self._inexact[tensor] = True
+
+    def _replaced(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "")
         if involves_complex(name, tree_leaves((args, kwargs))):
             self.report("complex numbers became pairs of real ones")
@@ -94,15 +117,18 @@ class ExportableOperators(InFp32):
         if name in PROMOTING:
             args, kwargs = _promoted((args, kwargs))
         if name == "squeeze":
-            return _squeezed(func, *args, **kwargs)
+            return _squeezed(func, args, kwargs)
         if name == "interpolate" and has_dynamic_factor(kwargs.get("scale_factor")):
             result = resized(func, *args, **kwargs)
             if result is not None:
                 self.report("interpolate() keeps its scale_factor dynamic")
                 return result
         if name == "linspace" and isinstance(kwargs.get("steps", args[-1] if args else 0), torch.SymInt):
-            self.report("linspace() keeps its length dynamic")
-            return _evenly_spaced(*args, **kwargs)
+            values = _evenly_spaced(*args, **kwargs)
+            if values.is_floating_point():
+                self.report("linspace() keeps its length dynamic")
+                self._inexact[values] = True
+                return values
         if name == "cummax":
             return _running_maximum(*args, **kwargs)
         if name == "searchsorted" and "sorter" not in kwargs and isinstance(args[-1], Tensor) and args[1:]:
@@ -130,14 +156,14 @@ def _promoted(arguments: Any) -> Any:
     return tree_map_only(Tensor, lambda tensor: tensor.to(dtype), arguments)
 
 
-def _squeezed(func: Any, input: Tensor, *axes: Any, dim: Any = None) -> Tensor:
+def _squeezed(squeeze: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
     """Compute `squeeze` without those axes that are longer than 1. torch ignores them, and ONNX refuses."""
-    asked = tree_leaves(axes if dim is None else dim)
-    if not asked:
-        return func(input) if dim is None and not axes else input
-    # torch's own trace decides for a dynamic axis.
-    short = [axis for axis in asked if input.dim() and func(input, axis).dim() < input.dim()]
-    return func(input, short[0] if len(short) == 1 else short) if short else input
+    x, *axes = tree_leaves((args, kwargs.get("input", ()), kwargs.get("dim", ()), kwargs.get("axis", ())))
+    if not axes:
+        return squeeze(*args, **kwargs)
+    # A dynamic axis counts as short only if the trace would remove it.
+    short = [axis for axis in axes if squeeze(x, axis).dim() < x.dim()]
+    return squeeze(x, short) if short else x
 
 
 def _repeat_counts(arguments: list[Any]) -> list[Any]:
@@ -177,10 +203,16 @@ def _interleaved(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _evenly_spaced(start: Any, end: Any, steps: int, *, dtype: Any = None, **placement: Any) -> Tensor:
-    """Compute `linspace`, which would fix its number of steps. One step gives `start`."""
+    """Compute `linspace`, which would fix its number of steps.
+
+    Like torch, this counts each half from its own end, so that both ends are exact.
+    """
     places = torch.arange(steps, dtype=torch.float32, device=placement.get("device"))
-    shares = places / places[-1:].clamp(min=1)
-    return (start + (end - start) * shares).to(dtype or torch.float32)
+    last = places[-1:]
+    step = torch.ones_like(last) * (end - start) / last.clamp(min=1)
+    is_in_first_half = 2 * places < last.clamp(min=1)
+    values = torch.where(is_in_first_half, start + step * places, end - step * (last - places))
+    return values.to(dtype or torch.float32)
 
 
 def _running_maximum(x: Tensor, dim: int) -> Any:

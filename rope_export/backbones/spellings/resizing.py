@@ -37,8 +37,7 @@ def resized(
     """Compute what `interpolate` does with these arguments, or return None if that cannot be done here."""
     factors = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * (x.dim() - 2)
     factors = [torch.sym_float(factor) for factor in factors]
-    sides = zip(x.shape[2:], factors, strict=True)
-    lengths = [math.floor(side * factor + WHOLE_SLACK) for side, factor in sides]
+    lengths = [_length(side, factor) for side, factor in zip(x.shape[2:], factors, strict=True)]
     if recompute_scale_factor or align_corners or mode == "area":
         # The factor then decides nothing but the size.
         return interpolate(x, lengths, mode=mode, align_corners=align_corners, antialias=antialias)
@@ -48,6 +47,13 @@ def resized(
     for axis, (length, factor) in enumerate(zip(lengths, factors, strict=True), start=2):
         x = _resized_along(x, axis, length, factor, mode)
     return x
+
+
+def _length(side: int, factor: float) -> int:
+    length = math.floor(side * factor + WHOLE_SLACK)
+    # This becomes an assumption of the trace, so that a size at which torch's is shorter gets compared.
+    torch._check(length <= math.floor(side * factor))
+    return length
 
 
 def _resized_along(x: Tensor, axis: int, length: int, factor: float, mode: str) -> Tensor:

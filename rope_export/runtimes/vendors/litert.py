@@ -46,6 +46,7 @@ class LiteRtSession(Session):
     def run(self, feeds: Arrays) -> Arrays:
         interpreter = self._interpreter
         try:
+            # onnx2tf keeps the order of the inputs and of the outputs, and may change their names.
             slots = list(zip(self._inputs, interpreter.get_input_details(), strict=True))
             for name, slot in slots:
                 interpreter.resize_tensor_input(slot["index"], feeds[name].shape)

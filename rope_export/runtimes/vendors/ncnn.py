@@ -51,6 +51,8 @@ class NcnnSession(Session):
             if lacking := sorted({kind for kind in self.layer_types if "." in kind or "::" in kind}):
                 raise RunError(f"ncnn has no layer for {', '.join(lacking)}.")
             self._batch_axes = _batch_axes(Path(folder, "model_ncnn.py").read_text("utf-8"))
+            if len(self._batch_axes) != len(self._inputs) + len(self._outputs):
+                raise RunError("pnnx did not keep each of the graph's inputs and outputs.")
             if self._net.load_param(str(layers)) or self._net.load_model(str(copy.with_suffix(".ncnn.bin"))):
                 raise RunError("ncnn does not load what pnnx made of the graph.")
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from rope_export.backbones.reference.routing import Offer
 from rope_export.core.dtypes import Arrays
 from rope_export.onnx_files.dataflow import Flow
 from rope_export.onnx_files.editing import Editor
@@ -18,6 +19,7 @@ from rope_export.onnx_files.writing import write_draft
 
 FUSED_EXPERTS = ("com.microsoft:MoE", "com.microsoft:QMoE")
 PREFIX = "rope_export.route"
+UNORDERED = ".unordered"
 
 
 def with_routes_shown(file: OnnxFile, path: Path) -> Path | None:
@@ -29,7 +31,7 @@ def with_routes_shown(file: OnnxFile, path: Path) -> Path | None:
     content = Flow(model, file.signature).content
     for index, node in enumerate(list(model.graph)):
         if operator(node) == "TopK" and node.outputs[1] in content and not _sorts_choices(node):
-            route = _best_first(node)
+            route = Editor(node, after=True).op("Identity", node.outputs[1])
         elif operator(node) == "ArgMax" and node.outputs[0] in content:
             route = Editor(node, after=True).op("Reshape", node.outputs[0], [-1, 1])
         elif operator(node) in FUSED_EXPERTS and node.inputs[1]:
@@ -40,19 +42,10 @@ def with_routes_shown(file: OnnxFile, path: Path) -> Path | None:
             route = top_k.outputs[1]
         else:
             continue
-        route.name = f"{PREFIX}{index}"
+        route.name = f"{PREFIX}{index}" + ("" if node.attributes.get_int("sorted", 1) else UNORDERED)
         route.dtype = ir.DataType.INT64
         model.graph.outputs.append(route)
     return write_draft(file.with_model(model), path).path
-
-
-def _best_first(top_k: ir.Node) -> ir.Value:
-    """Return the indices that a TopK chooses, in the order of their scores even if it promises none."""
-    editor = Editor(top_k, after=True)
-    if top_k.attributes.get_int("sorted", 1):
-        return editor.op("Identity", top_k.outputs[1])
-    attributes = [attribute for name, attribute in top_k.attributes.items() if name != "sorted"]
-    return editor.insert(ir.Node("", "TopK", top_k.inputs, attributes, num_outputs=2)).outputs[1]
 
 
 def _sorts_choices(node: ir.Node) -> bool:
@@ -69,6 +62,10 @@ def _sorts_choices(node: ir.Node) -> bool:
     return False
 
 
-def routes_in(outputs: Arrays) -> list[np.ndarray]:
+def routes_in(outputs: Arrays) -> list[Offer]:
     """Return the routes among the outputs of a copy that `with_routes_shown` wrote."""
-    return [array for name, array in outputs.items() if name.startswith(PREFIX)]
+    return [
+        Offer(array, not name.endswith(UNORDERED))
+        for name, array in outputs.items()
+        if name.startswith(PREFIX)
+    ]

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import chain
 
-from rope_export.core.sizes import named_layers
+from rope_export.core.sizes import Size, named_layers
 from rope_export.detect.description import describe
 from rope_export.detect.tables.angles import KEEP_THEM_WIDE
 from rope_export.verdict import codes
@@ -98,9 +98,10 @@ def _coverage(evidence: RopeEvidence, subject: Subject) -> Coverage:
 
     by_running = Coverage(subject.title, "rope")
     if evidence.is_shown_by_running:
-        if evidence.found.evaluator.feeder.signature.two_dimensional:
-            by_running.max_height = evidence.count
-            by_running.max_width = evidence.count
+        signature = evidence.found.evaluator.feeder.signature
+        largest = signature.fitted(Size(1, (evidence.count, evidence.count))).grid
+        if signature.two_dimensional and largest:
+            by_running.max_height, by_running.max_width = largest
         else:
             by_running.max_position = evidence.count - 1
     return by_running

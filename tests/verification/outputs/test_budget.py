@@ -15,7 +15,7 @@ from support import codes_of, edited
 from vits import IMAGE, ViT, vit_export
 
 from rope_export import backbone, check
-from rope_export.backbones.reference.routing import Routing
+from rope_export.backbones.reference.routing import Offer, Routing
 from rope_export.verification.outputs.budget import Expected
 
 UNUSED = [("spare", np.ones(10**6, ml_dtypes.bfloat16))]
@@ -84,10 +84,26 @@ def test_a_mixture_of_experts_in_fp16_with_routing_ties(tmp_path):
 def test_the_model_follows_a_near_choice_and_not_a_far_one():
     scores = torch.tensor([[0.0, 5.0, 5.001, 9.0]])
     for offered, taken in (([3, 1], [3, 1]), ([3, 0], [3, 2])):
-        with Routing([np.array([offered])]):
+        with Routing([Offer(np.array([offered]))]):
             assert scores.topk(2).indices.tolist() == [taken]
-    with Routing([np.array([[1]]), np.array([[1]])]):
+    with Routing([Offer(np.array([[1]]))] * 2):
         assert (scores[:, :3].argmax(-1).tolist(), scores[:, :3].max(-1).indices.tolist()) == ([1], [1])
+
+
+@pytest.mark.parametrize(
+    ("offer", "asks_for_order", "taken"),
+    [
+        (Offer(np.array([[3, 1, 2]])), True, [3, 1, 2]),
+        (Offer(np.array([[1, 2, 3]])), True, [3, 2, 1]),
+        (Offer(np.array([[1, 2, 3]]), is_ordered=False), True, [3, 2, 1]),
+        (Offer(np.array([[1, 2, 3]]), is_ordered=False), False, [1, 2, 3]),
+    ],
+)
+def test_the_model_follows_an_order_that_ties_or_that_it_leaves_open(offer, asks_for_order, taken):
+    with Routing([offer]):
+        assert torch.tensor([[0.0, 5.0, 5.001, 9.0]]).topk(3, sorted=asks_for_order).indices.tolist() == [
+            taken
+        ]
 
 
 def test_large_channels_do_not_hide_the_small_ones_beside_them():
