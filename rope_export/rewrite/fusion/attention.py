@@ -89,12 +89,16 @@ def _is_loose(node: ir.Node) -> bool:
 
 
 def _is_plain(layer: LayerParts) -> bool:
-    """Tell whether every token attends to every other, in heads that q, k and v all have alike."""
+    """Tell whether every token attends to every other, in fp32, and in heads that q, k and v have alike.
+
+    From 32 tokens on, WebGPU's MultiHeadAttention in fp16 was seen to be off by several percent.
+    """
     shapes = {
         (heads.placement.count, heads.placement.size) for heads in (layer.q, *layer.new_keys_and_values)
     }
+    is_fp32 = layer.dtype == ir.DataType.FLOAT
     has_extras = layer.scores.masks or layer.scores.softcap or layer.joins or layer.is_causal
-    return len(shapes) == 1 and layer.order is HeadOrder.PACKED and not has_extras
+    return len(shapes) == 1 and layer.order is HeadOrder.PACKED and is_fp32 and not has_extras
 
 
 def _fuse(layer: LayerParts, writer: ShapeWriter) -> dict[ir.Value, ir.Value]:

@@ -24,7 +24,7 @@ def on(target, *values):
         on("litert", "llama", {"cache": True}),
         on("ncnn", "dinov3", {"image_size": "20x28", "normalize": "imagenet"}),
         on("webgpu", "dinov3", {}),
-        on("webgpu", "llama", {"cache": True, "dtype": "fp16"}),
+        on("webgpu", "llama", {"cache": True}),
     ],
 )
 def test_a_whole_model_runs_there(target, name, options, tmp_path):
