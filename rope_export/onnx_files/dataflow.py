@@ -10,13 +10,19 @@ from rope_export.onnx_files.operator_groups import RANDOM_OPERATORS
 
 SHAPE_READERS = ("Shape", "Size")
 TRIGONOMETRY = ("Sin", "Cos")
-REDUCTIONS = tuple(f"Reduce{kind}" for kind in ("Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "SumSquare"))
+REDUCTIONS = tuple(
+    f"Reduce{kind}"
+    for kind in ("Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "SumSquare", "LogSum", "LogSumExp")
+)
 # The inputs whose elements decide the shape of the result.
 SIZING_INPUTS = {
     **dict.fromkeys(("Slice", "Reshape", "Expand", "Tile", "TopK", "Pad", "Resize", "Split"), slice(1, None)),
     **dict.fromkeys(("Compress", "Unsqueeze", "Squeeze", "Upsample", *REDUCTIONS), slice(1, None)),
     **dict.fromkeys(("Range", "ConstantOfShape", "NonZero", "Unique", "NonMaxSuppression"), slice(None)),
+    **dict.fromkeys(("AffineGrid", "CenterCropPad", "Col2Im", "DFT", "SplitToSequence"), slice(1, None)),
+    **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow", "MelWeightMatrix"), slice(None)),
     **dict.fromkeys(("If", "Loop"), slice(None)),
+    "MaxUnpool": slice(2, None),
     "OneHot": slice(1, 2),
 }
 

@@ -40,6 +40,14 @@ def test_small_models(name, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_video_tower_that_is_fed_images_passes_on_its_outputs(tmp_path):
+    tower = folder_of("pixtral", tmp_path, model_type="minimax_m3_vl_vision")
+    report = rope_export.backbone(tower)
+    report.raise_for_failure()
+    assert "rope" in {gap.what for gap in report.not_checked}
+
+
+@pytest.mark.slow
 def test_a_file_with_a_vit_around_dinov3s_own_class(tmp_path):
     (tmp_path / "net.py").write_text(
         f"import sys\nsys.path.append({str(ROOT / 'tests')!r})\nfrom small_models import vit\n"

@@ -17,6 +17,8 @@ RANDOM_WEIGHTS = (
 # The eager model, the exported one and the runtime each hold the weights.
 COPIES_IN_MEMORY = 3
 FP32_BYTES = 4
+# LayerScale and a temperature of the keys start near 0, where they would hide the attention.
+GAINS = ("lambda", "gamma", "temp")
 
 
 def require_room(build: Callable[[], nn.Module]) -> None:
@@ -47,6 +49,6 @@ def initialised(build: Callable[[], nn.Module]) -> nn.Module:
                 if weight.dim() > 1:
                     fan_in = weight.shape[-1] if weight.dim() == 3 else math.prod(weight.shape[1:])
                     weight.normal_(0, max(fan_in, 1) ** -0.5)
-                elif name.startswith(("lambda", "gamma")):  # LayerScale starts near 0
+                elif name.startswith(GAINS):
                     weight.fill_(1)
     return model

@@ -99,9 +99,10 @@ class Backbone:
         if self.stored_variants:
             return list(self.stored_variants)
         if self.from_config:
-            if len(self._pristine) == 1 and self.variants:
-                return self.variants
-            return self.from_config()
+            is_observed = len(self._pristine) == 1 and self.variants
+            declared = self.variants if is_observed else self.from_config()
+            # A video tower's RoPE has an axis for time, which a file that takes images does not show.
+            return [each for each in declared if each.rope.two_dimensional or not self.inputs.grid]
 
         if self.has_metas_rope and isinstance(self.inputs, Image):
             return meta_variants(self.module, self.inputs)
