@@ -125,6 +125,8 @@ def main() -> NoReturn:
 def _run() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    # torch's idle threads would spin, and two runs on the same cores would each take several times as long.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # Otherwise Python ends by taking torch apart, object by object.
     atexit.register(gc.freeze)
     try:

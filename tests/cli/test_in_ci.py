@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import stat
+import sys
 from importlib.metadata import version
 from xml.etree import ElementTree as xml
 
@@ -176,3 +177,10 @@ def test_the_last_line_says_at_once_what_was_not_checked(options, gap, evidence,
     )
     required = cli("check", file, *options, "--require", "rules", "--require", evidence, env=environment)
     assert (required.returncode, "error: not-checked" in required.stdout) == (1, True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="The report is that of GNU's OpenMP.")
+def test_torchs_idle_threads_do_not_spin(tmp_path):
+    environment = os.environ | {"OMP_DISPLAY_ENV": "VERBOSE"}
+    result = cli("export", "dinov3-vits16", "-o", "g.onnx", cwd=tmp_path, env=environment)
+    assert "GOMP_SPINCOUNT = '0'" in result.stderr
