@@ -81,4 +81,10 @@ def range_seen_in_file(mismatch: Mismatch, model_first: int, model_last: int) ->
 
 
 def cosines(vectors: np.ndarray, other: np.ndarray) -> np.ndarray:
-    return vectors @ other / (np.linalg.norm(vectors, axis=-1) * np.linalg.norm(other)).clip(min=1e-30)
+    """Return each vector's cosine with `other`. It is 0 where either is zero or not finite."""
+    other = other.astype(np.float64)
+    with np.errstate(invalid="ignore", over="ignore", divide="ignore"):
+        ratios = (
+            vectors @ other / (np.linalg.norm(vectors.astype(np.float64), axis=-1) * np.linalg.norm(other))
+        )
+    return np.where(np.isfinite(ratios), ratios, 0)
