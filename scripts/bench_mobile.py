@@ -41,7 +41,8 @@ def speed_against_stock(target, ours, stock, feeds):
             session = sessions.enter_context(PROVIDERS[target].open(file))
             runs[file.name] = partial(session.run, feeds)
         medians = median_seconds(runs, 10, 3)
-    return f"{medians[stock.name] / medians[ours.name]:.2f}x the stock export, which takes {medians[stock.name] * 1e3:.0f} ms"
+    seconds = medians[stock.name]
+    return f"{seconds / medians[ours.name]:.2f}x the stock export, which takes {seconds * 1e3:.0f} ms"
 
 
 def main():
